@@ -1,0 +1,1 @@
+"""The `explog` command."""

@@ -1,0 +1,56 @@
+"""The entry point. Each command is the module of its name, imported only when it is used."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+import explog
+from explog.logging_core.errors import ExplogError, UsageError
+from explog.logging_core.guard import say
+
+COMMANDS = {
+    "run": "Run a training script and log it.",
+    "summarize": "Say where a run's time went, and what to do about it.",
+    "compare": "Set runs side by side.",
+    "ls": "List the runs of a folder.",
+    "watch": "Show a live run in the terminal.",
+    "report": "Write an HTML report of one run or several.",
+    "export": "Write one row per step as CSV, JSON Lines or Parquet.",
+    "sync": "Send a log to sinks.",
+    "sinks": "List the sinks and their options.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"explog.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(explog.__version__, prog_name="explog")
+def cli() -> None:
+    """An experiment logger for PyTorch. Start with: explog run train.py --name exp1"""
+
+
+def main() -> None:
+    try:
+        cli(prog_name="explog")
+    except ExplogError as error:
+        say(str(error))
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        say(f"{place}{error.strerror or error}")
+        sys.exit(1)

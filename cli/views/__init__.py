@@ -1,0 +1,1 @@
+"""Rendering of summaries for terminals and browsers."""

@@ -1,0 +1,1 @@
+"""Everything but the command line and the concrete sinks."""

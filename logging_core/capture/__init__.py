@@ -1,0 +1,1 @@
+"""What `explog run` puts into the training process."""

@@ -1,0 +1,1 @@
+"""Getting rows to sinks."""

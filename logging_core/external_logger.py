@@ -1,0 +1,48 @@
+"""The interface of a sink."""
+
+import abc
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from explog.logging_core.logfile.format import FIXED_COLUMNS, Value
+
+_UNMEASURED = dict.fromkeys(FIXED_COLUMNS, math.nan)
+
+
+class LogDict(dict[str, Any]):
+    """One row as a sink gets it: the six fixed columns, NaN where not measured, then its values.
+
+    `wall_time` is the Unix time at which the row was first logged.
+    """
+
+    wall_time: float
+
+    @classmethod
+    def of(cls, cells: Mapping[str, Value], wall_time: float) -> "LogDict":
+        """Make a sink's own copy of a row's cells, which must leave the empty ones out."""
+        row = cls(_UNMEASURED)
+        row.update(cells)
+        row.wall_time = wall_time
+        return row
+
+
+class ExternalLogger(abc.ABC):
+    """A destination for rows. Any object with the two abstract methods serves as well."""
+
+    @abc.abstractmethod
+    def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
+        """Called once, before any row. `experiment_id` and `hostname` are among the arguments."""
+
+    @abc.abstractmethod
+    def log(self, log_dict: LogDict) -> None:
+        """Called once for each row, in order. The dict is the sink's to keep or change."""
+
+    def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:  # noqa: B027
+        """Called with all the arguments whenever some were added after the start."""
+
+    def set_status(self, status: str, exit_code: int | None) -> None:  # noqa: B027
+        """Called before `close` with `finished`, `failed`, `killed` or `incomplete`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called last. Send whatever is still buffered."""

@@ -1,0 +1,74 @@
+"""The border that keeps faults of sinks and hooks away from the user's training."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import ParamSpec, TypeVar
+
+from explog.logging_core.masking import scrub
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Muted(threading.local):
+    """A context in which this thread's output and calls are explog's, and are not captured."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.depth -= 1
+
+
+muted = _Muted()
+
+
+def say(message: str) -> None:
+    """Write one of explog's own messages to stderr, unless stderr itself is broken."""
+    with muted, suppress(OSError, ValueError, AttributeError, RuntimeError):
+        sys.stderr.write(f"explog: {scrub(message)}\n")
+        sys.stderr.flush()
+
+
+def describe(error: BaseException) -> str:
+    """Return an exception as one short line."""
+    text = " ".join(str(error).split())[:500]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+class Guard:
+    """Contains exceptions, and says once what was lost by them.
+
+    Use it as a context manager to try again next time, or `wrap` a function to turn it off at
+    its first fault.
+    """
+
+    def __init__(self, consequence: str) -> None:
+        self.consequence = consequence
+        self.failed = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if not self.failed:
+            self.failed = True
+            say(f"{self.consequence} ({describe(error)})")
+        return True
+
+    def wrap(self, function: Callable[P, T]) -> Callable[P, T | None]:
+        """Return `function`, made to return None from the guard's first fault on."""
+
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
+            if not self.failed:
+                with self:
+                    return function(*args, **kwargs)
+            return None
+
+        return guarded

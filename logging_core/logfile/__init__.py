@@ -1,0 +1,1 @@
+"""Log format 1: how it is written, locked, read and followed."""

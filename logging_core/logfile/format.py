@@ -1,0 +1,142 @@
+"""The names, limits and spelling of log format 1. See docs/log-format.md."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import orjson
+
+VERSION = 1
+
+Value = int | float | str
+
+TIME = "time_spent"
+ELAPSED = "cumulative_time_spent"
+INPUTS = "input_count"
+TOTAL_INPUTS = "cumulative_input_count"
+STEP = "cumulative_batch_count"
+RATE = "inputs_per_sec"
+FIXED_COLUMNS = (TIME, ELAPSED, INPUTS, TOTAL_INPUTS, STEP, RATE)
+TOKENS = "token_count"
+
+PHASES = ("data", "forward", "loss", "backward", "optimizer", "eval", "checkpoint", "other")
+_PHASE_OF_COLUMN = {f"time_{phase}": phase for phase in PHASES}
+
+MAX_COLUMNS = 4096
+MAX_KEY_LENGTH = 2000
+MAX_TEXT_LENGTH = 100_000
+MAX_NESTING = 16
+MAX_RECORD_BYTES = 16 * 2**20
+
+# How line 1 begins, and how a header line does.
+SIGNATURE = b'# {"format":'
+HEADER_START = TIME.encode() + b","
+
+_NEEDS_MARK = ("=", "+", "-", "@", "\t", "\r", "'")
+_NOT_CSV = re.compile("[\0\ud800-\udfff]")
+_NEEDS_QUOTES = re.compile(r'[,"#\r\n]|^\s|\s$')
+_CELL = re.compile(rb',("[^"]*(?:""[^"]*)*"(?=,|\Z)|[^,]*)')
+
+
+def phase_column(phase: str) -> str:
+    """Return the column of a built-in phase, or of a user's timer."""
+    return f"time_{phase}" if phase in PHASES else f"phase/{phase}"
+
+
+def column_phase(column: str) -> str | None:
+    """Return the phase that a column times, if it times one."""
+    return column[6:] if column.startswith("phase/") else _PHASE_OF_COLUMN.get(column)
+
+
+def is_builtin(column: str) -> bool:
+    """Tell whether explog alone fills a column of this name."""
+    return column in FIXED_COLUMNS or column_phase(column) is not None
+
+
+def ordered_columns(columns: Iterable[str]) -> tuple[str, ...]:
+    """Put the fixed columns first, then the phases, then the values in the order given."""
+    names = dict.fromkeys(columns)
+    phases = [name for name in names if column_phase(name) is not None]
+    ordered = [*FIXED_COLUMNS, *(_PHASE_OF_COLUMN if phases else ()), *phases, *names]
+    return tuple(dict.fromkeys(ordered))
+
+
+def encode_header(columns: Iterable[str]) -> bytes:
+    names = (_escape(name, mark=not name) for name in columns)
+    return b",".join(_quote(n) if _NEEDS_QUOTES.search(n) else n.encode() for n in names) + b"\n"
+
+
+def encode_row(cells: Iterable[Value | None]) -> bytes:
+    return b",".join(map(_encode_cell, cells)) + b"\n"
+
+
+def encode_event(fields: Mapping[str, Any]) -> bytes:
+    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+    return b"# %b\n" % text.encode(errors="backslashreplace")
+
+
+def encode_text(text: str) -> bytes:
+    """Return free text as comment lines, none of which can be taken for an event."""
+    lines = (_escape(line, mark=line.startswith("{")) for line in text.splitlines() or [""])
+    return "".join(f"# {line}\n" for line in lines).encode()
+
+
+def split_cells(record: bytes) -> list[bytes]:
+    """Split a record, without its line end, into cells that keep their quotes."""
+    return _CELL.findall(b"," + record) if b'"' in record else record.split(b",")
+
+
+def decode_name(cell: bytes) -> str:
+    return unescape(_unquote(cell))
+
+
+def decode_cell(cell: bytes) -> Value:
+    """Return the value of a cell that is not empty."""
+    text = _unquote(cell)
+    number = _number(text)
+    return unescape(text) if number is None else number
+
+
+def unescape(text: str) -> str:
+    """Remove the mark that keeps text from being read as a formula or a number."""
+    if text.startswith("'\\"):
+        try:
+            return str(json.loads(text[2:]))
+        except ValueError:
+            return text
+    return text.removeprefix("'")
+
+
+def _escape(text: str, mark: bool) -> str:
+    if _NOT_CSV.search(text):
+        return "'\\" + json.dumps(text)
+    return f"'{text}" if mark or text.startswith(_NEEDS_MARK) else text
+
+
+def _encode_cell(value: Value | None) -> bytes:
+    if value is None:
+        return b""
+    if isinstance(value, str):
+        # Text is always quoted, so that a line without quotes is known to hold only numbers.
+        return _quote(_escape(value, mark=not value or _number(value) is not None))
+    if isinstance(value, float) and math.isfinite(value):
+        return orjson.dumps(value)
+    return str(value).encode()
+
+
+def _quote(text: str) -> bytes:
+    return b'"%b"' % text.replace('"', '""').encode()
+
+
+def _unquote(cell: bytes) -> str:
+    text = cell.decode(errors="replace")
+    return text[1:-1].replace('""', '"') if text.startswith('"') else text
+
+
+def _number(text: str) -> int | float | None:
+    try:
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
+    except ValueError:
+        return None

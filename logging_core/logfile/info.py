@@ -1,0 +1,62 @@
+"""What the comment lines of one log say about its run."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.logfile.entries import Event
+from explog.logging_core.logfile.locks import is_live
+
+
+@dataclass
+class RunInfo:
+    """The events of a log so far, folded together. Later ones override earlier ones."""
+
+    facts: dict[str, Any] = field(default_factory=dict)
+    """The fields of line 1 and of `segment` and `facts` events, except the arguments."""
+    args: dict[str, Any] = field(default_factory=dict)
+    segments: int = 1
+    exit: dict[str, Any] | None = None
+    """The last segment's `exit` event: its process shut down in order, perhaps on an error."""
+    end: dict[str, Any] | None = None
+    """The last segment's `end` event."""
+    lost_rows: int = 0
+    stalls: list[dict[str, Any]] = field(default_factory=list)
+    hotspots: dict[str, Any] | None = None
+
+    def add(self, event: Event) -> None:
+        fields = dict(event.fields)
+        if isinstance(args := fields.pop("args", None), dict):
+            self.args.update(args)
+        match event.kind:
+            case "start" | "facts":
+                self.facts.update(fields)
+            case "segment":
+                self.facts.update(fields)
+                self.segments += 1
+                self.exit = self.end = None
+            case "exit":
+                self.exit = fields
+            case "end":
+                self.end = fields
+            case "lost":
+                self.lost_rows += fields.get("rows", 0)
+            case "stall":
+                self.stalls.append(fields)
+            case "hotspots":
+                self.hotspots = fields
+
+    def status(self, path: Path) -> str:
+        """Return `finished`, `failed`, `killed`, `running` or `incomplete`."""
+        if self.end is not None:
+            return str(self.end.get("status"))
+        return "running" if is_live(path) else "incomplete"
+
+    def wall_time(self, elapsed: float) -> float:
+        """Return the Unix time of a row of the latest segment, from its cumulative time."""
+        return float(self.facts.get("start_time", 0.0) + elapsed - self.facts.get("elapsed", 0.0))
+
+    def sink_args(self) -> dict[str, Any]:
+        """Return the runtime arguments as a sink gets them."""
+        identity = {"experiment_id": "experiment_id", "hostname": "host"}
+        return self.args | {name: self.facts.get(fact) for name, fact in identity.items()}

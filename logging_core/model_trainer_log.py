@@ -1,0 +1,203 @@
+"""The successor of Caffe2's `experiment_util.ModelTrainerLog`."""
+
+import atexit
+import logging
+import math
+import os
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any
+
+from explog.logging_core import active
+from explog.logging_core.delivery.contained import check_sink
+from explog.logging_core.errors import UsageError
+from explog.logging_core.guard import muted
+from explog.logging_core.logfile.format import encode_header, encode_text
+from explog.logging_core.logfile.writer import EMPTY
+from explog.logging_core.recorder import ending_of, uncaught_error
+from explog.logging_core.standalone import StandaloneRun
+from explog.logging_core.timing.phases import NANOSECONDS, in_seconds
+from explog.logging_core.values import plain_args, plain_number
+
+if TYPE_CHECKING:
+    from explog.logging_core.delivery.processes import Delivery
+
+_echo = logging.getLogger("experiment_logger")
+
+
+class ModelTrainerLog:
+    """Logs throughput and values to a CSV file, and passes each row on to sinks.
+
+    Args:
+        expname: The run's name. The log is `<expname>_<YYYYmmdd_HHMMSS>.log`.
+        runtime_args: A dict, a `Namespace` or a dataclass. Secrets in it are masked.
+        external_loggers: Sink objects, which are called in line, and SPEC strings such as
+            `"tensorboard:log_dir=runs"`, which run in processes of their own.
+        filename: Another path for the log. An earlier log there is moved aside.
+        append: Continue the log at `filename`, if there is one.
+
+    Under `explog run`, the first instance joins that run and takes its file and id.
+    """
+
+    def __init__(
+        self,
+        expname: str,
+        runtime_args: Any,
+        external_loggers: Iterable[Any] | None = None,
+        *,
+        filename: str | os.PathLike[str] | None = None,
+        append: bool = False,
+    ) -> None:
+        if append and filename is None and active.run is None:
+            raise UsageError("append=True needs filename=, the log to continue")
+        if isinstance(external_loggers, str) or hasattr(external_loggers, "set_runtime_args"):
+            external_loggers = [external_loggers]
+        self.external_loggers = list(external_loggers or ())
+        objects = [sink for sink in self.external_loggers if not isinstance(sink, str)]
+        for sink in objects:
+            check_sink(sink)
+        specs = _parse_specs([sink for sink in self.external_loggers if isinstance(sink, str)])
+        args = plain_args(runtime_args)
+
+        path = None if filename is None else Path(filename)
+        joined = active.run and active.run.join(args)
+        self._run = joined or StandaloneRun(str(expname), args, path, append)
+        self._recorder = recorder = self._run.recorder
+        self._writer = recorder.writer
+        self.experiment_id: str = recorder.info.facts["experiment_id"]
+        self.filename = str(self._writer.path)
+        self.last_input_count: int | float | None = None if recorder.resumed else 0
+        self._logged = self._closed = False
+        self._echoed_columns: tuple[str, ...] = ()
+        self._pid = os.getpid()
+
+        for sink in objects:
+            recorder.add_sink(sink)
+        self._delivery = _deliver(self._writer.path, specs)
+        self.start_time = time.time()
+        self._last = self._started = perf_counter_ns()
+        self._run.drain(self._last)
+        atexit.register(self._close_at_exit)
+
+    @property
+    def headers(self) -> list[str] | None:
+        """The columns so far, or None before the first row."""
+        return list(self._writer.columns) if self._logged else None
+
+    @property
+    def last_time(self) -> float:
+        """The Unix time at which the next row begins. Set it to leave a pause out of that row."""
+        return self.start_time + (self._last - self._started) / NANOSECONDS
+
+    @last_time.setter
+    def last_time(self, unix_time: float) -> None:
+        now = perf_counter_ns()
+        self._run.drain(now)
+        self._last = now - round((time.time() - unix_time) * NANOSECONDS)
+
+    def log(
+        self, input_count: int, batch_count: int, additional_values: Mapping[str, Any] | None = None
+    ) -> None:
+        """Write a row. Both counts are cumulative. The row is in the file when the call returns."""
+        recorder = self._recorder
+        total: Any = input_count
+        if type(total) is not int or type(batch_count) is not int:
+            total = self._count("input_count", input_count)
+            batch_count = int(self._count("batch_count", batch_count) or recorder.step)
+        values = {} if additional_values is None else additional_values
+        with self._writer.lock:
+            now = perf_counter_ns()
+            spent, self._last = now - self._last, now
+            previous, self.last_input_count = self.last_input_count, total
+            recorder.step = batch_count
+            recorder.has_steps = self._logged = True
+
+            seconds = spent / NANOSECONDS
+            inputs: Any = EMPTY
+            rate: Any = EMPTY
+            if total is None:
+                total = EMPTY
+            elif previous is not None and total >= previous:
+                inputs = (
+                    total - previous if type(previous) is int else plain_number(total - previous)
+                )
+                if spent > 0:
+                    rate = inputs / seconds
+            counts = (
+                seconds,
+                (now - recorder.origin) / NANOSECONDS,
+                inputs,
+                total,
+                batch_count,
+                rate,
+            )
+            phases = in_seconds(self._run.drain(now), spent) if self._run.timed else None
+            if recorder.waiting:
+                values = {**recorder.take_waiting(), **values}
+            line = recorder.write(counts, values, phases)
+        if _echo.isEnabledFor(logging.INFO):
+            self._echo_row(line)
+
+    def logstr(self, str: str) -> None:
+        """Write free text to the log as a comment."""
+        self._writer.comment(encode_text(f"{str}"))
+        with muted:
+            _echo.info("%s", str)
+
+    def close(self) -> None:
+        """End the log and its sinks. It is called at exit if the program has not."""
+        self._close(None)
+
+    def __enter__(self) -> "ModelTrainerLog":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close(error)
+
+    def _close_at_exit(self) -> None:
+        self._close(uncaught_error())
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._closed or self._pid != os.getpid():
+            return
+        self._closed = True
+        atexit.unregister(self._close_at_exit)
+        ending = ending_of(error)
+        self._run.end(ending)
+        self._recorder.close_sinks(ending)
+        if self._delivery is not None:
+            self._delivery.finish()
+
+    def _count(self, name: str, count: object) -> int | float | None:
+        number = plain_number(count)
+        if number is not None and math.isfinite(number):
+            return number
+        if count is not None:
+            self._writer.refuse(name, f"it must be a finite number, not {count!r}")
+        return None
+
+    def _echo_row(self, line: bytes) -> None:
+        with muted:
+            if self._echoed_columns != self._writer.columns:
+                self._echoed_columns = self._writer.columns
+                _echo.info("%s", encode_header(self._echoed_columns)[:-1].decode())
+            _echo.info("%s", line[:-1].decode())
+
+
+# Named sinks are imported late: finding entry points is slow, and most logs have none.
+def _parse_specs(texts: list[str]) -> list[Any]:
+    if not texts:
+        return []
+    from explog.logging_core.delivery.spec import parse_spec
+
+    return [parse_spec(text) for text in texts]
+
+
+def _deliver(path: Path, specs: list[Any]) -> "Delivery | None":
+    if not specs:
+        return None
+    from explog.logging_core.delivery.processes import Delivery
+
+    return Delivery(path, specs)

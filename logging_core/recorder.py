@@ -1,0 +1,115 @@
+"""An open log in this process: it numbers rows, and passes them on to in-line sinks."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from explog.logging_core.delivery.contained import ContainedSink
+from explog.logging_core.external_logger import LogDict
+from explog.logging_core.guard import describe, muted
+from explog.logging_core.logfile.entries import Event
+from explog.logging_core.logfile.opening import Progress
+from explog.logging_core.logfile.writer import EMPTY, Counts, LogWriter
+from explog.logging_core.masking import scrub
+from explog.logging_core.timing.phases import NANOSECONDS
+
+
+class Recorder:
+    """What a `ModelTrainerLog` and automatic capture have in common.
+
+    Moments are nanoseconds of `time.perf_counter_ns`.
+    """
+
+    def __init__(self, writer: LogWriter, progress: Progress, started: int) -> None:
+        self.writer = writer
+        self.info = progress.info
+        self.origin = started - round(progress.elapsed * NANOSECONDS)
+        """The moment at which the log's cumulative time would have been 0."""
+        self.resumed = progress.has_rows
+        self.step = progress.step
+        self.has_steps = progress.has_timed_rows
+        """Whether anything but calls of `explog.log` makes steps."""
+        self.sinks: list[ContainedSink] = []
+        self.waiting: dict[str, Any] = {}
+        """Values that go into the next timed row."""
+        self._pid = os.getpid()
+        self._sink_lock = threading.RLock()
+
+    def elapsed(self) -> float:
+        return (time.perf_counter_ns() - self.origin) / NANOSECONDS
+
+    def write(
+        self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None = None
+    ) -> bytes:
+        """Write a row and hand it to the in-line sinks. Return its line."""
+        if not self.sinks or self._pid != os.getpid():
+            return self.writer.write(counts, values, phases)
+        with self._sink_lock:
+            line = self.writer.write(counts, values, phases)
+            cells = self.writer.cells(counts, values, phases)
+            now = time.time()
+            if not muted.depth:  # A sink that logs would otherwise call itself for ever.
+                for sink in self.sinks:
+                    sink.log(LogDict.of(cells, now))
+        return line
+
+    def write_values(self, values: Mapping[str, Any], step: int) -> None:
+        """Write a row that has no timings."""
+        self.write((EMPTY, self.elapsed(), EMPTY, EMPTY, step, EMPTY), values)
+
+    def step_for_call(self) -> int:
+        """Return the step of an `explog.log` call. Where nothing else makes steps, it is one."""
+        with self.writer.lock:
+            self.step += not self.has_steps
+            return self.step
+
+    def add_value(self, key: str, value: float, step: int) -> None:
+        """Put a value into the next row. If that row has one already, write the earlier one now."""
+        if key in self.waiting:
+            self.write_values(self.take_waiting(), step)
+        self.waiting[key] = value
+
+    def take_waiting(self) -> dict[str, Any]:
+        waiting, self.waiting = self.waiting, {}
+        return waiting
+
+    def add_sink(self, sink: object) -> None:
+        contained = ContainedSink(sink)
+        contained.set_runtime_args(self.info.sink_args())
+        self.sinks.append(contained)
+
+    def add_args(self, args: dict[str, Any]) -> None:
+        if any(self.info.args.get(key, ...) != value for key, value in args.items()):
+            self.writer.event("args", args=args)
+            self.info.add(Event("args", {"args": args}))
+            for sink in self.sinks:
+                sink.update_runtime_args(self.info.sink_args())
+
+    def flush(self) -> None:
+        if self.waiting:
+            self.write_values(self.take_waiting(), self.step)
+
+    def close_sinks(self, ending: Mapping[str, Any]) -> None:
+        sinks, self.sinks = self.sinks, []
+        for sink in sinks:
+            sink.set_status(ending["status"], ending["exit_code"])
+            sink.close()
+
+
+def uncaught_error() -> BaseException | None:
+    """Return the exception that is ending this process. A prompt or notebook has none."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def ending_of(error: BaseException | None) -> dict[str, Any]:
+    """Return the fields of an `end` event for a run that this exception, or none, has ended."""
+    if error is None:
+        return {"status": "finished", "exit_code": None}
+    if isinstance(error, SystemExit):
+        code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        return {"status": "failed" if code else "finished", "exit_code": code}
+    status, code = ("killed", 130) if isinstance(error, KeyboardInterrupt) else ("failed", 1)
+    return {"status": status, "exit_code": code, "error": scrub(describe(error))}

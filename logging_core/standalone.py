@@ -1,0 +1,80 @@
+"""The run of a `ModelTrainerLog` that has a file of its own."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core import active
+from explog.logging_core.logfile.names import new_experiment_id
+from explog.logging_core.logfile.opening import check_folder, open_log
+from explog.logging_core.masking import mask_command
+from explog.logging_core.provenance import git_state, host_facts
+from explog.logging_core.recorder import Recorder
+from explog.logging_core.timing.phases import Phases, Times
+from explog.logging_core.timing.side_timers import SideTimers
+
+
+class StandaloneRun:
+    """Opens and ends the log, and serves `explog.log`, `timer` and `config` meanwhile."""
+
+    def __init__(self, expname: str, args: dict[str, Any], path: Path | None, append: bool) -> None:
+        # As in Caffe2, the name may lead with a folder.
+        folder = (path or Path(expname)).absolute().parent
+        name = Path(expname).name
+        check_folder(folder)
+        experiment_id = new_experiment_id(name, folder)
+        facts = {
+            "name": name,
+            "experiment_id": experiment_id,
+            "command": mask_command(sys.orig_argv),
+            "args": args,
+            **host_facts(),
+            "git": git_state(os.getcwd()),
+            "rank": 0,
+            "start_time": time.time(),
+        }
+        started = time.perf_counter_ns()
+        path = folder / (path.name if path else f"{experiment_id}.log")
+        writer, progress = open_log(path, facts, append)
+        self.recorder = Recorder(writer, progress, started)
+        self.timed = False
+        """Whether `drain` has anything to give."""
+        self._phases = Phases(started)
+        self._thread = threading.get_ident()
+        self._side_timers = SideTimers()
+        active.logs.append(self)
+
+    def drain(self, now: int) -> Times:
+        return self._phases.drain(now)
+
+    def end(self, ending: Mapping[str, Any]) -> None:
+        active.logs.remove(self)
+        self.recorder.flush()
+        self.recorder.writer.event("end", **ending, elapsed=self.recorder.elapsed())
+        self.recorder.writer.close()
+
+    def log_values(self, values: Mapping[str, Any]) -> None:
+        self.recorder.write_values(values, self.recorder.step_for_call())
+
+    def add_args(self, args: dict[str, Any]) -> None:
+        self.recorder.add_args(args)
+
+    def add_duration(self, name: str, seconds: float) -> None:
+        self.recorder.add_value(f"timer/{name}", seconds, self.recorder.step)
+
+    def enter(self, phase: str) -> None:
+        if threading.get_ident() == self._thread:
+            self.timed = True
+            self._phases.enter(time.perf_counter_ns(), phase)
+        else:
+            self._side_timers.start(phase)
+
+    def leave(self) -> None:
+        if self._side_timers.open:
+            self.add_duration(*self._side_timers.stop())
+        else:
+            self._phases.leave(time.perf_counter_ns())

@@ -1,0 +1,78 @@
+"""An experiment logger for PyTorch.
+
+Every name here is imported on first use, so that `import explog` costs next to nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from explog.logging_core.active import config, log, step, timer
+    from explog.logging_core.analysis.notebook import read
+    from explog.logging_core.engines.accelerated import AccelerateEngine
+    from explog.logging_core.engines.device import AMPEngine, DataParallelEngine, DeviceEngine
+    from explog.logging_core.engines.distributed import DistributedDataParallelEngine
+    from explog.logging_core.engines.interface import IEngine
+    from explog.logging_core.errors import ExplogError
+    from explog.logging_core.external_logger import ExternalLogger
+    from explog.logging_core.model_trainer_log import ModelTrainerLog
+    from explog.logging_core.timing.metrics_logger import CPUMetric, CUDAMetric, MetricsLogger
+    from explog.logging_core.timing.timer_metric import TimerMetric
+    from explog.logging_core.timing.trainer_base import TrainerBase
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AMPEngine",
+    "AccelerateEngine",
+    "CPUMetric",
+    "CUDAMetric",
+    "DataParallelEngine",
+    "DeviceEngine",
+    "DistributedDataParallelEngine",
+    "ExplogError",
+    "ExternalLogger",
+    "IEngine",
+    "MetricsLogger",
+    "ModelTrainerLog",
+    "TimerMetric",
+    "TrainerBase",
+    "config",
+    "log",
+    "read",
+    "step",
+    "timer",
+]
+
+_HOMES = {
+    "config": "active",
+    "log": "active",
+    "step": "active",
+    "timer": "active",
+    "read": "analysis.notebook",
+    "AccelerateEngine": "engines.accelerated",
+    "AMPEngine": "engines.device",
+    "DataParallelEngine": "engines.device",
+    "DeviceEngine": "engines.device",
+    "DistributedDataParallelEngine": "engines.distributed",
+    "IEngine": "engines.interface",
+    "ExplogError": "errors",
+    "ExternalLogger": "external_logger",
+    "ModelTrainerLog": "model_trainer_log",
+    "CPUMetric": "timing.metrics_logger",
+    "CUDAMetric": "timing.metrics_logger",
+    "MetricsLogger": "timing.metrics_logger",
+    "TimerMetric": "timing.timer_metric",
+    "TrainerBase": "timing.trainer_base",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'explog' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"explog.logging_core.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

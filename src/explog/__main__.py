@@ -1,0 +1,3 @@
+from explog.cli.main import main
+
+main()

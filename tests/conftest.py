@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+from explog.logging_core import active
+
+# Tests reach loopback only, and share two cores.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_X_DISABLE_META="true",
+    WANDB_X_DISABLE_MACHINE_INFO="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
+    OMP_NUM_THREADS="1",
+    COLUMNS="80",
+)
+for name in ("WANDB_API_KEY", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "FORCE_COLOR"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    """Run each test in a folder of its own, with no log left open by another."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(active, "logs", [])
