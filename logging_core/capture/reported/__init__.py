@@ -1,0 +1,1 @@
+"""What the script already reports: printed metrics, calls to other loggers, and its arguments."""

@@ -1,0 +1,167 @@
+"""The script's arguments, as argparse or click parsed them or else as the command line reads."""
+
+import functools
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from explog.logging_core.capture.patching import bookkeeping, passes_through, when_imported
+from explog.logging_core.guard import Guard, muted, say
+from explog.logging_core.masking import MASK, is_secret
+from explog.logging_core.values import plain_args
+
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def install(report: Callable[[dict[str, Any]], None], taken: Sequence[str] = ()) -> None:
+    """Call `report` with the masked result of each parse of the command line.
+
+    `taken` are the options, such as `--name`, that explog took from after the script.
+    """
+    watcher = _Watcher(report, taken)
+    when_imported("argparse", watcher.guard.wrap(watcher.patch_argparse))
+    when_imported("click.core", watcher.guard.wrap(watcher.patch_click))
+
+
+def guess_args(words: Sequence[str]) -> dict[str, Any]:
+    """Read `--key=value`, `--key value...`, `key=value` and `--flag` from a script's arguments."""
+    found: dict[str, list[str]] = {}
+    option = None
+    for word in words:
+        match = re.fullmatch(r"(--?|\+{0,2})([A-Za-z_][\w./-]*)(?:=(.*))?", word, re.DOTALL)
+        # A secret may look like anything, and must not end up as a name.
+        secret_due = option and is_secret(option) and not found[option] and word[:2] != "--"
+        if match and not secret_due and (match[1].startswith("-") or match[3] is not None):
+            name = match[2].replace("-", "_")
+            found[name] = [] if match[3] is None else [match[3]]
+            option = name if match[3] is None else None
+        elif word == "--":
+            option = None
+        elif option:
+            found[option].append(word)
+    return plain_args({name: _guess_value(texts) for name, texts in found.items()})
+
+
+def _guess_value(texts: list[str]) -> Any:
+    if len(texts) != 1:
+        return [_guess_value([text]) for text in texts] or True
+    text = texts[0]
+    if not re.match(r"0\d|.*_", text):  # `007` and `2024_01` are labels.
+        for kind in (int, float):
+            with suppress(ValueError):
+                return kind(text)
+    return _CONSTANTS.get(text.lower(), text)
+
+
+class _Parsing(threading.local):
+    depth = 0
+    command_line = False
+    """Whether the outermost parser at work was given the command line."""
+
+
+class _Watcher:
+    def __init__(self, report: Callable[[dict[str, Any]], None], taken: Sequence[str]) -> None:
+        self.guard = Guard("the script's arguments are not captured")
+        self._report = report
+        self._taken = list(taken)
+        self._parsing = _Parsing()
+        self._left_over: list[str] | None = None
+        self._click_roots: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def patch_argparse(self, argparse: Any) -> None:
+        for name in ("parse_known_args", "parse_known_intermixed_args"):
+            original = getattr(argparse.ArgumentParser, name)
+            setattr(argparse.ArgumentParser, name, self._wrap_argparse(original))
+
+    def _wrap_argparse(self, original: Any) -> Any:
+        parsing = self._parsing
+
+        @functools.wraps(original)
+        @passes_through
+        def parse(parser: Any, /, args: Any = None, namespace: Any = None) -> Any:
+            self._before_argparse(parser, args)
+            parsing.depth += 1  # A subcommand's values end up in the outermost result.
+            try:
+                result = original(parser, args, namespace)
+            finally:
+                parsing.depth -= 1
+            self._after_argparse(result)
+            return result
+
+        return parse
+
+    @bookkeeping
+    def _before_argparse(self, parser: Any, args: Any) -> None:
+        with self.guard:
+            if not self._parsing.depth:
+                self._parsing.command_line = self._is_command_line(args)
+            if self._parsing.command_line:
+                self._hint(parser._option_string_actions)
+
+    @bookkeeping
+    def _after_argparse(self, result: Any) -> None:
+        if self._parsing.command_line and not self._parsing.depth:
+            with self.guard:
+                self._left_over = list(result[1])
+                self._report(plain_args(result[0]))
+
+    def patch_click(self, core: Any) -> None:
+        original = core.Command.parse_args
+
+        @functools.wraps(original)
+        @passes_through
+        def parse_args(command: Any, /, ctx: Any, args: Any) -> Any:
+            self._before_click(command, ctx, args)
+            rest = original(command, ctx, args)
+            self._after_click(command, ctx)
+            return rest
+
+        core.Command.parse_args = parse_args
+
+    @bookkeeping
+    def _before_click(self, command: Any, context: Any, args: Any) -> None:
+        with self.guard:
+            if context.parent is None and self._is_command_line(args):
+                self._click_roots.add(context)
+            if context.find_root() in self._click_roots:
+                self._hint([option for parameter in command.params for option in parameter.opts])
+
+    @bookkeeping
+    def _after_click(self, command: Any, context: Any) -> None:
+        with self.guard:
+            if context.params and context.find_root() in self._click_roots:
+                hidden = {p.name for p in command.params if getattr(p, "hide_input", False)}
+                args = plain_args(context.params)
+                self._report({name: MASK if name in hidden else args[name] for name in args})
+
+    def _is_command_line(self, args: Any) -> bool:
+        """Tell the command line, or what an earlier parser left of it, from other words."""
+        if muted.depth or self.guard.failed:
+            return False
+        if not isinstance(args, list | tuple):
+            return args is None
+        words, given = list(args), sys.argv[1:]
+        if not words:
+            # Parsing nothing is also the way to ask a parser for its defaults.
+            return [] in (given, self._left_over) and not _called_by_library()
+        return words == self._left_over or (bool(given) and words[-len(given) :] == given)
+
+    def _hint(self, options: Container[str]) -> None:
+        for option in [option for option in self._taken if option in options]:
+            self._taken.remove(option)
+            say(
+                f"{option} went to explog, but the script has that option too; to give it to "
+                f"the script, put it after --, as in: explog run SCRIPT -- {option} VALUE"
+            )
+
+
+def _called_by_library() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and re.match(r"(argparse|click|explog)\b", frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return frame is not None and bool(re.search("(site|dist)-packages", frame.f_code.co_filename))

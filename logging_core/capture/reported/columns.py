@@ -1,0 +1,43 @@
+"""A bound on the columns that a script's ever-new names can open."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from explog.logging_core.guard import say
+
+Report = Callable[[dict[str, Any]], None]
+
+# Longer than any name meant for a chart.
+MAX_NAME_LENGTH = 250
+
+
+class Columns:
+    """Reports values as `PREFIX/NAME`, for the first `limit` names that it is given."""
+
+    def __init__(self, prefix: str, limit: int, report: Report) -> None:
+        self._prefix = prefix
+        self._limit = limit
+        self._report = report
+        self._columns: dict[str, str] = {}
+        self._warned = False
+
+    def report(self, values: Mapping[str, Any]) -> None:
+        row = {}
+        for name, value in values.items():
+            if column := self._columns.get(name) or self._open(name):
+                row[column] = value
+        if row:
+            self._report(row)
+
+    def _open(self, name: str) -> str | None:
+        if len(name) > MAX_NAME_LENGTH:
+            return None
+        if len(self._columns) < self._limit:
+            return self._columns.setdefault(name, f"{self._prefix}/{name}")
+        if not self._warned:
+            self._warned = True
+            say(
+                f"there are {self._limit:,} {self._prefix}/ columns, so {name!r} and later new "
+                f"names are left out; use explog.log for those that you need"
+            )
+        return None

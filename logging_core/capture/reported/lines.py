@@ -1,0 +1,147 @@
+"""Finds the metrics in one line of a script's output. A false metric is worse than a missed one.
+
+A metric is a name that holds a known word, followed by a number that stands alone.
+"""
+
+import re
+from functools import lru_cache
+
+# Words that make a name a metric wherever it is printed.
+_METRIC = re.compile(
+    r"([a-z]*(loss|accuracy)|(train|val|valid|test|dev)?acc|ppl|perplexity|bpc|bpb|nll|elbo|reward"
+    r"|f1|auc|auroc|bleu|rouge(l|lsum)?|wer|psnr|ssim|miou|mse|rmse|mae)\d*"
+)
+# Words that also name settings, and so count only on a line that has a metric.
+_COMPANION = re.compile(
+    r"(^|_)(lr|learning_rate|grad_norm|gnorm|mfu|tps|tflops|precision|recall|prec|top_?[15]|map"
+    r"|iou|dice|cer|kl|entropy|err|error)(_?\d+)?$"
+)
+# Words that make a name a setting or a counter, as in `loss_scale` and `target accuracy`.
+_SETTING = re.compile(
+    r"scal(e|er|ing)|weights?|coeff?(icient)?|factor|lambda|alpha|beta|gamma|margin|eps|ratio"
+    r"|thresh(old)?|tol(erance)?|target|goal|expected|desired|required|patience|smoothing|clip"
+    r"|steps|epochs|iters|every|interval|freq|window|type|fn|func(tion)?|mode|size|dim|num|count"
+    r"|idx|index|id|use|time|grad|gradient|packet|decay|temperature|version"
+)
+_SPLIT = r"train(?:ing)?|val|valid(?:ation|ating|ate)?|test(?:ing)?|eval(?:uation|uating)?|dev"
+# Words before a name that belong to the sentence and not to the name.
+_FILLER = re.compile(
+    r"an?|the|and|with|at|of|on|in|for|to|is|was|has|got|now|new|current|results?|metrics|stats"
+    r"|done|complete|completed|finished|ended|end|info|debug|warning|root|main|rank"
+    r"|epoch|step|iter|iteration|batch|batches|samples|it|s|ms|secs?|seconds|[kmg]i?b"
+)
+_NAME_WORDS = 3
+
+_HINT = re.compile(
+    r"loss|acc|ppl|perplexity|bp[bc]|nll|elbo|reward|f1|auc|auroc|bleu|rouge|wer\b|psnr|ssim|miou"
+    r"|mse|mae"
+)
+_PAIR = re.compile(
+    rf"""
+    (?<![\w/\\=@-]) (?<!\w\.) (?P<name> [a-z][\w@/.-]{{0,80}} )
+    (?: \ ?\( (?P<aside> {_SPLIT} | avg | mean | ema | % ) \)
+      | \ (?:on|of)\ [\w ]{{0,40}}? \b (?P<data> {_SPLIT} ) (?:\ [a-z]+)? (?=\ ?:|\ is\ )
+      | \ (?:at|after|for|in|on)\ (?:epoch|step|iter|iteration|batch)\ +\d+ (?=\ ?:|\ is\ )
+      | \ (?P<suffix> [dg] | {_SPLIT} | score | avg | mean | value ) (?=\ ?[:=])
+    )?
+    (?: ['"]? \ * (?P<sign> [:=] | \ is\ (?:now\ )? ) \s* | \s+ )
+    (?: ['"] | (?:tensor|array|np\.float\d+) \(\[? )?
+    (?P<number> [-+]? (?: (?:\d{{1,3}}(?:,\d{{3}})+ | \d+) (?:\.\d*)? | \.\d+ ) (?:e[-+]?\d+)?
+              | [-+]? (?:nan|inf(?:inity)?) )
+    (?: / (?P<total> [1-9]\d*) )?
+    (?! [\w…/] | [.:-]\w | ,\d | \ ?[*^]\ ?[\w(] | \ [+/]\ [\w(] | \ ?-+>\ ?\d )
+    (?P<percent> \ ?% )?
+    """,
+    re.VERBOSE,
+)
+_NOT_A_REPORT = re.compile(
+    r"""
+      ^\ {4} (?: [\w.]+(?:,\ [\w.]+)* \ [-+*/]?=\  | [\w.]+\(\D     # A traceback's source line.
+               | (?:return|yield|if|elif|while|assert|raise|def)\b )
+    | ^\s*\# \ *\w+\ =                                              # A printed file of settings.
+    | \w\( \w+= | Namespace\(                                       # The repr of an object.
+    | [a-z](?:Warning|Error|Exception):
+    """,
+    re.VERBOSE,
+)
+# One of these may be part of a progress line. Two make it a dump of settings.
+_HYPERPARAMETER = re.compile(
+    r"(?:seed|batch_size|epochs|workers|weight_decay|momentum|dropout|optimizer|_dir|_path)"
+    r"['\"]? ?[:=]"
+)
+_FILE_TALK = re.compile(r"sav(?:e|ing)|load|restor|resum|writ|checkpoint")
+_WORDS_BEFORE = re.compile(r"(?<![\w./%'-])(?:[a-z][a-z0-9-]*\.? )+$")
+_SPLIT_WORD = re.compile(rf"(?<![\w/.=-])({_SPLIT})(?![\w/=-]|\.\w| time|:? [\d.]+ ?m?s)")
+_OWN_SPLIT = re.compile(rf"(?:^|[_/])(?:{_SPLIT})(?:$|[_/]|loss|acc)")
+_SHORT_SPLIT = {"validat": "val", "testing": "test", "evaluat": "eval"}
+
+
+def parse(line: str) -> dict[str, float]:
+    """Return the metrics of a line that is free of terminal codes, by their names in lower case."""
+    text = line.lower()
+    if not _HINT.search(text) or _NOT_A_REPORT.search(line):
+        return {}
+    metrics: dict[str, float] = {}
+    companions: dict[str, float] = {}
+    split, start = "", 0
+    for pair in _PAIR.finditer(text):
+        before, start = text[start : pair.start()], pair.end()
+        if splits := _SPLIT_WORD.findall(before):
+            split = splits[-1]
+        name, is_metric = _name(before[-60:], *pair.group("name", "aside", "data", "suffix"))
+        if name and (value := _value(pair, name)) is not None:
+            if is_metric:
+                metrics.setdefault(_in_split(name, split), value)
+            else:
+                companions.setdefault(name, value)
+    if not metrics or len(_HYPERPARAMETER.findall(text)) > 1:
+        return {}
+    return metrics | companions
+
+
+@lru_cache(maxsize=1024)
+def _name(
+    before: str, last: str, aside: str | None, data: str | None, suffix: str | None
+) -> tuple[str, bool]:
+    """Return the name that ends in the word `last`, or "", and whether it is a metric by itself."""
+    if "." in last.rstrip(".") or last.count("/") > 2 or last.endswith("-"):
+        return "", False
+    words = [data, *_qualifiers(before), last, suffix, aside]
+    name = re.sub(r"[-_]+", "_", "_".join(w.rstrip(".") for w in words if w and w != "%"))
+    if any(map(_METRIC.fullmatch, re.split(r"[_/@.-]", last))):
+        is_setting = any(map(_SETTING.fullmatch, re.split(r"[_/@]", name)))
+        return "" if is_setting else name, True
+    return name if _COMPANION.search(re.sub("[/@]", "_", name)) else "", False
+
+
+def _qualifiers(before: str) -> list[str]:
+    """Return the words at the end of `before` that belong to the name that follows."""
+    found = _WORDS_BEFORE.search(before)
+    words: list[str] = []
+    for word in reversed(found[0].split() if found else []):
+        if _FILLER.fullmatch(word) or len(words) == _NAME_WORDS:
+            break
+        if word != "set":
+            words.insert(0, word)
+    return words
+
+
+@lru_cache(maxsize=1024)
+def _in_split(name: str, split: str) -> str:
+    """Keep the `loss` of a line about test data apart from the training loss."""
+    if not split or split.startswith("train") or _OWN_SPLIT.search(name):
+        return name
+    return f"{_SHORT_SPLIT.get(split[:7], split)}_{name}"
+
+
+def _value(pair: re.Match[str], name: str) -> float | None:
+    number, sign, total = pair.group("number", "sign", "total")
+    value = float(number.replace(",", ""))
+    if total:
+        is_share = "acc" in name and number.isdigit() and value <= float(total)
+        return value / float(total) if is_share else None
+    if not sign and number.isdigit() and not pair["percent"]:
+        return None  # In a sentence, a whole number is more often a count.
+    if sign == "=" and "/" in name and _FILE_TALK.search(pair.string):
+        return None
+    return value

@@ -1,0 +1,167 @@
+"""Watches stdout, stderr and `logging` for metrics, at the moment that they are written."""
+
+import functools
+import re
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from explog.logging_core.capture.patching import bookkeeping, passes_through, when_imported
+from explog.logging_core.capture.reported.columns import Columns
+from explog.logging_core.errors import UsageError
+from explog.logging_core.guard import Guard, muted
+
+# Megatron's progress line, the longest in common use, has about 500 characters.
+MAX_LINE_LENGTH = 2000
+# Of one huge write only the end is read, since a step keeps the last value of each name anyway.
+MAX_WRITE_LENGTH = 65_536
+MAX_COLUMNS = 200
+
+_TERMINAL_CODE = r"\x1b\[[0-?]*[ -/]*[@-~]|\x08+"
+
+
+def check_pattern(text: str) -> None:
+    """Raise `UsageError` unless `text` is a regular expression with a named group."""
+    example = r"as in 'score (?P<score>\S+)'"
+    try:
+        groups = re.compile(text).groupindex
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UsageError(f"--pattern {text!r} is not a regular expression: {error}") from None
+    if not groups:
+        raise UsageError(f"--pattern {text!r} names no metric; add a named group, {example}")
+
+
+def install(report: Callable[[dict[str, float]], None], patterns: Sequence[str]) -> None:
+    """Call `report` with the `printed/...` values of each line, on the thread that writes it."""
+    guard = Guard("printed metrics are no longer captured")
+    reader = _Reader(Columns("printed", MAX_COLUMNS, report), patterns)
+    for stream in {id(stream): stream for stream in (sys.stdout, sys.stderr)}.values():
+        if stream is not None:
+            with guard:
+                _watch_stream(stream, reader, guard)
+    when_imported("logging", guard.wrap(lambda logging: _watch_logging(logging, reader, guard)))
+
+
+class _Logging(threading.local):
+    """This thread's place in `logging`, whose records are read once whatever they are sent to."""
+
+    depth = 0
+    last_record: object = None
+
+
+_logging = _Logging()
+
+
+class _Reader:
+    """Turns whole lines into reported values."""
+
+    def __init__(self, columns: Columns, patterns: Sequence[str]) -> None:
+        self._columns = columns
+        self._patterns = [re.compile(pattern) for pattern in patterns]
+        self._on_screen: dict[str, str] = {}
+
+    @functools.cached_property
+    def _parse(self) -> Callable[[str], dict[str, float]]:
+        # Compiling its expressions would slow the start of processes that never print.
+        from explog.logging_core.capture.reported.lines import parse
+
+        return parse
+
+    def read(self, line: str, redrawn: bool = False) -> None:
+        if not line or len(line) > MAX_LINE_LENGTH:
+            return
+        if "\x1b" in line or "\b" in line:
+            line = re.sub(_TERMINAL_CODE, "", line)
+        values = self._parse(line)
+        for pattern in self._patterns:
+            for match in pattern.finditer(line):
+                for name, text in match.groupdict("").items():
+                    with suppress(ValueError):
+                        values[name] = float(re.sub(r",(?=\d{3}\b)|%$", "", text))
+        if values:
+            self._columns.report(self._changed(values) if redrawn else values)
+
+    def _changed(self, values: dict[str, float]) -> dict[str, float]:
+        """Drop what a progress bar merely shows again, such as the last epoch's validation loss."""
+        if len(self._on_screen) > MAX_COLUMNS:
+            self._on_screen.clear()
+        changed = {k: v for k, v in values.items() if self._on_screen.get(k) != repr(v)}
+        self._on_screen.update((name, repr(value)) for name, value in changed.items())
+        return changed
+
+
+class _Line(threading.local):
+    """The line that this thread is writing to one stream."""
+
+    text = ""
+    redrawn = False
+
+    def add(self, piece: str, reader: _Reader) -> None:
+        if len(piece) > MAX_WRITE_LENGTH:
+            self.text, piece = " " * (MAX_LINE_LENGTH + 1), piece[-MAX_WRITE_LENGTH:]
+        text, redrawn = self.text + piece, self.redrawn
+        if "\r" in piece:
+            text = text.replace("\r\n", "\n")
+            redrawn = redrawn or "\r" in text
+            text = text.replace("\r", "\n")
+        *lines, rest = text.split("\n")
+        self.text = rest[: MAX_LINE_LENGTH + 1]
+        self.redrawn = redrawn and not piece.endswith("\n")
+        for line in lines:
+            reader.read(line, redrawn)
+        if redrawn:  # A bar's line ends only when the next is drawn, which is in a later step.
+            reader.read(rest, redrawn)
+
+
+def _watch_stream(stream: Any, reader: _Reader, guard: Guard) -> None:
+    """Shadow `write` on the object itself, which so keeps its identity, type and buffering."""
+    original, line = stream.write, _Line()
+
+    @functools.wraps(original)
+    @bookkeeping
+    def write(text: str, /) -> Any:
+        written = original(text)
+        if not (muted.depth or _logging.depth or guard.failed):
+            with guard:
+                line.add(text, reader)
+        return written
+
+    stream.write = write
+
+
+def _watch_logging(logging: Any, reader: _Reader, guard: Guard) -> None:
+    original = logging.Handler.handle
+
+    @bookkeeping
+    def read(record: Any) -> None:
+        if muted.depth or guard.failed or record is _logging.last_record:
+            return
+        _logging.last_record = record
+        with guard:
+            # A queue's listener handles records that were read when they were put in.
+            if record.name != "experiment_logger" and record.thread == threading.get_ident():
+                for line in _message(record)[-MAX_WRITE_LENGTH:].splitlines():
+                    reader.read(line)
+
+    @functools.wraps(original)
+    @passes_through
+    def handle(self: Any, record: Any) -> Any:
+        _logging.depth += 1
+        try:
+            emitted = original(self, record)
+        finally:
+            _logging.depth -= 1
+        if emitted:
+            read(record)
+        return emitted
+
+    logging.Handler.handle = handle
+
+
+def _message(record: Any) -> str:
+    """Return a record's text, if possible without formatting its arguments a second time."""
+    with suppress(TypeError, ValueError, KeyError):  # `logging` has complained of these itself.
+        return str(getattr(record, "message", None) or record.getMessage())
+    return ""

@@ -1,0 +1,89 @@
+"""What this process uses of the machine: the `sys/` columns."""
+
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from explog.logging_core.guard import Guard
+
+# The kernel counts CPU time in ticks of up to 10 ms, which would swamp a shorter interval.
+MIN_CPU_INTERVAL = 0.1
+
+
+class Resources:
+    """Construct it on the training thread, and call `read` from any one thread.
+
+    All imports happen in the constructor, because a fork during another thread's import leaves
+    the child with a lock that nobody will release.
+    """
+
+    def __init__(self) -> None:
+        self._probes: dict[str, Any] = {}
+        with Guard("CPU and memory use are not measured"):
+            import psutil
+
+            self._process = psutil.Process()
+            self._process.cpu_percent()
+            self._cpu_since = time.monotonic()
+            self._add("sys/cpu_percent", self._cpu_percent)
+            self._add("sys/rss_bytes", lambda: self._process.memory_info().rss)
+
+        self._torch: Any = sys.modules.get("torch")
+        self._handles: dict[int, Any] = {}
+        self._add("sys/gpu_memory_bytes", self._gpu_memory)
+        with Guard("sys/gpu_percent is not measured"):
+            if self._torch and self._torch.version.cuda:
+                import pynvml
+
+                self._nvml = pynvml
+                self._add("sys/gpu_percent", self._gpu_percent)
+
+    def read(self) -> dict[str, float]:
+        """Return the columns that can be measured now. This may be slow, and never raises."""
+        values = {column: probe() for column, probe in self._probes.items()}
+        return {column: value for column, value in values.items() if value is not None}
+
+    def _add(self, column: str, probe: Any) -> None:
+        self._probes[column] = Guard(f"{column} is no longer measured").wrap(probe)
+
+    def _cpu_percent(self) -> float | None:
+        now = time.monotonic()
+        if now - self._cpu_since < MIN_CPU_INTERVAL:
+            return None
+        self._cpu_since = now
+        return self._process.cpu_percent()
+
+    def _gpu_memory(self) -> int | None:
+        return sum(self._reserved_by_device().values()) or None
+
+    def _gpu_percent(self) -> float | None:
+        handles = [self._handle(device) for device in self._reserved_by_device()]
+        # A MIG slice has no utilisation of its own, which is no fault.
+        with suppress(self._nvml.NVMLError_NotSupported):
+            rates = [self._nvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in handles]
+            return sum(rates) / len(rates) if rates else None
+        return None
+
+    def _reserved_by_device(self) -> dict[int, int]:
+        """Find the GPUs in use by asking the allocator: the current device is a thread's own."""
+        if self._torch is None or not self._torch.cuda.is_initialized():
+            return {}
+        cuda = self._torch.cuda
+        reserved = {device: cuda.memory_reserved(device) for device in range(cuda.device_count())}
+        return {device: size for device, size in reserved.items() if size}
+
+    def _handle(self, device: int) -> Any:
+        """NVML numbers GPUs in its own order, and takes no notice of CUDA_VISIBLE_DEVICES."""
+        if device not in self._handles:
+            nvml, cuda = self._nvml, self._torch.cuda
+            nvml.nvmlInit()
+            if uuid := getattr(cuda.get_device_properties(device), "uuid", None):
+                try:
+                    handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+                except nvml.NVMLError_NotFound:
+                    handle = nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+            else:  # Before torch 2.5.
+                handle = nvml.nvmlDeviceGetHandleByIndex(cuda._get_nvml_device_index(device))
+            self._handles[device] = handle
+        return self._handles[device]
