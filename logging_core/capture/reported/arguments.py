@@ -149,7 +149,9 @@ class _Watcher:
         if not words:
             # Parsing nothing is also the way to ask a parser for its defaults.
             return [] in (given, self._left_over) and not _called_by_library()
-        return words == self._left_over or (bool(given) and words[-len(given) :] == given)
+        # Scripts put a file's options before the command line, or take a subcommand off it.
+        shared = min(len(words), len(given))
+        return words == self._left_over or (shared > 0 and words[-shared:] == given[-shared:])
 
     def _hint(self, options: Container[str]) -> None:
         for option in [option for option in self._taken if option in options]:

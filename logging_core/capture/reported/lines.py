@@ -16,12 +16,13 @@ _COMPANION = re.compile(
     r"(^|_)(lr|learning_rate|grad_norm|gnorm|mfu|tps|tflops|precision|recall|prec|top_?[15]|map"
     r"|iou|dice|cer|kl|entropy|err|error)(_?\d+)?$"
 )
-# Words that make a name a setting or a counter, as in `loss_scale` and `target accuracy`.
+# Names of settings: `clip_loss` is a metric, but `loss_clip` and `target accuracy` are not.
 _SETTING = re.compile(
-    r"scal(e|er|ing)|weights?|coeff?(icient)?|factor|lambda|alpha|beta|gamma|margin|eps|ratio"
-    r"|thresh(old)?|tol(erance)?|target|goal|expected|desired|required|patience|smoothing|clip"
-    r"|steps|epochs|iters|every|interval|freq|window|type|fn|func(tion)?|mode|size|dim|num|count"
-    r"|idx|index|id|use|time|grad|gradient|packet|decay|temperature|version"
+    r"(^|_)(lambda|weights?|w|coeff?|thresh(old)?|target|goal|expected|desired|required|use|using"
+    r"|num|n|grad|gradient(?=_acc)|packet|computing|calculating)_"
+    r"|_(scal(e|er|ing)|weights?|w|coeff?(icient)?|factor|lambda|alpha|beta|gamma|margin|eps|ratio"
+    r"|thresh(old)?|tol(erance)?|target|goal|patience|smoothing|clip|steps|epochs|iters|every"
+    r"|interval|freq|window|type|fn|func(tion)?|mode|size|dim|count|idx|index|id|time|decay)\d*$"
 )
 _SPLIT = r"train(?:ing)?|val|valid(?:ation|ating|ate)?|test(?:ing)?|eval(?:uation|uating)?|dev"
 # Words before a name that belong to the sentence and not to the name.
@@ -44,12 +45,12 @@ _PAIR = re.compile(
       | \ (?:at|after|for|in|on)\ (?:epoch|step|iter|iteration|batch)\ +\d+ (?=\ ?:|\ is\ )
       | \ (?P<suffix> [dg] | {_SPLIT} | score | avg | mean | value ) (?=\ ?[:=])
     )?
-    (?: ['"]? \ * (?P<sign> [:=] | \ is\ (?:now\ )? ) \s* | \s+ )
-    (?: ['"] | (?:tensor|array|np\.float\d+) \(\[? )?
+    (?: ['"]? \ * (?P<sign> [:=\uff1a] | \ is\ (?:now\ )? ) \s* | \s+ (?:[|│]\s+)? )
+    (?: ['"] | (?:tensor|array|np\.float\d+) \( (?: \[ (?=[^,\ ]+\]) )? )?
     (?P<number> [-+]? (?: (?:\d{{1,3}}(?:,\d{{3}})+ | \d+) (?:\.\d*)? | \.\d+ ) (?:e[-+]?\d+)?
               | [-+]? (?:nan|inf(?:inity)?) )
     (?: / (?P<total> [1-9]\d*) )?
-    (?! [\w…/] | [.:-]\w | ,\d | \ ?[*^]\ ?[\w(] | \ [+/]\ [\w(] | \ ?-+>\ ?\d )
+    (?! [\w…/] | [.:-]\w | ,\d | \ ?[*^]\ ?[\w(] | \ \+\ [\w(] | \ /\ [\d(] | \ -+>\ \d )
     (?P<percent> \ ?% )?
     """,
     re.VERBOSE,
@@ -72,7 +73,8 @@ _HYPERPARAMETER = re.compile(
 _FILE_TALK = re.compile(r"sav(?:e|ing)|load|restor|resum|writ|checkpoint")
 _WORDS_BEFORE = re.compile(r"(?<![\w./%'-])(?:[a-z][a-z0-9-]*\.? )+$")
 _SPLIT_WORD = re.compile(rf"(?<![\w/.=-])({_SPLIT})(?![\w/=-]|\.\w| time|:? [\d.]+ ?m?s)")
-_OWN_SPLIT = re.compile(rf"(?:^|[_/])(?:{_SPLIT})(?:$|[_/]|loss|acc)")
+_OWN_SPLIT = re.compile(rf"(?:^|[_/])({_SPLIT})(?:$|[_/]|loss|acc)")
+_HAS_NO_SPLIT = ("lr", "learning_rate", "grad_norm", "gnorm")
 _SHORT_SPLIT = {"validat": "val", "testing": "test", "evaluat": "eval"}
 
 
@@ -83,17 +85,20 @@ def parse(line: str) -> dict[str, float]:
         return {}
     metrics: dict[str, float] = {}
     companions: dict[str, float] = {}
-    split, start = "", 0
+    splits = list(_SPLIT_WORD.finditer(text))
+    split, start, previous = "", 0, ""
     for pair in _PAIR.finditer(text):
         before, start = text[start : pair.start()], pair.end()
-        if splits := _SPLIT_WORD.findall(before):
-            split = splits[-1]
+        while splits and splits[0].start() < pair.start():
+            split = splits.pop(0)[0]
         name, is_metric = _name(before[-60:], *pair.group("name", "aside", "data", "suffix"))
-        if name and (value := _value(pair, name)) is not None:
-            if is_metric:
-                metrics.setdefault(_in_split(name, split), value)
-            else:
-                companions.setdefault(name, value)
+        if not name or (value := _value(pair, name)) is None:
+            continue
+        found, name = metrics if is_metric else companions, _in_split(name, split)
+        if name in found and (own := _OWN_SPLIT.search(previous)):
+            name = _in_split(name, own[1])  # The second `acc` of `loss acc val_loss acc`.
+        found.setdefault(name, value)
+        previous = name
     if not metrics or len(_HYPERPARAMETER.findall(text)) > 1:
         return {}
     return metrics | companions
@@ -109,8 +114,7 @@ def _name(
     words = [data, *_qualifiers(before), last, suffix, aside]
     name = re.sub(r"[-_]+", "_", "_".join(w.rstrip(".") for w in words if w and w != "%"))
     if any(map(_METRIC.fullmatch, re.split(r"[_/@.-]", last))):
-        is_setting = any(map(_SETTING.fullmatch, re.split(r"[_/@]", name)))
-        return "" if is_setting else name, True
+        return "" if _SETTING.search(name.replace("/", "_")) else name, True
     return name if _COMPANION.search(re.sub("[/@]", "_", name)) else "", False
 
 
@@ -129,7 +133,7 @@ def _qualifiers(before: str) -> list[str]:
 @lru_cache(maxsize=1024)
 def _in_split(name: str, split: str) -> str:
     """Keep the `loss` of a line about test data apart from the training loss."""
-    if not split or split.startswith("train") or _OWN_SPLIT.search(name):
+    if split in ("", "train", "training") or name in _HAS_NO_SPLIT or _OWN_SPLIT.search(name):
         return name
     return f"{_SHORT_SPLIT.get(split[:7], split)}_{name}"
 
@@ -140,8 +144,10 @@ def _value(pair: re.Match[str], name: str) -> float | None:
     if total:
         is_share = "acc" in name and number.isdigit() and value <= float(total)
         return value / float(total) if is_share else None
-    if not sign and number.isdigit() and not pair["percent"]:
+    if number.isdigit() and not (sign or pair["percent"]):
         return None  # In a sentence, a whole number is more often a count.
+    if number.isdigit() and pair.string.startswith("%|", pair.end("number")):
+        return None  # A progress bar, under a title such as "Accuracy".
     if sign == "=" and "/" in name and _FILE_TALK.search(pair.string):
         return None
     return value

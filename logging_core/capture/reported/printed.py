@@ -4,6 +4,7 @@ import functools
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -45,10 +46,9 @@ def install(report: Callable[[dict[str, float]], None], patterns: Sequence[str])
 
 
 class _Logging(threading.local):
-    """This thread's place in `logging`, whose records are read once whatever they are sent to."""
+    """Whether this thread is in a handler, whose record is read in place of what it writes."""
 
     depth = 0
-    last_record: object = None
 
 
 _logging = _Logging()
@@ -106,13 +106,15 @@ class _Line(threading.local):
             text = text.replace("\r\n", "\n")
             redrawn = redrawn or "\r" in text
             text = text.replace("\r", "\n")
-        *lines, rest = text.split("\n")
+        lines = text.split("\n")
+        rest = lines.pop()
         self.text = rest[: MAX_LINE_LENGTH + 1]
-        self.redrawn = redrawn and not piece.endswith("\n")
         for line in lines:
             reader.read(line, redrawn)
         if redrawn:  # A bar's line ends only when the next is drawn, which is in a later step.
             reader.read(rest, redrawn)
+            wiped = lines and lines[-1].isspace() and not rest  # To make room for ordinary text.
+            self.redrawn = not (wiped or piece.endswith("\n"))
 
 
 def _watch_stream(stream: Any, reader: _Reader, guard: Guard) -> None:
@@ -133,15 +135,16 @@ def _watch_stream(stream: Any, reader: _Reader, guard: Guard) -> None:
 
 def _watch_logging(logging: Any, reader: _Reader, guard: Guard) -> None:
     original = logging.Handler.handle
+    seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @bookkeeping
     def read(record: Any) -> None:
-        if muted.depth or guard.failed or record is _logging.last_record:
-            return
-        _logging.last_record = record
         with guard:
-            # A queue's listener handles records that were read when they were put in.
-            if record.name != "experiment_logger" and record.thread == threading.get_ident():
+            # A queue's listener handles copies of records that were read when they were put in.
+            if record in seen or record.thread not in (None, threading.get_ident()):
+                return
+            seen.add(record)
+            if not muted.depth and record.name != "experiment_logger":
                 for line in _message(record)[-MAX_WRITE_LENGTH:].splitlines():
                     reader.read(line)
 
@@ -153,7 +156,7 @@ def _watch_logging(logging: Any, reader: _Reader, guard: Guard) -> None:
             emitted = original(self, record)
         finally:
             _logging.depth -= 1
-        if emitted:
+        if emitted and not guard.failed:
             read(record)
         return emitted
 

@@ -1,0 +1,132 @@
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from explog.logging_core.capture.reported.lines import parse
+
+REPORTS = [
+    ("iter 9: loss 3.5, time 12.00ms, mfu 2.50%", {"loss": 3.5, "mfu": 2.5}),
+    ("step 20: train loss 1.6, val loss 1.8", {"train_loss": 1.6, "val_loss": 1.8}),
+    ("Train Epoch: 1 [640/900 (71%)]\tLoss: 0.25", {"loss": 0.25}),
+    (
+        "Test set: Average loss: 0.5, Accuracy: 45/50 (90%)",
+        {"test_average_loss": 0.5, "test_accuracy": 0.9},
+    ),
+    ("====> Test set loss: 105.2", {"test_loss": 105.2}),
+    ("Test set results: loss 0.7 accuracy 0.8", {"test_loss": 0.7, "test_accuracy": 0.8}),
+    ("Valid: 2 [ 3/40]  Loss: 1.5 (1.7)  LR: 1e-3", {"valid_loss": 1.5, "lr": 0.001}),
+    ("Train: loss 0.3 | Validation: loss 0.4", {"loss": 0.3, "val_loss": 0.4}),
+    (
+        "train_loss=0.3 acc=0.9 | val_loss=0.4 acc=0.8",
+        {"train_loss": 0.3, "acc": 0.9, "val_loss": 0.4, "val_acc": 0.8},
+    ),
+    ("val_loss=0.4, loss=0.3", {"val_loss": 0.4, "loss": 0.3}),
+    ("Epoch 2 loss 1.5 | eval 0.4s | Acc 50.00%", {"loss": 1.5, "acc": 50}),
+    (
+        "Epoch: [1][ 2/9]\tTime  0.3 ( 0.4)\tLoss 2.5e+00 (2.6e+00)\tAcc@1  12.50 ( 11.00)",
+        {"loss": 2.5, "acc@1": 12.5},
+    ),
+    (
+        "| end of epoch   1 | time:  9.10s | valid loss  5.20 | valid ppl   181.27",
+        {"valid_loss": 5.2, "valid_ppl": 181.27},
+    ),
+    ("| lr 5.00 | ms/batch  2.10 | loss  6.00 |", {"lr": 5, "loss": 6}),
+    (
+        "{'loss': '0.75', 'learning_rate': '1e-05', 'epoch': '2'}",
+        {"loss": 0.75, "learning_rate": 1e-5},
+    ),
+    ('{"step": 4, "train/loss": 0.5, "loss/val": 1}', {"train/loss": 0.5, "loss/val": 1}),
+    ("Epoch 1:  50%|██  | 5/10 [00:01<00:01, 4.00it/s, v_num=0, loss=0.5]", {"loss": 0.5}),
+    ("loss 0.25:  50%|██  | 5/10 [00:01<00:01]", {"loss": 0.25}),
+    ("2031-01-02 03:04:05,678 - INFO - loss:  2.5  tps: 1,200", {"loss": 2.5, "tps": 1200}),
+    ("03:04:05 root INFO loss 2.5", {"loss": 2.5}),
+    ("iteration 3/ 9 | lm loss: 7.5E+00 | loss scale: 4096.0 |", {"lm_loss": 7.5}),
+    ("9/9 ━━━ 1s 2ms/step - accuracy: 0.5 - val_loss: 0.25", {"accuracy": 0.5, "val_loss": 0.25}),
+    ("loss tensor(0.5, grad_fn=<MeanBackward0>)", {"loss": 0.5}),
+    ("{'loss': np.float32(0.5), 'acc': tensor([0.25])}", {"loss": 0.5, "acc": 0.25}),
+    ("[1/5][2/9] Loss_D: 1.25 Loss_G: 3.5 D(x): 0.5", {"loss_d": 1.25, "loss_g": 3.5}),
+    ("[D loss: 0.5] [G loss: 1.5]", {"d_loss": 0.5, "g_loss": 1.5}),
+    ("Loss D: 0.5, loss G: 1.5", {"loss_d": 0.5, "loss_g": 1.5}),
+    ("generator loss 0.5 critic loss -1.5", {"generator_loss": 0.5, "critic_loss": -1.5}),
+    ("===> Epoch 3 Complete: Avg. Loss: 0.125", {"avg_loss": 0.125}),
+    ("Rank 0 training batch 7 loss 0.5", {"loss": 0.5}),
+    ("Accuracy of the model on 500 test images: 54 %", {"test_accuracy": 54}),
+    ("Loss after epoch 3: 0.5", {"loss": 0.5}),
+    ("The final loss is 0.5.", {"final_loss": 0.5}),
+    ("Loss (val): 0.5 / Accuracy (%): 75", {"loss_val": 0.5, "val_accuracy": 75}),
+    ("loss:.5,acc:1", {"loss": 0.5, "acc": 1}),
+    ("  Loss = 0.5", {"loss": 0.5}),
+    ("Episode 10\tAverage reward: -20.50", {"average_reward": -20.5}),
+    ("Top-1 accuracy 76.5, F1 score: 0.5", {"top_1_accuracy": 76.5, "f1_score": 0.5}),
+    ("clip_loss 0.5 loss_clip 2.0", {"clip_loss": 0.5}),
+    ("│   test_loss   │   0.125   │", {"test_loss": 0.125}),
+    ("loss inf, ppl -Infinity", {"loss": math.inf, "ppl": -math.inf}),
+]
+
+LOOK_ALIKES = [
+    "Finished at: 2031-01-02 03:04:05.678",
+    "torch: 2.3.0  cuda: 12.1  accelerate: 1.2",
+    "focal-loss 0.0.7",
+    "wrote out/epoch=1-val_loss=0.25.ckpt",
+    "wrote epoch=1-val_loss=0.25",
+    "val_loss=0.25-epoch=1.pt",
+    "Saving to out/val_loss=0.25",
+    "model_acc_0.91_loss_0.25.pt",
+    "train.py:3: UserWarning: loss 0.5 looks odd",
+    "ValueError: loss is nan",
+    "Namespace(aux_loss=0.5, lr=0.1)",
+    "Settings(lr=0.1, aux_loss=0.5)",
+    "{'seed': 1, 'batch_size': 8, 'aux_loss': 0.5}",
+    "python train.py --aux-loss 0.5 --loss=2.0",
+    "  (criterion): Focal(gamma=2.0, loss=0.5)",
+    "    loss = 0.0",
+    "    return {'loss': 0.0}",
+    "  loss = 0.25 * first + second",
+    "loss = 1.0 + penalty",
+    "lr: 0.001",
+    "precision: 16",
+    "loss_weight: 0.5, lambda_mse: 2.0, grad_acc: 4, acc_steps=2",
+    "Target accuracy: 0.95",
+    "Overflow, reducing loss scale to 1024.0",
+    "Using loss 2 of 3",
+    "Accuracy:  45%|████      | 45/100 [00:01<00:01]",
+    "Computing accuracy: 3/100",
+    "train/val loss: 0.5/0.75",
+    "val loss: 0.75 -> 0.5",
+    "loss: tensor([0.5, 0.75])",
+    "loss: 0,53",
+    "val_loss: 0.1…",
+    "loss: info follows",
+    "loss took 0.5s, accuracy: 12ms",
+    "0% packet loss, time 3.0",
+    "access: 1.0, account 2.5, lower 0.5, apple: 3",
+]
+
+
+@pytest.mark.parametrize(("line", "expected"), REPORTS)
+def test_metrics_are_read_under_their_printed_names(line, expected):
+    assert parse(line) == expected
+
+
+@pytest.mark.parametrize("line", LOOK_ALIKES)
+def test_look_alikes_give_nothing(line):
+    assert parse(line) == {}
+
+
+@pytest.mark.parametrize("line", ["loss nan", "Loss: NaN, lr 0.1", "loss=tensor(nan)"])
+def test_nan_counts(line):
+    assert math.isnan(parse(line)["loss"])
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.floats(allow_nan=False), st.sampled_from([": ", "=", " ", " = "]))
+def test_any_float_reads_back_exactly(number, sign):
+    assert parse(f"step 3, val loss{sign}{number!r}, done") == {"val_loss": number}
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.lists(st.sampled_from(["loss", "acc", "val", "nan", "tensor(", *" :=/,.-_%e019²٣"])))
+def test_no_jumble_raises(pieces):
+    assert all(isinstance(value, float) for value in parse("".join(pieces)).values())
