@@ -12,9 +12,15 @@ def check_sink(sink: object) -> None:
     """Refuse an object that is not a sink."""
     if isinstance(sink, type):
         raise UsageError(f"pass an instance of the sink {sink.__name__}, not the class")
+    check_sink_class(sink, type(sink).__name__)
+
+
+def check_sink_class(candidate: object, name: str) -> None:
+    """Refuse a class, or an instance, that lacks one of the two methods."""
     for method in ("set_runtime_args", "log"):
-        if not callable(getattr(sink, method, None)):
-            raise UsageError(f"{type(sink).__name__} is not a sink: it has no method {method}")
+        found = getattr(candidate, method, None)
+        if not callable(found) or getattr(found, "__isabstractmethod__", False):
+            raise UsageError(f"{name} is not a sink: it has no method {method}")
 
 
 class ContainedSink(ExternalLogger):
@@ -23,18 +29,20 @@ class ContainedSink(ExternalLogger):
     A sink that fails at set-up gets no rows. One that fails on a row gets the later ones.
     """
 
-    def __init__(self, sink: object, name: str | None = None) -> None:
+    def __init__(
+        self, sink: object, name: str | None = None, remedy: str = "the log has every row"
+    ) -> None:
         name = name or type(sink).__name__
         self.sink = sink
-        self._set_up = Guard(f"the sink {name} failed at set-up and is off; the log has every row")
-        self._running = Guard(f"the sink {name} failed and may miss rows; the log has them all")
+        self.set_up = Guard(f"the sink {name} failed at set-up and is off; {remedy}")
+        self._running = Guard(f"the sink {name} failed and may miss rows; {remedy}")
 
     @property
     def failed(self) -> bool:
-        return self._set_up.failed or self._running.failed
+        return self.set_up.failed or self._running.failed
 
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
-        self._call(self._set_up, "set_runtime_args", copy.deepcopy(runtime_args))
+        self._call(self.set_up, "set_runtime_args", copy.deepcopy(runtime_args))
 
     def log(self, log_dict: LogDict) -> None:
         self._call(self._running, "log", log_dict)
@@ -48,7 +56,14 @@ class ContainedSink(ExternalLogger):
     def close(self) -> None:
         self._call(self._running, "close")
 
-    def _call(self, guard: Guard, method: str, *args: object) -> None:
-        if not self._set_up.failed and hasattr(self.sink, method):
+    def attempt(self, method: str, *args: object) -> bool:
+        """Call a method, if the sink has it. Return False if that failed or the sink is off."""
+        return self._call(self._running, method, *args)
+
+    def _call(self, guard: Guard, method: str, *args: object) -> bool:
+        if not self.set_up.failed:
             with guard, muted:
-                getattr(self.sink, method)(*args)
+                if hasattr(self.sink, method):
+                    getattr(self.sink, method)(*args)
+                return True
+        return False

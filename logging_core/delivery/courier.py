@@ -1,0 +1,147 @@
+"""Gives one sink the rows of a log that it lacks, and keeps its position."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.delivery.contained import ContainedSink
+from explog.logging_core.delivery.position import Position
+from explog.logging_core.delivery.spec import SinkSpec
+from explog.logging_core.delivery.stream import Item
+from explog.logging_core.errors import ExplogError
+from explog.logging_core.external_logger import LogDict
+from explog.logging_core.logfile.entries import Cells, Event
+from explog.logging_core.logfile.format import ELAPSED
+from explog.logging_core.logfile.info import RunInfo
+
+# A sink that buffers is flushed after this much, which is therefore the most that a crash repeats.
+BATCH_ROWS = 1000
+BATCH_SECONDS = 1.0
+
+
+class BusyError(ExplogError):
+    """Another process is delivering the same log to the same destination."""
+
+
+class Courier:
+    """Call `claim` with the log's first event, `take` with each later item, and then `end`.
+
+    The sink is started only once there is something to tell it.
+    """
+
+    def __init__(self, log: Path, spec: SinkSpec, again: bool = False) -> None:
+        self.spec = spec
+        self.info = RunInfo()
+        self.sink = ContainedSink(None, spec.name, f"to send the rest: {spec.sync_command(log)}")
+        self.rows = self.sent = 0
+        """How many rows have been read, and how many of them have reached the sink."""
+        self._log, self._again = log, again
+        self._position: Position
+        self._args: dict[str, Any] | None = None
+        self._elapsed = 0.0
+        self._batch = 0
+        self._batch_arrived = True
+        self._batch_limit = 1
+        self._batch_due = 0.0
+
+    def claim(self, start: Event) -> None:
+        """Take the destination's position, or raise `BusyError`."""
+        self.info.add(start)
+        cls, keywords = self.spec.load()
+        source, _, name = self.spec.target.rpartition(":")
+        shown = {k: sorted(v) if isinstance(v, set | frozenset) else v for k, v in keywords.items()}
+        # `slack.py:Slack`, `./slack.py:Slack` and `slack:Slack` are one sink.
+        module = Path(source).stem if source.endswith(".py") else source.rpartition(".")[2]
+        destination = repr((module, name, sorted(shown.items())))
+        if hasattr(cls, "destination"):
+            with self.sink.set_up:
+                self.sink.sink = self.spec.create()
+                destination = str(self.sink.sink.destination)  # type: ignore[attr-defined]
+        self._position = self._acquire(destination)
+
+    def take(self, item: Item) -> None:
+        if isinstance(item, dict):
+            self._take_row(item)
+        elif item is None:  # The reader has caught up with a live log.
+            if self.info.end is None:
+                self._start()
+            if time.monotonic() >= self._batch_due:
+                self._settle()
+        else:
+            self.info.add(item)
+            if self._args is not None and self._args != self.info.sink_args():
+                self._args = self.info.sink_args()
+                self.sink.update_runtime_args(self._args)
+
+    def end(self, status: str, exit_code: int | None) -> None:
+        """Say how the run ended, unless it is `running` or the sink knows, and close the sink."""
+        state = f"segment {self.info.segments}: {status}"
+        if self._args is not None or self._position.closed != state:
+            self._start()
+            self._settle()
+            told = status == "running" or self.sink.attempt("set_status", status, exit_code)
+            if self.sink.attempt("close") and told:
+                self._position.closed = state
+                self._position.save()
+        self._position.release()
+
+    def abandon(self) -> None:
+        """Close the sink before the end of the log."""
+        if self._args is not None:
+            self._settle()
+            self.sink.close()
+        self._position.release()
+
+    def _acquire(self, destination: str) -> Position:
+        facts = self.info.facts
+        position = Position(
+            self._log, str(facts.get("experiment_id")), facts.get("rank", 0), destination
+        )
+        if not position.acquire():
+            raise BusyError(
+                f"{self._log.name} is already being sent to the sink {self.spec.name}; "
+                "wait for that to end"
+            )
+        if self._again:
+            position.forget()
+        return position
+
+    def _start(self) -> None:
+        if self._args is not None:
+            return
+        self._args = self.info.sink_args()
+        with self.sink.set_up:
+            if self.sink.sink is None and not self.sink.failed:
+                self.sink.sink = self.spec.create()
+            self.sink.set_runtime_args(self._args)
+            self._batch_limit = BATCH_ROWS if hasattr(self.sink.sink, "flush") else 1
+            if not self.sink.failed and hasattr(type(self.sink.sink), "destination"):
+                # Set-up may have changed it: W&B turns to a folder when its server is down.
+                actual = str(self.sink.sink.destination)  # type: ignore[attr-defined]
+                if actual != self._position.destination:
+                    self._position.release()
+                    self._position = self._acquire(actual)
+
+    def _take_row(self, cells: Cells) -> None:
+        self._elapsed = float(cells.get(ELAPSED, self._elapsed))
+        if self._args is None and self._position.lacks(self.rows):
+            self._start()
+        if self.sink.set_up.failed or not self._position.lacks(self.rows):
+            self._settle()
+            self.rows += 1
+            return
+        row = LogDict.of(cells, self.info.wall_time(self._elapsed))
+        self._batch_arrived &= self.sink.attempt("log", row)
+        self._batch += 1
+        self.rows += 1
+        if self._batch >= self._batch_limit or time.monotonic() >= self._batch_due:
+            self._settle()
+
+    def _settle(self) -> None:
+        """Flush the rows since the last time. They count as sent only if no call failed."""
+        if self._batch:
+            arrived = self.sink.attempt("flush") and self._batch_arrived
+            self._position.record(self.rows - self._batch, self.rows, arrived)
+            self.sent += self._batch if arrived else 0
+            self._batch, self._batch_arrived = 0, True
+            self._batch_due = time.monotonic() + BATCH_SECONDS

@@ -1,0 +1,43 @@
+"""How long a sink may go on after its run has ended."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+
+from explog.logging_core.errors import UsageError
+
+VARIABLE = "EXPLOG_SINK_TIMEOUT"
+# Long enough for a slow import or a request that is retried, and short against a job's time limit.
+_STUCK_AFTER = 30.0
+# A sink that keeps making progress gets this many times as long.
+_TOTAL_FACTOR = 10
+
+
+def stuck_after() -> float:
+    """Return the seconds without progress after which a sink counts as stuck."""
+    text = os.environ.get(VARIABLE) or _STUCK_AFTER
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise UsageError(f"{VARIABLE} must be a number of seconds above 0, not {text!r}")
+
+
+class Deadline:
+    """Runs from its creation."""
+
+    def __init__(self, patience: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._patience, self._clock = patience, clock
+        self._began = self._progressed = clock()
+
+    def note_progress(self) -> None:
+        self._progressed = self._clock()
+
+    def overrun(self) -> str | None:
+        """Return why the sink must be given up, if it must."""
+        now, total = self._clock(), self._patience * _TOTAL_FACTOR
+        if now - self._progressed > self._patience:
+            return f"made no progress for {self._patience:g} s"
+        return f"was still behind after {total:g} s" if now - self._began > total else None

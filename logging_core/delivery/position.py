@@ -1,0 +1,81 @@
+"""How far one destination has got with one log. It is kept in `.explog/` beside the log."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import orjson
+
+from explog.logging_core.guard import Guard
+from explog.logging_core.logfile.locks import Lock, state_folder
+
+# Keeps the file within one disk block, which is written whole or not at all.
+_MAX_GAPS = 100
+
+
+class Position:
+    """Rows are numbered from 0. Only the holder of the position may deliver."""
+
+    def __init__(self, log: Path, experiment_id: str, rank: int, destination: str) -> None:
+        # A destination may hold a secret, so only its hash is kept.
+        key = hashlib.sha256(ascii((experiment_id, rank, destination)).encode()).hexdigest()[:32]
+        self.destination = destination
+        self.row = 0
+        """The first row that has never been sent."""
+        self.gaps: list[list[int]] = []
+        """The ranges `[start, stop)` of earlier rows on which the sink failed."""
+        self.closed: str | None = None
+        """The state of the run when the sink was last closed in order, if no row has followed."""
+        self._identity = {"experiment_id": ascii(experiment_id)[1:-1], "rank": rank}
+        self._path = state_folder(log.resolve()) / "positions" / f"{key}.json"
+        self._lock = Lock(self._path.with_suffix(".lock"))
+        self._guard = Guard("a sink's position cannot be saved, so a later sync may repeat rows")
+        self._fd: int | None = None
+        self._size = 0
+
+    def acquire(self) -> bool:
+        """Take the position and read it. Return False if another delivery has it."""
+        if not self._lock.acquire():
+            return False
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            data = self._path.read_bytes()
+            self._size, saved = len(data), orjson.loads(data)
+            self.row, self.gaps, self.closed = int(saved["row"]), saved["gaps"], saved["closed"]
+        return True
+
+    def release(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            os.close(fd)
+        self._lock.release()
+
+    def lacks(self, row: int) -> bool:
+        return row >= self.row or any(start <= row < stop for start, stop in self.gaps)
+
+    def record(self, start: int, stop: int, arrived: bool) -> None:
+        """Note what became of the rows `[start, stop)`, all of which the sink lacked."""
+        if arrived and self.gaps:
+            parts = (([a, min(b, start)], [max(a, stop), b]) for a, b in self.gaps)
+            self.gaps = [part for pair in parts for part in pair if part[0] < part[1]]
+        elif not arrived and stop > self.row:
+            if self.gaps and (self.gaps[-1][1] >= start or len(self.gaps) >= _MAX_GAPS):
+                self.gaps[-1][1] = stop
+            else:
+                self.gaps.append([start, stop])
+        self.row, self.closed = max(self.row, stop), None
+        self.save()
+
+    def forget(self) -> None:
+        self.row, self.gaps, self.closed = 0, [], None
+
+    def save(self) -> None:
+        # One write in place is cheap enough for every row, and no kill can divide it.
+        data = orjson.dumps(
+            self._identity | {"row": self.row, "gaps": self.gaps, "closed": self.closed}
+        )
+        self._size = max(self._size, len(data))
+        with self._guard:
+            if self._fd is None:
+                self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+            os.pwrite(self._fd, data.ljust(self._size), 0)

@@ -1,0 +1,148 @@
+"""Runs each named sink in a process of its own, so that none can slow or break the training."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.delivery.children import start_child
+from explog.logging_core.delivery.deadline import Deadline, stuck_after
+from explog.logging_core.delivery.spec import SinkSpec
+from explog.logging_core.guard import Guard, say
+from explog.logging_core.logfile.scanner import read_start
+
+JOB = "EXPLOG_SINK_JOB"
+"""The variable that tells a worker its job. A command line would show the secrets in it."""
+MAX_RESTARTS = 3
+# A shorter wait is not worth a message.
+_QUIET_SECONDS = 5.0
+_TICK_SECONDS = 0.02
+
+
+class Delivery:
+    """Sends the log of rank 0 to named sinks as it grows. Other ranks' logs start nothing."""
+
+    def __init__(self, log: Path, specs: list[SinkSpec]) -> None:
+        start = read_start(log)
+        self._pid = os.getpid()
+        self._keepers = []
+        if start is None or not start.fields.get("rank"):
+            self._keepers = [_Keeper(log.absolute(), spec) for spec in specs]
+
+    def finish(self, ending: Mapping[str, Any] | None = None) -> None:
+        """Wait, within the `Deadline` or until Ctrl-C, for the sinks to get the rest and close.
+
+        `ending` gives the `status` and `exit_code` for a log that has no `end` event yet.
+        """
+        keepers, self._keepers = self._keepers, []
+        if self._pid != os.getpid():
+            return
+        try:
+            with suppress(KeyboardInterrupt):
+                _wait(keepers, ending or {"status": "finished"})
+        finally:
+            for keeper in keepers:
+                keeper.stop("was not waited for")
+
+
+def _wait(keepers: list["_Keeper"], ending: Mapping[str, Any]) -> None:
+    for keeper in keepers:
+        keeper.tell({"status": ending["status"], "exit_code": ending.get("exit_code")})
+    deadlines = {keeper: Deadline(keeper.patience) for keeper in keepers}
+    quiet_until: float | None = time.monotonic() + _QUIET_SECONDS
+    while busy := [keeper for keeper in keepers if not keeper.done.is_set()]:
+        if quiet_until and time.monotonic() > quiet_until:
+            quiet_until = None
+            say(f"waiting for {', '.join(k.spec.name for k in busy)}; Ctrl-C stops waiting")
+        for keeper in busy:
+            if keeper.has_progressed():
+                deadlines[keeper].note_progress()
+            if reason := deadlines[keeper].overrun():
+                keeper.stop(reason)
+        busy[0].done.wait(_TICK_SECONDS)
+
+
+class _Keeper:
+    """Keeps one sink's process alive, from a thread that sleeps until it dies."""
+
+    def __init__(self, log: Path, spec: SinkSpec) -> None:
+        self.spec, self.patience = spec, stuck_after()
+        self.done = threading.Event()
+        self._log = log
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._line: tuple[socket.socket, ...] = ()
+        self._environment = dict(os.environ)
+        self._guard = Guard(f"the sink {spec.name} cannot be started; {self._remedy()}")
+        with self._guard:
+            # Both ends stay open here, for a restart and against SIGPIPE. No end-of-file is ever
+            # awaited, because a forked child of the script may hold them too.
+            self._line = socket.socketpair()
+            self._start()
+            threading.Thread(target=self._keep, name="explog-sink", daemon=True).start()
+        if self._guard.failed:
+            self.done.set()
+
+    def tell(self, ending: Mapping[str, Any]) -> None:
+        if not self.done.is_set():
+            self._line[0].send(json.dumps(ending).encode())
+
+    def has_progressed(self) -> bool:
+        with suppress(OSError):
+            return bool(self._line[0].recv(4096, socket.MSG_DONTWAIT))
+        return False
+
+    def stop(self, reason: str) -> None:
+        with self._lock:
+            if not self.done.is_set():
+                self.done.set()
+                self._kill()
+                say(f"the sink {self.spec.name} {reason}; {self._remedy()}")
+            for end in self._line:
+                end.close()
+
+    def _start(self) -> None:
+        line = self._line[1].fileno()
+        job = {"log": str(self._log), "spec": asdict(self.spec), "patience": self.patience}
+        self._process = start_child(
+            "explog.logging_core.delivery.worker",
+            self._environment | {JOB: json.dumps(job | {"parent": os.getpid(), "line": line})},
+            cwd=self.spec.folder,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[line],
+            start_new_session=True,
+        )
+
+    def _keep(self) -> None:
+        with self._guard:
+            for restarts in range(MAX_RESTARTS + 1):
+                code = self._process.wait() if self._process else 0
+                with self._lock:
+                    if code == 0 or self.done.is_set():
+                        break
+                    self._kill()
+                    cause = f"signal {-code}" if code < 0 else f"status {code}"
+                    if restarts == MAX_RESTARTS:
+                        say(f"the sink {self.spec.name} keeps dying ({cause}); {self._remedy()}")
+                        break
+                    if restarts == 0:
+                        say(f"the sink {self.spec.name} died ({cause}) and is being restarted")
+                    self._start()
+        self.done.set()
+
+    def _kill(self) -> None:
+        """End the worker with whatever it has started."""
+        if self._process is not None:
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _remedy(self) -> str:
+        return f"to send the rest: {self.spec.sync_command(self._log)}"

@@ -1,0 +1,90 @@
+"""A SPEC names a sink and its options: `NAME[:key=value,...]`."""
+
+import re
+import shlex
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.delivery import finding
+from explog.logging_core.delivery.options import convert_options
+from explog.logging_core.errors import UsageError
+from explog.logging_core.guard import describe
+from explog.logging_core.masking import mask_command, scrub
+
+_CLASS = re.compile(r"([^\W\d][\w.]*)(?::(.*))?", re.DOTALL)
+_COMMA = re.compile(r"(?<!\\),")
+
+
+@dataclass(frozen=True)
+class SinkSpec:
+    """A checked SPEC. It holds only text, so that another process can build the sink."""
+
+    name: str
+    """The SPEC without its options."""
+    target: str
+    """`module:Class` or `file.py:Class`."""
+    options: dict[str, list[str]] = field(repr=False)
+    folder: str
+    """Where the SPEC was given. Relative paths begin there."""
+
+    def __str__(self) -> str:
+        """Return the SPEC with its secrets masked."""
+        pairs = [f"{key}={value}" for key, values in self.options.items() for value in values]
+        options = ",".join(pair.replace(",", r"\,") for pair in mask_command(pairs))
+        return f"{self.name}:{options}" if options else self.name
+
+    def load(self) -> tuple[type, dict[str, Any]]:
+        """Return the sink's class and the keywords for its constructor."""
+        str(self)  # From here on, this process's messages mask the secrets among the options.
+        cls = finding.load_class(self.target, Path(self.folder))
+        try:
+            return cls, convert_options(cls, self.options, Path(self.folder))
+        except UsageError as error:
+            raise UsageError(f"sink {self.name}: {error}") from None
+
+    def create(self) -> Any:
+        """Return the sink, whose own late imports will find its siblings."""
+        sys.path.append(finding.import_folder(self.target, Path(self.folder)))
+        cls, keywords = self.load()
+        return cls(**keywords)
+
+    def sync_command(self, log: Path) -> str:
+        """Return the command that, given in `folder`, delivers what this sink lacks of `log`."""
+        shown = log.relative_to(self.folder) if log.is_relative_to(self.folder) else log
+        return shlex.join(["explog", "sync", str(shown), "--sink", str(self)])
+
+
+def parse_spec(text: str) -> SinkSpec:
+    """Find the sink and check its options, or raise `UsageError`."""
+    name, _, rest = text.partition(":")
+    target = finding.installed_sinks().get(name)
+    if target is None:
+        if not (match := _CLASS.fullmatch(rest)):
+            raise finding.unknown_sink(mask_command([name])[0])
+        name = target = f"{name}:{match[1]}"
+        rest = match[2] or ""
+    spec = SinkSpec(name, target, _split_options(name, rest), str(Path.cwd()))
+    cls, keywords = spec.load()
+    # A sink that names its destination promises a constructor that only checks and remembers.
+    if hasattr(cls, "destination"):
+        try:
+            cls(**keywords)
+        except Exception as error:
+            reason = str(error) if isinstance(error, UsageError) else describe(error)
+            raise UsageError(scrub(f"sink {name}: {reason}")) from error
+    return spec
+
+
+def _split_options(name: str, text: str) -> dict[str, list[str]]:
+    options: dict[str, list[str]] = {}
+    for number, pair in enumerate(filter(None, _COMMA.split(text)), 1):
+        key, equals, value = pair.partition("=")
+        if not equals:  # The text is not shown: it may be the rest of a secret.
+            raise UsageError(
+                rf"sink {name}: option {number} is not key=value; write a comma in a value as \, "
+                "and see `explog sinks` for the keys"
+            )
+        options.setdefault(key.strip().replace("-", "_"), []).append(value.replace(r"\,", ","))
+    return options

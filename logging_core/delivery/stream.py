@@ -1,0 +1,61 @@
+"""A run as its sinks see it: rank 0's events and rows, with the other ranks' counts added."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from explog.logging_core.delivery.ranks import Ranks
+from explog.logging_core.logfile.entries import Cells, Damage, Event, Rows
+from explog.logging_core.logfile.follower import Follower
+from explog.logging_core.logfile.format import TIME
+from explog.logging_core.readers import read_entries
+
+POLL_SECONDS = 0.1
+
+Item = Event | Cells | None
+"""None says that nothing is new, and that the stream is about to wait."""
+
+
+def replay(log: Path, on_damage: Callable[[Damage], object] | None = None) -> Iterator[Item]:
+    """Yield what any log holds now, beginning with its `start` event."""
+    entries = read_entries(log)
+    items = (i for e in entries for i in (e.decode() if isinstance(e, Rows) else (e,)))
+    return _with_all_ranks(items, Ranks(log, is_over=lambda: True), on_damage)
+
+
+def follow(
+    log: Path, is_over: Callable[[], bool], on_damage: Callable[[Damage], object] | None = None
+) -> Iterator[Item]:
+    """Yield what a log holds and gets, until `is_over` or until another run takes its name."""
+    return _with_all_ranks(_growing(log, is_over), Ranks(log, is_over), on_damage)
+
+
+def _growing(log: Path, is_over: Callable[[], bool]) -> Iterator[Item | Damage]:
+    follower = Follower(log)
+    while True:
+        last = is_over()  # Asked first, so that the poll after it misses nothing.
+        yield from follower.poll()
+        if follower.superseded or (last and not follower.at_hole):
+            return
+        yield None
+        time.sleep(POLL_SECONDS)
+
+
+def _with_all_ranks(
+    items: Iterable[Item | Damage], ranks: Ranks, on_damage: Callable[[Damage], object] | None
+) -> Iterator[Item]:
+    for item in items:
+        if isinstance(item, dict):
+            if ranks.size > 1 and TIME in item:
+                for news in ranks.add_to(item):
+                    yield news
+                    if news is None:
+                        time.sleep(POLL_SECONDS)
+            yield item
+        elif isinstance(item, Damage):
+            if on_damage:
+                on_damage(item)
+        else:
+            if item is not None:
+                ranks.note(item)
+            yield item

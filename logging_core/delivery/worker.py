@@ -1,0 +1,104 @@
+"""The process of one named sink. It follows the log, and outlives its parent if it has to."""
+
+import faulthandler
+import itertools
+import json
+import os
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.delivery.children import outlast_job_signals
+from explog.logging_core.delivery.courier import BusyError, Courier
+from explog.logging_core.delivery.deadline import Deadline
+from explog.logging_core.delivery.processes import JOB
+from explog.logging_core.delivery.spec import SinkSpec
+from explog.logging_core.delivery.stream import POLL_SECONDS, follow
+from explog.logging_core.guard import Guard, say
+from explog.logging_core.logfile.entries import Event
+from explog.logging_core.logfile.locks import is_live
+
+# A sink that never lets go of the interpreter stops the watch too. A timer in C ends it then.
+_FROZEN_AFTER = 600
+# How often, once the run is over, to try for a destination that another delivery has.
+_LAST_CLAIMS = 5
+
+
+class _Worker:
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._log, self._parent, self._patience = Path(job["log"]), job["parent"], job["patience"]
+        self._line = socket.socket(fileno=job["line"])
+        self._line.set_inheritable(False)
+        self._courier = Courier(self._log, SinkSpec(**job["spec"]))
+        self._progress = 0
+
+    def deliver(self) -> None:
+        items = follow(self._log, self._is_over)
+        start = next(filter(None, items), None)
+        if not isinstance(start, Event) or not self._claim(start):
+            return
+        for item in items:
+            self._courier.take(item)
+            self._progress += 1
+            if self._courier.sink.set_up.failed:
+                return
+        end = self._courier.info.end or self._ending() or {}
+        self._courier.end(end.get("status", "incomplete"), end.get("exit_code"))
+
+    def watch(self) -> None:
+        """Report progress to the parent. Without one, give the sink up as the parent would."""
+        deadline, seen = None, 0
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        while not (reason := deadline and deadline.overrun()):
+            faulthandler.dump_traceback_later(_FROZEN_AFTER, file=nowhere, exit=True)
+            time.sleep(POLL_SECONDS)
+            progressed, seen = self._progress != seen, self._progress
+            if progressed and self._ending():
+                with suppress(OSError):
+                    self._line.send(b".", socket.MSG_DONTWAIT)
+            if self._is_orphan() and self._is_over():
+                deadline = deadline or Deadline(self._patience)
+                if progressed:
+                    deadline.note_progress()
+        spec = self._courier.spec
+        say(f"the sink {spec.name} {reason}; to send the rest: {spec.sync_command(self._log)}")
+        os.killpg(0, signal.SIGKILL)
+
+    def _claim(self, start: Event) -> bool:
+        """Wait while another process delivers there, which may yet stop short of the end."""
+        tries = itertools.count()
+        while True:
+            try:
+                self._courier.claim(start)
+            except BusyError:
+                if self._is_over() and next(tries) >= _LAST_CLAIMS:
+                    return False
+                time.sleep(POLL_SECONDS)
+            else:
+                return True
+
+    def _ending(self) -> dict[str, Any] | None:
+        """Return the parent's word that the run is over. It stays unread, for a successor."""
+        try:
+            return dict(json.loads(self._line.recv(4096, socket.MSG_PEEK | socket.MSG_DONTWAIT)))
+        except (OSError, ValueError):
+            return None
+
+    def _is_orphan(self) -> bool:
+        return bool(os.getppid() != self._parent)
+
+    def _is_over(self) -> bool:
+        return self._ending() is not None or (self._is_orphan() and not is_live(self._log))
+
+
+def main() -> None:
+    outlast_job_signals()
+    job = json.loads(os.environ.pop(JOB))
+    worker = _Worker(job)
+    threading.Thread(target=worker.watch, daemon=True).start()
+    with Guard(f"the sink {job['spec']['name']} has stopped; the log has every row"):
+        worker.deliver()

@@ -1,0 +1,59 @@
+"""What the built-in sinks share: how they take rows, arguments and folders apart."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.errors import UsageError
+from explog.logging_core.logfile.format import FIXED_COLUMNS, STEP
+
+
+def split_row(log_dict: Mapping[str, Any]) -> tuple[int, float, dict[str, Any]]:
+    """Return a row's step, its Unix time, and the other cells that were measured."""
+    cells = dict(log_dict)
+    for name in FIXED_COLUMNS:
+        if math.isnan(cells.get(name, 0)):
+            del cells[name]
+    wall_time = getattr(log_dict, "wall_time", None)
+    return int(cells.pop(STEP, 0)), time.time() if wall_time is None else wall_time, cells
+
+
+def as_float(number: int | float) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+def flat_args(args: Mapping[str, Any], prefix: str = "") -> dict[str, bool | int | float | str]:
+    """Return arguments as single values under dotted names. Lists and None become JSON text."""
+    flat: dict[str, bool | int | float | str] = {}
+    for key, value in args.items():
+        name = utf8(f"{prefix}{key}")
+        if isinstance(value, Mapping) and value:
+            flat |= flat_args(value, f"{name}.")
+        elif isinstance(value, int | float) and abs(value) < 2**53:  # False for NaN too.
+            flat[name] = value
+        elif isinstance(value, str | os.PathLike):
+            flat[name] = utf8(str(value))
+        else:
+            flat[name] = utf8(json.dumps(value, default=str, ensure_ascii=False))
+    return flat
+
+
+def utf8(text: str) -> str:
+    """Spell out the lone surrogates that undecodable file names leave in text."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def writable_folder(folder: str | os.PathLike[str], option: str) -> Path:
+    """Return a folder's absolute path, having checked that it could be written. Create nothing."""
+    path = Path(folder).expanduser().resolve()
+    nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UsageError(f"{nearest} is not a writable folder; choose another {option}")
+    return path

@@ -1,0 +1,142 @@
+"""Rows as a TensorBoard run.
+
+Records are framed here: TensorBoard's own writer computes its checksums in Python and takes
+forty times as long, and `SummaryWriter` imports torch.
+"""
+
+import itertools
+import os
+import struct
+import time
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, BinaryIO
+
+from explog.logging_core.external_logger import ExternalLogger, LogDict
+from explog.logging_core.logfile.format import TIME
+from explog.sinks.common import as_float, flat_args, split_row, utf8, writable_folder
+
+_FILE = "events.out.tfevents.{:06d}.explog"
+_LAST_STEP = "last_step.txt"
+# Rows come in a few sets of keys.
+_MAX_TEMPLATES = 64
+_CRC_MASK = 0xA282EAD8
+_pack_length, _pack_crc = struct.Struct("<Q").pack, struct.Struct("<I").pack
+
+
+class TensorBoardSink(ExternalLogger):
+    """Writes scalars, text and hparams as one TensorBoard run.
+
+    Args:
+        log_dir: The folder of runs. This one is the subfolder named by its experiment id.
+    """
+
+    def __init__(self, log_dir: str | os.PathLike[str] = "runs") -> None:
+        self._root = self._folder = writable_folder(log_dir, "log_dir")
+        self._file: BinaryIO | None = None
+        self._last_timed_step: int | None = None
+        self._template = lru_cache(_MAX_TEMPLATES)(_template)
+
+    @property
+    def destination(self) -> str:
+        return f"tensorboard {self._root}"
+
+    def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
+        from google_crc32c import value
+        from tensorboard.compat.proto import event_pb2
+
+        self._crc, self._proto = value, event_pb2
+        self._folder = self._root / str(runtime_args["experiment_id"]).replace("/", "_")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._last_timed_step = None
+        with suppress(OSError, ValueError):
+            self._last_timed_step = int((self._folder / _LAST_STEP).read_text())
+        self.update_runtime_args(runtime_args)
+        # Files are read in the order of their names, and another host's clock may be behind.
+        paths = (self._folder / _FILE.format(number) for number in itertools.count(1))
+        self._file = next(path for path in paths if not path.exists()).open("xb")
+        self._write(self._version())
+
+    def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:
+        """TensorBoard keeps the first hparams that it reads, so they have a file to be replaced."""
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+        summary = hparams_pb(flat_args(runtime_args), trial_id=utf8(self._folder.name))
+        hparams = self._proto.Event(wall_time=time.time(), summary=summary)
+        draft = self._folder / "hparams.draft"
+        # The first restart mark of a run is ignored, so that is spent here.
+        draft.write_bytes(self._version() + self._restart(0) + self._record(hparams))
+        draft.replace(self._folder / _FILE.format(0))
+
+    def log(self, log_dict: LogDict) -> None:
+        step, wall_time, cells = split_row(log_dict)
+        data = b""
+        if TIME in cells:
+            if self._last_timed_step is not None and step <= self._last_timed_step:
+                data = self._restart(step)
+            self._last_timed_step = step
+        try:  # The fast path fills in the event that these keys had before.
+            event, slots = self._template(tuple(cells))
+            for slot, value in zip(slots, cells.values(), strict=False):
+                slot.simple_value = value
+        except (TypeError, OverflowError, ValueError):
+            event = _event_of_any(cells)
+        event.step, event.wall_time = step, wall_time
+        self._write(data + self._record(event))
+
+    def flush(self) -> None:
+        """Rows are written at once. This keeps the last step, for a sink that continues the run."""
+        if self._last_timed_step is not None:
+            (self._folder / _LAST_STEP).write_text(str(self._last_timed_step))
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self.flush()
+
+    def _write(self, data: bytes) -> None:
+        assert self._file is not None, "set_runtime_args comes first"
+        try:
+            self._file.write(data)
+            self._file.flush()
+        except OSError:
+            self._file.close()  # Nothing after a torn record could be read.
+            raise
+
+    def _version(self) -> bytes:
+        return self._record(self._proto.Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def _restart(self, step: int) -> bytes:
+        """Return the mark that makes TensorBoard drop what it has from `step` on."""
+        start = self._proto.SessionLog(status=self._proto.SessionLog.START)
+        return self._record(self._proto.Event(wall_time=time.time(), step=step, session_log=start))
+
+    def _record(self, event: Any) -> bytes:
+        data = event.SerializeToString()
+        length = _pack_length(len(data))
+        return b"".join((length, self._checksum(length), data, self._checksum(data)))
+
+    def _checksum(self, data: bytes) -> bytes:
+        crc = self._crc(data)
+        return _pack_crc((((crc >> 15) | (crc << 17)) + _CRC_MASK) & 0xFFFFFFFF)
+
+
+def _template(tags: tuple[str, ...]) -> tuple[Any, list[Any]]:
+    event = _event_of_any(dict.fromkeys(tags, 0.0))
+    return event, list(event.summary.value)
+
+
+def _event_of_any(cells: dict[str, Any]) -> Any:
+    from tensorboard.compat.proto import event_pb2, types_pb2
+
+    event = event_pb2.Event()
+    for tag, cell in cells.items():
+        value = event.summary.value.add(tag=utf8(tag))
+        if isinstance(cell, str):
+            value.tag += "/text"  # A tag belongs to one plug-in, and this key may hold numbers too.
+            value.metadata.plugin_data.plugin_name = "text"
+            value.tensor.dtype = types_pb2.DT_STRING
+            value.tensor.string_val.append(utf8(cell).encode())
+        else:
+            value.simple_value = as_float(cell)
+    return event
