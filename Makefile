@@ -8,7 +8,7 @@ demo: .venv/installed
 	cd demo && $(BIN)/explog run ../sample_runs/train.py --name exp1 --sink tensorboard
 
 test: .venv/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

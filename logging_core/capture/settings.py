@@ -22,10 +22,15 @@ class Settings:
     append: bool
     supervisor: str
     """A token that is unique to this `explog run`."""
+    supervisor_pid: int
+    alone: bool
+    """Whether nothing suggests that the run has other supervisors, as on other nodes."""
     start_time: float
     command: list[str]
     args: dict[str, Any]
     """A guess from the command line, for a script that has no parser."""
+    taken: list[str]
+    """The options that explog took from among the script's arguments."""
     git: dict[str, Any] | None
     printed: bool
     patterns: list[str]

@@ -1,0 +1,77 @@
+"""Works out from the words after `explog run` what to start."""
+
+import os
+import shutil
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from explog.logging_core.errors import UsageError
+from explog.logging_core.guard import say
+
+# Only these are explog's after the script, for good: a new option never takes one of a script's.
+_TAKEN = ("--name", "--sink")
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    stem: str
+    """The run's name, unless one is given."""
+    script_args: list[str]
+    taken: list[tuple[str, str]]
+    """The options for explog, with their values, that stood after the script."""
+
+
+def launch_script(words: Sequence[str], own_options: Collection[str]) -> Launch:
+    """Take `SCRIPT [ARG...] [-- ARG...]` apart."""
+    script, rest = words[0], iter(words[1:])
+    if not os.path.exists(script):
+        remedy = (
+            f"to run a command, put -- before it: explog run -- {script} ..."
+            if _find_program(script)
+            else "check the path"
+        )
+        raise UsageError(f"there is no script {script}; {remedy}")
+    if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
+        raise UsageError(f"{script} is a folder; name the script in it")
+    args: list[str] = []
+    taken = []
+    for word in rest:
+        option, equals, value = word.partition("=")
+        if word == "--":
+            args += rest
+        elif option in _TAKEN:
+            if not equals and (value := next(rest, "--")).startswith("--"):
+                raise UsageError(f"{option} needs a value; to give it to the script, put -- first")
+            taken.append((option, value))
+        else:
+            if option in own_options:
+                say(
+                    f"{option} goes to the script; if it is meant for explog, put it before {script}"
+                )
+            args.append(word)
+    return Launch([sys.executable, script, *args], Path(script).stem, args, taken)
+
+
+def launch_command(words: Sequence[str]) -> Launch:
+    """Take the `COMMAND...` after a leading `--` as it is."""
+    program = _find_program(words[0])
+    if program is None and words[0].endswith(".py") and os.path.isfile(words[0]):
+        return launch_command([sys.executable, *words])
+    if program is None:
+        raise UsageError(f"cannot find the command {words[0]}; check its spelling and your PATH")
+    stem, args = Path(words[0]).stem, words[1:]
+    for index, word in enumerate(words):
+        is_module = index > 0 and words[index - 1] == "-m" and word != "torch.distributed.run"
+        if word.endswith(".py") or is_module:
+            stem = word.rpartition(".")[2] if is_module else Path(word).stem
+            args = words[index + 1 :]
+            break
+    return Launch([program, *words[1:]], stem, list(args), [])
+
+
+def _find_program(name: str) -> str | None:
+    """Look on PATH, and then beside this Python, whose venv may not be activated."""
+    return name if shutil.which(name) else shutil.which(name, path=os.path.dirname(sys.executable))

@@ -1,0 +1,150 @@
+"""Looks after the logs of one `explog run`, from before its command starts until they are ended."""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.capture.claims import Claim, move_ranks_aside, open_own_log, read_claims
+from explog.logging_core.capture.settings import Settings
+from explog.logging_core.delivery.processes import Delivery
+from explog.logging_core.delivery.spec import SinkSpec
+from explog.logging_core.guard import Guard
+from explog.logging_core.logfile import locks
+from explog.logging_core.logfile.opening import check_ours, in_use, take_over
+from explog.logging_core.logfile.scanner import read_start
+
+_POLL_INTERVAL = 0.2
+
+
+def reserve(log: Path, alone: bool) -> locks.Lock:
+    """Refuse a log that this run could not have. Other nodes of its own job may have it already."""
+    check_ours(log)
+    host = os.uname().nodename
+    name = locks.Lock(locks.state_folder(log) / f"{log.name}.{host}.run")
+    if locks.is_live(log):
+        start = read_start(log)
+        is_distributed = start is not None and start.fields.get("world_size", 1) > 1
+        is_elsewhere = locks.writer_lock(log).holder().get("host") != host
+        if alone and not (is_distributed and is_elsewhere):
+            raise in_use(log)
+    if alone and not name.acquire():
+        raise in_use(log)
+    return name
+
+
+class Logs:
+    """Learns of each log that a child opens, starts its sinks, and says how its run ended."""
+
+    def __init__(self, settings: Settings, specs: Sequence[SinkSpec]) -> None:
+        self._settings = settings
+        self._specs = list(specs)
+        self._log = Path(settings.log)
+        self._claims: dict[str, Claim] = {}
+        self._released: dict[Claim, float] = {}
+        self._ended: set[str] = set()
+        self._deliveries: dict[str, Delivery] = {}
+        self._started = time.monotonic()
+        self._done = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        if settings.alone and not settings.append:
+            move_ranks_aside(self._log, first_rank=0)
+        self._lock = locks.supervisor_lock(self._log, settings.supervisor)
+        self._lock.acquire()
+
+    def watch(self) -> None:
+        self._watcher.start()
+
+    def end(self, status: int) -> list[Path]:
+        """End the logs with the command's status. Return those of rank 0."""
+        self._done.set()
+        self._watcher.join()
+        self._look()
+        if not self._claims and self._has_rank_zero():
+            with Guard("no log could be written"):
+                open_own_log(self._settings, self._settings.args)[0].close(finished=False)
+            self._look()
+        claims = sorted(self._claims.values(), key=lambda c: self._released.get(c, float("inf")))
+        is_sweep = sum(claim.rank == 0 for claim in claims) > 1
+        for order, claim in enumerate(claims):
+            ranked = {"order": order} if claim.world_size > 1 else {}
+            self._end(claim, _ending(status) | ranked, own_status=is_sweep)
+        self.close()
+        return [Path(claim.log) for claim in self._claims.values() if claim.rank == 0]
+
+    def close(self) -> None:
+        self._lock.release()
+        shutil.rmtree(self._settings.folder, ignore_errors=True)
+
+    def finish_sinks(self) -> None:
+        for delivery in self._deliveries.values():
+            delivery.finish()
+
+    def _has_rank_zero(self) -> bool:
+        return self._settings.alone and not locks.is_live(self._log)
+
+    def _watch(self) -> None:
+        with Guard("sinks start only when the script has ended"):
+            while not self._done.wait(_POLL_INTERVAL):
+                self._look()
+
+    def _look(self) -> None:
+        for claim in read_claims(self._settings):
+            if self._claims.get(claim.log) == claim:
+                continue
+            if claim.rank == 0 and claim.log not in self._claims:
+                self._end_past_trials()
+                if self._specs:
+                    self._deliveries[claim.log] = Delivery(Path(claim.log), self._specs)
+            self._claims[claim.log] = claim
+            if claim.world_size > 1:
+                threading.Thread(target=self._await_release, args=[claim], daemon=True).start()
+
+    def _await_release(self, claim: Claim) -> None:
+        if not locks.writer_lock(Path(claim.log)).is_held(wait=True):
+            self._released[claim] = time.monotonic()
+
+    def _end_past_trials(self) -> None:
+        """End what a sweep has finished with, so that its sinks' processes do not pile up."""
+        for claim in self._claims.values():
+            if claim.world_size == 1 and not locks.writer_lock(Path(claim.log)).is_held():
+                self._end(claim, {"status": "killed", "exit_code": None}, own_status=True)
+                if delivery := self._deliveries.pop(claim.log, None):
+                    delivery.finish()
+
+    def _end(self, claim: Claim, ending: dict[str, Any], own_status: bool) -> None:
+        path = Path(claim.log)
+        lock = locks.writer_lock(path)
+        # A process that outlives the command ends its own log. After a restart, a rank may also
+        # have moved to another node.
+        is_ours = lock.holder().get("supervisor", self._settings.supervisor)
+        if claim.log in self._ended or is_ours != self._settings.supervisor or lock.is_held():
+            return
+        self._ended.add(claim.log)
+        with Guard(f"could not add to {path} how the run ended"):
+            writer, progress = take_over(path)
+            said = progress.info.exit or {}
+            if own_status and said:
+                ending = ending | {"signal": None} | said
+            elif "error" in said:
+                ending = ending | {"error": said["error"]}
+            facts = progress.info.facts
+            waited = max(facts["start_time"] - self._settings.start_time, 0.0)
+            elapsed = facts.get("elapsed", 0.0) + time.monotonic() - self._started - waited
+            writer.event("end", **{"elapsed": max(elapsed, progress.elapsed)} | ending)
+            writer.close()
+
+
+def exit_code(status: int) -> int:
+    return 128 - status if status < 0 else status
+
+
+def _ending(status: int) -> dict[str, Any]:
+    if status >= 0:
+        return {"status": "failed" if status else "finished", "exit_code": status}
+    names = {number.value: number.name for number in signal.Signals}
+    return {"status": "killed", "exit_code": exit_code(status), "signal": names.get(-status)}

@@ -1,0 +1,144 @@
+"""Chooses the file of a process that has begun to log, and tells the supervisor of it."""
+
+import itertools
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.capture.launchers import find_rank, job_key
+from explog.logging_core.capture.settings import Settings
+from explog.logging_core.errors import UsageError
+from explog.logging_core.guard import Guard, say
+from explog.logging_core.logfile import names
+from explog.logging_core.logfile.locks import is_live
+from explog.logging_core.logfile.opening import Progress, move_aside, open_log
+from explog.logging_core.logfile.scanner import read_start
+from explog.logging_core.logfile.writer import LogWriter
+from explog.logging_core.provenance import host_facts
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A log that a process below the supervisor has opened."""
+
+    log: str
+    rank: int
+    world_size: int
+    pid: int
+    parent: int
+
+
+def read_claims(settings: Settings) -> list[Claim]:
+    claims = []
+    for marker in sorted(settings.folder.glob("*.claim")):
+        with suppress(OSError, ValueError):  # It stays empty until its log is open.
+            claims.append(Claim(**json.loads(marker.read_bytes())))
+    return claims
+
+
+def open_own_log(settings: Settings, args: dict[str, Any]) -> tuple[LogWriter, Progress]:
+    """Open this process's log. The first to train takes the run's name, and others number it."""
+    rank, world_size = find_rank()
+    facts = {
+        "name": settings.name,
+        "experiment_id": settings.experiment_id,
+        "command": settings.command,
+        "args": args,
+        **host_facts(),
+        "git": settings.git,
+        "rank": rank,
+        "world_size": world_size,
+        "start_time": settings.start_time,
+        "supervisor": settings.supervisor,
+        "group": {"supervisor": settings.supervisor, "job": job_key(world_size)},
+    }
+    if (restarted := _before_restart(settings)) is not None:
+        path = names.rank_path(restarted, rank)
+        opened = _continue(path, restarted, facts | {"start_time": time.time()})
+    else:
+        opened = _open_first_free(settings, facts)
+    claim = Claim(str(opened[0].path), rank, world_size, os.getpid(), os.getppid())
+    with Guard(f"explog run cannot be told of {claim.log}, and will not end it or feed its sinks"):
+        _marker(settings, opened[0].path).write_text(json.dumps(asdict(claim)))
+    return opened
+
+
+def _before_restart(settings: Settings) -> Path | None:
+    """Return a log of the workers that this process's torchrun had before it restarted them."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    siblings = [claim for claim in read_claims(settings) if claim.parent == os.getppid()]
+    rank = find_rank()[0]
+    restarted = os.getenv("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    return next((Path(c.log) for c in siblings if restarted or c.rank == rank), None)
+
+
+def _open_first_free(settings: Settings, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
+    first, rank = Path(settings.log), facts["rank"]
+    logs = (first.with_name(f"{stem}.log") for stem in names.numbered(first.stem, "-"))
+    free = (log for log in logs if not _marker(settings, names.rank_path(log, rank)).exists())
+    for attempt in itertools.count():
+        log = next(free)
+        if log != first:
+            facts["experiment_id"] = names.new_experiment_id(settings.name, first.parent)
+        if attempt == 0 and facts["world_size"] > 1:
+            log = first.with_name(_agree(log.name, facts))
+        path = names.rank_path(log, rank)
+        if not names.claim(_marker(settings, path)):
+            continue
+        try:
+            if settings.append:
+                return _continue(path, log if log.exists() else path, facts)
+            opened = open_log(path, facts, append=False)
+        except UsageError as error:
+            if attempt > 100:
+                raise
+            say(f"{str(error).partition(';')[0]}; logging under a numbered name")
+            continue
+        if rank == 0:
+            move_ranks_aside(log, first_rank=facts["world_size"])
+        break
+    return opened
+
+
+def move_ranks_aside(log: Path, first_rank: int) -> None:
+    """Move aside what an earlier run of this name left, from a rank on."""
+    for rank, path in names.rank_files(log).items():
+        if rank >= first_rank and not is_live(path):
+            with suppress(FileNotFoundError):
+                move_aside(path)
+
+
+def _continue(path: Path, earlier: Path, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
+    """Open `path` as part of the run that wrote `earlier`, if any did."""
+    start, own = read_start(earlier), read_start(path)
+    if start is not None:
+        facts = facts | {
+            key: start.fields.get(key) or facts[key] for key in ("experiment_id", "group")
+        }
+    belongs = path == earlier or bool(start and own and names.same_run(start.fields, own.fields))
+    return open_log(path, facts, append=belongs)
+
+
+def _agree(filename: str, facts: dict[str, Any]) -> str:
+    """Give `facts` the identity that the first rank to get here proposes. Return its file name.
+
+    It is one request to the key-value store that torch.distributed already runs, and waits for no
+    other rank. Launchers' variables alone cannot tell a run from a rerun of the same command.
+    """
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    if c10d is not None and c10d.is_initialized():
+        proposal = json.dumps([filename, facts["experiment_id"], os.urandom(8).hex()])
+        with Guard("ranks on other nodes are matched by the launcher's variables alone"):
+            agreed = c10d._get_default_store().compare_set("explog/run", "", proposal)
+            filename, facts["experiment_id"], facts["group"]["launch"] = json.loads(agreed)
+    return filename
+
+
+def _marker(settings: Settings, log: Path) -> Path:
+    return settings.folder / f"{log.name}.claim"

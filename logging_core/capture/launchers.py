@@ -1,0 +1,71 @@
+"""Finds a process's rank, and what it shares with the other ranks of its job."""
+
+import os
+import sys
+import zlib
+from collections.abc import Mapping, Sequence
+
+# The variables for the rank and the world size: of torchrun, SLURM, Open MPI, MPICH and MVAPICH.
+_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("LOCAL_RANK", "WORLD_SIZE"),
+)
+_JOB_VARIABLES = (
+    "TORCHELASTIC_RUN_ID",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "SLURM_RESTART_COUNT",
+    "PMIX_NAMESPACE",
+    "OMPI_MCA_ess_base_jobid",
+    "PMI_JOBID",
+)
+_NODE_COUNTS = ("nnodes", "num_nodes", "num_machines", "nodes")
+_NODE_RANKS = ("node_rank", "machine_rank")
+
+
+def find_rank() -> tuple[int, int]:
+    """Return the rank and the world size, from torch.distributed or else from the launcher."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return launcher_rank(os.environ)
+
+
+def launcher_rank(environment: Mapping[str, str]) -> tuple[int, int]:
+    for rank_name, size_name in _VARIABLES:
+        rank, size = environment.get(rank_name, ""), environment.get(size_name, "")
+        # sbatch describes the whole allocation to its script, which is still one process.
+        in_batch_script = size_name == "SLURM_NTASKS" and environment.get("ENVIRONMENT") == "BATCH"
+        if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) and not in_batch_script:
+            return int(rank), int(size)
+    return 0, 1
+
+
+def job_key(world_size: int) -> str | None:
+    """Return a digest of what the launcher tells all ranks alike. A rerun may have the same."""
+    if world_size == 1:
+        return None
+    facts = [world_size, *map(os.environ.get, _JOB_VARIABLES)]
+    return f"{zlib.crc32(repr(facts).encode()):08x}"
+
+
+def may_span_nodes(command: Sequence[str]) -> bool:
+    """Tell whether other `explog run`s may be supervising other ranks of this command's job."""
+    if launcher_rank(os.environ)[1] > 1 or {"NODE_RANK", "PET_NODE_RANK"} & os.environ.keys():
+        return True
+    words = [part for word in command for part in word.split("=", 1)]
+    options = {
+        word.lstrip("-").replace("-", "_").rpartition(".")[2]: value
+        for word, value in zip(words, words[1:], strict=False)
+    }
+    counts = [options.get(name, "1") for name in _NODE_COUNTS] + [os.getenv("PET_NNODES", "1")]
+    if any(count not in ("1", "1:1") for count in counts):
+        return True
+    return any(options.get(name, "0") != "0" for name in _NODE_RANKS)

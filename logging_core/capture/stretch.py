@@ -1,0 +1,68 @@
+"""A piece of a run, and what is known about it. Steps are put together from these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from explog.logging_core.timing.phases import Times
+
+Reading = float | Callable[[], float]
+"""A number, or a function that gives it once the device has caught up."""
+
+BY_HAND = -1
+"""Stands for the optimizer of a round whose update was skipped, or made without one."""
+
+
+class Loader(NamedTuple):
+    """A DataLoader's identity, and the settings that advice about it needs."""
+
+    key: int
+    num_workers: int = 0
+    batch_size: int | None = None
+    pin_memory: bool = False
+    persistent_workers: bool = False
+
+
+@dataclass(slots=True)
+class Update:
+    """One optimizer's update, with the losses that were backpropagated for it."""
+
+    optimizer: int
+    """Its number from 0, or `BY_HAND`."""
+    lr: Reading | None
+    losses: list[Reading]
+    passes: int
+    """The sum of `losses` is divided by this: by 1 if the script has divided them already."""
+
+
+@dataclass(slots=True)
+class Stretch:
+    times: Times = field(default_factory=dict)
+    end: int = 0
+    values: dict[str, Any] = field(default_factory=dict)
+    trained: bool = False
+    samples: int | None = None
+    tokens: list[Reading] = field(default_factory=list)
+    loader: Loader | None = None
+    """Where the samples came from. Without one, they were counted in the model's input."""
+    updates: list[Update] = field(default_factory=list)
+    number: int = 0
+    """Its place among the steps, from 1. It stays 0 for what is no step."""
+
+    def add_times(self, times: Times) -> None:
+        mine = self.times
+        for phase, time in times.items():
+            mine[phase] = mine.get(phase, 0) + time
+
+    def add_samples(self, samples: int | None, tokens: list[Reading]) -> None:
+        if samples is not None:
+            self.samples = (self.samples or 0) + samples
+        self.tokens += tokens
+
+    def extend(self, later: "Stretch") -> None:
+        """Take in the time, values and updates of the stretch that follows, but not its samples."""
+        self.add_times(later.times)
+        self.end = later.end
+        self.values.update(later.values)
+        self.trained |= later.trained
+        self.updates += later.updates
