@@ -1,15 +1,52 @@
-"""Opens any log, ours or another tool's, as the entries of format 1."""
+"""Opens any log, ours or another tool's, as the entries of format 1. See docs/other-logs.md."""
 
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.entries import Entry
-from explog.logging_core.logfile.scanner import read_start, scan
+from explog.logging_core.logfile.entries import Damage, Entry, Event
+from explog.logging_core.logfile.format import FIXED_COLUMNS
+from explog.logging_core.logfile.scanner import CUT_OFF, read_start, scan
+
+# The header and the first row as our writer spells them, or as much of them as was written.
+_HEADER = ",".join(FIXED_COLUMNS).encode()
+_ROW = re.compile(rb"(?:[-+.\deinfa]*,){4}-?\d+,|[^\n]*\Z")
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
-    """Yield the entries of the log at `path`, beginning with a `start` event."""
-    if read_start(path) is None:
-        raise LogError(f"{path} is not a log")
-    return scan(path)
+    """Yield the entries of the log at `path`, beginning with a `start` event.
+
+    For a log of another tool, that event has `source`, a phrase naming the kind of log. It has
+    `notes` wherever the reader had to choose or to leave something out.
+    """
+    if is_as_written(path):
+        return map(_unless_whole_event, scan(path))
+    from explog.logging_core.readers.detect import read_other  # Our own logs need none of it.
+
+    try:
+        return read_other(path)
+    except OSError as error:
+        raise LogError(f"{error.filename or path} cannot be read: {error.strerror}") from None
+
+
+def is_as_written(path: Path) -> bool:
+    """Tell whether a file is a format 1 log that no other program has saved again."""
+    if not path.is_file() or read_start(path) is None:
+        return False
+    with path.open("rb") as file:
+        lines = (line for line in file if not line.startswith(b"#"))
+        header, row = next(lines, b""), next(lines, b"")
+    return _HEADER.startswith(header[: len(_HEADER)]) and bool(_ROW.match(row))
+
+
+def _unless_whole_event(entry: Entry) -> Entry:
+    """Keep a last event that lacks only its line end, which some editors take off a file."""
+    if not (isinstance(entry, Damage) and entry.reason == CUT_OFF and entry.data[:3] == b"# {"):
+        return entry
+    try:
+        fields = json.loads(entry.data[2:])
+    except (ValueError, RecursionError):
+        return entry
+    return Event(str(fields.pop("event", "start")), fields)

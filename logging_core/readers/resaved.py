@@ -1,0 +1,128 @@
+"""Reads a log with our own columns that a spreadsheet or an editor has saved again."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from explog.logging_core.errors import LogError
+from explog.logging_core.logfile import format as fmt
+from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event
+from explog.logging_core.logfile.scanner import CUT_OFF
+from explog.logging_core.readers.converted import Item, as_log, convert
+from explog.logging_core.readers.numbers import Notation
+from explog.logging_core.readers.sheet import HEAD_LINES, Line, Sheet, column_key
+
+_START = re.compile(r'\{"format":')
+_KEY = re.compile(r'(.*?):(?=["\[{\d-]|true|false|null|NaN|Infinity)')
+_ITEM = re.compile(r'(?!["\[{]|(?:-?\d[\d.e+-]*|true|false|null)[\]}]*$)(.*?)(?=[\]}]*$)')
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+
+
+def accepts(sheet: Sheet) -> bool:
+    """Tell whether a sheet has our line 1, or our header with nothing above it."""
+    first = sheet.lines[0] if sheet.lines else None
+    if first and not first.ended and fmt.SIGNATURE.startswith(first.text.encode()):
+        return True
+    return _start_line(sheet) is not None or bool(first and header_of(first))
+
+
+def read(sheet: Sheet) -> Iterator[Entry]:
+    items: list[Item] = []
+    columns: list[str] = []
+    start_line = _start_line(sheet)
+    for line in sheet.lines:
+        if line is start_line:
+            continue
+        if line.comment is not None:
+            items.append(_comment(line.comment))
+        elif header := header_of(line):
+            columns = header
+        elif columns or len(line.cells) >= len(fmt.FIXED_COLUMNS) - 1:
+            items.append(_row(line, columns, sheet.notation))
+    if start_line is None and columns:
+        return convert(sheet.path, "a table with explog's columns", items)
+    return as_log(sheet.path, _start(sheet, start_line), items, columns)
+
+
+def header_of(line: Line) -> list[str] | None:
+    """Return the columns of a line that is a header of ours."""
+    keys = [column_key(cell) for cell in line.cells if cell[:1].isalpha()]
+    if fmt.STEP not in keys:
+        return None
+    names = [fmt.unescape(cell) for cell in line.cells]
+    if fmt.STEP in names:
+        return names
+    # Someone has changed the case of the whole line, and lower case is the likeliest original.
+    return [column_key(n) if fmt.is_builtin(column_key(n)) else n.lower() for n in names]
+
+
+def row_of(line: Line, columns: list[str], notation: Notation) -> Cells | Damage:
+    """Return a line's cells by column, provided that its counts and times are numbers."""
+    row: Cells = {}
+    for name, cell in zip(columns, line.cells, strict=False):
+        if cell:
+            number = notation.number(cell)
+            row[name] = fmt.unescape(cell) if number is None else number
+    step = row.get(fmt.STEP)
+    if step is None or any(isinstance(row[name], str) for name in row if fmt.is_builtin(name)):
+        return line.damage("a count or time that is no number")
+    if isinstance(step, float) and step.is_integer():
+        row[fmt.STEP] = int(step)
+    return row
+
+
+def _comment(text: str) -> Event | Damage:
+    if not text.startswith("{"):
+        return Event("text", {"text": fmt.unescape(text)})
+    for candidate in (text, _with_quotes(text)):
+        with suppress(ValueError, RecursionError):
+            fields = json.loads(candidate)
+            return Event(str(fields.pop("event", "unknown")), fields)
+    return Damage("a comment that is not valid JSON", f"# {text}".encode())
+
+
+def _start_line(sheet: Sheet) -> Line | None:
+    head = sheet.lines[:HEAD_LINES]
+    return next((line for line in head if line.comment and _START.match(line.comment)), None)
+
+
+def _start(sheet: Sheet, line: Line | None) -> dict[str, Any]:
+    entry = _comment(line.comment or "") if line else None
+    if isinstance(entry, Event):
+        if isinstance(command := entry.fields.get("command"), list):
+            entry.fields["command"] = list(map(str, command))  # The word "3" lost its quotes too.
+        return entry.fields
+    if len(sheet.lines) == 1:
+        raise LogError(f"{sheet.path} is cut off in line 1, so it holds no rows")
+    name = sheet.path.stem
+    note = "Line 1 is damaged, so the run's name, arguments and start are unknown."
+    return {"format": fmt.VERSION, "name": name, "experiment_id": name, "notes": [note]}
+
+
+def _row(line: Line, columns: list[str], notation: Notation) -> Cells | Damage:
+    if not line.ended:
+        return line.damage(CUT_OFF)
+    if not len(line.cells) <= len(columns) <= line.width:
+        return line.damage(f"{line.width} cells under {len(columns)} columns")
+    return row_of(line, columns, notation)
+
+
+def _with_quotes(text: str) -> str:
+    """Put back the quotes that a spreadsheet drops from each key and item after a comma."""
+    first, *pieces = text.split(",")
+    mended, brackets = [first], ""
+    unread = first
+    for piece in pieces:
+        bare = _STRING.sub("", unread)
+        if '"' not in bare:  # Else this comma stands inside a string.
+            for bracket in re.findall(r"[\[\]{}]", bare):
+                brackets = brackets + bracket if bracket in "[{" else brackets[:-1]
+            match = (_KEY if brackets.endswith("{") else _ITEM).match(piece)
+            if match and not piece.startswith('"'):
+                piece = f'"{match[1]}"{piece[match.end(1) :]}'
+            unread = ""
+        unread += piece
+        mended.append(piece)
+    return ",".join(mended)

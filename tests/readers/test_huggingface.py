@@ -1,0 +1,34 @@
+import json
+import math
+
+from support.reading import read
+
+HISTORY = [
+    {"epoch": 0.5, "loss": 1.5, "step": 10},
+    {"epoch": 0.5, "eval_loss": 1.25, "eval_f1": {"macro": 0.5}, "step": 10},
+    {"epoch": 1.0, "loss": 0.75, "grad_norm": math.inf, "step": 20},
+]
+
+
+def state(*more, encoding="utf-8"):
+    fields = {"log_history": [*HISTORY, *more], "max_steps": 20, "trial_name": None}
+    return read("bert/trainer_state.json", json.dumps(fields).encode(encoding))
+
+
+def test_training_and_evaluation_of_a_step_share_a_row():
+    log = state(encoding="utf-16")
+    assert (log.steps, log.column("loss")) == ([10, 20], [1.5, 0.75])
+    assert log.rows[0]["eval_f1/macro"] == 0.5
+    assert log.column("grad_norm") == [math.inf]
+    assert (log.start["name"], log.start["args"], log.events) == ("bert", {"max_steps": 20}, [])
+
+
+def test_the_closing_entry_marks_the_run_finished():
+    log = state({"train_runtime": 12.5, "train_loss": 1.1, "step": 20})
+    assert log.events[-1].fields == {"status": "finished", "elapsed": 12.5}
+
+
+def test_what_cannot_be_a_row_or_a_value_is_named():
+    log = state({"loss": 0.1}, {"per_class": [1, 2], "step": 20})
+    assert "without a step" in log.damage[0].reason
+    assert "per_class is left out" in log.notes

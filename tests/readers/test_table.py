@@ -1,0 +1,167 @@
+import math
+
+import pytest
+
+from support.reading import read
+
+
+def table(*lines):
+    return read("log.csv", "".join(f"{line}\n" for line in lines))
+
+
+def test_sparse_cells_stay_empty_and_what_is_unknown_is_not_made_up():
+    log = table("epoch,step,train_loss,val_loss", "0,49,0.5,", "0,49,,0.75", "1,99,0.25,NA")
+    assert log.rows == [
+        {"cumulative_batch_count": 49, "epoch": 0, "train_loss": 0.5},
+        {"cumulative_batch_count": 49, "epoch": 0, "val_loss": 0.75},
+        {"cumulative_batch_count": 99, "epoch": 1, "train_loss": 0.25},
+    ]
+    assert log.notes == "The step is the column step."
+
+
+def test_validation_that_counts_its_own_steps_is_no_restart():
+    log = table("epoch,step,loss,val", "0,50,3,", "0,0,,9", "0,1,,8", "1,100,2,", "1,2,,7")
+    assert (log.steps, log.column("loss")) == ([50, 0, 1, 100, 2], [3, 2])
+
+
+@pytest.mark.parametrize("name", ["Step", "trainer/global_step", "_step", "Global Step", "iter"])
+def test_an_oddly_named_step_column_is_found(name):
+    assert table(f"epoch,loss,{name}", "1,0.5,10", "2,0.4,20.0").steps == [10, 20]
+
+
+@pytest.mark.parametrize("epochs", [("0.5", "1.0", "1.5", "2.0"), ("0", "0", "1", "1")])
+def test_rows_are_the_steps_when_no_column_counts_them(epochs):
+    log = table("epoch,loss", *(f"{epoch},0.5" for epoch in epochs))
+    assert log.steps == [1, 2, 3, 4]
+    assert len(log.column("epoch")) == 4
+    assert "each row is one" in log.notes
+
+
+def test_padded_yolo_results_count_epoch_0_as_the_first_step():
+    log = table(
+        "   epoch,  train/box_loss,  metrics/mAP_0.5", "  0,  0.08,  0.1", "  1,  0.06,  0.3"
+    )
+    assert (log.steps, log.column("metrics/mAP_0.5")) == ([1, 2], [0.1, 0.3])
+    assert log.start["source"] == "YOLO results"
+
+
+def test_the_clock_of_yolo_times_the_epochs_across_a_resume():
+    log = table("epoch,time,train/box_loss", "1,60,3", "2,110,2", "3,55,1")
+    assert log.column("time_spent") == [60, 50, 55]
+    assert log.column("cumulative_time_spent") == [60, 110, 165]
+
+
+def test_a_column_merely_called_time_is_not_taken_for_a_clock():
+    log = table("epoch,time", "1,60", "2,61")
+    assert (log.column("time"), log.column("time_spent")) == ([60, 61], [])
+
+
+def test_the_whole_seconds_of_stable_baselines_give_no_step_of_no_time():
+    header = "time/iterations,time/time_elapsed,time/total_timesteps,train/loss"
+    log = table(header, "1,0,64,", "2,1,128,0.5", "3,1,192,0.4", "4,2,256,0.3")
+    assert log.steps == [64, 128, 192, 256]
+    assert [row.get("time_spent") for row in log.rows] == [None, 1, None, 1]
+
+
+def test_a_monitor_file_gives_its_start_and_its_episodes():
+    log = table(
+        '#{"t_start": 1700000000.5, "env_id": "Pole-v1"}', "r,l,t", "9.0,9,0.5", "20.0,20,2"
+    )
+    assert (log.start["start_time"], log.start["args"]) == (1700000000.5, {"env_id": "Pole-v1"})
+    assert (log.column("r"), log.column("time_spent")) == ([9, 20], [0.5, 1.5])
+
+
+def test_a_repeated_header_may_bring_other_columns():
+    log = table("epoch,loss", "0,3", "epoch,loss", "1,2", "epoch,lr,loss", "2,0.1,1")
+    assert (log.steps, log.column("loss"), log.column("lr")) == ([1, 2, 3], [3, 2, 1], [0.1])
+    assert not log.damage
+
+
+@pytest.mark.parametrize(
+    "above",
+    [["My run"], ["My run,,", ",,"], ["# Exported: today"], ["train,train,val"], ["seed,4"]],
+)
+def test_lines_above_the_header_are_not_rows(above):
+    log = table(*above, "step,loss,acc", "1,0.5,0.25", "2,0.4,0.5")
+    assert (log.column("acc"), log.damage) == ([0.25, 0.5], [])
+
+
+def test_a_header_in_a_comment_is_used_when_there_is_no_other():
+    assert table("# step,loss", "1.0e+01,5.0e-01").rows == [
+        {"cumulative_batch_count": 10, "loss": 0.5}
+    ]
+
+
+@pytest.mark.parametrize("epochs", [(0, 1, 2, 0, 1), (1, 2, 3, 1, 2)])
+def test_epochs_that_start_afresh_are_numbered_on_and_all_kept(epochs):
+    log = table("epoch,loss", *(f"{epoch},{loss}" for loss, epoch in enumerate(epochs)))
+    assert (log.steps, log.column("loss")) == ([1, 2, 3, 4, 5], [0, 1, 2, 3, 4])
+    assert "starts afresh once" in log.notes
+
+
+def test_after_a_resume_the_later_values_stand_and_a_note_says_so():
+    log = table("step,loss", "10,9", "20,8", "30,7", "20,6", "30,5", "40,4")
+    assert (log.steps, log.column("loss")) == ([10, 20, 30, 40], [9, 6, 5, 4])
+    assert "replace 2 earlier" in log.notes
+
+
+def test_a_row_without_a_step_is_kept_and_named():
+    log = table("step,loss,test", "1,3,", "2,2,", ",,0.5")
+    assert log.rows[-1] == {"cumulative_batch_count": 2, "test": 0.5}
+    assert "1 row (line 4) without a step" in log.notes
+
+
+@pytest.mark.parametrize("line", ["2,0.4", "2,0.4,0.5,7", '2,"0.4', "n,%,%"])
+def test_a_row_that_does_not_fit_is_reported_and_spoils_no_other(line):
+    log = table("step,loss,acc", "1,0.5,0.25", line, "3,0.3,0.75")
+    assert log.column("acc") == [0.25, 0.75]
+    assert "line 3" in log.damage[0].reason
+
+
+@pytest.mark.parametrize(
+    ("cell", "number"),
+    [
+        ('"1,234.5"', 1234.5),
+        ('"1,234"', 1234),
+        ("\N{MINUS SIGN}0.5", -0.5),
+        ("1\N{NO-BREAK SPACE}234.5", 1234.5),
+        ("\"tensor(0.25, device='cuda:0')\"", 0.25),
+        ("-Infinity", -math.inf),
+    ],
+)
+def test_numbers_are_read_as_people_write_them(cell, number):
+    assert table("step,loss", "1,0.5", f"2,{cell}").column("loss") == [0.5, number]
+
+
+def test_thousands_points_follow_the_decimal_commas_of_the_file():
+    log = table("step;loss", "1.000;1.234,5", "2.000;0,25")
+    assert (log.steps, log.column("loss")) == ([1000, 2000], [1234.5, 0.25])
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "about 0.4", "(0.4)", "40%", "1.234.567", "1_0"])
+def test_text_among_numbers_is_named_and_not_guessed_at(cell):
+    log = table("loss;step", "0.5;1", f"{cell};2")
+    assert log.column("loss") == [0.5, cell]
+    assert "line 3" in log.notes
+
+
+def test_a_last_line_without_its_end_is_kept_with_a_warning():
+    log = read("log.csv", "step,loss\n1,0.5\n2,0.4")
+    assert log.column("loss") == [0.5, 0.4]
+    assert "may be cut short" in log.notes
+
+
+def test_no_column_hides_another():
+    log = table(",loss,loss,time_spent", "0,1,2,3")
+    assert list(log.rows[0])[1:] == ["column 1", "loss", "loss (column 3)", "user/time_spent"]
+
+
+def test_the_id_tells_runs_apart_and_stays_as_a_file_grows():
+    text = "step,loss\n1,0.5\n"
+    paths = ["a/version_0/metrics.csv", "a/version_1/metrics.csv", "b/version_0/metrics.csv"]
+    starts = [read(path, text).start for path in paths]
+    assert [start["name"] for start in starts] == ["version_0", "version_1", "version_0"]
+    ids = [start["experiment_id"] for start in starts]
+    assert len(set(ids)) == 3
+    assert read(paths[0], "acc,loss,step\n,0.5,1\n1,0.4,2\n").start["experiment_id"] == ids[0]
+    assert read(paths[0], "step,loss\n1,0.7\n").start["experiment_id"] != ids[0]
