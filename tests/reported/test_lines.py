@@ -97,6 +97,7 @@ LOOK_ALIKES = [
     "val loss: 0.75 -> 0.5",
     "loss: tensor([0.5, 0.75])",
     "loss: 0,53",
+    "Accuracy: 3 out of 10",
     "val_loss: 0.1…",
     "loss: info follows",
     "loss took 0.5s, accuracy: 12ms",

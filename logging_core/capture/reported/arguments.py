@@ -25,7 +25,8 @@ def install(report: Callable[[dict[str, Any]], None], taken: Sequence[str] = ())
     """
     watcher = _Watcher(report, taken)
     when_imported("argparse", watcher.guard.wrap(watcher.patch_argparse))
-    when_imported("click.core", watcher.guard.wrap(watcher.patch_click))
+    for click in ("click.core", "typer._click.core"):  # Typer has a copy of its own.
+        when_imported(click, watcher.guard.wrap(watcher.patch_click))
 
 
 def guess_args(words: Sequence[str]) -> dict[str, Any]:
@@ -107,7 +108,7 @@ class _Watcher:
     def _after_argparse(self, result: Any) -> None:
         if self._parsing.command_line and not self._parsing.depth:
             with self.guard:
-                self._left_over = list(result[1])
+                self._left_over = result[1]
                 self._report(plain_args(result[0]))
 
     def patch_click(self, core: Any) -> None:
@@ -148,7 +149,7 @@ class _Watcher:
         words, given = list(args), sys.argv[1:]
         if not words:
             # Parsing nothing is also the way to ask a parser for its defaults.
-            return [] in (given, self._left_over) and not _called_by_library()
+            return args is self._left_over or not (given or _called_by_library())
         # Scripts put a file's options before the command line, or take a subcommand off it.
         shared = min(len(words), len(given))
         return words == self._left_over or (shared > 0 and words[-shared:] == given[-shared:])
@@ -164,6 +165,8 @@ class _Watcher:
 
 def _called_by_library() -> bool:
     frame: FrameType | None = sys._getframe()
-    while frame and re.match(r"(argparse|click|explog)\b", frame.f_globals.get("__name__", "")):
+    while frame and re.match(
+        r"(argparse|click|typer|explog)\b", frame.f_globals.get("__name__", "")
+    ):
         frame = frame.f_back
     return frame is not None and bool(re.search("(site|dist)-packages", frame.f_code.co_filename))

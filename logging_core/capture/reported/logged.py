@@ -27,7 +27,9 @@ def install(report: Report) -> None:
         tap.copy(f"{package}.writer", "SummaryWriter.add_scalar", _add_scalar)
         tap.copy(f"{package}.writer", "SummaryWriter.add_scalars", _add_scalars)
 
-    _Tap("wandb.log", columns).copy("wandb.sdk.wandb_run", "Run.log", _wandb_log)
+    tap = _Tap("wandb.log", columns)
+    tap.copy("wandb.sdk.wandb_run", "Run.log", _wandb_log)
+    tap.copy("wandb.sdk.lib.noop_run", "NoopRun.log", _wandb_log)  # WANDB_MODE=disabled
 
     tap = _Tap("the Trainer's log", columns)
     tap.copy("transformers.trainer", "Trainer.log", _trainer_log)

@@ -1,6 +1,7 @@
 """Watches stdout, stderr and `logging` for metrics, at the moment that they are written."""
 
 import functools
+import io
 import re
 import sys
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 
 from explog.logging_core.capture.patching import bookkeeping, passes_through, when_imported
 from explog.logging_core.capture.reported.columns import Columns
+from explog.logging_core.capture.reported.lines import parse
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, muted
 
@@ -21,6 +23,8 @@ MAX_WRITE_LENGTH = 65_536
 MAX_COLUMNS = 200
 
 _TERMINAL_CODE = r"\x1b\[[0-?]*[ -/]*[@-~]|\x08+"
+
+_installed: list[tuple["_Reader", Guard]] = []
 
 
 def check_pattern(text: str) -> None:
@@ -43,6 +47,18 @@ def install(report: Callable[[dict[str, float]], None], patterns: Sequence[str])
             with guard:
                 _watch_stream(stream, reader, guard)
     when_imported("logging", guard.wrap(lambda logging: _watch_logging(logging, reader, guard)))
+    _installed.append((reader, guard))
+
+
+def watch_reopened() -> None:
+    """Watch a stdout or stderr that the script has opened anew, as for another encoding."""
+    for reader, guard in _installed:
+        for stream in (sys.stdout, sys.stderr):
+            with guard, suppress(OSError, ValueError):
+                is_new = type(stream) is io.TextIOWrapper and "write" not in vars(stream)
+                # Watching any other file would put off its closing until a garbage collection.
+                if is_new and stream.fileno() in (1, 2):
+                    _watch_stream(stream, reader, guard)
 
 
 class _Logging(threading.local):
@@ -62,19 +78,12 @@ class _Reader:
         self._patterns = [re.compile(pattern) for pattern in patterns]
         self._on_screen: dict[str, str] = {}
 
-    @functools.cached_property
-    def _parse(self) -> Callable[[str], dict[str, float]]:
-        # Compiling its expressions would slow the start of processes that never print.
-        from explog.logging_core.capture.reported.lines import parse
-
-        return parse
-
     def read(self, line: str, redrawn: bool = False) -> None:
         if not line or len(line) > MAX_LINE_LENGTH:
             return
         if "\x1b" in line or "\b" in line:
             line = re.sub(_TERMINAL_CODE, "", line)
-        values = self._parse(line)
+        values = parse(line)
         for pattern in self._patterns:
             for match in pattern.finditer(line):
                 for name, text in match.groupdict("").items():

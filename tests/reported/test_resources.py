@@ -1,0 +1,74 @@
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+import pytest
+
+from explog.logging_core.capture import resources
+from explog.logging_core.capture.resources import Resources
+
+GIB = 2**30
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Stand in for a machine on which torch's device 1, the one in use, is NVML's device 0."""
+    cuda = SimpleNamespace(
+        is_initialized=lambda: True,
+        device_count=lambda: 2,
+        memory_reserved=[0, 3 * GIB].__getitem__,
+        get_device_properties=lambda device: SimpleNamespace(uuid="ba"[device]),
+        _get_nvml_device_index=lambda device: 1 - device,
+    )
+    torch = SimpleNamespace(cuda=cuda, version=SimpleNamespace(cuda="12.1"))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", int)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", ["GPU-a", "GPU-b"].index)
+    monkeypatch.setattr(
+        pynvml, "nvmlDeviceGetUtilizationRates", lambda gpu: SimpleNamespace(gpu=[80, 5][gpu])
+    )
+    return cuda
+
+
+def test_memory_follows_an_allocation():
+    probe = Resources()
+    before = probe.read()["sys/rss_bytes"]
+    block = b"x" * 2**26
+    assert probe.read()["sys/rss_bytes"] - before == pytest.approx(len(block), rel=0.5)
+
+
+def test_cpu_use_is_left_out_until_there_is_an_interval_to_measure(monkeypatch):
+    monkeypatch.setattr(resources, "time", SimpleNamespace(monotonic=iter([0, 0.001, 1]).__next__))
+    probe = Resources()
+    assert "sys/cpu_percent" not in probe.read()
+    sum(range(5_000_000))
+    assert probe.read()["sys/cpu_percent"] > 0
+
+
+@pytest.mark.parametrize("has_uuid", [True, False])
+def test_the_gpu_in_use_is_the_one_measured(gpus, has_uuid):
+    if not has_uuid:
+        gpus.get_device_properties = lambda device: SimpleNamespace()
+    values = Resources().read()
+    assert (values["sys/gpu_memory_bytes"], values["sys/gpu_percent"]) == (3 * GIB, 80)
+
+
+def test_no_gpu_is_touched_before_torch_has_initialised_it(gpus, monkeypatch, capsys):
+    vars(gpus).clear()
+    gpus.is_initialized = lambda: False
+    monkeypatch.delattr(pynvml, "nvmlInit")
+    assert not [column for column in Resources().read() if "gpu" in column]
+    assert capsys.readouterr().err == ""
+
+
+def test_a_failing_probe_warns_once_and_spares_the_others(gpus, monkeypatch, capsys):
+    def refuse(process):
+        raise psutil.AccessDenied
+
+    monkeypatch.setattr(psutil.Process, "memory_info", refuse)
+    probe = Resources()
+    probe.read()
+    assert probe.read().keys() - {"sys/cpu_percent"} == {"sys/gpu_memory_bytes", "sys/gpu_percent"}
+    assert capsys.readouterr().err.count("sys/rss_bytes is no longer measured") == 1
