@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from explog.logging_core.errors import LogError
@@ -13,7 +14,7 @@ from explog.logging_core.logfile.entries import Entry, Event
 from explog.logging_core.logfile.format import FIXED_COLUMNS
 from explog.logging_core.logfile.scanner import CUT_OFF
 from explog.logging_core.readers.converted import Item, convert, count_of
-from explog.logging_core.readers.numbers import is_number
+from explog.logging_core.readers.numbers import is_number, text_among_numbers
 from explog.logging_core.readers.resaved import header_of, row_of
 from explog.logging_core.readers.sheet import Line, Sheet
 from explog.logging_core.values import plain_args
@@ -35,33 +36,36 @@ def accepts(sheet: Sheet) -> bool:
 def read(sheet: Sheet) -> Iterator[Entry]:
     if not sheet.lines[0].ended:
         raise LogError(f"{sheet.path} is cut off in line 1, so it holds no rows")
-    items: list[Item] = []
+    items: dict[int, Item] = {}
     columns: list[str] = []
     misfits: list[int] = []
     for line in sheet.lines:
         cells = _rejoined(line.cells)
         if header := header_of(line):
             columns = header
-        elif not columns or _is_free_text(cells):
-            items.append(Event("text", {"text": line.comment or line.text}))
+        elif _is_free_text(cells):
+            items[line.number] = Event("text", {"text": line.comment or line.text})
         elif not line.ended:
-            items.append(line.damage(CUT_OFF))
+            items[line.number] = sheet.damage(line, CUT_OFF)
         elif len(cells) == len(columns):
-            items.append(row_of(Line(line.number, line.text, cells), columns, sheet.notation))
-        elif len(cells) >= len(FIXED_COLUMNS):
+            items[line.number] = row_of(replace(line, cells=cells), columns, sheet)
+        elif columns and len(cells) >= len(FIXED_COLUMNS):
             # Caffe2 sorts each row's keys anew, so one more or fewer shifts any of the others.
-            items.append(row_of(line, columns[: len(FIXED_COLUMNS)], sheet.notation))
+            items[line.number] = row_of(line, columns[: len(FIXED_COLUMNS)], sheet)
             if len(cells) > len(FIXED_COLUMNS):
                 misfits.append(line.number)
         else:
-            items.append(line.damage(f"{len(cells)} cells under {len(columns)} columns"))
-    fields = _identity(sheet.path.stem) | {"args": arguments_above(sheet.lines)}
+            items[line.number] = sheet.damage(
+                line, f"{len(cells)} cells under {len(columns)} columns"
+            )
+    notes = text_among_numbers(items)
     if misfits:
-        fields["notes"] = [
+        notes.append(
             f"The values of {count_of(misfits, 'row')} are left out: they do not match the "
             "header, and Caffe2 did not record their names. Their times and counts are used."
-        ]
-    return convert(sheet.path, "Caffe2 log", items, **fields)
+        )
+    fields = _identity(sheet.path.stem) | {"args": arguments_above(sheet.lines), "notes": notes}
+    return convert(sheet.path, "Caffe2 log", [*items.values()], **fields)
 
 
 def arguments_above(lines: list[Line]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ def read_other(path: Path) -> Iterator[Entry]:
     if path.is_dir() or tensorboard.is_event_file(path):
         return tensorboard.read(path)
     text = read_text(path)
-    if text.lstrip().startswith("{"):
+    if text.lstrip().startswith("{") or '"log_history": [' in text:
         return huggingface.read(path, text)
     sheet = read_sheet(path, text)
     if resaved.accepts(sheet):

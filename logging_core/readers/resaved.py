@@ -11,7 +11,7 @@ from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event
 from explog.logging_core.logfile.scanner import CUT_OFF
 from explog.logging_core.readers.converted import Item, as_log, convert
-from explog.logging_core.readers.numbers import Notation
+from explog.logging_core.readers.numbers import is_number, text_among_numbers
 from explog.logging_core.readers.sheet import HEAD_LINES, Line, Sheet, column_key
 
 _START = re.compile(r'\{"format":')
@@ -29,21 +29,23 @@ def accepts(sheet: Sheet) -> bool:
 
 
 def read(sheet: Sheet) -> Iterator[Entry]:
-    items: list[Item] = []
+    items: dict[int, Item] = {}
     columns: list[str] = []
     start_line = _start_line(sheet)
     for line in sheet.lines:
         if line is start_line:
             continue
         if line.comment is not None:
-            items.append(_comment(line.comment))
+            items[line.number] = _comment(line.comment)
         elif header := header_of(line):
             columns = header
-        elif columns or len(line.cells) >= len(fmt.FIXED_COLUMNS) - 1:
-            items.append(_row(line, columns, sheet.notation))
+        elif columns or any(map(is_number, line.cells)):
+            items[line.number] = _row(line, columns, sheet)
+    notes = text_among_numbers(items)
     if start_line is None and columns:
-        return convert(sheet.path, "a table with explog's columns", items)
-    return as_log(sheet.path, _start(sheet, start_line), items, columns)
+        return convert(sheet.path, "table with explog's columns", [*items.values()], notes=notes)
+    start = ({"notes": notes} if notes else {}) | _start(sheet, start_line)
+    return as_log(sheet.path, start, [*items.values()], columns)
 
 
 def header_of(line: Line) -> list[str] | None:
@@ -58,16 +60,16 @@ def header_of(line: Line) -> list[str] | None:
     return [column_key(n) if fmt.is_builtin(column_key(n)) else n.lower() for n in names]
 
 
-def row_of(line: Line, columns: list[str], notation: Notation) -> Cells | Damage:
+def row_of(line: Line, columns: list[str], sheet: Sheet) -> Cells | Damage:
     """Return a line's cells by column, provided that its counts and times are numbers."""
     row: Cells = {}
     for name, cell in zip(columns, line.cells, strict=False):
         if cell:
-            number = notation.number(cell)
+            number = sheet.notation.number(cell)
             row[name] = fmt.unescape(cell) if number is None else number
     step = row.get(fmt.STEP)
     if step is None or any(isinstance(row[name], str) for name in row if fmt.is_builtin(name)):
-        return line.damage("a count or time that is no number")
+        return sheet.damage(line, "a count or time that is no number")
     if isinstance(step, float) and step.is_integer():
         row[fmt.STEP] = int(step)
     return row
@@ -101,12 +103,12 @@ def _start(sheet: Sheet, line: Line | None) -> dict[str, Any]:
     return {"format": fmt.VERSION, "name": name, "experiment_id": name, "notes": [note]}
 
 
-def _row(line: Line, columns: list[str], notation: Notation) -> Cells | Damage:
+def _row(line: Line, columns: list[str], sheet: Sheet) -> Cells | Damage:
     if not line.ended:
-        return line.damage(CUT_OFF)
+        return sheet.damage(line, CUT_OFF)
     if not len(line.cells) <= len(columns) <= line.width:
-        return line.damage(f"{line.width} cells under {len(columns)} columns")
-    return row_of(line, columns, notation)
+        return sheet.damage(line, f"{line.width} cells under {len(columns)} columns")
+    return row_of(line, columns, sheet)
 
 
 def _with_quotes(text: str) -> str:

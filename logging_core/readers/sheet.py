@@ -4,7 +4,7 @@ import codecs
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from explog.logging_core.errors import LogError
@@ -17,6 +17,7 @@ _HEAD_BYTES = 4096
 # In the order that settles a tie: a comma may also be a decimal mark.
 _SEPARATORS = ("\t", ";", ",", "|")
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\n')
+_CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _CONTROL = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f]")
 # A spreadsheet's errors, such as #DIV/0!, are cells. A spreadsheet also quotes a comment.
 _COMMENT = re.compile(r'"?#(?![A-Z][A-Z/0!?]{2,}(?:\W|$))')
@@ -40,9 +41,6 @@ class Line:
     ended: bool = True
     """Whether a line end follows. Without one, the last cell may be cut short."""
 
-    def damage(self, reason: str) -> Damage:
-        return Damage(f"{reason}, on line {self.number}", self.text.encode())
-
 
 @dataclass(frozen=True)
 class Sheet:
@@ -51,6 +49,12 @@ class Sheet:
     path: Path
     lines: list[Line]
     notation: Notation
+    _first_lines: dict[str, int] = field(default_factory=dict)
+
+    def damage(self, line: Line, reason: str) -> Damage:
+        """Return a line as damage. Lines with the same fault share a reason, to be counted."""
+        first = self._first_lines.setdefault(reason, line.number)
+        return Damage(f"{reason}, first on line {first}", line.text.encode())
 
 
 def column_key(name: str) -> str:
@@ -74,7 +78,7 @@ def read_text(path: Path) -> str:
         text = data.decode("cp1252" if encoding == "utf-8-sig" else encoding, errors="replace")
     if not text.strip():
         raise LogError(f"{path} is empty; nothing has been logged to it")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _CODE_FENCE.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def read_sheet(path: Path, text: str) -> Sheet:

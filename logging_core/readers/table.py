@@ -9,7 +9,7 @@ from explog.logging_core.logfile.entries import Damage, Entry, Event
 from explog.logging_core.logfile.format import ELAPSED, STEP, is_builtin
 from explog.logging_core.readers.caffe2 import arguments_above
 from explog.logging_core.readers.converted import Item, convert, count_of
-from explog.logging_core.readers.numbers import Notation, is_number, looks_like_number
+from explog.logging_core.readers.numbers import is_number, text_among_numbers
 from explog.logging_core.readers.sheet import HEAD_LINES, Line, Sheet, column_key
 from explog.logging_core.readers.steps import Row, add_times, join_passes, metrics_of
 
@@ -38,7 +38,7 @@ def read(sheet: Sheet) -> Iterator[Entry]:
         damage = next((item for _, item in found if isinstance(item, Damage)), None)
         reason = f": {damage.reason}" if damage else ""
         raise LogError(f"{sheet.path} has no row of numbers that fits its header{reason}")
-    notes = _doubts(rows)
+    notes = text_among_numbers(rows)
     if not sheet.lines[-1].ended and sheet.lines[-1].number in rows:
         notes.append("The last line has no line end, so its last value may be cut short.")
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
@@ -59,7 +59,7 @@ def _find_header(sheet: Sheet) -> Line:
     head = [line for line in sheet.lines if line.cells][:HEAD_LINES]
     widths = [_filled(line) for line in head if not _is_names(line)]
     if not widths:
-        raise LogError(f"{sheet.path} is not a log: it has no table with a row of numbers")
+        raise LogError(f"{sheet.path} has no row of numbers; it is not a log, or has no rows yet")
     typical = statistics.median(widths)
     for is_names, stretch in itertools.groupby(head, _is_names):
         header = max(stretch, key=lambda line: len(set(line.cells) - {""}))
@@ -80,22 +80,22 @@ def _items(sheet: Sheet, header: Line) -> Iterator[tuple[int, Item]]:
         if line.comment is not None or (is_above and not is_number(line.cells[0])):
             yield line.number, Event("text", {"text": line.comment or line.text})
         elif is_above:
-            yield line.number, line.damage("no header above it")
-        elif (row := _row(line, columns, sheet.notation)) is not None:
+            yield line.number, sheet.damage(line, "no header above it")
+        elif (row := _row(line, columns, sheet)) is not None:
             yield line.number, row
         elif _is_header(line, columns):
             columns = _names(line)
         else:
-            yield line.number, line.damage("a row without a number")
+            yield line.number, sheet.damage(line, "a row without a number")
 
 
-def _row(line: Line, columns: list[str], notation: Notation) -> Row | Damage | None:
+def _row(line: Line, columns: list[str], sheet: Sheet) -> Row | Damage | None:
     """Return a line's values by column, or None if there is no number among its cells."""
-    values = [notation.value(cell) for cell in line.cells]
+    values = [sheet.notation.value(cell) for cell in line.cells]
     if all(value is None or isinstance(value, str) for value in values):
         return None
     if not len(line.cells) <= len(columns) <= line.width:
-        return line.damage(f"{line.width} cells under {len(columns)} columns")
+        return sheet.damage(line, f"{line.width} cells under {len(columns)} columns")
     return {name: v for name, v in zip(columns, values, strict=False) if v is not None}
 
 
@@ -120,22 +120,6 @@ def _is_header(line: Line, columns: list[str]) -> bool:
     keys = set(map(column_key, line.cells))
     shared = keys & set(map(column_key, columns))
     return _filled(line) > len(columns) or (len(keys) > 1 and 2 * len(shared) >= len(keys))
-
-
-def _doubts(rows: dict[int, Row]) -> list[str]:
-    """Name the text that stands where numbers do, since no statistic will count it."""
-    numeric = {name for row in rows.values() for name in row if not isinstance(row[name], str)}
-    odd = [
-        (line, name, value)
-        for line, row in rows.items()
-        for name, value in row.items()
-        if isinstance(value, str) and (name in numeric or looks_like_number(value))
-    ]
-    if not odd:
-        return []
-    _, name, value = odd[0]
-    cells = count_of([line for line, _, _ in odd], "cell")
-    return [f"{cells} cannot be read as a number, such as {value[:40]!r} under {name}."]
 
 
 def _set_steps(rows: dict[int, Row], names: list[str], notes: list[str]) -> None:

@@ -71,6 +71,7 @@ CHANGES = {
     "quoted decimal commas": lambda text: spreadsheet(text, decimal_comma),
     "unicode text": lambda text: spreadsheet(text, delimiter="\t").encode("utf-16"),
     "separator line": lambda text: "sep=;\n" + spreadsheet(text, delimiter=";"),
+    "code fence": lambda text: f"```csv\n{text}```\n",
     "title": lambda text: "My run,,\n,,\n" + text,
     "blank rows": lambda text: re.sub(r"(?<!two)\n", "\n\n,,,\n  \n", text),
     "padded header": on_header(lambda header: header.replace(",", " ,  ")),
@@ -123,6 +124,15 @@ def test_rows_outlive_a_ruined_first_line():
     log = read("run.log", own_log().replace('"name":', "name", 1))
     assert log.steps == [1, 2, 3]
     assert "Line 1 is damaged" in log.notes
+
+
+def test_cells_that_kept_their_point_among_decimal_commas_are_read():
+    log = read("run.log", "step;lr;loss\n1;2.5e-06;0,5\n2;0,001;0,25\n")
+    assert (log.column("lr"), log.column("loss")) == ([2.5e-06, 0.001], [0.5, 0.25])
+
+
+def test_a_value_that_a_spreadsheet_took_for_a_date_is_named():
+    assert "'01. Mai' under loss" in read("run.log", CAFFE2.replace("1.5", "01. Mai")).notes
 
 
 def test_a_count_that_a_spreadsheet_took_for_a_date_is_reported_with_its_line():
