@@ -1,0 +1,42 @@
+"""`explog summarize`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TextIO
+
+import click
+
+from explog.cli.views.progress import rank_progress
+from explog.cli.views.summary import summary_lines
+from explog.cli.views.terminal import console_for, show
+from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.summary import Summary, as_json, summarize
+
+
+@click.command()
+@click.argument("log", type=click.Path(path_type=Path, readable=False))
+@click.option("--json", "json_output", is_flag=True, help="Print strict JSON, for programs.")
+@click.option("--all", "everything", is_flag=True, help="Show every metric and timer.")
+def command(log: Path, json_output: bool, everything: bool) -> None:
+    """Say where a run's time went, and what to do about it.
+
+    LOG is the log of any rank of a run, or a log of Caffe2, Lightning, Keras, Hugging Face or
+    TensorBoard.
+    """
+    if json_output:
+        click.echo(json.dumps(as_json(_summary_of(log)), indent=2, allow_nan=False))
+    else:
+        print_summary(log, sys.stdout, everything)
+
+
+def print_summary(path: Path, stream: TextIO, everything: bool = False) -> None:
+    """Print the summary of the run that the log at `path` belongs to."""
+    console = console_for(stream)
+    show(console, summary_lines(_summary_of(path), console.width, everything))
+
+
+def _summary_of(path: Path) -> Summary:
+    with rank_progress() as progress:
+        run = load(path, progress)
+    return summarize(run)

@@ -1,0 +1,116 @@
+"""The screen of `explog summarize`."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from explog.cli.views import tables
+from explog.cli.views.charts import phase_bars
+from explog.cli.views.terminal import paragraph, plain, shorten
+from explog.logging_core.analysis.summary import Summary
+from explog.logging_core.analysis.units import counted, duration, factor, quantity, size
+
+STATUS_COLORS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
+_SPOILS_THE_RESULT = ("non_finite", "diverged", "stall")
+_LABEL_WIDTH = 12
+_LONGEST_ERROR = 300
+
+
+def summary_lines(summary: Summary, width: int, everything: bool = False) -> list[Text]:
+    sections = [
+        [*headline(summary, width), *_ending(summary, width)],
+        list(verdict(summary, width)),
+        list(figures(summary, width)),
+        phase_bars(summary.phases, width) if summary.phases else [],
+        tables.rank_table(summary.ranks, width),
+        tables.metric_table(summary.metrics, width, everything),
+        tables.timer_table(summary.metrics, width, everything),
+        [line for note in summary.notes for line in _labelled("Note", note, width)],
+    ]
+    return [line for section in sections if section for line in (Text(), *section)][1:]
+
+
+def headline(summary: Summary, width: int) -> list[Text]:
+    # Another tool's log does not say how its run ended.
+    foreign = summary.source and summary.status == "incomplete"
+    state = plain(summary.source) if foreign else summary.status
+    parts = [counted(summary.steps, "step")]
+    if summary.inputs is not None:
+        parts.append(counted(summary.inputs, "sample"))
+    if summary.world_size > 1:
+        parts.append(counted(summary.world_size, "rank"))
+    if summary.wall_time is not None:
+        parts.append(duration(summary.wall_time))
+    color = "" if foreign else STATUS_COLORS.get(state, "yellow")
+    name = Text(shorten(plain(summary.name), width), "bold")
+    rest = Text.assemble((state, color), *(f" · {part}" for part in parts))
+    return [name, rest] if name.cell_len + rest.cell_len + 3 > width else [name + " · " + rest]
+
+
+def verdict(summary: Summary, width: int) -> Iterator[Text]:
+    if not summary.findings:
+        clear = summary.status == "finished" and summary.verdict.startswith("No bottleneck")
+        yield from paragraph(
+            summary.verdict, width, Text("● ", "green" if clear else "dim"), "bold"
+        )
+    for finding in summary.findings:
+        color = "red" if finding.kind in _SPOILS_THE_RESULT else "yellow"
+        yield from paragraph(finding.message, width, Text("● ", color), "bold")
+        yield from paragraph(finding.evidence, width, Text("  "))
+        yield from paragraph(finding.advice, width, Text("  Try   ", color))
+        if finding.max_speedup is not None:
+            yield Text.assemble(("  Gain  ", color), f"up to {factor(finding.max_speedup)} as fast")
+
+
+def figures(summary: Summary, width: int) -> Iterator[Text]:
+    times = summary.step_time
+    samples = _rates(summary.steady_inputs_per_sec, summary.inputs_per_sec, "samples")
+    if samples or times.p50 is not None:
+        yield from _labelled("Throughput", samples or "samples were not measured", width)
+    if tokens := _rates(summary.steady_tokens_per_sec, summary.tokens_per_sec, "tokens"):
+        yield from _labelled("", f"{tokens} · {quantity(summary.tokens)} in all", width)
+    if times.p50 is not None:
+        tail = {"median": times.p50, "p95": times.p95, "p99": times.p99, "max": times.max}
+        text = " · ".join(f"{name} {duration(seconds)}" for name, seconds in tail.items())
+        yield from _labelled("Step time", text, width)
+    if resources := list(_resources(summary)):
+        yield from _labelled("Resources", " · ".join(resources), width)
+    ways = {"steps": summary.steps_by, "samples": summary.samples_by, "tokens": summary.tokens_by}
+    if known := [f"{name} by {way}" for name, way in ways.items() if way]:
+        clock = ["time by CUDA events"] if summary.clock == "cuda" else []
+        yield from _labelled("Counted", " · ".join(known + clock), width)
+
+
+def _ending(summary: Summary, width: int) -> list[Text]:
+    when = f"after step {summary.steps:,}" if summary.steps else "before its first step"
+    if summary.status in ("failed", "killed"):
+        code = f" with exit code {summary.exit_code}" if summary.exit_code is not None else ""
+        how = f" by {summary.signal}" if summary.signal else code
+        text = f"The run {'failed' if summary.status == 'failed' else 'was stopped'}{how} {when}"
+    elif summary.status == "incomplete" and not summary.source:
+        text = f"The log ends {when} without saying how the run ended"
+    else:
+        return []
+    error = f": {shorten(summary.error, _LONGEST_ERROR)}" if summary.error else "."
+    return paragraph(text + error, width, style=STATUS_COLORS.get(summary.status, "yellow"))
+
+
+def _rates(steady: float | None, overall: float | None, unit: str) -> str | None:
+    if overall is None:
+        return None
+    if steady is None:
+        return f"{quantity(overall)} {unit}/s overall"
+    return f"{quantity(steady)} {unit}/s steady · {quantity(overall)} overall"
+
+
+def _resources(summary: Summary) -> Iterator[str]:
+    for name, label in (("cpu_percent", "CPU"), ("gpu_percent", "GPU")):
+        if (use := summary.metrics.get(f"sys/{name}")) and use.mean is not None:
+            yield f"{label} {use.mean:.0f}%"
+    for name, label in (("rss_bytes", "memory"), ("gpu_memory_bytes", "GPU memory")):
+        if use := summary.metrics.get(f"sys/{name}"):
+            yield f"peak {label} {size(use.max)}"
+
+
+def _labelled(label: str, text: str, width: int) -> list[Text]:
+    return paragraph(text, width, Text(label.ljust(_LABEL_WIDTH), "dim"))

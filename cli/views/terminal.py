@@ -1,0 +1,83 @@
+"""Puts lines on any terminal or pipe, with whatever came from a log as plain text."""
+
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+_WIDEST = 100
+_NARROWEST = 60
+# One character each, so that columns stay aligned.
+_ASCII = str.maketrans("▁▂▃▄▅▆▇█▏▎▍▌▋▊▉·µ…●", "_.,-~=*#||||###|u~*")
+
+
+def console_for(stream: TextIO) -> Console:
+    """Return a console that reads no markup. It honours `NO_COLOR`, and is plain in a pipe."""
+    console = Console(file=stream, markup=False, emoji=False, highlight=False)
+    if console.no_color:
+        console = Console(
+            file=stream, markup=False, emoji=False, highlight=False, color_system=None
+        )
+    console.width = max(min(console.width, _WIDEST), _NARROWEST) if console.is_terminal else 80
+    return console
+
+
+def show(console: Console, lines: Iterable[Text]) -> None:
+    """Print lines, wrapping the long ones, in the characters that the console can encode."""
+    text = Text("\n").join(lines)
+    if not console.encoding.startswith("utf"):
+        spelled = text.plain.translate(_ASCII)
+        text.plain = spelled.encode(console.encoding, "replace").decode(console.encoding)
+    console.print(text, soft_wrap=True)
+
+
+def plain(value: object) -> str:
+    """Return text from a log with every control character spelled out, and so harmless."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def shorten(text: str, width: int) -> str:
+    """Cut the middle out of a long name, since names often differ only at an end."""
+    kept = min(len(text), width)
+    short = text
+    while cell_len(short) > width and kept > 1:
+        kept -= 1
+        short = f"{text[: kept // 2]}…{text[kept // 2 - kept :]}"
+    return short
+
+
+def paragraph(text: str, width: int, lead: Text | None = None, style: str = "") -> list[Text]:
+    """Wrap text from a log, hanging from `lead`."""
+    lead = lead or Text()
+    lines = Text(plain(text), style).wrap(_MEASURE, width - lead.cell_len)
+    for line in lines:
+        line.rstrip()
+    indent = Text(" " * lead.cell_len)
+    return [Text.assemble(indent if index else lead, line) for index, line in enumerate(lines)]
+
+
+def grid(
+    heads: Sequence[str], rows: Sequence[Sequence[str | Text]], width: int, left: Iterable[int] = ()
+) -> list[Text]:
+    """Lay out a table. The first column holds names, and gives way if the table is too wide.
+
+    Cells stand to the right, except the names and the columns in `left`.
+    """
+    table = [[Text(plain(c)) if isinstance(c, str) else c for c in row] for row in (heads, *rows)]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
+    widths[0] = min(widths[0], max(width - sum(widths[1:]) - 2 * len(widths[1:]), 6))
+    to_left = {0, *left}
+    for row in table:
+        row[0] = Text(shorten(row[0].plain, widths[0]), row[0].style)
+        for index, cell in enumerate(row):
+            cell.align("left" if index in to_left else "right", widths[index])
+    lines = [Text("  ").join(row) for row in table]
+    for line in lines:
+        line.rstrip()
+    lines[0].stylize("dim")
+    return lines
+
+
+_MEASURE = Console(width=_WIDEST)

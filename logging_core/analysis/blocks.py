@@ -1,0 +1,88 @@
+"""Parses blocks of rows with polars, to the same values that `Rows.decode` gives."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import polars as pl
+
+from explog.logging_core.logfile.entries import Rows
+from explog.logging_core.logfile.format import FIXED_COLUMNS
+
+# From here on a float cannot hold every integer.
+EXACT_INTEGERS = 2**53
+
+
+def parse(blocks: Sequence[Rows]) -> tuple[list[pl.Series], list[str]]:
+    """Return the columns of blocks that share a header, and a reason for each damaged row.
+
+    A column that holds text, or an integer that no number type can, is of type `String`, with
+    its cells still escaped.
+    """
+    names = blocks[0].columns
+    columns = _parse_numbers(b"".join(block.data for block in blocks), len(names))
+    reasons: list[str] = []
+    if columns is None:
+        records = [record for block in blocks for record in block.records() if record]
+        columns, reasons = _parse_anything(records, names)
+    return [column.alias(name) for column, name in zip(columns, names, strict=True)], reasons
+
+
+def _parse_numbers(data: bytes, width: int) -> list[pl.Series] | None:
+    """The fast path, for whole rows of numbers. Return None for any other block."""
+    first = data[: data.index(b"\n")].split(b",")
+    if b'"' in data or len(first) != width:
+        return None
+    guessed = [pl.Int64() if cell.isdigit() else pl.Float64() for cell in first]
+    for types in (guessed, [pl.Float64()] * width):
+        with suppress(pl.exceptions.PolarsError):
+            columns = _read(data, types)
+            # polars refuses a long row, but pads a short one, and so leaves its last cell empty.
+            if columns[-1].has_nulls() and data.count(b",") != len(columns[0]) * (width - 1):
+                return None
+            return None if any(c.dtype.is_float() and is_huge(c) for c in columns) else columns
+    return None
+
+
+def _parse_anything(
+    records: list[bytes], names: tuple[str, ...]
+) -> tuple[list[pl.Series], list[str]]:
+    lines = pl.Series([record.decode(errors="replace") for record in records], dtype=pl.String)
+    widths = lines.str.replace_all('"[^"]*"', "").str.count_matches(",", literal=True) + 1
+    fits = (widths == len(names)) & (lines.str.count_matches('"', literal=True) % 2 == 0)
+    reasons = ["the wrong number of cells"] * int((~fits).sum())
+    data = f"{lines.filter(fits).str.join(chr(10)).item()}\n".encode()
+    cells = _read(data, [pl.String()] * len(names)) if fits.any() else [lines[:0]] * len(names)
+    whole = pl.repeat(True, len(cells[0]), eager=True)
+    for name, column in zip(names, cells, strict=True):
+        if name in FIXED_COLUMNS:
+            whole &= column.is_null() | as_floats(column).is_not_null()
+    reasons += ["a count or time that is no number"] * int((~whole).sum())
+    return [_narrowed(column.filter(whole)) for column in cells], reasons
+
+
+def _read(data: bytes, types: Sequence[pl.DataType]) -> list[pl.Series]:
+    schema = {f"column_{number}": kind for number, kind in enumerate(types, 1)}
+    quote = '"' if pl.String() in types else None
+    return pl.read_csv(data, has_header=False, schema=schema, quote_char=quote).get_columns()
+
+
+def _narrowed(cells: pl.Series) -> pl.Series:
+    """Return cells in the narrowest type that holds every one of them exactly."""
+    integers = cells.cast(pl.Int64, strict=False)
+    if integers.null_count() == cells.null_count():
+        return integers
+    floats = as_floats(cells)
+    rounded = (floats.abs() >= EXACT_INTEGERS) & cells.str.contains(r"^-?\d+$")
+    return floats if floats.null_count() == cells.null_count() and not rounded.any() else cells
+
+
+def as_floats(column: pl.Series) -> pl.Series:
+    """Return a column's numbers, with empty cells where it has text."""
+    if column.dtype == pl.String:
+        column = column.str.strip_chars()
+    return column if column.dtype == pl.Float64 else column.cast(pl.Float64, strict=False)
+
+
+def is_huge(column: pl.Series) -> bool:
+    ends = (column.min(), column.max())
+    return any(isinstance(end, int | float) and abs(end) >= EXACT_INTEGERS for end in ends)

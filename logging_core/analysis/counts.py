@@ -1,0 +1,109 @@
+"""Makes a log's counts run one way, and merges the rows that share a step."""
+
+from itertools import pairwise
+
+import polars as pl
+
+from explog.logging_core.analysis.series import finite, median
+from explog.logging_core.analysis.table import Table, empty_cells
+from explog.logging_core.logfile import format as fmt
+
+TIMER_PREFIX = "timer/"
+
+
+def straighten(
+    rows: Table, segment_rows: list[int], foreign: bool
+) -> tuple[Table, tuple[int, ...], tuple[str, ...]]:
+    """Return the rows that count, the first step of each segment, and notes on what was done.
+
+    A segment that goes back redoes those steps, so their earlier rows are left out. A count that
+    goes back within a segment, as one does that starts again each epoch, is carried on.
+    """
+    steps = rows[fmt.STEP]
+    if steps.dtype != pl.Int64 or steps.has_nulls():
+        steps = rows.numbers(fmt.STEP).cast(pl.Int64, strict=False).forward_fill().fill_null(0)
+    # Rows that only carry values may be out of order, so they say nothing about restarts.
+    anchors = rows[fmt.TIME].is_not_null()
+    if foreign and not anchors.any():
+        anchors = ~anchors
+    keep, firsts, notes = _not_redone(steps, anchors, segment_rows)
+    rows = rows.filter(keep)
+    if not keep.all():
+        steps, anchors = steps.filter(keep), anchors.filter(keep)
+    if not steps.filter(anchors).is_sorted():
+        steps = _carry_steps(steps, anchors)
+        notes.append("The step count starts again within the log; steps are numbered straight on.")
+    starts = tuple(steps[int(keep[:row].sum())] for row in firsts if keep[row])
+    return rows.replace({fmt.STEP: steps, **_carry_inputs(rows)}), starts, tuple(notes)
+
+
+def by_step(rows: Table) -> Table:
+    """Return one row for each step: amounts add up, and of other values the last one stands."""
+    steps = rows[fmt.STEP]
+    if (steps[1:] > steps[:-1]).all():
+        return rows
+    slots = (steps.rle_id() if steps.is_sorted() else steps.rank("dense") - 1).alias("slot")
+    height = slots.n_unique()
+
+    def merge(name: str) -> pl.Series:
+        if name == fmt.RATE:
+            return finite(merged.numbers(fmt.INPUTS) / merged.numbers(fmt.TIME))
+        cells = pl.DataFrame({"slot": slots, "cell": rows[name]}).drop_nulls()
+        if not (cells["slot"][1:] > cells["slot"][:-1]).all():
+            adds = is_amount(name) and cells["cell"].dtype.is_numeric()
+            cell = pl.col("cell")
+            cells = cells.group_by("slot").agg(cell.sum() if adds else cell.last()).sort("slot")
+        return empty_cells(height, cells["cell"].dtype).scatter(cells["slot"], cells["cell"])
+
+    merged = Table(rows.names, height, merge)
+    return merged
+
+
+def is_amount(column: str) -> bool:
+    """Tell whether a column holds seconds or items that belong to its row alone."""
+    return (
+        column in (fmt.TIME, fmt.INPUTS, fmt.TOKENS)
+        or column.startswith(TIMER_PREFIX)
+        or fmt.column_phase(column) is not None
+    )
+
+
+def _not_redone(
+    steps: pl.Series, anchors: pl.Series, segment_rows: list[int]
+) -> tuple[pl.Series, list[int], list[str]]:
+    """Return which rows to keep, the first anchor row of each segment, and notes."""
+    keep = pl.repeat(True, len(steps), eager=True)
+    firsts, notes, reached = [], [], None
+    for start, stop in pairwise([*segment_rows, len(steps)]):
+        segment = anchors[start:stop]
+        if not segment.any():
+            continue
+        firsts.append(start + (segment.arg_max() or 0))
+        first = steps[firsts[-1]]
+        if reached is not None and first <= reached:
+            keep &= (steps[:start] < first).append(keep[start:])
+            notes.append(
+                f"The run went back from step {reached:,} to {first:,}; "
+                f"only the later values are shown."
+            )
+        reached = steps[stop - 1 - (segment.reverse().arg_max() or 0)]
+    return keep, firsts, notes[-1:]
+
+
+def _carry_steps(steps: pl.Series, anchors: pl.Series) -> pl.Series:
+    moves = steps.set(~anchors, None).forward_fill().diff().fill_null(0)
+    stride = max(round(median(moves.filter(moves > 0))), 1)
+    return steps + ((stride - moves) * (moves < 0)).cum_sum()
+
+
+def _carry_inputs(rows: Table) -> dict[str, pl.Series]:
+    """Return the columns of samples that a restart of their count has spoiled, mended."""
+    mended = {}
+    totals = rows.numbers(fmt.TOTAL_INPUTS)
+    if not totals.drop_nulls().is_sorted():
+        before = totals.forward_fill().shift(1)
+        mended[fmt.TOTAL_INPUTS] = totals + (before * (totals < before)).fill_null(0).cum_sum()
+    if (negative := rows.numbers(fmt.INPUTS) < 0).any():
+        for name in (fmt.INPUTS, fmt.RATE):
+            mended[name] = rows.numbers(name).set(negative.fill_null(False), None)
+    return mended

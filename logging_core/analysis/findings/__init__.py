@@ -1,0 +1,1 @@
+"""The rules of diagnosis. Each is a function from a run to its findings."""

@@ -1,0 +1,57 @@
+"""What a rule reports, and the limits that all rules share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from explog.logging_core.analysis.series import number
+
+# Python itself takes a large share of a tiny model's step, and a busy machine stretches it. A
+# loss below this many seconds a step is no fault,
+_FLOOR = 0.004
+# unless it is above this, and comes to a minute over the run.
+SMALL_FLOOR = 0.001
+_LONG_LOSS = 60
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+    evidence: str
+    advice: str
+    max_speedup: float | None = None
+    """How many times as fast the run would be, at most, without this fault."""
+    rank: int | None = None
+    host: str | None = None
+    step: int | None = None
+    phase: str | None = None
+    metric: str | None = None
+    location: Location | None = None
+
+
+def location_of(fields: object) -> Location | None:
+    """Return the place that an event names, if it names one."""
+    if not isinstance(fields, Mapping) or not fields.get("file"):
+        return None
+    line = int(number(fields.get("line")) or 0)
+    return Location(str(fields["file"]), line, str(fields.get("function")))
+
+
+def matters(seconds_a_step: float, steps: float) -> bool:
+    """Tell whether a loss of time is worth a user's attention."""
+    long = seconds_a_step >= SMALL_FLOOR and seconds_a_step * steps >= _LONG_LOSS
+    return seconds_a_step >= _FLOOR or long
+
+
+def speedup(seconds: float, lost: float) -> float | None:
+    return seconds / (seconds - lost) if seconds > lost >= 0 else None

@@ -1,0 +1,60 @@
+"""Moments at which `explog run` saw the steps stop."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from explog.logging_core.analysis.findings.finding import Finding, Location, location_of
+from explog.logging_core.analysis.pace import PAUSES
+from explog.logging_core.analysis.rank import Rank
+from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.series import number
+from explog.logging_core.analysis.units import duration
+
+
+@dataclass(frozen=True)
+class _Stall:
+    rank: Rank
+    step: int
+    phase: str
+    seconds: float | None
+    location: Location | None
+
+    @property
+    def passed(self) -> bool:
+        return self.rank.status == "finished" or self.rank.steps > self.step + 1
+
+
+def stalls(run: Run) -> Iterator[Finding]:
+    """Report the last stall, at the rank that stood apart from the others."""
+    seen = [stall for rank in run.ranks for stall in _stalls_of(rank)]
+    # An evaluation or a checkpoint that came to an end was only long, also for those who waited.
+    paused = {stall.step for stall in seen if stall.phase in PAUSES and stall.passed}
+    seen = [s for s in seen if not (s.passed and paused & {s.step - 1, s.step})]
+    if not seen:
+        return
+    latest = max(stall.step for stall in seen)
+    seen = [stall for stall in seen if stall.step >= latest - 1]
+    places = Counter(stall.location for stall in seen)
+    stall = min(seen, key=lambda s: (places[s.location], s.phase == "backward"))
+    who = f"Rank {stall.rank.number}" if len(run.ranks) > 1 else "The script"
+    where = f", at {stall.location}" if stall.location else ""
+    outcome = "It went on afterwards." if stall.passed else "It has not gone on."
+    yield Finding(
+        "stall",
+        f"Training stalled at step {stall.step:,}{where}.",
+        f"{who} was in {stall.phase} after {duration(stall.seconds)} without a step. {outcome}",
+        "Look there for a blocked read, a lock, or a collective that not every rank joins.",
+        rank=stall.rank.number,
+        host=stall.rank.host,
+        step=stall.step,
+        phase=stall.phase,
+        location=stall.location,
+    )
+
+
+def _stalls_of(rank: Rank) -> Iterator[_Stall]:
+    for event in rank.info.stalls:
+        step, phase = int(number(event.get("step")) or 0), str(event.get("phase") or "other")
+        location = location_of(event.get("location"))
+        yield _Stall(rank, step, phase, number(event.get("seconds")), location)

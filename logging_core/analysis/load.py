@@ -1,0 +1,89 @@
+"""Loads a run from the logs of its ranks, one at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from explog.logging_core.analysis.merging import Merger, aligned
+from explog.logging_core.analysis.pace import PAUSES
+from explog.logging_core.analysis.rank import Rank, rank_of
+from explog.logging_core.analysis.rank_log import RankLoader, RankLog
+from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.table import Table
+from explog.logging_core.logfile import format as fmt
+from explog.logging_core.logfile.names import run_files
+from explog.logging_core.readers import read_entries
+
+# A rank that pauses this many times as long as the mean rank does so for all of them.
+_LONE_PAUSE_FACTOR = 1.5
+
+
+def load(path: Path, progress: Callable[[int, int], None] | None = None) -> Run:
+    """Return the run that the log at `path` belongs to.
+
+    `progress(done, total)` is called after each rank's file.
+    """
+    files = run_files(path)
+
+    def logs() -> Iterator[tuple[int, RankLog]]:
+        for done, (rank, file) in enumerate(files.items(), 1):
+            loader = RankLoader(file)
+            for entry in read_entries(file):
+                loader.add(entry)
+            yield rank, loader.log()
+            if progress is not None:
+                progress(done, len(files))
+
+    return combine(logs(), alone=len(files) == 1)
+
+
+def combine(logs: Iterable[tuple[int, RankLog]], alone: bool) -> Run:
+    """Make a run of ranks and their logs, given in order. `alone` says that there is just one."""
+    ranks = []
+    groups: dict[bool, _Group] = {}
+    for number, log in logs:
+        ranks.append(rank := rank_of(number, log, alone))
+        joined = bool(log.info.facts.get("joined")) and fmt.TIME in log.steps.names
+        if joined in groups:
+            groups[joined].add(rank, log)
+        else:
+            groups[joined] = _Group(rank, log)
+    return groups[max(groups)].run(tuple(ranks))
+
+
+class _Group:
+    """Ranks whose rows mean the same, and so can be merged."""
+
+    def __init__(self, rank: Rank, log: RankLog) -> None:
+        self._ranks = [rank]
+        self._first = log
+        self._starts = set(log.starts)
+        self._merger = Merger()
+        self._pauser = (rank, log.steps)
+
+    def add(self, rank: Rank, log: RankLog) -> None:
+        if len(self._ranks) == 1:
+            self._merger.add(self._first.steps)
+        self._merger.add(log.steps)
+        self._ranks.append(rank)
+        self._starts.update(log.starts)
+        if _paused(rank) > _paused(self._pauser[0]):
+            self._pauser = (rank, log.steps)
+
+    def run(self, everyone: tuple[Rank, ...]) -> Run:
+        ranks, starts = tuple(self._ranks), tuple(sorted(self._starts))
+        if len(ranks) == 1:
+            return Run(everyone, ranks, self._first.steps, self._first.rows, starts)
+        steps = self._merger.table()
+        return Run(everyone, ranks, steps, steps, starts, self._with_pausers_times(steps))
+
+    def _with_pausers_times(self, steps: Table) -> Table | None:
+        rank, own = self._pauser
+        if _paused(rank) * len(self._ranks) <= _LONE_PAUSE_FACTOR * sum(map(_paused, self._ranks)):
+            return None
+        own = aligned(own, steps[fmt.STEP])
+        times = (name for name in steps.names if name == fmt.TIME or fmt.column_phase(name))
+        return steps.replace({name: own[name] for name in times})
+
+
+def _paused(rank: Rank) -> float:
+    return sum(rank.phases[phase].total for phase in PAUSES if phase in rank.phases)

@@ -1,0 +1,93 @@
+"""How a run ended, and what a reader should know about its logs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from explog.logging_core.analysis.rank import Rank
+from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.series import number
+from explog.logging_core.analysis.units import counted
+from explog.logging_core.logfile.format import INPUTS
+
+# Where ranks disagree, the first of these stands for the run.
+_STATUSES = ("running", "failed", "killed", "incomplete", "finished")
+_LISTED_RANKS = 5
+
+
+def status(run: Run) -> str:
+    found = {rank.status for rank in run.ranks}
+    return next((status for status in _STATUSES if status in found), "incomplete")
+
+
+def ending(run: Run) -> dict[str, object]:
+    """Return the `exit_code`, `signal` and `error` of the run, as far as they are known."""
+    overall = status(run)
+    fields = next((rank.ending for rank in run.ranks if rank.status == overall), {})
+    error = None if overall == "finished" else first_to_stop(run).ending.get("error")
+    return fields | {"error": error or fields.get("error")}
+
+
+def first_to_stop(run: Run) -> Rank:
+    stopped = [rank for rank in run.ranks if rank.status not in ("running", "finished")]
+    return min(
+        stopped or run.ranks, key=lambda rank: (number(rank.ending.get("order")) or 0, rank.steps)
+    )
+
+
+def notes(run: Run) -> Iterator[str]:
+    given = run.info.facts.get("notes")
+    yield from map(str, given if isinstance(given, list) else ())
+    yield from _rank_notes(run)
+    yield from run.counted[0].notes
+    if run.info.segments > 1:
+        yield f"The run has {run.info.segments} segments; the time between them is in no figure."
+    if run.pace.rows[INPUTS].null_count() and run.pace.spans[0] is None:
+        yield "The first row counts work from before the log began, and is in no rate."
+    damage = sum((rank.damage for rank in run.ranks), Counter[str]())
+    for reason, count in damage.items():
+        where = _listed([rank.number for rank in run.ranks if rank.damage[reason]])
+        place = f" in {where}" if len(run.ranks) > 1 else ""
+        yield f"Left out {counted(count, 'damaged line')}{place}: {reason}."
+    if lost := sum(rank.info.lost_rows for rank in run.ranks):
+        yield f"Lost {counted(lost, 'row')} while the disk took no writes."
+
+
+def _rank_notes(run: Run) -> Iterator[str]:
+    found = {rank.number for rank in run.ranks}
+    if absent := run.world_size - len(found):
+        missing = islice((n for n in range(run.world_size) if n not in found), _LISTED_RANKS)
+        yield (
+            f"Missing the log of {_listed(list(missing), absent)}; "
+            f"totals cover {len(found):,} of {run.world_size:,} ranks."
+        )
+    if len(run.counted) < len(run.ranks):
+        joined = _listed([rank.number for rank in run.counted])
+        yield f"Only {joined} joined with a ModelTrainerLog; totals come from there alone."
+    overall = status(run)
+    if len(run.ranks) > 1 and any(r.status not in ("running", "finished") for r in run.ranks):
+        first = first_to_stop(run)
+        host = f" on {first.host}" if first.host else ""
+        yield f"Rank {first.number}{host} stopped first, after step {first.steps:,}: {_how(first)}."
+    # Each restart can cost a rank the step that it had in progress.
+    steps = max(rank.steps for rank in run.counted)
+    short = [rank for rank in run.counted if rank.steps <= steps - rank.info.segments]
+    if short and overall != "running":
+        yield (
+            f"The log is shorter for {_listed([rank.number for rank in short])}: "
+            f"{min(rank.steps for rank in short):,} of {counted(steps, 'step')}."
+        )
+
+
+def _how(rank: Rank) -> str:
+    if error := (rank.info.exit or {}).get("error"):
+        return str(error).rstrip(".")
+    if rank.info.exit is not None:
+        return "it exited"
+    return "it was killed by a signal" if rank.info.end else "its log just ends"
+
+
+def _listed(ranks: Sequence[int], count: int | None = None) -> str:
+    count, shown = count or len(ranks), ranks[:_LISTED_RANKS]
+    more = f" and {count - len(shown):,} more" if count > len(shown) else ""
+    return f"rank{'s' if count > 1 else ''} {', '.join(map(str, shown))}{more}"

@@ -1,0 +1,104 @@
+"""What is kept of each rank once its rows have gone into the run's."""
+
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from explog.logging_core.analysis import stats
+from explog.logging_core.analysis.counts import TIMER_PREFIX
+from explog.logging_core.analysis.pace import Pace, pace_of
+from explog.logging_core.analysis.rank_log import RankLog
+from explog.logging_core.analysis.series import mean, number, windows
+from explog.logging_core.analysis.table import Table
+from explog.logging_core.logfile import format as fmt
+from explog.logging_core.logfile.info import RunInfo
+
+MEMORY_COLUMNS = ("sys/rss_bytes", "sys/gpu_memory_bytes")
+# Enough to see a trend, and little for a thousand ranks.
+_MEMORY_SAMPLES = 100
+# The median of this many stretches ignores a hiccup, but not a delay every few steps.
+_STRETCHES = 5
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    path: Path
+    info: RunInfo
+    status: str
+    damage: Counter[str]
+    notes: tuple[str, ...]
+    steps: int
+    inputs: int | float | None
+    tokens: int | float | None
+    elapsed: float | None
+    phases: dict[str, stats.Phase]
+    usual: dict[str, float]
+    """The seconds that each phase takes in a usual step. Both are empty for a run's only rank."""
+    timers: dict[str, stats.Metric]
+    memory: dict[str, list[tuple[int, float]]]
+    """Steps and bytes, by column."""
+
+    @property
+    def host(self) -> str | None:
+        host = self.info.facts.get("host")
+        return None if host is None else str(host)
+
+    @property
+    def ending(self) -> dict[str, Any]:
+        """The fields of the last `exit` and `end` events."""
+        return (self.info.exit or {}) | (self.info.end or {})
+
+
+def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
+    """Condense a log. The phases of a rank that is `alone` are the run's, and are left to it."""
+    steps = log.steps
+    timed = steps[fmt.TIME].is_not_null()
+    numbers = steps[fmt.STEP].filter(timed) if timed.any() else steps[fmt.STEP]
+    times = [(event or {}).get("elapsed") for event in (log.info.exit, log.info.end)]
+    times.append(steps.numbers(fmt.ELAPSED).max())
+    timers = (name for name in steps.names if name.startswith(TIMER_PREFIX))
+    pace = None if alone else pace_of(steps)
+    return Rank(
+        number=rank,
+        path=log.path,
+        info=log.info,
+        status=log.status,
+        damage=log.damage,
+        notes=log.notes,
+        steps=numbers[-1] if len(numbers) else 0,
+        inputs=_count(steps.numbers(fmt.TOTAL_INPUTS).max()) or _sum(steps, fmt.INPUTS),
+        tokens=_sum(steps, fmt.TOKENS),
+        elapsed=max((time for time in map(number, times) if time is not None), default=None),
+        phases=stats.phases(pace) if pace else {},
+        usual=_usual(pace.steady(log.starts)) if pace else {},
+        timers={name: found for name in timers if (found := stats.metric(log.rows, name))},
+        memory={name: _samples(steps, name) for name in MEMORY_COLUMNS if name in steps.names},
+    )
+
+
+def _count(value: object) -> int | float | None:
+    count = number(value)
+    return int(count) if count is not None and count.is_integer() else count
+
+
+def _sum(steps: Table, name: str) -> int | float | None:
+    amounts = steps.numbers(name)
+    return _count(amounts.sum()) if amounts.count() else None
+
+
+def _usual(steady: Pace) -> dict[str, float]:
+    usual = {}
+    for phase in steady.phases if steady.steps else ():
+        times = steady.per_step(steady.seconds(phase)).fill_null(0)
+        usual[phase] = statistics.median(map(mean, windows(times, _STRETCHES)))
+    return usual
+
+
+def _samples(steps: Table, name: str) -> list[tuple[int, float]]:
+    samples = pl.DataFrame({"step": steps[fmt.STEP], "bytes": steps.numbers(name)}).drop_nulls()
+    return samples.gather_every(len(samples) // _MEMORY_SAMPLES + 1).rows()

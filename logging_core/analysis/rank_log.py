@@ -1,0 +1,97 @@
+"""Turns the entries of one file into its rows and its steps."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from explog.logging_core.analysis import blocks, counts
+from explog.logging_core.analysis.table import Store, Table
+from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event, Rows
+from explog.logging_core.logfile.format import encode_row
+from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.logfile.scanner import CUT_OFF
+
+# Small blocks are joined up to this size, because each call to polars has a fixed cost.
+_BLOCK_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class RankLog:
+    """What one file holds."""
+
+    path: Path
+    info: RunInfo
+    status: str
+    damage: Counter[str]
+    rows: Table
+    """Every row in the order of the file, except those that a later segment has redone."""
+    steps: Table
+    """One row for each step, in order."""
+    starts: tuple[int, ...]
+    """The first step of each segment."""
+    notes: tuple[str, ...]
+
+
+class RankLoader:
+    """Takes a file's entries as they come, and can give the log so far at any time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._info = RunInfo()
+        self._damage: Counter[str] = Counter()
+        self._torn = False
+        self._store = Store()
+        self._segment_rows = [0]
+        self._blocks: list[Rows] = []
+        self._block_bytes = 0
+
+    def add(self, entry: Entry | Cells) -> None:
+        """Take what `read_entries` or `Follower.poll` yields."""
+        self._torn = isinstance(entry, Damage) and entry.reason == CUT_OFF
+        if isinstance(entry, Event):
+            self._info.add(entry)
+            if entry.kind == "segment":
+                self._parse()
+                self._segment_rows.append(self._store.height)
+        elif isinstance(entry, Damage):
+            self._damage[entry.reason] += 1
+        elif isinstance(entry, Rows):
+            self._add_rows(entry)
+        else:
+            self._add_cells(entry)
+
+    def log(self) -> RankLog:
+        self._parse()
+        info = replace(self._info)
+        status, damage = info.status(self._path), self._damage.copy()
+        if self._torn and status == "running":
+            damage -= Counter([CUT_OFF])  # That row is being written.
+        elif self._torn and status == "finished":
+            status = "incomplete"
+        rows, starts, notes = counts.straighten(
+            self._store.table(), self._segment_rows, foreign="source" in info.facts
+        )
+        return RankLog(self._path, info, status, damage, rows, counts.by_step(rows), starts, notes)
+
+    def _add_cells(self, cells: Cells) -> None:
+        # Cells come without the empty ones. Padding them lets unlike rows share a block.
+        columns = self._blocks[0].columns if self._blocks else ()
+        if not cells.keys() <= set(columns):
+            columns = tuple(dict.fromkeys([*columns, *cells]))
+        if cells:
+            self._add_rows(Rows(columns, encode_row(map(cells.get, columns))))
+
+    def _add_rows(self, rows: Rows) -> None:
+        if self._blocks and rows.columns != self._blocks[0].columns:
+            self._parse()
+        self._blocks.append(rows)
+        self._block_bytes += len(rows.data)
+        if self._block_bytes >= _BLOCK_BYTES:
+            self._parse()
+
+    def _parse(self) -> None:
+        if self._blocks:
+            columns, reasons = blocks.parse(self._blocks)
+            self._store.append(columns)
+            self._damage.update(reasons)
+            self._blocks, self._block_bytes = [], 0

@@ -1,0 +1,93 @@
+"""A run: the steps of all its ranks together, and what is known of each rank."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+
+from explog.logging_core.analysis.pace import Pace, pace_of
+from explog.logging_core.analysis.rank import Rank
+from explog.logging_core.analysis.series import number
+from explog.logging_core.analysis.table import Table
+from explog.logging_core.logfile import format as fmt
+from explog.logging_core.logfile.info import RunInfo
+
+_COUNTS = (fmt.INPUTS, fmt.TOTAL_INPUTS, fmt.TOKENS)
+
+
+@dataclass(frozen=True)
+class Run:
+    ranks: tuple[Rank, ...]
+    """Every rank whose log was found, in order."""
+    counted: tuple[Rank, ...]
+    """The ranks that totals come from: if some joined with a `ModelTrainerLog`, those alone."""
+    steps: Table
+    """One row for each step, global over the counted ranks."""
+    values: Table
+    """The rows that metrics come from: each row of a single rank, or else `steps`."""
+    starts: tuple[int, ...]
+    """The first step of each segment."""
+    pauser: Table | None = None
+    """If one rank evaluates or saves while the rest wait, `steps` with that rank's times."""
+
+    @property
+    def info(self) -> RunInfo:
+        return self.counted[0].info
+
+    @property
+    def name(self) -> str:
+        return str(self.info.facts.get("name") or self.counted[0].path.stem)
+
+    @property
+    def world_size(self) -> int:
+        declared = (number(rank.info.facts.get("world_size")) or 1 for rank in self.ranks)
+        return max(int(max(declared)), self.ranks[-1].number + 1)
+
+    @cached_property
+    def pace(self) -> Pace:
+        return pace_of(self.steps)
+
+    @cached_property
+    def steady(self) -> Pace:
+        """The timed rows after warm-up, with times in which evaluation and checkpoints show."""
+        return (pace_of(self.pauser) if self.pauser else self.pace).steady(self.starts)
+
+
+def step_frame(run: Run) -> pl.DataFrame:
+    """Return one row for each step, global over ranks, with every column that has a value."""
+    names = [n for n in fmt.ordered_columns(run.steps.names) if n in run.steps.names]
+    names = list(dict.fromkeys([*fmt.FIXED_COLUMNS, *names]))
+    return pl.DataFrame({name: _readable(run.steps, name) for name in names})
+
+
+def steady_frame(run: Run) -> pl.DataFrame:
+    """Return the rows behind steady throughput.
+
+    The columns are `step`, `steps` (how many the row covers), `seconds` (without evaluation and
+    checkpoints), `inputs` and `tokens`.
+    """
+    steady = run.steady
+    return pl.DataFrame(
+        {
+            "step": steady.rows[fmt.STEP],
+            "steps": steady.spans,
+            "seconds": steady.training_seconds(),
+            "inputs": steady.rows.numbers(fmt.INPUTS),
+            "tokens": steady.rows.numbers(fmt.TOKENS),
+        }
+    )
+
+
+def _readable(steps: Table, name: str) -> pl.Series:
+    cells = steps[name]
+    if name in _COUNTS and cells.dtype.is_float():
+        integers = cells.cast(pl.Int64, strict=False)
+        return integers if integers.eq_missing(cells).all() else cells
+    if name not in _COUNTS and name != fmt.STEP and fmt.is_builtin(name):
+        return steps.numbers(name)
+    if cells.dtype == pl.String:
+        marked = cells.filter(cells.str.starts_with("'")).unique()
+        return (
+            cells.replace({cell: fmt.unescape(cell) for cell in marked}) if len(marked) else cells
+        )
+    return cells

@@ -1,0 +1,50 @@
+"""Small sums over a polars series that give plain floats."""
+
+import math
+from itertools import pairwise
+
+import polars as pl
+
+
+def number(value: object) -> float | None:
+    """Return a finite number as a float, and anything else as None."""
+    if isinstance(value, int | float) and abs(value) < 2**1023:
+        return float(value)
+    return value if isinstance(value, float) and math.isfinite(value) else None
+
+
+def finite(values: pl.Series) -> pl.Series:
+    """Return floats with empty cells in place of NaN and the infinities."""
+    if math.isfinite(values.sum()):
+        return values
+    return values.set(~values.is_finite().fill_null(True), None)
+
+
+def mean(values: pl.Series) -> float:
+    return number(values.mean()) or 0.0
+
+
+def quantile(values: pl.Series, share: float) -> float:
+    return number(values.quantile(share, "linear")) or 0.0
+
+
+def median(values: pl.Series) -> float:
+    return quantile(values, 0.5)
+
+
+def ratio(part: float | None, whole: float | None) -> float | None:
+    return number(part / whole) if part is not None and whole else None
+
+
+def increments(counts: pl.Series) -> pl.Series:
+    """Return how much a cumulative count has grown in each row that has it."""
+    known = counts.forward_fill() if counts.has_nulls() else counts
+    before = known.shift(1, fill_value=0) if len(known) else known
+    return counts - (before.fill_null(0) if before.has_nulls() else before)
+
+
+def windows(values: pl.Series, most: int, shortest: int = 1) -> list[pl.Series]:
+    """Cut a series into at most `most` even stretches, each of at least `shortest` values."""
+    count = min(most, len(values) // shortest)
+    edges = [len(values) * index // count for index in range(count + 1)] if count else []
+    return [values.slice(start, stop - start) for start, stop in pairwise(edges)]

@@ -1,0 +1,140 @@
+"""Statistics of step times, phases and metrics."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import polars as pl
+
+from explog.logging_core.analysis.blocks import as_floats
+from explog.logging_core.analysis.pace import Pace
+from explog.logging_core.analysis.series import finite, number, quantile, ratio, windows
+from explog.logging_core.analysis.table import Table
+from explog.logging_core.logfile.format import STEP
+
+# Enough for a sparkline.
+CURVE_POINTS = 12
+
+
+@dataclass(frozen=True)
+class StepTime:
+    mean: float | None = None
+    stdev: float | None = None
+    min: float | None = None
+    p50: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+
+@dataclass(frozen=True)
+class Phase:
+    """`mean` is over all steps, so that means add up. The percentiles are of those it ran in."""
+
+    total: float
+    share: float
+    mean: float | None
+    p50: float
+    p95: float
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`count`, `first` and `last` take in values that are not finite; the statistics do not."""
+
+    count: int
+    first: float
+    last: float
+    min: float | None
+    max: float | None
+    mean: float | None
+    variance: float | None
+    stdev: float | None
+    non_finite: int
+    first_non_finite_step: int | None
+    curve: tuple[float, ...] = field(repr=False)
+    """The means of even stretches, NaN where a stretch holds a value that is not finite."""
+
+
+def step_time(pace: Pace) -> StepTime:
+    seconds = pace.seconds()
+    times = pace.per_step(seconds).drop_nulls().rechunk()
+    if times.is_empty():
+        return StepTime()
+    return StepTime(
+        mean=_mean_per_step(seconds, pace),
+        stdev=number(times.std()),
+        min=number(times.min()),
+        p50=quantile(times, 0.5),
+        p95=quantile(times, 0.95),
+        p99=quantile(times, 0.99),
+        max=number(times.max()),
+    )
+
+
+def phases(pace: Pace) -> dict[str, Phase]:
+    found = {}
+    for name in pace.phases:
+        seconds = pace.seconds(name)
+        times = pace.per_step(seconds).drop_nulls().rechunk()
+        tails = quantile(times, 0.5), quantile(times, 0.95)
+        found[name] = Phase(float(seconds.sum()), 0.0, _mean_per_step(seconds, pace), *tails)
+    whole = sum(phase.total for phase in found.values())
+    return {name: replace(p, share=ratio(p.total, whole) or 0.0) for name, p in found.items()}
+
+
+def metric(rows: Table, name: str) -> Metric | None:
+    """Return the statistics of a column, or None if it holds no number."""
+    column = rows[name]
+    cells = column if column.dtype.is_numeric() else as_floats(column)
+    values = cells.drop_nulls()
+    if values.is_empty():
+        return None
+    floats = as_floats(values)
+    sound = finite(floats)
+    bad_step = None
+    if sound.has_nulls():
+        bad_step = rows[STEP].filter(cells.is_not_null())[sound.is_null().arg_max() or 0]
+    variance = number(sound.var())
+    exact = values if values.dtype.is_integer() else sound
+    low, high = (end if isinstance(end, int) else number(end) for end in (exact.min(), exact.max()))
+    means = (number(stretch.mean()) for stretch in windows(floats, CURVE_POINTS))
+    return Metric(
+        count=len(values),
+        first=values[0],
+        last=values[-1],
+        min=low,
+        max=high,
+        mean=number(sound.mean()),
+        variance=variance,
+        stdev=None if variance is None else math.sqrt(variance),
+        non_finite=sound.null_count(),
+        first_non_finite_step=bad_step,
+        curve=tuple(math.nan if mean is None else mean for mean in means),
+    )
+
+
+def pooled(parts: Sequence[Metric]) -> Metric:
+    """Return the statistics of all the values of several ranks taken together."""
+    sound = [(p.count - p.non_finite, p.mean, p.variance or 0) for p in parts if p.mean is not None]
+    if len(parts) == 1 or not sound:
+        return parts[0]
+    size = sum(count for count, _, _ in sound)
+    centre = sum(count * mean for count, mean, _ in sound) / size
+    squares = sum((n - 1) * var + n * (mean - centre) * (mean - centre) for n, mean, var in sound)
+    variance = ratio(squares, size - 1)
+    return replace(
+        parts[0],
+        count=sum(part.count for part in parts),
+        min=min(part.min for part in parts if part.min is not None),
+        max=max(part.max for part in parts if part.max is not None),
+        mean=centre,
+        variance=variance,
+        stdev=None if variance is None else math.sqrt(variance),
+        non_finite=sum(part.non_finite for part in parts),
+    )
+
+
+def _mean_per_step(seconds: pl.Series, pace: Pace) -> float | None:
+    known = seconds.filter(pace.spans.is_not_null()) if pace.spans.has_nulls() else seconds
+    return ratio(float(known.sum()), pace.steps)

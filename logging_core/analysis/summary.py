@@ -1,0 +1,184 @@
+"""Everything that `explog summarize` says about a run."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from explog.logging_core.analysis import outcome, stats
+from explog.logging_core.analysis.findings import trends
+from explog.logging_core.analysis.findings.bottlenecks import bottlenecks
+from explog.logging_core.analysis.findings.finding import Finding
+from explog.logging_core.analysis.findings.stalls import stalls
+from explog.logging_core.analysis.findings.stragglers import stragglers, waits
+from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.stats import Metric, Phase, StepTime
+from explog.logging_core.analysis.units import counted
+from explog.logging_core.logfile import format as fmt
+
+# With fewer steps or rows after the warm-up, one slow step would decide the diagnosis.
+_FEWEST_STEPS = 10
+_FEWEST_ROWS = 3
+
+
+@dataclass(frozen=True)
+class RankSummary:
+    rank: int
+    host: str | None
+    status: str
+    steps: int
+    inputs: float | None
+    phases: dict[str, Phase]
+    compute: float | None
+    """The seconds of a usual step that the rank works, and `wait` those it waits for another."""
+    wait: float | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Times are in seconds, and None is what was not measured. See docs/summarize.md."""
+
+    name: str
+    experiment_id: str | None
+    source: str | None
+    args: dict[str, Any]
+    status: str
+    exit_code: int | None
+    signal: str | None
+    error: str | None
+    verdict: str
+    steps: int
+    inputs: float | None
+    tokens: float | None
+    wall_time: float | None
+    world_size: int
+    steps_by: str | None
+    samples_by: str | None
+    tokens_by: str | None
+    clock: str | None
+    inputs_per_sec: float | None
+    steady_inputs_per_sec: float | None
+    tokens_per_sec: float | None
+    steady_tokens_per_sec: float | None
+    step_time: StepTime
+    phases: dict[str, Phase]
+    metrics: dict[str, Metric]
+    ranks: tuple[RankSummary, ...]
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]
+
+
+def summarize(run: Run) -> Summary:
+    pace, steady, facts, ending = run.pace, run.steady, run.info.facts, outcome.ending(run)
+    phases, metrics = stats.phases(pace), _metrics(run)
+    findings = _findings(run, metrics)
+    code = ending.get("exit_code")
+    return Summary(
+        name=run.name,
+        experiment_id=_text(facts.get("experiment_id")),
+        source=_text(facts.get("source")),
+        args=dict(run.info.args),
+        status=outcome.status(run),
+        exit_code=code if isinstance(code, int) else None,
+        signal=_text(ending.get("signal")),
+        error=_text(ending.get("error")),
+        verdict=findings[0].message if findings else _all_clear(run, phases),
+        steps=max(rank.steps for rank in run.counted),
+        inputs=_total(rank.inputs for rank in run.counted),
+        tokens=_total(rank.tokens for rank in run.counted),
+        wall_time=max((r.elapsed for r in run.ranks if r.elapsed is not None), default=None),
+        world_size=run.world_size,
+        steps_by=_text(facts.get("steps_by")),
+        samples_by=_text(facts.get("samples_by")),
+        tokens_by=_text(facts.get("tokens_by")),
+        clock=_text(facts.get("clock")),
+        inputs_per_sec=pace.rate(fmt.INPUTS, pace.seconds()),
+        steady_inputs_per_sec=steady.rate(fmt.INPUTS, steady.training_seconds()),
+        tokens_per_sec=pace.rate(fmt.TOKENS, pace.seconds()),
+        steady_tokens_per_sec=steady.rate(fmt.TOKENS, steady.training_seconds()),
+        step_time=stats.step_time(pace),
+        phases=phases,
+        metrics=metrics,
+        ranks=_ranks(run, phases),
+        findings=findings,
+        notes=tuple(outcome.notes(run)),
+    )
+
+
+def as_json(value: Any) -> Any:
+    """Return a summary, or any part of one, as plain values that make strict JSON."""
+    if dataclasses.is_dataclass(value):
+        shown = (field.name for field in dataclasses.fields(value) if field.repr)
+        return {name: as_json(getattr(value, name)) for name in shown}
+    if isinstance(value, Mapping):
+        return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _metrics(run: Run) -> dict[str, Metric]:
+    metrics = {}
+    for name in run.values.names:
+        if timers := [rank.timers[name] for rank in run.counted if name in rank.timers]:
+            metrics[name] = stats.pooled(timers)
+        elif not fmt.is_builtin(name) and (metric := stats.metric(run.values, name)):
+            metrics[name] = metric
+    return metrics
+
+
+def _findings(run: Run, metrics: dict[str, Metric]) -> tuple[Finding, ...]:
+    """Return what spoils the result first, and then what costs time, the most first."""
+    found = [*trends.non_finite(metrics), *trends.diverged(run, metrics), *stalls(run)]
+    if _long_enough(run):
+        costs = sorted(bottlenecks(run), key=lambda finding: -(finding.max_speedup or math.inf))
+        found += [*stragglers(run), *trends.slowdown(run), *costs]
+    return (*found, *trends.memory_growth(run))
+
+
+def _long_enough(run: Run) -> bool:
+    return run.steady.steps >= _FEWEST_STEPS and run.steady.rows.height >= _FEWEST_ROWS
+
+
+def _all_clear(run: Run, phases: dict[str, Phase]) -> str:
+    """Return the verdict on a run without findings."""
+    steps = max(rank.steps for rank in run.counted)
+    if not run.pace.rows.height:
+        if steps or run.values.height:
+            return "The log has no timings, and its values show no problem."
+        return "No step was logged, so the run is too short to tell."
+    if not _long_enough(run):
+        rows = run.pace.rows.height
+        length = counted(rows, "row") if steps > rows + _FEWEST_STEPS else counted(steps, "step")
+        return f"With {length}, the run is too short to tell where its time goes."
+    if not phases:
+        return "No problem found, but phases were not timed; `explog run` times them."
+    return "No bottleneck found."
+
+
+def _ranks(run: Run, phases: dict[str, Phase]) -> tuple[RankSummary, ...]:
+    waited = waits(run.ranks)
+    return tuple(
+        RankSummary(
+            rank.number,
+            rank.host,
+            rank.status,
+            rank.steps,
+            rank.inputs,
+            phases if len(run.ranks) == 1 else rank.phases,
+            compute=None if wait is None else max(sum(rank.usual.values()) - wait, 0),
+            wait=wait,
+        )
+        for rank in run.ranks
+        for wait in [waited.get(rank.number)]
+    )
+
+
+def _total(counts: Iterable[float | None]) -> float | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
+def _text(value: object) -> str | None:
+    return str(value) if value else None

@@ -1,0 +1,112 @@
+"""Columns that are fetched one at a time, so that a run need not fit in memory."""
+
+import io
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import BinaryIO
+
+import polars as pl
+
+from explog.logging_core.analysis.blocks import as_floats, is_huge
+from explog.logging_core.analysis.series import finite
+
+# A million rows of 16 columns stay in memory. What is beyond goes to a temporary file.
+MEMORY_CELLS = 20_000_000
+
+Fetch = Callable[[str], pl.Series]
+
+
+class Table:
+    """Named columns of one height. Those of a small table are made once, and kept."""
+
+    def __init__(self, names: Iterable[str], height: int, fetch: Fetch) -> None:
+        self.names = tuple(names)
+        self.height = height
+        self._fetch = cache(fetch) if len(self.names) * height <= MEMORY_CELLS else fetch
+
+    def __getitem__(self, name: str) -> pl.Series:
+        """Return a column as it was parsed. One that the table lacks is empty cells."""
+        return self._fetch(name) if name in self.names else empty_cells(self.height)
+
+    def numbers(self, name: str) -> pl.Series:
+        """Return a column as floats, with empty cells for text and for what is not finite."""
+        return finite(as_floats(self[name]))
+
+    def replace(self, columns: Mapping[str, pl.Series]) -> "Table":
+        def fetch(name: str) -> pl.Series:
+            return columns[name] if name in columns else self[name]
+
+        return Table(dict.fromkeys([*self.names, *columns]), self.height, fetch)
+
+    def filter(self, keep: pl.Series) -> "Table":
+        if keep.all():
+            return self
+        return Table(self.names, int(keep.sum()), lambda name: self[name].filter(keep))
+
+
+class Store:
+    """Collects the parsed blocks of one log."""
+
+    def __init__(self) -> None:
+        self.height = 0
+        self._cells = 0
+        self._pieces: dict[str, list[tuple[int, Callable[[], pl.Series]]]] = {}
+        """For each column, the first row of each of its pieces and the way to get it."""
+        self._file: BinaryIO | None = None
+
+    def append(self, columns: Sequence[pl.Series]) -> None:
+        height = len(columns[0])
+        for name, column in {column.name: column for column in columns}.items():
+            if column.null_count() < height:
+                self._pieces.setdefault(name, []).append((self.height, self._keep(column)))
+        self.height += height
+
+    def table(self) -> Table:
+        """Return the rows so far. Columns without any value are left out."""
+        return Table(self._pieces, self.height, partial(self._column, self.height))
+
+    def _keep(self, column: pl.Series) -> Callable[[], pl.Series]:
+        self._cells += len(column)
+        if self._cells > MEMORY_CELLS:
+            with suppress(OSError):  # With no room on the disk, memory has to do.
+                return self._spill(column)
+        return lambda: column
+
+    def _spill(self, column: pl.Series) -> Callable[[], pl.Series]:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        buffer = io.BytesIO()
+        column.to_frame("cells").write_ipc_stream(buffer)
+        fd, offset, size = self._file.fileno(), self._file.tell(), buffer.tell()
+        if self._file.write(buffer.getbuffer()) != size:
+            raise OSError("the temporary file is full")
+        return lambda: pl.read_ipc_stream(os.pread(fd, size, offset)).to_series()
+
+    def _column(self, height: int, name: str) -> pl.Series:
+        pieces = {start: get() for start, get in self._pieces[name] if start < height}
+        kind = _common_type(list(pieces.values()))
+        column = pl.Series(dtype=kind)
+        for start, piece in pieces.items():
+            if start > len(column):
+                column.append(empty_cells(start - len(column), kind))
+            column.append(piece if piece.dtype == kind else piece.cast(kind))
+        if height > len(column):
+            column.append(empty_cells(height - len(column), kind))
+        return column
+
+
+def empty_cells(height: int, kind: pl.DataType | None = None) -> pl.Series:
+    return pl.Series(dtype=kind or pl.Float64).clear(height)
+
+
+def _common_type(pieces: list[pl.Series]) -> pl.DataType:
+    kinds = {piece.dtype for piece in pieces}
+    if len(kinds) == 1:
+        return kinds.pop()
+    inexact = pl.String() in kinds or any(p.dtype.is_integer() and is_huge(p) for p in pieces)
+    return pl.String() if inexact else pl.Float64()
