@@ -19,13 +19,15 @@ _BOOT = "import sys; sys.path = [p for p in sys.path if p] + sys.argv[1:]; impor
 def start_child(
     module: str, environment: Mapping[str, str], **options: Any
 ) -> "subprocess.Popen[bytes]":
-    """Run the `main` of `module`, which must call `outlast_job_signals`."""
+    """Run the `main` of `module` in a session of its own. It must call `outlast_job_signals`."""
     paths = [os.path.abspath(path) for path in sys.path if path != BOOT_FOLDER]
     command = [sys.executable, "-u", "-c", _BOOT.format(module), *paths]
     # The child inherits the mask, which protects it until it has handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
     try:
-        return subprocess.Popen(command, env=without_capture(environment), **options)
+        return subprocess.Popen(
+            command, env=without_capture(environment), start_new_session=True, **options
+        )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

@@ -33,7 +33,7 @@ class ContainedSink(ExternalLogger):
         self, sink: object, name: str | None = None, remedy: str = "the log has every row"
     ) -> None:
         name = name or type(sink).__name__
-        self.sink = sink
+        self.sink: Any = sink
         self.set_up = Guard(f"the sink {name} failed at set-up and is off; {remedy}")
         self._running = Guard(f"the sink {name} failed and may miss rows; {remedy}")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.delivery.contained import ContainedSink
+from explog.logging_core.delivery.limits import BATCH_ROWS, BATCH_SECONDS
 from explog.logging_core.delivery.position import Position
 from explog.logging_core.delivery.spec import SinkSpec
 from explog.logging_core.delivery.stream import Item
@@ -13,10 +14,6 @@ from explog.logging_core.external_logger import LogDict
 from explog.logging_core.logfile.entries import Cells, Event
 from explog.logging_core.logfile.format import ELAPSED
 from explog.logging_core.logfile.info import RunInfo
-
-# A sink that buffers is flushed after this much, which is therefore the most that a crash repeats.
-BATCH_ROWS = 1000
-BATCH_SECONDS = 1.0
 
 
 class BusyError(ExplogError):
@@ -56,7 +53,7 @@ class Courier:
         if hasattr(cls, "destination"):
             with self.sink.set_up:
                 self.sink.sink = self.spec.create()
-                destination = str(self.sink.sink.destination)  # type: ignore[attr-defined]
+                destination = str(self.sink.sink.destination)
         self._position = self._acquire(destination)
 
     def take(self, item: Item) -> None:
@@ -73,13 +70,13 @@ class Courier:
                 self._args = self.info.sink_args()
                 self.sink.update_runtime_args(self._args)
 
-    def end(self, status: str, exit_code: int | None) -> None:
-        """Say how the run ended, unless it is `running` or the sink knows, and close the sink."""
+    def end(self, status: str | None, exit_code: int | None) -> None:
+        """Say how the run ended, if that is known, and close the sink, unless both were done."""
         state = f"segment {self.info.segments}: {status}"
         if self._args is not None or self._position.closed != state:
             self._start()
             self._settle()
-            told = status == "running" or self.sink.attempt("set_status", status, exit_code)
+            told = status is None or self.sink.attempt("set_status", status, exit_code)
             if self.sink.attempt("close") and told:
                 self._position.closed = state
                 self._position.save()
@@ -117,7 +114,7 @@ class Courier:
             self._batch_limit = BATCH_ROWS if hasattr(self.sink.sink, "flush") else 1
             if not self.sink.failed and hasattr(type(self.sink.sink), "destination"):
                 # Set-up may have changed it: W&B turns to a folder when its server is down.
-                actual = str(self.sink.sink.destination)  # type: ignore[attr-defined]
+                actual = str(self.sink.sink.destination)
                 if actual != self._position.destination:
                     self._position.release()
                     self._position = self._acquire(actual)

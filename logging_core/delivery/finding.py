@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, reduce
+from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
@@ -35,6 +35,8 @@ def unknown_sink(name: str) -> UsageError:
 def load_class(target: str, folder: Path) -> type:
     """Return the class that `module:Class` or `file.py:Class` names, as seen from `folder`."""
     source, _, name = target.rpartition(":")
+    if not source:
+        raise unknown_sink(target)
     if source == "__main__":
         raise UsageError(f"another process cannot import {target}; pass an instance of the class")
     if source.endswith(".py") and not (folder / source).is_file():
@@ -46,7 +48,9 @@ def load_class(target: str, folder: Path) -> type:
         raise UsageError(
             f"cannot import the sink {target} ({describe(error)}); mend or install it"
         ) from error
-    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    found: object = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
     if not isinstance(found, type):
         sinks = [key for key, value in vars(module).items() if _is_concrete_sink(value)]
         remedy = f"did you mean {sinks[0]}?" if sinks else "give the sink as file.py:Class"

@@ -97,13 +97,16 @@ def _alternatives(hint: Any) -> tuple[Any, ...]:
         kind for kind in (typing.get_args(hint) if is_union else [hint]) if kind is not type(None)
     ]
     kinds = [Path if (typing.get_origin(kind) or kind) is os.PathLike else kind for kind in kinds]
-    return tuple(sorted(kinds, key=lambda kind: kind is str))  # Any text would pass as a str.
+    # Any text passes as a path or a str, so one of those goes last.
+    last = [kind for kind in (Path, str) if kind in kinds][:1]
+    return (*(kind for kind in kinds if kind not in (Path, str)), *last)
 
 
 def _choices(kind: Any) -> dict[str, Any]:
     if typing.get_origin(kind) is Literal:
         return {str(choice): choice for choice in typing.get_args(kind)}
-    return {str(member.value): member for member in kind} if isinstance(kind, enum.EnumMeta) else {}
+    members: Any = kind if isinstance(kind, enum.EnumMeta) else ()
+    return {str(member.value): member for member in members}
 
 
 def _type_name(kind: Any) -> str:

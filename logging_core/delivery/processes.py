@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.delivery.children import start_child
-from explog.logging_core.delivery.deadline import Deadline, stuck_after
+from explog.logging_core.delivery.limits import MAX_RESTARTS, Deadline, stuck_after
 from explog.logging_core.delivery.spec import SinkSpec
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile.scanner import read_start
 
 JOB = "EXPLOG_SINK_JOB"
 """The variable that tells a worker its job. A command line would show the secrets in it."""
-MAX_RESTARTS = 3
 # A shorter wait is not worth a message.
 _QUIET_SECONDS = 5.0
 _TICK_SECONDS = 0.02
@@ -118,7 +117,6 @@ class _Keeper:
             cwd=self.spec.folder,
             stdin=subprocess.DEVNULL,
             pass_fds=[line],
-            start_new_session=True,
         )
 
     def _keep(self) -> None:

@@ -124,7 +124,7 @@ class Ranks:
         if peer.place >= place:
             return False
         info = peer.info
-        ended = info.segments >= place[0] and (info.end is not None or info.exit is not None)
+        ended = info.segments + (info.end is not None or info.exit is not None) > place[0]
         if peer.awaited_since is None:
             peer.awaited_since = now
         return not (given_up or gone or ended)

@@ -14,7 +14,7 @@ from typing import Any
 
 from explog.logging_core.delivery.children import outlast_job_signals
 from explog.logging_core.delivery.courier import BusyError, Courier
-from explog.logging_core.delivery.deadline import Deadline
+from explog.logging_core.delivery.limits import Deadline
 from explog.logging_core.delivery.processes import JOB
 from explog.logging_core.delivery.spec import SinkSpec
 from explog.logging_core.delivery.stream import POLL_SECONDS, follow
@@ -101,4 +101,7 @@ def main() -> None:
     worker = _Worker(job)
     threading.Thread(target=worker.watch, daemon=True).start()
     with Guard(f"the sink {job['spec']['name']} has stopped; the log has every row"):
-        worker.deliver()
+        try:
+            worker.deliver()
+        except SystemExit as stop:  # With status 0, the parent would take the work for done.
+            raise SystemExit(stop.code or 1) from None

@@ -1,4 +1,4 @@
-"""How long a sink may go on after its run has ended."""
+"""The bounds on sinks: how much they repeat, how often they restart, how long they go on."""
 
 import math
 import os
@@ -6,6 +6,11 @@ import time
 from collections.abc import Callable
 
 from explog.logging_core.errors import UsageError
+
+# A sink that buffers is flushed after this much, which is therefore the most that a crash repeats.
+BATCH_ROWS = 1000
+BATCH_SECONDS = 1.0
+MAX_RESTARTS = 3
 
 VARIABLE = "EXPLOG_SINK_TIMEOUT"
 # Long enough for a slow import or a request that is retried, and short against a job's time limit.
@@ -26,7 +31,7 @@ def stuck_after() -> float:
 
 
 class Deadline:
-    """Runs from its creation."""
+    """Runs from its creation, which is when a sink's run has ended."""
 
     def __init__(self, patience: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._patience, self._clock = patience, clock

@@ -1,0 +1,109 @@
+"""Rows as an MLflow run."""
+
+import os
+import re
+import time
+import zlib
+from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.errors import UsageError
+from explog.logging_core.external_logger import ExternalLogger, LogDict
+from explog.sinks.common import as_float, flat_args, split_row, writable_folder
+
+_ID_TAG = "explog.run"
+_STATUSES = {"finished": "FINISHED", "failed": "FAILED"}
+_MAX_KEY, _MAX_VALUE = 250, 6000
+_SEND_SECONDS = 2.0
+
+
+class MlflowSink(ExternalLogger):
+    """Sends metrics and params to MLflow. It needs explog's extra `mlflow`.
+
+    Args:
+        tracking_uri: By default MLFLOW_TRACKING_URI, or else `sqlite:///mlflow.db`.
+        experiment: MLflow's group of runs. By default MLFLOW_EXPERIMENT_NAME, or else `explog`.
+    """
+
+    def __init__(self, tracking_uri: str | None = None, experiment: str | None = None) -> None:
+        uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
+        local = uri.startswith("sqlite:///")
+        for module in ("mlflow", "sqlalchemy", "alembic") if local else ("mlflow",):
+            if not getattr(find_spec(module), "origin", None):
+                raise UsageError(
+                    f"{module} is not installed; pip install mlflow-skinny sqlalchemy alembic"
+                )
+        if local:
+            file = Path(uri.removeprefix("sqlite:///"))
+            uri = f"sqlite:///{writable_folder(file.parent, 'tracking_uri') / file.name}"
+        elif ":" not in uri and uri != "databricks":
+            uri = str(writable_folder(uri, "tracking_uri"))
+        self._uri = uri
+        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "explog"
+        self._metrics: list[Any] = []
+        self._status = "FINISHED"
+
+    @property
+    def destination(self) -> str:
+        return f"mlflow {self._uri} {self._experiment}"
+
+    def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
+        from mlflow import MlflowClient, entities
+
+        self._client = client = MlflowClient(self._uri)
+        self._entities: Any = entities
+        found = client.get_experiment_by_name(self._experiment)
+        group = found.experiment_id if found else client.create_experiment(self._experiment)
+        name = str(runtime_args["experiment_id"])
+        runs = client.search_runs([group], f"tags.`{_ID_TAG}` = '{_key(name)}'", max_results=1)
+        run = (
+            runs[0] if runs else client.create_run(group, tags={_ID_TAG: _key(name)}, run_name=name)
+        )
+        self._id, self._params = run.info.run_id, dict(run.data.params)
+        client.update_run(self._id, status="RUNNING")
+        self._sent_at = time.monotonic()
+        self.update_runtime_args(runtime_args)
+
+    def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:
+        """A param cannot change, so a later value becomes a tag of the same name."""
+        args = {_key(k): str(v)[:_MAX_VALUE] for k, v in flat_args(runtime_args).items()}
+        params = [self._entities.Param(k, v) for k, v in args.items() if k not in self._params]
+        tags = [self._entities.RunTag(k, v) for k, v in args.items() if self._params.get(k, v) != v]
+        self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
+        self._params = args | self._params
+
+    def log(self, log_dict: LogDict) -> None:
+        step, wall_time, cells = split_row(log_dict)
+        self._metrics += (
+            self._entities.Metric(_key(key), as_float(value), int(wall_time * 1000), step)
+            for key, value in cells.items()
+            if not isinstance(value, str)
+        )
+        if time.monotonic() - self._sent_at >= _SEND_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        metrics, self._metrics = self._metrics, []
+        try:
+            self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+        finally:
+            self._sent_at = time.monotonic()
+
+    def set_status(self, status: str, exit_code: int | None) -> None:
+        self._status = _STATUSES.get(status, "KILLED")
+
+    def close(self) -> None:
+        self.flush()
+        self._client.set_terminated(self._id, self._status)
+
+
+@lru_cache(maxsize=8192)
+def _key(name: str) -> str:
+    """Return a name that MLflow takes. One that had to change gets a mark to keep it distinct."""
+    parts = re.sub(r"[^\w./: -]", "_", name).split("/")
+    key = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
+    if key == name and len(key) <= _MAX_KEY:
+        return key
+    return f"{key[: _MAX_KEY - 9]}_{zlib.crc32(ascii(name).encode()):08x}"

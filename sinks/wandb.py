@@ -1,0 +1,156 @@
+"""Rows as a Weights & Biases run.
+
+W&B keeps one current run in a process, and the script may have its own. So the client runs in
+a child process, `wandb_child`, which takes calls as lines of JSON.
+"""
+
+import json
+import os
+import re
+import select
+import subprocess
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+from explog.logging_core.delivery.children import start_child
+from explog.logging_core.delivery.limits import BATCH_ROWS, MAX_RESTARTS
+from explog.logging_core.errors import ExplogError, UsageError
+from explog.logging_core.external_logger import ExternalLogger, LogDict
+from explog.logging_core.logfile.format import STEP
+from explog.sinks.common import split_row, writable_folder
+
+# W&B's own defaults are 90 seconds and for ever.
+_TIMEOUTS = {"WANDB_INIT_TIMEOUT": "15", "WANDB_FINISH_TIMEOUT": "20"}
+# What the child may take beyond those two, to import W&B and work off a batch of rows.
+_MARGIN_SECONDS = 30
+# These would tie the child to the script's own run.
+_SCRIPTS_OWN = ("WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID", "WANDB_LAUNCH")
+
+
+class WandbSink(ExternalLogger):
+    """Sends config and history to W&B, or logs offline where there is no key or no server.
+
+    Args:
+        project: By default WANDB_PROJECT, or else `explog`.
+        entity: The user or team. By default WANDB_ENTITY.
+        tags: By default WANDB_TAGS.
+        mode: By default WANDB_MODE, or else online.
+        dir: Where the folder `wandb` goes. By default WANDB_DIR, or else the current folder.
+    """
+
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        tags: Sequence[str] = (),
+        mode: Literal["online", "offline", "disabled"] | None = None,
+        dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        env = os.environ
+        project = project or env.get("WANDB_PROJECT") or "explog"
+        tags = [tags] if isinstance(tags, str) else list(tags)
+        if not re.fullmatch(r"[^/\\#?%:]{1,128}", project):
+            raise UsageError(
+                rf"a project has up to 128 characters, none of /\#?%:, not {project!r}"
+            )
+        if not all(0 < len(tag) <= 64 for tag in tags):
+            raise UsageError("a tag has 1 to 64 characters")
+        self._init = {
+            "project": project,
+            "entity": entity or env.get("WANDB_ENTITY"),
+            "tags": tags or None,
+            "mode": mode or env.get("WANDB_MODE"),
+            "dir": str(writable_folder(dir or env.get("WANDB_DIR") or ".", "dir")),
+        }
+        self._environment = _TIMEOUTS | {k: v for k, v in env.items() if k not in _SCRIPTS_OWN}
+        self._patience = _MARGIN_SECONDS + sum(float(self._environment[name]) for name in _TIMEOUTS)
+        self._child: subprocess.Popen[bytes] | None = None
+        self._args: dict[str, Any] = {}
+        self._unconfirmed: deque[dict[str, Any]] = deque(maxlen=BATCH_ROWS)
+        self._faults: list[ExplogError] = []
+        self._exit_code = 0
+
+    @property
+    def destination(self) -> str:
+        """Rows that were only logged offline have yet to reach the server."""
+        mode = (self._call("mode", wait=True) if self._args else self._init["mode"]) or "online"
+        place = self._environment.get("WANDB_BASE_URL") if mode == "online" else self._init["dir"]
+        return f"wandb {mode} {place} {self._init['entity']}/{self._init['project']}"
+
+    def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
+        self.update_runtime_args(runtime_args)
+
+    def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:
+        self._args = runtime_args
+        self._call("configure", runtime_args)
+
+    def log(self, log_dict: LogDict) -> None:
+        step, wall_time, cells = split_row(log_dict)
+        row = {f"user/{key}" if key.startswith("_") else key: cell for key, cell in cells.items()}
+        row |= {STEP: step, "_timestamp": wall_time}
+        self._call("log", row)
+        self._unconfirmed.append(row)
+
+    def flush(self) -> None:
+        self._call("mode", wait=True)  # The answer comes after the rows before it.
+        self._unconfirmed.clear()
+
+    def set_status(self, status: str, exit_code: int | None) -> None:
+        self._exit_code = exit_code or int(status != "finished")
+
+    def close(self) -> None:
+        try:
+            if self._child is not None:
+                self._call("finish", self._exit_code, wait=True)
+                self._child.wait(_MARGIN_SECONDS)
+        finally:
+            self._stop()
+
+    def _call(self, *call: Any, wait: bool = False) -> Any:
+        """Pass a call to the child. A new child takes a dead one's place a few times."""
+        while len(self._faults) <= MAX_RESTARTS:
+            try:
+                if self._child is None:
+                    self._start()
+                self._send(*call)
+                return self._answer() if wait else None
+            except ExplogError as error:
+                self._faults.append(error)
+                self._stop()
+        raise ExplogError(f"W&B: {self._faults[0]}")
+
+    def _start(self) -> None:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._child = start_child("explog.sinks.wandb_child", self._environment, **pipes)
+        self._send("init", self._init, self._args)
+        for row in self._unconfirmed:
+            self._send("log", row)
+
+    def _stop(self) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            with suppress(BrokenPipeError), child:
+                child.kill()
+
+    def _send(self, *call: Any) -> None:
+        assert self._child and self._child.stdin
+        with suppress(BrokenPipeError):
+            if self._child.poll() is None:
+                self._child.stdin.write(json.dumps(call, default=str).encode() + b"\n")
+                self._child.stdin.flush()
+                return
+        self._answer()  # Raises the child's last words.
+
+    def _answer(self) -> Any:
+        assert self._child and self._child.stdout
+        poller = select.poll()
+        poller.register(self._child.stdout, select.POLLIN)
+        if not poller.poll(self._patience * 1000):
+            self._faults += [ExplogError(f"no answer in {self._patience:g} s")] * MAX_RESTARTS
+            raise self._faults[-1]
+        answer = json.loads(self._child.stdout.readline() or '{"error": "its process died"}')
+        if "error" in answer:
+            raise ExplogError(answer["error"])
+        return answer["mode"]
