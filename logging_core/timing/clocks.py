@@ -81,7 +81,10 @@ class CudaClock:
     def mark(self) -> Mark | None:
         if self._cuda.is_current_stream_capturing():
             return None
-        event = self._pool.pop() if self._pool else self._cuda.Event(enable_timing=True)
+        try:
+            event = self._pool.pop()
+        except IndexError:
+            event = self._cuda.Event(enable_timing=True)
         event.record(self._cuda.current_stream(self.device))
         return event
 

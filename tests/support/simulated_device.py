@@ -31,6 +31,7 @@ class SimulatedDevice:
             "current_stream": self._stream,
             "current_device": lambda: 0,
             "device_count": lambda: 4,
+            "get_device_name": lambda device=None: "Simulated GPU",
             "is_current_stream_capturing": lambda: self._capturing,
             "is_initialized": lambda: True,
             "memory_allocated": lambda index: 512 * (index == self.index),

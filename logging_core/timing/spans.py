@@ -1,0 +1,113 @@
+"""Durations that are known at once on the host, and only later on a GPU."""
+
+import atexit
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from explog.logging_core import active
+from explog.logging_core.guard import Guard
+from explog.logging_core.timing.clocks import Clock, CudaClock, HostClock, Mark, gpu_in_use
+
+HOST = HostClock()
+
+_pending: deque["Span"] = deque()
+"""The spans that have stopped, but whose end the GPU has not reached, oldest first."""
+_served_log: active.Target | None = None
+_lock = threading.RLock()
+_guard = Guard("the last durations on the GPU were not measured")
+
+
+class ClockChoice:
+    """The host clock until this process has tensors on a GPU, and that GPU's from then on."""
+
+    def __init__(self) -> None:
+        self._clock: Clock = HOST
+
+    def get(self, cuda: bool) -> Clock:
+        if not cuda:
+            return HOST
+        if isinstance(self._clock, HostClock) and (gpu := gpu_in_use()) is not None:
+            self._clock = CudaClock(gpu)
+        return self._clock
+
+
+class Span:
+    """The time from its making to `stop`, which the open log gets as `timer/NAME`."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.seconds: float | None = None
+        """None until it is known, and for ever if it began or ended inside a graph capture."""
+        self._marks: list[Mark] = [clock.mark()]
+
+    def stop(self, name: str, then: Callable[[float], None] | None = None) -> None:
+        """End the span without waiting. `then` gets its seconds once they are known."""
+        self._marks.append(self.clock.mark())
+        self._name, self._then, self._log = name, then, active.target()
+        if None in self._marks:
+            self.discard()
+        elif isinstance(self.clock, HostClock):
+            self._publish()
+        else:
+            _wait_at_exit()
+            _pending.append(self)
+            poll()
+
+    def discard(self) -> None:
+        marks, self._marks = self._marks, []
+        for mark in filter(None, marks):
+            self.clock.release(mark)
+
+    def wait(self) -> None:
+        """Block until the GPU has reached a span that has stopped."""
+        with _lock:
+            for mark in self._marks:
+                self.clock.wait(mark)
+            poll()
+            self._settle()
+
+    def _settle(self) -> bool:
+        """Publish the duration if the GPU has reached both marks. Tell whether none is left."""
+        if self._marks and all(map(self.clock.is_done, self._marks)):
+            self._publish()
+        return not self._marks
+
+    def _publish(self) -> None:
+        self.seconds = self.clock.seconds(*self._marks)
+        self.discard()
+        log, self._log = self._log, None
+        if log is active.target():  # A log that was opened since has no claim to it.
+            active.add_duration(self._name, self.seconds)
+        if self._then:
+            self._then(self.seconds)
+
+
+def poll() -> None:
+    """Publish the spans that the GPU has finished. It never waits."""
+    if _pending and _lock.acquire(blocking=False):
+        try:
+            while _pending and _pending[0]._settle():
+                _pending.popleft()
+        finally:
+            _lock.release()
+
+
+def finish() -> None:
+    """Wait for every span that has stopped. It is for the end of training, or of a log."""
+    with _guard:  # After a CUDA error, every call raises it again.
+        for span in list(_pending):
+            span.wait()
+
+
+def _wait_at_exit() -> None:
+    """Make `finish` the newest exit handler, so that it runs before those that close logs."""
+    global _served_log
+    if (log := active.target()) is not _served_log:
+        _served_log = log
+        atexit.unregister(finish)
+        atexit.register(finish)
+
+
+os.register_at_fork(after_in_child=_pending.clear)  # A forked child cannot use CUDA.
