@@ -36,7 +36,7 @@ def read(sheet: Sheet) -> Iterator[Entry]:
         if line is start_line:
             continue
         if line.comment is not None:
-            items[line.number] = _comment(line.comment)
+            items[line.number] = _comment(line)
         elif header := header_of(line):
             columns = header
         elif columns or any(map(is_number, line.cells)):
@@ -75,12 +75,13 @@ def row_of(line: Line, columns: list[str], sheet: Sheet) -> Cells | Damage:
     return row
 
 
-def _comment(text: str) -> Event | Damage:
+def _comment(line: Line) -> Event | Damage:
+    text = line.comment or ""
     if not text.startswith("{"):
         return Event("text", {"text": fmt.unescape(text)})
-    for candidate in (text, _with_quotes(text)):
+    for candidate in (text, _after_excel(line.pieces), _after_libreoffice(line.pieces)):
         with suppress(ValueError, RecursionError):
-            fields = json.loads(candidate)
+            fields = json.loads(candidate.lstrip("# "))
             return Event(str(fields.pop("event", "unknown")), fields)
     return Damage("a comment that is not valid JSON", f"# {text}".encode())
 
@@ -91,7 +92,7 @@ def _start_line(sheet: Sheet) -> Line | None:
 
 
 def _start(sheet: Sheet, line: Line | None) -> dict[str, Any]:
-    entry = _comment(line.comment or "") if line else None
+    entry = _comment(line) if line else None
     if isinstance(entry, Event):
         if isinstance(command := entry.fields.get("command"), list):
             entry.fields["command"] = list(map(str, command))  # The word "3" lost its quotes too.
@@ -111,12 +112,16 @@ def _row(line: Line, columns: list[str], sheet: Sheet) -> Cells | Damage:
     return row_of(line, columns, sheet)
 
 
-def _with_quotes(text: str) -> str:
-    """Put back the quotes that a spreadsheet drops from each key and item after a comma."""
-    first, *pieces = text.split(",")
-    mended, brackets = [first], ""
-    unread = first
-    for piece in pieces:
+def _after_libreoffice(pieces: tuple[str, ...]) -> str:
+    """Put back the quotes of each piece that began and ended with one."""
+    rest = (f'"{piece}"' if _ITEM.match(piece) else piece for piece in pieces[1:])
+    return ",".join([pieces[0], *rest])
+
+
+def _after_excel(pieces: tuple[str, ...]) -> str:
+    """Put back the quotes of the key or the item that each piece began with."""
+    mended, unread, brackets = [pieces[0]], pieces[0], ""
+    for piece in pieces[1:]:
         bare = _STRING.sub("", unread)
         if '"' not in bare:  # Else this comma stands inside a string.
             for bracket in re.findall(r"[\[\]{}]", bare):

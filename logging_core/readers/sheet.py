@@ -37,9 +37,14 @@ class Line:
     cells: list[str]
     width: int = 0
     """How many cells it has, the empty ones included."""
-    comment: str | None = None
+    pieces: tuple[str, ...] = ()
+    """A comment, in the cells that a spreadsheet cuts it into at its commas."""
     ended: bool = True
     """Whether a line end follows. Without one, the last cell may be cut short."""
+
+    @property
+    def comment(self) -> str | None:
+        return ",".join(self.pieces)[1:].strip() if self.pieces else None
 
 
 @dataclass(frozen=True)
@@ -111,8 +116,7 @@ def _lines(texts: list[str], separator: str) -> Iterator[Line]:
         start, text = index, texts[index]
         if _COMMENT.match(text):
             index += 1
-            comment = _comment(text, separator)
-            yield Line(index, text, [], comment=comment, ended=index < len(texts))
+            yield Line(index, text, [], pieces=_pieces(text, separator), ended=index < len(texts))
             continue
         cells, length = _split(texts, start, separator)
         index += length
@@ -139,14 +143,11 @@ def _split(texts: list[str], start: int, separator: str) -> tuple[list[str], int
     return cells, reader.line_num
 
 
-def _comment(text: str, separator: str) -> str:
-    """Return a comment's text, joined again if a spreadsheet took its commas for cells."""
-    text = text.rstrip(separator)
-    if text.startswith('"'):
-        try:
-            text = ",".join(next(csv.reader([text], delimiter=separator))).rstrip(",")
-        except csv.Error:
-            text = text[1:]
-    elif '"' not in text:
-        text = text.replace(f"{separator} ", ", ")
-    return text[1:].strip()
+def _pieces(comment: str, separator: str) -> tuple[str, ...]:
+    text = comment.rstrip(separator + " ")
+    if not text.startswith('"'):
+        return tuple((text if '"' in text else text.replace(f"{separator} ", ", ")).split(","))
+    try:
+        return tuple(filter(None, next(csv.reader([text], delimiter=separator))))
+    except csv.Error:
+        return (text[1:],)

@@ -113,6 +113,16 @@ def test_the_ending_survives_the_loss_of_the_last_line_end():
     assert (log.events[-1].kind, log.damage) == ("end", [])
 
 
+def test_comments_survive_libreoffice():
+    line_1 = (
+        '"# {""format"":1";"name"":""exp";"args"":{""nets"":[""a";'
+        '"b""],""note"":""x, y""},""host"":""box";"""rank"":0}"\n'
+    )
+    start = read("run.log", line_1 + CAFFE2.partition("\n")[2].replace(",", ";")).start
+    assert (start["name"], start["host"]) == ("exp", "box")
+    assert start["args"] == {"nets": ["a", "b"], "note": "x, y"}
+
+
 def test_a_torn_row_stays_torn():
     text = own_log()
     log = read("run.log", text[: text.index("1e-7") + 1].encode("utf-8-sig"))
