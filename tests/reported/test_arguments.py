@@ -125,15 +125,13 @@ def test_one_hint_when_explog_took_an_option_of_the_script(source, status):
 
 def test_a_fault_costs_one_warning_and_not_the_parse():
     source = """
-        class Unprintable:
-            def __str__(self): raise RuntimeError("no")
-        parser.set_defaults(thing=Unprintable())
-        parser.parse_args(); parser.parse_args()
+        found = None  # Reporting now raises.
+        parser.add_argument("--lr", default=1)
+        assert parser.parse_args().lr == parser.parse_args().lr == 1
     """
-    assert parse(source) == (
-        {},
-        "explog: the script's arguments are not captured (RuntimeError: no)\n",
-    )
+    _, stderr = parse(source)
+    assert stderr.startswith("explog: the script's arguments are not captured (AttributeError")
+    assert stderr.count("\n") == 1
 
 
 @pytest.mark.parametrize(

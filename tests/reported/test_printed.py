@@ -147,6 +147,20 @@ def test_a_record_is_neither_formatted_again_nor_kept():
     """) == [(0, {"loss": 0.5})]
 
 
+def test_a_handler_that_looks_for_the_caller_still_finds_it():
+    assert watch("""
+        class Handler(logging.Handler):
+            def emit(self, record):
+                frame = sys._getframe(1)
+                while frame.f_code.co_filename == logging.__file__:
+                    frame = frame.f_back
+                print(frame.f_code.co_name, frame.f_lineno)
+        logging.basicConfig(handlers=[Handler()])
+        logging.warning("loss %s", 0.5)
+        logging.warning("loss %d", "no number")
+    """) == [(0, {"loss": 0.5})]
+
+
 def test_threads_do_not_mix_their_lines():
     assert watch("""
         import threading

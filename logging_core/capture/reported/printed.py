@@ -157,8 +157,6 @@ def _watch_logging(logging: Any, reader: _Reader, guard: Guard) -> None:
                 for line in _message(record)[-MAX_WRITE_LENGTH:].splitlines():
                     reader.read(line)
 
-    @functools.wraps(original)
-    @passes_through
     def handle(self: Any, record: Any) -> Any:
         _logging.depth += 1
         try:
@@ -169,7 +167,9 @@ def _watch_logging(logging: Any, reader: _Reader, guard: Guard) -> None:
             read(record)
         return emitted
 
-    logging.Handler.handle = handle
+    # Handlers such as loguru's find the caller as the first frame outside `logging`'s own file.
+    handle.__code__ = handle.__code__.replace(co_filename=original.__code__.co_filename)
+    logging.Handler.handle = functools.wraps(original)(passes_through(handle))
 
 
 def _message(record: Any) -> str:
