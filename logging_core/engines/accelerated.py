@@ -82,7 +82,7 @@ class AccelerateEngine(IEngine):
         # DeepSpeed and FSDP must see the model and its optimizer in one call.
         models = [each for each in members(model) if not self._stays_plain(each)]
         plain = [*models, *members(optimizer), *members(scheduler)]
-        prepared = self.accelerator.prepare(*plain)
+        prepared = self.accelerator.prepare(*plain) if plain else ()
         ready = dict(zip(map(id, plain), [prepared] if len(plain) == 1 else prepared, strict=True))
         model, optimizer, scheduler = (
             map_members(lambda member: ready.get(id(member), member), component)

@@ -1,5 +1,6 @@
 """The successor of Catalyst's `IEngine`: one training loop for any hardware."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -21,6 +22,7 @@ from explog.logging_core.engines.components import (
     to_device,
 )
 from explog.logging_core.errors import UsageError
+from explog.logging_core.guard import describe
 
 T = TypeVar("T")
 
@@ -142,11 +144,11 @@ class IEngine(ABC):
             component.zero_grad()
 
     def backward_loss(self, loss: torch.Tensor, model: Any, optimizer: Any) -> None:
-        with active.timer("backward"):
+        with _phase("backward"):
             self._backward(loss)
 
     def optimizer_step(self, loss: torch.Tensor | None, model: Any, optimizer: Any) -> None:
-        with active.timer("optimizer"):
+        with _phase("optimizer"):
             self._step(members(optimizer))
 
     def pack_checkpoint(
@@ -159,7 +161,7 @@ class IEngine(ABC):
     ) -> dict[str, Any]:
         """Return `kwargs` with the components' states, under keys such as `model_state_dict`."""
         components = _by_name(model, criterion, optimizer, scheduler) | {"scaler": self.scaler}
-        with active.timer("checkpoint"):
+        with _phase("checkpoint"):
             states = {key: self._state(each) for key, each in checkpoints.stateful(components)}
         return kwargs | states
 
@@ -176,17 +178,17 @@ class IEngine(ABC):
         components = _by_name(model, criterion, optimizer, scheduler)
         if checkpoint.get("scaler_state_dict"):  # Only float16 runs have one.
             components["scaler"] = self.scaler
-        with active.timer("checkpoint"):
+        with _phase("checkpoint"):
             self._restore(checkpoint, components)
 
     def save_checkpoint(self, checkpoint: Mapping[str, Any], path: FilePath) -> None:
         """Write the file atomically, on whichever ranks call this."""
-        with active.timer("checkpoint"):
+        with _phase("checkpoint"):
             checkpoints.save(checkpoint, path)
 
     def load_checkpoint(self, path: FilePath, weights_only: bool = True) -> Any:
         """Read the file onto the CPU. Without `weights_only`, it can run code that it holds."""
-        with active.timer("checkpoint"):
+        with _phase("checkpoint"):
             return checkpoints.load(path, weights_only)
 
     def _prepare_model(self, model: Any) -> Any:
@@ -215,16 +217,27 @@ class IEngine(ABC):
 
     def _take_turn(self, function: Callable[[], T] | None) -> T | None:
         """Call `function` if this rank has one, and then learn whether any rank's has raised."""
-        failures = torch.zeros(self.world_size)
-        failures[self.rank] = 1
+        succeeded = False
         try:
             result = None if function is None else function()
-            failures[self.rank] = 0
+            succeeded = True
         finally:
-            failures = self.sync_tensor(failures.to(self.device), "sum")
-        if failed := failures.nonzero().flatten().tolist():
-            raise RuntimeError(f"ddp_sync_run failed on rank {failed[0]}; see that rank's error")
+            failure = self._share_failure(None if succeeded else sys.exc_info()[1])
+        if failure:
+            raise RuntimeError(f"ddp_sync_run failed on {failure}")
         return result
+
+    def _share_failure(self, error: BaseException | None) -> str | None:
+        """Tell every rank the cause, since a launcher may show only the first rank that exits."""
+        if not self.sync_tensor(torch.tensor(int(error is not None), device=self.device), "sum"):
+            return None
+        causes = self._gather(None if error is None else f"rank {self.rank}: {describe(error)}")
+        return next(filter(None, causes), "another rank")
+
+
+def _phase(name: str) -> AbstractContextManager[Any]:
+    """Time a phase, except in a compiled step, where the compiler would trace the timer."""
+    return nullcontext() if torch.compiler.is_compiling() else active.timer(name)
 
 
 def _by_name(*components: Any) -> dict[str, Any]:

@@ -203,3 +203,12 @@ def test_calls_are_phases_of_an_open_log(monkeypatch):
     (row,) = rows("e.log")
     times = [row[f"time_{phase}"] for phase in ("backward", "optimizer", "checkpoint", "other")]
     assert times == pytest.approx([1000, 2000, 3000, 0], abs=100)
+
+
+def test_a_compiled_step_does_not_trace_the_timers(recwarn):
+    model, _, optimizer, _ = CPU.init_components(linear, optimizer_fn=sgd)
+    before = model.weight.detach().clone()
+    with explog.ModelTrainerLog("e", {}):
+        torch.compile(step, backend="eager")(CPU, model, optimizer)
+    torch.testing.assert_close(model.weight, before - 0.1)
+    assert not [warning for warning in recwarn if "Dynamo" in str(warning.message)]

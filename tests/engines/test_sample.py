@@ -89,7 +89,7 @@ RANK_SCRIPT = """
             try:
                 engine.ddp_sync_run(lambda: 1 / (rank - culprit))
             except Exception as error:
-                found["errors"].append(str(error).split(";")[0])
+                found["errors"].append(str(error))
         engine.barrier()
         frozen, *_ = engine.init_components(lambda: torch.nn.Linear(1, 1).requires_grad_(False))
         found["frozen"] = type(frozen).__name__
@@ -113,8 +113,9 @@ def test_two_ranks_under_torchrun_train_resume_and_agree(one_process):
     python("-m", "torch.distributed.run", *launch, "--local-addr=127.0.0.1", script, env=on_cpu())
     assert_same_but_for_rounding(weights("ddp.pt"), one_process)
     assert_same_but_for_rounding(weights("accelerate.pt"), one_process)
+    cause = "ZeroDivisionError: division by zero"
     for rank in (0, 1):
-        errors = [f"ddp_sync_run failed on rank {culprit}" for culprit in (0, 1)]
+        errors = [f"ddp_sync_run failed on rank {culprit}: {cause}" for culprit in (0, 1)]
         errors[rank] = "division by zero"
         expected = {
             "place": [2, "gloo", rank == 1],
