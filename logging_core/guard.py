@@ -36,7 +36,9 @@ def say(message: str) -> None:
 
 def describe(error: BaseException) -> str:
     """Return an exception as one short line."""
-    text = " ".join(str(error).split())[:500]
+    text = ""
+    with suppress(Exception):  # An exception's own __str__ may be broken.
+        text = " ".join(scrub(str(error)).split())[:500]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
@@ -66,9 +68,11 @@ class Guard:
         """Return `function`, made to return None from the guard's first fault on."""
 
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
-            if not self.failed:
+            try:  # Hooks run in every step, and `try` is free where `with` makes two calls.
+                return None if self.failed else function(*args, **kwargs)
+            except Exception:
                 with self:
-                    return function(*args, **kwargs)
+                    raise
             return None
 
         return guarded

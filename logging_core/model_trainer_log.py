@@ -1,11 +1,12 @@
 """The successor of Caffe2's `experiment_util.ModelTrainerLog`."""
 
 import atexit
-import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Iterable, Mapping
+from logging import INFO, getLogger
 from pathlib import Path
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import muted
 from explog.logging_core.logfile.format import encode_header, encode_text
 from explog.logging_core.logfile.writer import EMPTY
+from explog.logging_core.masking import scrub
 from explog.logging_core.recorder import ending_of, uncaught_error
 from explog.logging_core.standalone import StandaloneRun
 from explog.logging_core.timing.phases import NANOSECONDS, in_seconds
@@ -24,7 +26,7 @@ from explog.logging_core.values import plain_args, plain_number
 if TYPE_CHECKING:
     from explog.logging_core.delivery.processes import Delivery
 
-_echo = logging.getLogger("experiment_logger")
+_echo = getLogger("experiment_logger")
 
 
 class ModelTrainerLog:
@@ -55,9 +57,9 @@ class ModelTrainerLog:
         if isinstance(external_loggers, str) or hasattr(external_loggers, "set_runtime_args"):
             external_loggers = [external_loggers]
         self.external_loggers = list(external_loggers or ())
-        objects = [sink for sink in self.external_loggers if not isinstance(sink, str)]
-        for sink in objects:
-            check_sink(sink)
+        for sink in self.external_loggers:
+            if not isinstance(sink, str):
+                check_sink(sink)
         specs = _parse_specs([sink for sink in self.external_loggers if isinstance(sink, str)])
         args = plain_args(runtime_args)
 
@@ -73,13 +75,16 @@ class ModelTrainerLog:
         self._echoed_columns: tuple[str, ...] = ()
         self._pid = os.getpid()
 
-        for sink in objects:
-            recorder.add_sink(sink)
+        self._adopted: list[Any] = []
+        self._adopt_sinks()
         self._delivery = _deliver(self._writer.path, specs)
-        self.start_time = time.time()
+        self.start_time = self._started_unix = time.time()
         self._last = self._started = perf_counter_ns()
         self._run.drain(self._last)
         atexit.register(self._close_at_exit)
+        if (mp := sys.modules.get("multiprocessing")) and mp.parent_process():
+            # A forked `Process` runs no atexit handlers.
+            mp.util.Finalize(None, lambda: self._close(sys.exc_info()[1]), exitpriority=0)
 
     @property
     def headers(self) -> list[str] | None:
@@ -89,7 +94,7 @@ class ModelTrainerLog:
     @property
     def last_time(self) -> float:
         """The Unix time at which the next row begins. Set it to leave a pause out of that row."""
-        return self.start_time + (self._last - self._started) / NANOSECONDS
+        return self._started_unix + (self._last - self._started) / NANOSECONDS
 
     @last_time.setter
     def last_time(self, unix_time: float) -> None:
@@ -105,7 +110,10 @@ class ModelTrainerLog:
         total: Any = input_count
         if type(total) is not int or type(batch_count) is not int:
             total = self._count("input_count", input_count)
-            batch_count = int(self._count("batch_count", batch_count) or recorder.step)
+            step = self._count("batch_count", batch_count)
+            batch_count = recorder.step if step is None else int(step)
+        if self.external_loggers != self._adopted:
+            self._adopt_sinks()
         values = {} if additional_values is None else additional_values
         with self._writer.lock:
             now = perf_counter_ns()
@@ -136,15 +144,16 @@ class ModelTrainerLog:
             phases = in_seconds(self._run.drain(now), spent) if self._run.timed else None
             if recorder.waiting:
                 values = {**recorder.take_waiting(), **values}
-            line = recorder.write(counts, values, phases)
-        if _echo.isEnabledFor(logging.INFO):
+            line = (recorder if recorder.sinks else self._writer).write(counts, values, phases)
+        if _echo.isEnabledFor(INFO):
             self._echo_row(line)
 
     def logstr(self, str: str) -> None:
         """Write free text to the log as a comment."""
-        self._writer.comment(encode_text(f"{str}"))
+        text = scrub(f"{str}")
+        self._writer.comment(encode_text(text))
         with muted:
-            _echo.info("%s", str)
+            _echo.info("%s", text)
 
     def close(self) -> None:
         """End the log and its sinks. It is called at exit if the program has not."""
@@ -158,6 +167,14 @@ class ModelTrainerLog:
 
     def _close_at_exit(self) -> None:
         self._close(uncaught_error())
+
+    def _adopt_sinks(self) -> None:
+        """Set up the new objects in `external_loggers`, which Caffe2's users may add to."""
+        with self._writer.lock:
+            before, self._adopted = self._adopted, list(self.external_loggers)
+            for sink in self._adopted:
+                if not isinstance(sink, str) and not any(sink is old for old in before):
+                    self._recorder.add_sink(sink)
 
     def _close(self, error: BaseException | None) -> None:
         if self._closed or self._pid != os.getpid():

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +12,6 @@ from explog.logging_core.guard import describe, muted
 from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.opening import Progress
 from explog.logging_core.logfile.writer import EMPTY, Counts, LogWriter
-from explog.logging_core.masking import scrub
 from explog.logging_core.timing.phases import NANOSECONDS
 
 
@@ -36,7 +34,6 @@ class Recorder:
         self.waiting: dict[str, Any] = {}
         """Values that go into the next timed row."""
         self._pid = os.getpid()
-        self._sink_lock = threading.RLock()
 
     def elapsed(self) -> float:
         return (time.perf_counter_ns() - self.origin) / NANOSECONDS
@@ -45,13 +42,11 @@ class Recorder:
         self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None = None
     ) -> bytes:
         """Write a row and hand it to the in-line sinks. Return its line."""
-        if not self.sinks or self._pid != os.getpid():
-            return self.writer.write(counts, values, phases)
-        with self._sink_lock:
+        with self.writer.lock:
             line = self.writer.write(counts, values, phases)
-            cells = self.writer.cells(counts, values, phases)
-            now = time.time()
-            if not muted.depth:  # A sink that logs would otherwise call itself for ever.
+            # A sink that logs is muted, or it would call itself for ever.
+            if self.sinks and self._pid == os.getpid() and not muted.depth:
+                cells, now = self.writer.cells(counts, values, phases), time.time()
                 for sink in self.sinks:
                     sink.log(LogDict.of(cells, now))
         return line
@@ -68,13 +63,18 @@ class Recorder:
 
     def add_value(self, key: str, value: float, step: int) -> None:
         """Put a value into the next row. If that row has one already, write the earlier one now."""
-        if key in self.waiting:
-            self.write_values(self.take_waiting(), step)
-        self.waiting[key] = value
+        if self._pid != os.getpid():  # A forked child may never write another row.
+            self.write_values({key: value}, step)
+            return
+        with self.writer.lock:
+            if key in self.waiting:
+                self.write_values(self.take_waiting(), step)
+            self.waiting[key] = value
 
     def take_waiting(self) -> dict[str, Any]:
-        waiting, self.waiting = self.waiting, {}
-        return waiting
+        with self.writer.lock:
+            waiting, self.waiting = self.waiting, {}
+        return waiting if self._pid == os.getpid() else {}
 
     def add_sink(self, sink: object) -> None:
         contained = ContainedSink(sink)
@@ -85,15 +85,16 @@ class Recorder:
         if any(self.info.args.get(key, ...) != value for key, value in args.items()):
             self.writer.event("args", args=args)
             self.info.add(Event("args", {"args": args}))
-            for sink in self.sinks:
+            for sink in self.sinks if self._pid == os.getpid() else ():
                 sink.update_runtime_args(self.info.sink_args())
 
     def flush(self) -> None:
-        if self.waiting:
-            self.write_values(self.take_waiting(), self.step)
+        if waiting := self.take_waiting():
+            self.write_values(waiting, self.step)
 
     def close_sinks(self, ending: Mapping[str, Any]) -> None:
-        sinks, self.sinks = self.sinks, []
+        with self.writer.lock:  # Another thread may be inside a sink.
+            sinks, self.sinks = self.sinks, []
         for sink in sinks:
             sink.set_status(ending["status"], ending["exit_code"])
             sink.close()
@@ -112,4 +113,4 @@ def ending_of(error: BaseException | None) -> dict[str, Any]:
         code = error.code if isinstance(error.code, int) else int(error.code is not None)
         return {"status": "failed" if code else "finished", "exit_code": code}
     status, code = ("killed", 130) if isinstance(error, KeyboardInterrupt) else ("failed", 1)
-    return {"status": status, "exit_code": code, "error": scrub(describe(error))}
+    return {"status": status, "exit_code": code, "error": describe(error)}

@@ -11,7 +11,7 @@ from typing import Any
 from explog.logging_core import active
 from explog.logging_core.logfile.names import new_experiment_id
 from explog.logging_core.logfile.opening import check_folder, open_log
-from explog.logging_core.masking import mask_command
+from explog.logging_core.masking import mask_args, mask_command
 from explog.logging_core.provenance import git_state, host_facts
 from explog.logging_core.recorder import Recorder
 from explog.logging_core.timing.phases import Phases, Times
@@ -31,7 +31,7 @@ class StandaloneRun:
             "name": name,
             "experiment_id": experiment_id,
             "command": mask_command(sys.orig_argv),
-            "args": args,
+            "args": mask_args(args),  # Again, with the secrets that only the command names.
             **host_facts(),
             "git": git_state(os.getcwd()),
             "rank": 0,
@@ -52,13 +52,14 @@ class StandaloneRun:
         return self._phases.drain(now)
 
     def end(self, ending: Mapping[str, Any]) -> None:
-        active.logs.remove(self)
+        active.logs[:] = [log for log in active.logs if log is not self]
         self.recorder.flush()
         self.recorder.writer.event("end", **ending, elapsed=self.recorder.elapsed())
         self.recorder.writer.close()
 
     def log_values(self, values: Mapping[str, Any]) -> None:
-        self.recorder.write_values(values, self.recorder.step_for_call())
+        with self.recorder.writer.lock:  # Steps that went backwards would read as a restart.
+            self.recorder.write_values(values, self.recorder.step_for_call())
 
     def add_args(self, args: dict[str, Any]) -> None:
         self.recorder.add_args(args)

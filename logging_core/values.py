@@ -3,12 +3,12 @@
 import dataclasses
 import enum
 import math
-import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from explog.logging_core.errors import UsageError
+from explog.logging_core.guard import Guard
 from explog.logging_core.logfile.format import (
     MAX_KEY_LENGTH,
     MAX_NESTING,
@@ -16,12 +16,14 @@ from explog.logging_core.logfile.format import (
     Value,
     is_builtin,
 )
-from explog.logging_core.masking import mask_args
+from explog.logging_core.masking import mask_args, scrub
 
 Refusal = Callable[[str, str], None]
 
 # Beyond this a reader could not hold the number as a float.
 _MAX_INT_BITS = 1023
+
+_args_guard = Guard("a runtime argument cannot be read, and is logged as ?")
 
 
 def plain_values(values: Mapping[Any, Any], refuse: Refusal) -> dict[str, Value]:
@@ -29,9 +31,11 @@ def plain_values(values: Mapping[Any, Any], refuse: Refusal) -> dict[str, Value]
 
     `refuse(key, reason)` is called for each value that cannot be logged.
     """
+    if not isinstance(values, dict | Mapping):
+        raise UsageError(f"values must be a dict by name, not {type(values).__name__}")
     flat: dict[str, Value] = {}
-    _flatten(values, "", 0, flat, refuse)
-    for key in [key for key in flat if is_builtin(key)]:
+    _flatten(values, "", (id(values),), flat, refuse)
+    for key in list(filter(is_builtin, flat)):
         renamed = f"user/{key}"
         while renamed in flat:
             renamed = f"user/{renamed}"
@@ -41,17 +45,15 @@ def plain_values(values: Mapping[Any, Any], refuse: Refusal) -> dict[str, Value]
 
 def plain_number(value: Any) -> int | float | None:
     """Return a number, a NumPy scalar or a tensor of one element as a Python number."""
-    if isinstance(value, numbers.Integral):
-        return int(value)
     if isinstance(value, float):
         return float(value)
     try:
-        number = value.item() if hasattr(value, "item") else value.__float__()
+        number = value.item() if hasattr(value, "item") else value
+        if isinstance(number, int):
+            return int(number)
+        return None if isinstance(number, complex) else float(number.__float__())
     except (AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
         return None
-    if isinstance(number, numbers.Integral):
-        return int(number)
-    return float(number) if isinstance(number, numbers.Real) else None
 
 
 def plain_args(args: Any) -> dict[str, Any]:
@@ -68,7 +70,11 @@ def plain_args(args: Any) -> dict[str, Any]:
 
 
 def _flatten(
-    values: Mapping[Any, Any], prefix: str, depth: int, flat: dict[str, Value], refuse: Refusal
+    values: Mapping[Any, Any],
+    prefix: str,
+    parents: tuple[int, ...],
+    flat: dict[str, Value],
+    refuse: Refusal,
 ) -> None:
     for name, value in values.items():
         key = f"{prefix}{name}"
@@ -76,22 +82,33 @@ def _flatten(
             continue
         if len(key) > MAX_KEY_LENGTH:
             refuse(key[:40] + "...", f"a key has at most {MAX_KEY_LENGTH:,} characters")
-        elif isinstance(value, Mapping):
-            if depth < MAX_NESTING:
-                _flatten(value, f"{key}/", depth + 1, flat, refuse)
-            else:
-                refuse(key.partition("/")[0], f"dicts nest at most {MAX_NESTING} deep")
-        elif isinstance(value, str | os.PathLike):
-            if len(text := str(value)) <= MAX_TEXT_LENGTH:
-                flat[key] = text
-            else:
-                refuse(key, f"a text has at most {MAX_TEXT_LENGTH:,} characters")
-        elif (number := plain_number(value)) is None:
-            refuse(key, f"this {type(value).__name__} is not one number or text; reduce it first")
-        elif isinstance(number, int) and number.bit_length() > _MAX_INT_BITS:
-            refuse(key, "the integer is larger than any float")
+        elif key in flat:
+            refuse(key, "two keys of one row have this name, and the first is kept")
+        elif type(value) is float:
+            flat[key] = value
+        elif not isinstance(value, Mapping):
+            if (cell := _cell(key, value, refuse)) is not None:
+                flat[key] = cell
+        elif len(parents) <= MAX_NESTING and id(value) not in parents:
+            _flatten(value, f"{key}/", (*parents, id(value)), flat, refuse)
         else:
-            flat[key] = number
+            refuse(key.partition("/")[0], f"dicts nest at most {MAX_NESTING} deep")
+
+
+def _cell(key: str, value: Any, refuse: Refusal) -> Value | None:
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if (number := plain_number(value)) is not None:
+        if isinstance(number, float) or number.bit_length() <= _MAX_INT_BITS:
+            return number
+        refuse(key, "the integer is larger than any float")
+    elif not isinstance(value, str | os.PathLike):
+        refuse(key, f"this {type(value).__name__} is not one number or text; reduce it first")
+    elif len(text := str(value)) <= MAX_TEXT_LENGTH:
+        return scrub(text)
+    else:
+        refuse(key, f"a text has at most {MAX_TEXT_LENGTH:,} characters")
+    return None
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -99,10 +116,18 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=False))
     return vars(value) if type(value).__name__.endswith("Namespace") else None
 
 
 def _jsonable(value: Any, parents: tuple[int, ...]) -> Any:
+    with _args_guard:  # A config object may raise when it is read, and any object when printed.
+        return _converted(value, parents)
+    return "?" if parents else {}
+
+
+def _converted(value: Any, parents: tuple[int, ...]) -> Any:
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value.value, str) else value.name
     if value is None or isinstance(value, bool):
@@ -112,10 +137,10 @@ def _jsonable(value: Any, parents: tuple[int, ...]) -> Any:
     parents = (*parents, id(value))
     if (fields := _fields(value)) is not None:
         return {str(key): _jsonable(item, parents) for key, item in fields.items()}
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | range):
         return [_jsonable(item, parents) for item in value]
     if not isinstance(value, str) and (number := plain_number(value)) is not None:
-        return number if isinstance(number, int) or math.isfinite(number) else str(number)
+        return number if math.isfinite(number) else str(number)
     if hasattr(value, "__qualname__"):  # A class or function, whose repr changes with every run.
         return str(value.__qualname__)
     return str(value)[:MAX_TEXT_LENGTH]

@@ -1,5 +1,6 @@
 """Gets bytes to the end of a file, and holds them while the disk refuses."""
 
+import errno
 import os
 import threading
 from contextlib import suppress
@@ -12,6 +13,9 @@ SYNC_INTERVAL = 2.0
 MAX_HELD_BYTES = 32 * 2**20
 # Events are few, and say how the run ended, so they find room when rows no longer do.
 _EVENT_RESERVE = 2**20
+# The file system cannot sync at all, or the file is closed because writes fail.
+_NOTHING_TO_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF)
+_FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT
 
 
 class Appender:
@@ -20,21 +24,26 @@ class Appender:
     Callers hold `lock`, which the thread that syncs and retries shares.
     """
 
-    def __init__(self, path: Path, size: int = 0) -> None:
-        """Append to `path` after its first `size` bytes. Whatever follows them is cut off."""
+    def __init__(self, path: Path, size: int = 0, first_line: bytes = b"", cut: bool = False):
+        """Append to `path` after its first `size` bytes. With `cut`, drop what follows them."""
         self.path = path
         self.lock = threading.RLock()
         self.size = size
+        self.header = b""
+        """With the first line, what a new file must begin with if this one is gone for good."""
+        self._first_line = first_line
+        self._cut = cut
         self._fd = -1
-        self._has_opened = False
+        self._opened: os.stat_result | None = None
         self._held = bytearray()
-        self._held_rows = 0
-        self._lost_rows = 0
-        self._warned = False
+        self._held_rows = self._lost_rows = 0
+        self._warned: set[str] = set()
         self._closing = threading.Event()
-        self._syncer = threading.Thread(target=self._sync_often, name="explog-sync", daemon=True)
+        with suppress(OSError):
+            if size and not cut:  # Only an open file can be brought back if it is deleted.
+                self._open()
         with suppress(RuntimeError):  # No thread can start while Python shuts down.
-            self._syncer.start()
+            threading.Thread(target=self._sync_often, name="explog-sync", daemon=True).start()
 
     def append(self, data: bytes, rows: int = 1) -> bool:
         """Write or hold `data`, which has this many rows. Return False if it had to be dropped."""
@@ -56,14 +65,15 @@ class Appender:
         return True
 
     def close(self) -> bool:
-        """Sync and close the file. Return whether all that was held has been written."""
+        """Sync and close the file. Return whether it has every byte, and still has its name."""
         self._closing.set()
+        self._restore()
         if not self._retry():
             lost = self._held_rows + self._lost_rows
             say(f"{self.path} still takes no writes: up to {lost:,} rows are lost")
         self._sync()
         self._close_fd()
-        return not self._held
+        return not self._held and not self._has_moved()
 
     def abandon(self) -> None:
         """Let go of the file in a forked child: what is held is the parent's to write."""
@@ -78,29 +88,72 @@ class Appender:
             while self._held:
                 if self._fd < 0:
                     self._open()
-                written = os.write(self._fd, self._held)
-                if not written:
-                    raise OSError("nothing was written")
-                del self._held[:written]
-                self.size += written
+                self._write_held()
                 if not self._held and self._lost_rows:
                     say(f"{self.path} takes writes again; {self._lost_rows:,} rows were lost")
                     self._held += encode_event({"event": "lost", "rows": self._lost_rows})
                     self._held_rows, self._lost_rows = self._lost_rows, 0
         except OSError as error:
             self._close_fd()  # A stale handle never recovers, but a new one may.
-            if not self._warned:
-                self._warned = True
-                say(f"cannot write {self.path} ({describe(error)}); holding rows until it works")
+            self._warn("cannot write {}; holding rows until it works", error)
             return False
         self._held_rows = 0
         return True
 
+    def _write_held(self) -> None:
+        counts: list[int] = []
+        try:
+            # A plain call would lose its result to a Ctrl-C, and the rows be written again.
+            counts.extend(map(os.write, [self._fd], [self._held]))
+        finally:
+            for count in counts:
+                del self._held[:count]
+                self.size += count
+        if counts == [0]:
+            raise OSError("nothing was written")
+
     def _open(self) -> None:
-        self._fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        if not self._has_opened and os.fstat(self._fd).st_size > self.size:
+        self._fd = os.open(self.path, _FLAGS, 0o666)
+        self._opened = os.fstat(self._fd)
+        if self.size and not self._opened.st_size:
+            say(f"{self.path} was deleted with its rows so far; starting it again")
+            self._held[:0], self.size = self._first_line + self.header, 0
+        elif self._cut:
             os.ftruncate(self._fd, self.size)
-        self._has_opened = True
+        self._cut = False
+
+    def _has_moved(self) -> bool:
+        try:
+            return self._opened is not None and not os.path.samestat(self._opened, self.path.stat())
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+
+    def _is_deleted(self) -> bool:
+        with suppress(OSError):
+            return not os.fstat(self._fd).st_nlink and self._has_moved()
+        return False
+
+    def _restore(self) -> None:
+        """Copy a deleted log back from the open file, which still has its bytes."""
+        if not self._is_deleted():
+            return
+        target, fd = self.path, -1
+        if os.path.lexists(target):
+            target = target.with_suffix(f".{os.getpid()}{target.suffix}")
+        try:
+            fd = os.open(target, _FLAGS | os.O_EXCL, 0o666)
+            while data := os.pread(self._fd, 2**20, os.fstat(fd).st_size):
+                os.write(fd, data)
+            self._opened, self._fd, fd = os.fstat(fd), fd, self._fd
+            say(f"{self.path} was deleted while in use; its rows are back in {target.name}")
+            self.path = target
+        except OSError as error:
+            self._warn("{} was deleted while in use, and cannot be brought back yet", error)
+            if fd >= 0:
+                with suppress(OSError):
+                    target.unlink()
+        with suppress(OSError):
+            os.close(fd)
 
     def _close_fd(self) -> None:
         fd, self._fd = self._fd, -1
@@ -108,16 +161,31 @@ class Appender:
             os.close(fd)
 
     def _sync(self) -> None:
-        with suppress(OSError):  # Not every file system can sync.
+        try:
             os.fsync(self._fd)
+        except OSError as error:
+            if error.errno not in _NOTHING_TO_SYNC:
+                self._warn("cannot sync {}; its latest rows may not have reached the disk", error)
+        with suppress(OSError):  # A new file's name is safe only once its folder is synced.
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
     def _sync_often(self) -> None:
         synced = -1
         while not self._closing.wait(SYNC_INTERVAL):
-            if self._held:
+            if self._held or self._is_deleted():
                 with self.lock:
                     if not self._closing.is_set():
+                        self._restore()
                         self._retry()
             if synced != self.size:
                 synced = self.size
                 self._sync()
+
+    def _warn(self, message: str, error: OSError) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            say(f"{message.format(self.path)} ({describe(error)})")

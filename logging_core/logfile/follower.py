@@ -2,14 +2,18 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from explog.logging_core.logfile.entries import Cells, Damage, Event, Rows
-from explog.logging_core.logfile.scanner import Scanner, read_start
+from explog.logging_core.logfile.scanner import Scanner, start_of
 
 # An NFS client shows NUL bytes where data is still on its way. After this long they are damage.
 _HOLE_PATIENCE = 5.0
+_BOOKMARK_BYTES = 4096
+_NO_BOOKMARK = (-1, 0, b"")
 
 
 class Follower:
@@ -24,27 +28,33 @@ class Follower:
         self.superseded = False
         self._scanner = Scanner(path)
         self._start: Event | None = None
-        self._inode = self._seen = self._skip = 0
+        self._bookmark = _NO_BOOKMARK
+        self._seen: Counter[type] = Counter()
+        self._skip: Counter[type] = Counter()
         self._hole_since: float | None = None
 
     def poll(self) -> Iterator[Event | Cells | Damage]:
-        """Yield what is new. Use the iterator up before the next call."""
+        """Yield what is new. After an iterator that was not used up, the next is slow."""
         try:
             file = self.path.open("rb")
         except FileNotFoundError:
             return
         with file:
-            if not self._is_same_run(os.fstat(file.fileno()).st_ino):
+            if not self._is_same_run(file):
                 return
+            if self._bookmark != _bookmark(file, self._bookmark[1]):
+                self._scanner, self._skip = Scanner(self.path), self._seen.copy()
+            self._bookmark = _NO_BOOKMARK
             since = self._hole_since
             patient = since is None or time.monotonic() - since < _HOLE_PATIENCE
             for entry in self._scanner.read(file, stop_at_hole=patient):
                 for item in entry.decode() if isinstance(entry, Rows) else (entry,):
-                    if self._skip:
-                        self._skip -= 1
+                    if self._skip[type(item)]:
+                        self._skip[type(item)] -= 1
                     else:
-                        self._seen += 1
+                        self._seen[type(item)] += 1
                         yield item
+            self._bookmark = _bookmark(file, self._scanner.offset)
         self._hole_since = (since or time.monotonic()) if self.at_hole else None
 
     @property
@@ -53,12 +63,14 @@ class Follower:
         tail = self._scanner.tail
         return b"\0" in tail and b"\n" in tail
 
-    def _is_same_run(self, inode: int) -> bool:
-        if inode != self._inode and not self.superseded:
-            start = read_start(self.path)
-            if start is None:
-                return False
-            self._start = self._start or start
-            self.superseded = start != self._start
-            self._inode, self._scanner, self._skip = inode, Scanner(self.path), self._seen
-        return not self.superseded
+    def _is_same_run(self, file: BinaryIO) -> bool:
+        start = start_of(file)
+        self._start = self._start or start
+        self.superseded |= start is not None and start != self._start
+        return start is not None and not self.superseded
+
+
+def _bookmark(file: BinaryIO, offset: int) -> tuple[int, int, bytes]:
+    """Return what changes when a log is replaced. Its inode alone may be used again at once."""
+    size = min(offset, _BOOKMARK_BYTES)
+    return os.fstat(file.fileno()).st_ino, offset, os.pread(file.fileno(), size, offset - size)

@@ -29,6 +29,7 @@ MAX_KEY_LENGTH = 2000
 MAX_TEXT_LENGTH = 100_000
 MAX_NESTING = 16
 MAX_RECORD_BYTES = 16 * 2**20
+LINE_LIMIT = f"a line has at most {MAX_RECORD_BYTES >> 20} MB"
 
 # How line 1 begins, and how a header line does.
 SIGNATURE = b'# {"format":'
@@ -122,7 +123,7 @@ def _encode_cell(value: Value | None) -> bytes:
         # Text is always quoted, so that a line without quotes is known to hold only numbers.
         return _quote(_escape(value, mark=not value or _number(value) is not None))
     if isinstance(value, float) and math.isfinite(value):
-        return orjson.dumps(value)
+        return orjson.dumps(float(value))
     return str(value).encode()
 
 

@@ -48,8 +48,9 @@ class Lock:
     """An exclusive lock. Where `flock` does not work, the holder's process id stands in for it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path.absolute()
         self._fd: int | None = None
+        self._taken = False
 
     def acquire(self, wait: bool = False, **notes: Any) -> bool:
         """Take the lock, and leave `notes` for `holder`. Return False only if another has it."""
@@ -62,6 +63,7 @@ class Lock:
         if not self._take(fd, wait):
             self._drop()
             return False
+        self._taken = True
         holder = {"pid": os.getpid(), "host": os.uname().nodename, **notes}
         with suppress(OSError):
             os.ftruncate(fd, 0)
@@ -110,6 +112,8 @@ class Lock:
         holder = self.holder()
         if not holder.get("pid") or holder.get("host") != os.uname().nodename:
             return False
+        if holder["pid"] == os.getpid():  # A restarted container hands out the same ids again.
+            return any(lock.path == self.path and lock._taken for lock in list(_held))
         try:
             os.kill(holder["pid"], 0)
         except OSError as error:
@@ -117,7 +121,7 @@ class Lock:
         return True
 
     def _drop(self) -> None:
-        fd, self._fd = self._fd, None
+        fd, self._fd, self._taken = self._fd, None, False
         if fd is not None:
             with suppress(OSError):
                 os.close(fd)

@@ -1,6 +1,8 @@
 """Starts a log, or continues one. Nothing that exists is ever overwritten."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,8 @@ from explog.logging_core.logfile.entries import Damage, Event, Rows
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.locks import Lock, writer_lock
 from explog.logging_core.logfile.names import numbered, rank_path
-from explog.logging_core.logfile.scanner import CUT_OFF, Scanner, encode_damage, read_start
+from explog.logging_core.logfile.rewrite import draft_path
+from explog.logging_core.logfile.scanner import CUT_OFF, Scanner, encode_damage, start_of
 from explog.logging_core.logfile.writer import LogWriter
 
 
@@ -34,29 +37,25 @@ def open_log(path: Path, facts: dict[str, Any], append: bool) -> tuple[LogWriter
 
     An earlier log there is continued if `append` is set, and otherwise moved aside.
     """
-    lock = _lock(path, supervisor=facts.get("group", {}).get("supervisor"))
-    try:
+    with _locked(path, supervisor=facts.get("group", {}).get("supervisor")) as lock:
         check_ours(path)
-        if append and path.exists():
+        if append and _exists(path) and not _lacks_first_line(path):
             writer, progress = _resume(path, lock)
             kept = {key: value for key, value in facts.items() if key != "experiment_id"}
-            event = Event("segment", kept | {"elapsed": progress.elapsed})
+            event = _fitted(Event("segment", kept | {"elapsed": progress.elapsed}))
             writer.event(event.kind, **event.fields)
         else:
             move_aside(path)
-            writer, progress = LogWriter(Appender(path), lock), Progress()
-            event = Event("start", {"format": fmt.VERSION, **facts})
-            writer.comment(_first_line(event.fields, writer))
-    except BaseException:
-        lock.release()
-        raise
+            event = _fitted(Event("start", {"format": fmt.VERSION, **facts}))
+            writer, progress = _create(path, lock, fmt.encode_event(event.fields)), Progress()
     progress.info.add(event)
     return writer, progress
 
 
 def take_over(path: Path) -> tuple[LogWriter, Progress]:
     """Open a log whose writer has gone, in order to say how its run ended."""
-    return _resume(path, _lock(path))
+    with _locked(path) as lock:
+        return _resume(path, lock)
 
 
 def check_folder(folder: Path) -> None:
@@ -72,48 +71,102 @@ def check_folder(folder: Path) -> None:
 
 def check_ours(path: Path) -> None:
     """Refuse a path that holds anything but a log."""
-    if os.path.lexists(path) and (not path.is_file() or read_start(path) is None):
-        raise UsageError(
-            f"{path} exists and is not an explog log (is output redirected to it?); "
-            f"move it or choose another name"
-        )
+    with _refusing(path):
+        if _exists(path) and not (path.is_file() and (_start(path) or _lacks_first_line(path))):
+            raise UsageError(
+                f"{path} exists and is not an explog log (is output redirected to it?); "
+                f"move it or choose another name"
+            )
 
 
 def move_aside(path: Path) -> None:
     """Rename the log at `path`, if there is one, after its experiment id."""
-    if (start := read_start(path)) is None:
-        return
-    rank = start.fields.get("rank", 0)
-    stem = Path(str(start.fields.get("experiment_id"))).name
-    targets = (rank_path(path.with_name(f"{name}.log"), rank) for name in numbered(stem, "-"))
-    target = next(target for target in targets if not os.path.lexists(target))
-    path.rename(target)
-    if rank == 0:
-        say(f"moved the earlier {path.name} to {target.name}")
+    with _refusing(path), suppress(FileNotFoundError):  # Another rank may have moved it.
+        if start := _start(path):
+            rank, stem = start.fields.get("rank", 0), str(start.fields.get("experiment_id"))
+        elif _lacks_first_line(path):
+            rank, stem = 0, f"{path.stem}_cut_off"
+        else:
+            return
+        names = numbered(Path(stem).name, "-")
+        targets = (rank_path(path.with_name(f"{name}.log"), rank) for name in names)
+        target = next(target for target in targets if not _exists(target))
+        path.rename(target)
+        if rank == 0:
+            say(f"moved the earlier {path.name} to {target.name}")
 
 
 def in_use(path: Path) -> UsageError:
     return UsageError(f"{path} belongs to a run that is still going; choose another name")
 
 
-def _lock(path: Path, **notes: Any) -> Lock:
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    """A file that cannot be examined may hold rows, so a new run must not take its place."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot use {path} ({error.strerror}); choose another name") from None
+
+
+@contextmanager
+def _locked(path: Path, **notes: Any) -> Iterator[Lock]:
+    """Take the writer's lock, and keep it unless the block raises."""
     lock = writer_lock(path)
     if not lock.acquire(**notes):
         raise in_use(path)
-    return lock
+    try:
+        with _refusing(path):
+            yield lock
+    except BaseException:
+        lock.release()
+        raise
 
 
-def _first_line(fields: dict[str, Any], writer: LogWriter) -> bytes:
-    line = fmt.encode_event(fields)
-    if len(line) <= fmt.MAX_RECORD_BYTES:
-        return line
-    writer.refuse("runtime_args", f"a line has at most {fmt.MAX_RECORD_BYTES >> 20} MB")
-    return fmt.encode_event(fields | {"args": {}})
+def _exists(path: Path) -> bool:
+    """Unlike `Path.exists`, raise where the answer is not known."""
+    try:
+        return bool(path.lstat())
+    except FileNotFoundError:
+        return False
+
+
+def _start(path: Path) -> Event | None:
+    with path.open("rb") as file:
+        return start_of(file)
+
+
+def _lacks_first_line(path: Path) -> bool:
+    """Tell whether this is a log that was cut off within line 1."""
+    with path.open("rb") as file:
+        line = file.readline(fmt.MAX_RECORD_BYTES)
+    is_ours = fmt.SIGNATURE.startswith(line[: len(fmt.SIGNATURE)])
+    return is_ours and line != b"" and not line.endswith(b"\n")
+
+
+def _fitted(event: Event) -> Event:
+    if len(fmt.encode_event({"event": event.kind, **event.fields})) <= fmt.MAX_RECORD_BYTES:
+        return event
+    say(f"the runtime arguments are not logged: {fmt.LINE_LIMIT}")
+    return Event(event.kind, event.fields | {"args": {}})
+
+
+def _create(path: Path, lock: Lock, line: bytes) -> LogWriter:
+    # A kill must not leave an empty file, which the next run would take for redirected output.
+    try:
+        draft_path(path).write_bytes(line)
+        draft_path(path).rename(path)
+    except OSError:
+        writer = LogWriter(Appender(path, 0, line), lock)
+        writer.comment(line)
+        return writer
+    return LogWriter(Appender(path, len(line), line), lock)
 
 
 def _resume(path: Path, lock: Lock) -> tuple[LogWriter, Progress]:
     scanner, progress, ragged = Scanner(path), Progress(), False
     with path.open("rb") as file:
+        first_line = file.readline(fmt.MAX_RECORD_BYTES)
         for entry in scanner.read(file):
             if isinstance(entry, Event):
                 progress.info.add(entry)
@@ -123,7 +176,7 @@ def _resume(path: Path, lock: Lock) -> tuple[LogWriter, Progress]:
                 ragged |= entry.columns is not scanner.columns
             else:
                 ragged = True
-    appender = Appender(path, scanner.offset)
+    appender = Appender(path, scanner.offset, first_line, cut=bool(scanner.tail))
     writer = LogWriter(appender, lock, scanner.columns, ragged or scanner.header_count > 1)
     if scanner.tail:
         # A torn row would fuse with the next one, so its bytes move into a comment.

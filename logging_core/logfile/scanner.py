@@ -1,6 +1,7 @@
 """Splits the bytes of a format 1 log into entries."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from explog.logging_core.logfile.entries import Damage, Entry, Event, Rows
 
 CHUNK_BYTES = 8 * 2**20
 CUT_OFF = "cut off before its end"
+# JSON may spell a byte with six, and the comment must stay within the limit of a line.
+_MAX_DAMAGE_BYTES = fmt.MAX_RECORD_BYTES // 8
 
 # A row of numbers holds none of these bytes, and every comment, header, text and hole holds one.
 # Searching for each in turn runs at memory speed, many times faster than a regular expression.
@@ -87,7 +90,7 @@ class Scanner:
         if b"\0" in line:
             # What follows a hole may be the end of a row whose start is gone, unless it is marked.
             after = line[line.rindex(b"\0") + 1 :]
-            if after.startswith((b"# {", fmt.HEADER_START)):
+            if after.startswith((b"# {", fmt.HEADER_START)) or _has_whole_first_cell(after):
                 stop -= len(after)
             return stop, Damage("NUL bytes", data[start:stop].replace(b"\0", b""))
         if line.startswith(b"#"):
@@ -142,7 +145,7 @@ def scan(path: Path) -> Iterator[Entry]:
 
 def encode_damage(damage: Damage) -> bytes:
     """Return damage as a comment, which keeps its bytes and cannot be taken for a row."""
-    text = damage.data[: fmt.MAX_TEXT_LENGTH].decode(errors="replace")
+    text = damage.data.replace(b"\0", b"")[:_MAX_DAMAGE_BYTES].decode(errors="replace")
     return fmt.encode_event({"event": "damage", "reason": damage.reason, "text": text})
 
 
@@ -150,9 +153,25 @@ def read_start(path: Path) -> Event | None:
     """Return line 1 of a format 1 log, or None for any other file."""
     try:
         with path.open("rb") as file:
-            if file.read(len(fmt.SIGNATURE)) != fmt.SIGNATURE:
-                return None
-            fields = json.loads(fmt.SIGNATURE[2:] + file.readline(fmt.MAX_RECORD_BYTES))
-    except (OSError, ValueError, RecursionError):
+            return start_of(file)
+    except OSError:
         return None
-    return Event("start", fields)
+
+
+def start_of(file: BinaryIO) -> Event | None:
+    """Do as `read_start` for a file that was just opened."""
+    if file.read(len(fmt.SIGNATURE)) != fmt.SIGNATURE:
+        return None
+    try:
+        return Event("start", json.loads(fmt.SIGNATURE[2:] + file.readline(fmt.MAX_RECORD_BYTES)))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _has_whole_first_cell(line: bytes) -> bool:
+    """Tell whether the rate of a row vouches for its time, where a hole may have eaten digits."""
+    try:
+        seconds, _, inputs, _, _, rate = line.split(b",")[: len(fmt.FIXED_COLUMNS)]
+        return float(inputs) > 0 and math.isclose(float(inputs), float(seconds) * float(rate))
+    except ValueError:
+        return False

@@ -14,7 +14,7 @@ from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.appender import Appender
 from explog.logging_core.logfile.locks import Lock
 from explog.logging_core.logfile.rewrite import append_as_guest, rewrite
-from explog.logging_core.values import plain_values
+from explog.logging_core.values import plain_number, plain_values
 
 EMPTY = Fragment(b"")
 """Stands for a count that was not measured. orjson writes it as nothing."""
@@ -22,7 +22,10 @@ EMPTY = Fragment(b"")
 Count = int | float | Fragment
 Counts = tuple[Count, Count, Count, Count, Count, Count]
 
-_NUMBER_BYTES = b"0123456789.,-+e"
+# JSON that is no number holds one of these: text, true, null or false, a dict, a list.
+_QUOTE, _T, _L, _BRACE, _BRACKET = b'"tl{['
+# Leaves room for the commas that the final rewrite may add.
+_MAX_ROW_BYTES = fmt.MAX_RECORD_BYTES - fmt.MAX_COLUMNS
 # A loop that makes a new bad key each step must not flood the terminal.
 _MAX_REFUSALS = 20
 
@@ -49,40 +52,55 @@ class LogWriter:
         self._file_lock = file_lock
         self._ragged = ragged
         self._guest = self._busy = False
+        self._close_due: tuple[bool] | None = None
         self._refused: set[str] = set()
         self._set_columns(fmt.ordered_columns(columns))
         self._header_due = self.columns != columns
         self._headed = bool(columns)
+        appender.header = fmt.encode_header(columns) if columns else b""
         _open_writers.add(self)
 
     def write(
         self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None = None
     ) -> bytes:
-        """Write one row from its six fixed cells, values and seconds by phase. Return its line."""
-        with self.lock:
-            if self._busy:
-                return self._write_as_guest(counts, values, phases)
+        """Write one row from its six fixed cells, values and seconds by phase. Return its line.
+
+        Where several threads write, the caller holds `lock`, as it must to number its rows.
+        """
+        if self._busy:
+            return self._write_as_guest(counts, values, phases)
+        try:
+            self._busy = True
+            # The fast path, for finite numbers under known names: their JSON array is their
+            # CSV row, and orjson formats it ten times as fast as `repr`.
             try:
-                self._busy = True
-                # The fast path, for finite numbers under known names: their JSON array is their
-                # CSV row, and orjson formats it ten times as fast as `repr`.
-                try:
-                    cells = self._no_values | values
-                    times = self._no_phases | phases if phases else self._no_phases
-                    array = dumps([*counts, *times.values(), *cells.values()])
-                except TypeError:
-                    array = b""
-                if (
-                    array.translate(None, _NUMBER_BYTES) != b"[]"
-                    or len(cells) + len(times) != self._width
-                    or self._header_due
-                ):
-                    return self._write_any(counts, values, phases)
-                line = array[1:-1] + b"\n"
-                self._appender.append(line)
-                return line
-            finally:
-                self._busy = self._guest
+                cells = self._no_values | values
+                times = self._no_phases | phases if phases else self._no_phases
+                row = (
+                    [*counts, *times.values(), *cells.values()]
+                    if times
+                    else [*counts, *cells.values()]
+                )
+                line = dumps(row, plain_number)[1:-1] + b"\n"
+            except TypeError as error:
+                _raise_interruption(error)
+                return self._write_any(counts, values, phases)
+            if (
+                len(row) != self._width
+                or self._header_due
+                or _QUOTE in line
+                or _T in line
+                or _L in line
+                or _BRACE in line
+                or _BRACKET in line
+            ):
+                return self._write_any(counts, values, phases)
+            self._appender.append(line)
+            return line
+        finally:
+            self._busy = self._guest
+            if self._close_due:
+                self.close(*self._close_due)
 
     def cells(
         self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None
@@ -90,7 +108,8 @@ class LogWriter:
         """Return the cells that `write` makes of these arguments, without the empty ones."""
         fixed = zip(fmt.FIXED_COLUMNS, counts, strict=True)
         row: dict[str, fmt.Value] = {k: v for k, v in fixed if not isinstance(v, Fragment)}
-        row.update({fmt.phase_column(name): seconds for name, seconds in (phases or {}).items()})
+        if phases:
+            row.update({fmt.phase_column(name): seconds for name, seconds in phases.items()})
         row.update(sorted(plain_values(values, self.refuse).items()))
         return row
 
@@ -99,13 +118,19 @@ class LogWriter:
 
     def comment(self, lines: bytes) -> None:
         if len(lines) > fmt.MAX_RECORD_BYTES:
-            self.refuse("a comment", f"a line has at most {fmt.MAX_RECORD_BYTES >> 20} MB")
+            self.refuse("a comment", fmt.LINE_LIMIT)
             return
         with self.lock:
-            if self._guest:
+            if self._busy:
                 append_as_guest(self.path, lines)
-            else:
+                return
+            try:
+                self._busy = True
                 self._appender.append(lines, rows=0)
+            finally:
+                self._busy = self._guest
+                if self._close_due:
+                    self.close(*self._close_due)
 
     def refuse(self, key: str, reason: str) -> None:
         """Say, once for each key, that it is left out."""
@@ -116,67 +141,92 @@ class LogWriter:
     def close(self, finished: bool = True) -> None:
         """Let go of the log. If it is `finished`, first bring its rows under one header."""
         with self.lock:
-            if self._guest:
+            if self._busy:  # A signal handler leaves it to the call that it has interrupted.
+                self._close_due = None if self._guest else (finished,)
                 return
-            if finished and not self._headed:
-                self._appender.append(fmt.encode_header(fmt.FIXED_COLUMNS), rows=0)
             self._guest = self._busy = True
-            if self._appender.close() and finished:
-                with Guard(f"{self.path} is whole, but keeps more than one header line"):
-                    had_guests = self.path.stat().st_size != self._appender.size
-                    if self._ragged or had_guests:
-                        rewrite(self.path)
-            self._file_lock.release()
+            try:
+                if finished and not self._headed:
+                    self._appender.append(fmt.encode_header(fmt.FIXED_COLUMNS), rows=0)
+                if self._appender.close() and finished:
+                    self._bring_under_one_header()
+            finally:
+                self._file_lock.release()
+
+    def _bring_under_one_header(self) -> None:
+        path = self._appender.path
+        with Guard(f"{path} is whole, but keeps more than one header line"):
+            others_bytes = path.stat().st_size - self._appender.size
+            if others_bytes < 0:
+                say(f"{path} was cut short by another program while in use; rows are lost")
+            elif self._ragged or others_bytes:
+                rewrite(path)
 
     def _write_any(
         self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None
     ) -> bytes:
         row = self.cells(counts, values, phases)
-        known = set(self.columns)
-        new = [name for name in row if name not in known]
-        room = max(fmt.MAX_COLUMNS - len(known), 0)
-        for name in new[room:]:
-            self.refuse(name, f"a log has at most {fmt.MAX_COLUMNS:,} columns")
-        if new[:room]:
-            self._header_due = True
-            self._set_columns(fmt.ordered_columns([*self.columns, *new[:room]]))
+        if not self._known.issuperset(row):
+            columns = self._widened(self.columns, row)
+            self._header_due |= columns != self.columns
+            self._set_columns(columns)
         line = self._encode(row, self.columns)
         if not self._header_due:
             self._appender.append(line)
-        elif self._appender.append(fmt.encode_header(self.columns) + line):
-            self._ragged |= self._headed
-            self._headed, self._header_due = True, False
+            return line
+        header = fmt.encode_header(self.columns)
+        self._ragged, self._headed = self._ragged or self._headed, True
+        if self._appender.append(header + line):
+            self._appender.header, self._header_due = header, False
         return line
 
     def _write_as_guest(
         self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None
     ) -> bytes:
         row = self.cells(counts, values, phases)
-        columns = fmt.ordered_columns(row)
+        columns = self._widened(fmt.FIXED_COLUMNS, row)
         line = self._encode(row, columns)
         self.event("row", columns=columns, cells=line[:-1].decode())
-        self._ragged = True
         return line
+
+    def _widened(self, columns: tuple[str, ...], row: Mapping[str, Any]) -> tuple[str, ...]:
+        """Return `columns` with those names of `row` that the limits leave room for."""
+        wider = fmt.ordered_columns(list(dict.fromkeys([*columns, *row]))[: fmt.MAX_COLUMNS])
+        reason = f"a log has at most {fmt.MAX_COLUMNS:,} columns"
+        if len(wider) > fmt.MAX_COLUMNS:  # The first phase brings the others with it.
+            wider = columns
+        elif wider != columns and len(fmt.encode_header(wider)) > fmt.MAX_RECORD_BYTES:
+            wider, reason = columns, fmt.LINE_LIMIT
+        if left_out := row.keys() - wider:
+            self.refuse(min(left_out)[:100], f"{reason}, which leaves out any further keys too")
+        return wider
 
     def _encode(self, row: dict[str, fmt.Value], columns: tuple[str, ...]) -> bytes:
         line = fmt.encode_row(map(row.get, columns))
-        if len(line) <= fmt.MAX_RECORD_BYTES:
+        if len(line) <= _MAX_ROW_BYTES:
             return line
-        self.refuse("the text of a row", f"a line has at most {fmt.MAX_RECORD_BYTES >> 20} MB")
+        self.refuse("the text of a row", fmt.LINE_LIMIT)
         return self._encode({k: v for k, v in row.items() if not isinstance(v, str)}, columns)
 
     def _set_columns(self, columns: tuple[str, ...]) -> None:
         rest = columns[len(fmt.FIXED_COLUMNS) :]
         phases = (phase for phase in map(fmt.column_phase, rest) if phase is not None)
-        self._no_phases: Any = dict.fromkeys(phases, EMPTY)
-        self._no_values: Any = dict.fromkeys(rest[len(self._no_phases) :], EMPTY)
-        self._width = len(rest)
-        self.columns = columns
+        no_phases: Any = dict.fromkeys(phases, EMPTY)
+        no_values: Any = dict.fromkeys(rest[len(no_phases) :], EMPTY)
+        # One assignment, so that a Ctrl-C cannot leave them at odds.
+        layout = columns, frozenset(columns), len(columns), no_phases, no_values
+        self.columns, self._known, self._width, self._no_phases, self._no_values = layout
 
     def _become_guest(self) -> None:
         self._guest = self._busy = True
         self.lock = threading.RLock()  # Another thread may have held the old one at the fork.
         self._appender.abandon()
+
+
+def _raise_interruption(error: TypeError) -> None:
+    """orjson wraps whatever its callback raises, such as a Ctrl-C during a tensor's `item`."""
+    if error.__cause__ is not None and not isinstance(error.__cause__, UnicodeError):
+        raise error.__cause__ from None
 
 
 def guest_writer(path: Path) -> LogWriter:
