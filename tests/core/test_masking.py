@@ -1,0 +1,89 @@
+import sys
+
+import pytest
+
+import explog
+from explog.logging_core import masking
+from explog.logging_core.masking import is_secret, mask_args, mask_command
+from support import events
+from support.trainer_logs import LOG, values, without_git  # noqa: F401
+
+SECRETS = """--api-key api_key apiKey WANDB_API_KEY wandb.key hf_token HFToken --token auth_token
+    password db_pass client_secret aws_secret_access_key aws_access_key_id credentials sentry_dsn
+    slack_webhook_url api_keys api_key_2 authtoken private-key"""
+HARMLESS = """--max-tokens tokenizer token_dim pad_token eos_token_id num_tokens keys key_dim monkey
+    sort_key label_key cond_stage_key author forward_pass keypoints time_per_token secretary"""
+
+
+@pytest.fixture(autouse=True)
+def _nothing_known(monkeypatch):
+    monkeypatch.setattr(masking, "_known", set())
+
+
+def test_names_are_told_apart():
+    assert [name for name in SECRETS.split() if not is_secret(name)] == []
+    assert [name for name in HARMLESS.split() if is_secret(name)] == []
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--api-key", "DUMMY123"],
+        ["--api-key=DUMMY123"],
+        ["logger.api_key=DUMMY123"],
+        ["-c", "python t.py --lr 1 --api-key DUMMY123 --seed 2"],
+        ["-c", "A=1 API_KEY='DUMMY123' python t.py"],
+        ["--config", '{"lr": 1, "api_key": "DUMMY123"}'],
+        ["--url=https://example.org/a?b=1&token=DUMMY123&c=2"],
+        ["--db", "postgres://DUMMY123:DUMMY123@example.org/runs"],
+        ["-k", "DUMMY123", "--token", "DUMMY123"],
+    ],
+)
+def test_only_the_secret_goes_from_a_command_or_a_list(words):
+    masked = " ".join(words).replace("'DUMMY123'", "***").replace('"DUMMY123"', "***")
+    masked = masked.replace("DUMMY123:", "").replace("DUMMY123", "***")
+    assert " ".join(mask_command(words)) == masked
+    assert " ".join(mask_args({"argv": words})["argv"]) == masked
+
+
+def test_harmless_arguments_stay():
+    args = {"max_tokens": 512, "use_auth_token": True, "api_key": None, "tags": ["a=b", "--x", "1"]}
+    args |= {"run": "hf_bert_base_uncased_finetune", "note": "sk-learn-baseline-experiment-1"}
+    assert mask_args(args) == args
+    assert mask_command(["--token", "--lr", "1"]) == ["--token", "--lr", "1"]
+
+
+def test_secrets_are_masked_at_any_depth_and_by_their_shape():
+    args = {"a": [{"password": 1234}], "credentials": {"user": "me"}, "x": "hf_" + "aB3" * 11}
+    assert mask_args(args) == {
+        "a": [{"password": "***"}],
+        "credentials": {"user": "***"},
+        "x": "***",
+    }
+
+
+def test_a_plain_word_under_a_doubtful_name_is_masked_only_there():
+    args = {"join_key": "caption", "out": "runs/caption", "password": "letmein", "p": "letmein"}
+    assert list(mask_args(args).values()) == ["***", "runs/caption", "***", "***"]
+
+
+def test_a_secret_is_in_no_log_sink_or_message(monkeypatch, capsys, caplog):
+    class Leaky(list):
+        set_runtime_args = update_runtime_args = list.append
+
+        def log(self, log_dict):
+            self.append(log_dict)
+            raise ValueError("x" * 494 + "DUMMY123")
+
+    caplog.set_level("INFO")
+    monkeypatch.setattr(sys, "orig_argv", ["t.py", "--api-key", "DUMMY123", "--max-tokens", "512"])
+    args, sink = {"k": "DUMMY123", "max_tokens": 512}, Leaky()
+    with pytest.raises(KeyError), explog.ModelTrainerLog("e", args, [sink], filename=LOG) as log:
+        log.logstr(args)
+        log.log(1, 1, {"url": "https://example.org/DUMMY123"})
+        explog.config(hf_token="DUMMY456")
+        raise KeyError("DUMMY456")
+    assert "DUMMY" not in f"{LOG.read_text()}{sink}{capsys.readouterr()}{caplog.text}"
+    assert events(LOG, "start")[0]["args"] == {"k": "***", "max_tokens": 512}
+    assert values() == [{"url": "https://example.org/***"}]
+    assert args["k"] == "DUMMY123"
