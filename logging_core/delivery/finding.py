@@ -53,7 +53,8 @@ def load_class(target: str, folder: Path) -> type:
         found = getattr(found, part, None)
     if not isinstance(found, type):
         sinks = [key for key, value in vars(module).items() if _is_concrete_sink(value)]
-        remedy = f"did you mean {sinks[0]}?" if sinks else "give the sink as file.py:Class"
+        close = difflib.get_close_matches(name, sinks, n=1, cutoff=0)
+        remedy = f"did you mean {close[0]}?" if close else "give the sink as file.py:Class"
         raise UsageError(f"{getattr(module, '__file__', source)} has no class {name}; {remedy}")
     check_sink_class(found, name)
     return found

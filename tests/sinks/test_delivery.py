@@ -1,0 +1,224 @@
+"""Named sinks in their own processes, under ModelTrainerLog and under `explog run`."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from explog import ModelTrainerLog
+from explog.logging_core.delivery.limits import MAX_RESTARTS, Deadline
+from explog.logging_core.delivery.processes import Delivery
+from explog.logging_core.delivery.spec import parse_spec
+from support import EXPLOG, TIMEOUT, explog, python, rows, wait_for, write
+from support.sinks import SINKS, Log, calls, received, spec, tensorboard_scalars
+
+# Long enough for a worker to start on a busy machine.
+PATIENCE = "6"
+STEPS = "import explog, os, sys, time\nfor step in range(1, 6): explog.log(loss=step)\n"
+WAITS = f"{STEPS}while not os.path.exists('go'): time.sleep(0.05)\nexplog.log(loss=6)\n"
+ALL = [1, 2, 3, 4, 5]
+
+
+def run(source, *sinks, options=(), **keywords):
+    named = [word for sink in sinks for word in ("--sink", sink)]
+    return explog("run", "--name", "e", *options, *named, write("t.py", source), **keywords)
+
+
+def start(*command):
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_failing_sinks_warn_once_each_and_the_working_one_has_every_row():
+    broken = spec("FailsAtSetUp", api_key="DUMMY123"), spec("FailsOnRows", out="b")
+    said = run(STEPS, *broken, spec()).stderr.splitlines()
+    assert sum("FailsAtSetUp failed" in line for line in said) == 1
+    assert sum("FailsOnRows failed" in line for line in said) == 1
+    assert received("loss") == ALL
+    assert not calls("set_runtime_args")[0]["captured"]
+    assert "DUMMY123" not in str(said)
+    assert not [p for p in Path().rglob("*") if p.is_file() and b"DUMMY123" in p.read_bytes()]
+
+
+def test_failing_sink_objects_warn_once_each_and_the_working_one_has_every_row(capsys):
+    sinks = [parse_spec(spec(name)).create() for name in ("FailsAtSetUp", "FailsOnRows", "Record")]
+    with ModelTrainerLog("e", {}, sinks) as log:
+        for step in ALL:
+            log.log(step, step)
+    assert len(capsys.readouterr().err.splitlines()) == 2
+    assert received() == ALL
+
+
+def test_stuck_and_crashing_sinks_are_given_up_with_a_command_that_delivers_the_rest(monkeypatch):
+    monkeypatch.setenv("EXPLOG_SINK_TIMEOUT", PATIENCE)
+    names = ("Hangs", "Crashes", "HangsInClose")
+    said = run(
+        f"{STEPS}sys.exit(7)", *(spec(n, at=3 * (n != names[2]), out=n) for n in names), status=7
+    )
+    assert [received(out=name) for name in names] == [[1, 2], [1, 2], ALL]
+    assert len(calls("set_runtime_args", "Crashes")) == 1 + MAX_RESTARTS
+    assert all(is_gone(calls("log", name)[0]["pid"]) for name in names)
+
+    Path("mended").touch()
+    remedies = [
+        line.split("the rest: ")[1] for line in said.stderr.splitlines() if "rest: " in line
+    ]
+    assert len(remedies) == 3
+    for remedy in remedies:
+        if "InClose" not in remedy:
+            explog(*shlex.split(remedy)[1:])
+    assert [received(out=name) for name in names] == [ALL] * 3
+
+
+def test_a_dead_sink_is_restarted_from_its_position_while_the_run_goes_on():
+    with ModelTrainerLog("e", {}, [spec("ExitsOnce", at=3)]) as log:
+        for step in ALL:
+            log.log(step, step)
+        wait_for(lambda: len(received()) == 5)
+    assert received() == ALL
+    assert len(calls("close")) == 1
+
+
+def test_a_slow_sink_that_makes_progress_is_waited_for(monkeypatch):
+    monkeypatch.setenv("EXPLOG_SINK_TIMEOUT", PATIENCE)
+    Delivery(Log().steps(1, 40).end().path, [parse_spec(spec("Slow"))]).finish()
+    assert len(received()) == 40
+
+
+def test_the_deadline_bounds_a_stuck_sink_and_an_endless_one():
+    now = 0
+    stuck, endless = Deadline(30, lambda: now), Deadline(30, lambda: now)
+    now = 30
+    assert stuck.overrun() is None
+    now = 300
+    endless.note_progress()
+    assert (stuck.overrun(), endless.overrun()) == ("made no progress for 30 s", None)
+    now = 301
+    assert endless.overrun() == "was still behind after 300 s"
+
+
+@pytest.mark.parametrize(
+    ("last_line", "code", "status"),
+    [("", 0, "finished"), ("1 / 0", 1, "failed"), ("os.kill(os.getpid(), 9)", 137, "killed")],
+)
+def test_however_the_script_ends_the_sink_gets_every_row_and_the_status(last_line, code, status):
+    run(STEPS + last_line, spec(), status=code)
+    assert received("loss") == ALL
+    assert [(c["status"], c["exit_code"]) for c in calls("set_status")] == [(status, code)]
+
+
+@pytest.mark.parametrize(
+    ("last_line", "status"),
+    [
+        (
+            "os.fork() or (os.close(1), os.close(2), os.read(pipe[0], os.close(pipe[1]) or 1))",
+            "finished",
+        ),
+        ("1 / 0", "failed"),
+        ("os.kill(os.getpid(), 9)", "incomplete"),
+    ],
+)
+def test_a_model_trainer_log_that_is_never_closed_delivers_every_row(last_line, status):
+    script = f"""
+        import explog, os
+        log, pipe = explog.ModelTrainerLog("e", {{}}, [{spec()!r}]), os.pipe()
+        os.mkdir("elsewhere"); os.chdir("elsewhere")
+        for step in range(1, 6): log.log(step, step)
+        {last_line}
+    """
+    assert "explog:" not in python(write("t.py", script), status=None).stderr.replace(
+        "explog: waiting", ""
+    )
+    assert received() == ALL
+    assert [call["status"] for call in calls("set_status")] == [status]
+
+
+def test_a_joined_log_and_the_supervisor_share_one_delivery_to_a_destination():
+    script = f"""
+        import explog
+        with explog.ModelTrainerLog("e", {{}}, [{spec()!r}, {spec(out="own")!r}]) as log:
+            for step in range(1, 6): log.log(step, step)
+    """
+    run(script, spec())
+    assert received() == received(out="own") == ALL
+    assert calls("close", "own")
+
+
+def test_append_continues_the_same_run_and_sync_finds_nothing_left():
+    for _ in range(2):
+        run(STEPS, "tensorboard", spec(), options=["--append"])
+    assert (
+        explog("sync", "e.log", "--sink", "tensorboard", "--sink", spec()).stderr.count("already")
+        == 2
+    )
+    [folder] = Path("runs").iterdir()
+    assert tensorboard_scalars(folder, "loss") == list(enumerate(ALL * 2, 1))
+    assert received("loss") == ALL * 2
+
+
+def test_the_users_modules_supply_a_sink_and_hide_none_of_ours():
+    write("sinks/__init__.py", "")
+    write("sinks/mine.py", SINKS)
+    for name in ("cli", "random", "socket", "tensorboard", "wandb/__init__"):
+        write(f"{name}.py", "raise RuntimeError('the wrong module')")
+    script = write("src/t.py", STEPS)
+    sinks = ["--sink", "sinks.mine:Record", "--sink", "tensorboard", "--sink", "wandb"]
+    assert "the sink" not in explog("run", "--name", "e", *sinks, script).stderr
+    assert received("loss") == ALL
+
+
+def test_a_sink_outlasts_the_signals_of_a_whole_job():
+    with ModelTrainerLog("e", {}, [spec()]) as log:
+        [worker] = [c for c in psutil.Process().children() if wait_for(c.cmdline)[1:2] == ["-u"]]
+        for step in (1, 2):  # First while it starts, then while it runs.
+            for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+                worker.send_signal(getattr(signal, name))
+            log.log(step, step)
+            wait_for(lambda step=step: step in received())
+    assert {call["pid"] for call in calls("log") + calls("close")} == {worker.pid}
+
+
+def test_sinks_of_a_killed_supervisor_follow_the_script_to_its_end_and_then_go(monkeypatch):
+    monkeypatch.setenv("EXPLOG_SINK_TIMEOUT", PATIENCE)
+    sinks = ["--sink", spec(), "--sink", spec("Hangs", at=3, out="stuck")]
+    supervisor = start(*EXPLOG, "run", "--name", "e", *sinks, write("t.py", WAITS))
+    wait_for(lambda: received() == ALL and received(out="stuck"))
+    supervisor.kill()
+    Path("go").touch()
+    assert "explog sync e.log" in supervisor.communicate(timeout=TIMEOUT)[1]
+    assert received("loss") == [row["loss"] for row in rows("e.log")]
+    assert calls("close")
+    wait_for(lambda: is_gone(calls("log", "stuck")[0]["pid"]))
+
+
+def test_ctrl_c_stops_the_wait_and_ends_the_sink():
+    script = f"import explog\nexplog.ModelTrainerLog('e', {{}}, [{spec('HangsInClose')!r}])"
+    process = start(sys.executable, write("t.py", script))
+    wait_for(lambda: calls("set_status"))
+    os.killpg(process.pid, signal.SIGINT)
+    said = process.communicate(timeout=TIMEOUT)[1]
+    assert process.returncode == 0
+    assert "was not waited for; to send the rest" in said and "Traceback" not in said
+    wait_for(lambda: is_gone(calls("set_status")[0]["pid"]))
+
+
+def test_other_ranks_start_no_sink():
+    Delivery(Log("e.rank1.log", rank=1).steps(1, 2).end().path, [parse_spec(spec())]).finish()
+    assert not calls("set_runtime_args")
+
+
+@pytest.mark.parametrize("sink", ["tensorbord", "absent:Sink", "stdout:evry=1"])
+def test_a_bad_sink_is_refused_before_the_script_starts(sink):
+    assert len(run("open('ran', 'w')", sink, status=2).stderr.splitlines()) == 1
+    assert not Path("ran").exists()

@@ -1,0 +1,96 @@
+import itertools
+from pathlib import Path
+
+import pytest
+
+from explog.logging_core.delivery import stream
+from explog.logging_core.delivery.ranks import PATIENCE, Ranks
+from explog.logging_core.logfile.entries import Event
+from explog.logging_core.logfile.scanner import read_start
+from support import explog
+from support.sinks import Log, calls, received, spec
+
+TOTAL = "cumulative_input_count"
+
+
+def rank_log(rank, size=2, supervisor="s"):
+    name = f"e.rank{rank}.log" if rank else "e.log"
+    return Log(name, rank=rank, world_size=size, group={"supervisor": supervisor})
+
+
+def column(name):
+    return [item.get(name) for item in stream.replay(Path("e.log")) if isinstance(item, dict)]
+
+
+def test_four_ranks_make_one_run_with_summed_counts_and_the_mean_loss():
+    for rank in range(4):
+        log = rank_log(rank, 4).steps(1, 2, loss=rank, loss_2=2 * rank, lr=0.1, token_count=10)
+        log.values(2, acc=rank).end()
+    explog("sync", "e.rank2.log", "--sink", spec())
+    [start] = calls("set_runtime_args")
+    assert start["args"]["throughput_of"] == "all 4 ranks"
+    first, second, values = (call["row"] for call in calls("log"))
+    expected = {"input_count": 32, TOTAL: 32, "inputs_per_sec": 64, "token_count": 40, "lr": 0.1}
+    assert first.items() >= (expected | {"loss": 1.5, "loss_2": 3, "time_spent": 0.5}).items()
+    assert (second[TOTAL], values["acc"]) == (64, 0)
+
+
+def test_a_shorter_rank_keeps_its_share_of_the_total_and_a_longer_one_adds_no_rows():
+    rank_log(0, 3).steps(1, 3, loss=0).end()
+    rank_log(1, 3).steps(1, 1, loss=6)
+    rank_log(2, 3).steps(1, 5, loss=3).end()
+    assert column("input_count") == [24, 16, 16]
+    assert column(TOTAL) == [24, 40, 56]
+    assert column("loss") == [3, 1.5, 1.5]
+
+
+@pytest.mark.parametrize("new_segment", [True, False])
+def test_steps_that_begin_again_are_matched_with_their_own_kind(new_segment):
+    for rank, last in enumerate([3, 2]):
+        log = rank_log(rank).steps(1, last, loss=rank)
+        (log.event("segment") if new_segment else log).steps(2, 3, loss=10 * rank).end()
+    assert column("loss") == [0.5, 0.5, 0, 5, 5]
+    assert column(TOTAL) == [16, 32, 40, 32, 48]
+
+
+def test_captured_counts_are_not_added_to_those_of_a_joined_log():
+    rank_log(0).event("facts", joined=True).steps(1, 2).end()
+    rank_log(1).steps(1, 2).end()
+    assert column("input_count") == [8, 8]
+
+
+def test_without_every_ranks_file_it_says_that_the_figures_are_rank_0s():
+    rank_log(0, 3).steps(1, 2).end()
+    rank_log(1, 3).steps(1, 2).end()
+    rank_log(2, 3, supervisor="an earlier run").steps(1, 2).end()
+    assert explog("sync", "e.log", "--sink", spec()).stderr.count("rank 0's figures") == 1
+    assert calls("set_runtime_args")[0]["args"]["throughput_of"] == "rank 0 of 3"
+    assert received("input_count") == [8, 8]
+
+
+def test_a_live_row_waits_for_a_file_and_a_row_that_come_late():
+    rank_log(0).steps(1, 1)
+    items = stream.follow(Path("e.log"), is_over=lambda: False)
+    assert next(items).kind == "start"
+    assert next(items) is None
+    late = rank_log(1)
+    assert next(items) == Event("args", {"args": {"throughput_of": "all 2 ranks"}})
+    assert next(items) is None
+    late.steps(1, 1)
+    assert next(items)["input_count"] == 16
+
+
+def test_a_silent_rank_is_waited_for_once_and_counts_again_when_it_returns():
+    rank_log(0)
+    silent = rank_log(1)
+    ranks = Ranks(Path("e.log"), lambda: False, clock=itertools.count().__next__)
+    ranks.note(read_start(Path("e.log")))
+
+    def merge(step):
+        row = {"time_spent": 1, "cumulative_batch_count": step, "input_count": 8, TOTAL: 8 * step}
+        return list(ranks.add_to(row)).count(None), row["input_count"], row[TOTAL]
+
+    assert merge(1) == (PATIENCE, 8, 8)
+    assert merge(2) == (0, 8, 16)
+    silent.steps(1, 3)
+    assert merge(3) == (0, 16, 48)

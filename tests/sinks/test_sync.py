@@ -1,0 +1,167 @@
+import math
+import os
+import pty
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from explog import ModelTrainerLog
+from explog.cli.sync import command
+from explog.logging_core.delivery.position import Position
+from explog.logging_core.errors import LogError
+from support import EXPLOG, TIMEOUT, explog, wait_for, write
+from support.sinks import START_TIME, Log, calls, received, spec
+
+
+def sync(*arguments, status=0):
+    """Run the command in this process, and return what it said."""
+    result = CliRunner().invoke(command, arguments, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def test_a_sink_gets_arguments_rows_original_times_and_the_ending():
+    log = Log(args={"a": 1}).event("args", args={"b": 2}).steps(1, 1).end("killed", 137)
+    log.event("segment", start_time=START_TIME + 100, elapsed=0.5, args={"a": 3})
+    log.values(2, acc=0.5).end("failed", 7)
+    assert "sent 2 of 2 rows" in sync("e.log", "--sink", spec())
+    identity = {"experiment_id": "e_1", "hostname": "h"}
+    assert [call["args"] for call in calls("set_runtime_args")] == [{"a": 1, "b": 2, **identity}]
+    assert [call["args"]["a"] for call in calls("update_runtime_args")] == [3]
+    assert [call["wall_time"] for call in calls("log")] == [START_TIME + 0.5, START_TIME + 100.5]
+    assert math.isnan(received("time_spent")[1])
+    assert "loss" not in calls("log")[1]["row"]
+    assert [(c["status"], c["exit_code"]) for c in calls("set_status")] == [("failed", 7)]
+    assert len(calls("close")) == 1
+
+
+def test_a_second_call_sends_only_what_is_new_even_after_the_log_is_renamed():
+    log = Log().steps(1, 2).end()
+    sync("e.log", "--sink", spec())
+    assert "already" in sync("e.log", "--sink", "./" + spec(out="calls.jsonl"))
+    assert len(calls("set_runtime_args")) == 1
+    log.event("segment").steps(3, 3).end().path.rename("moved.log")
+    sync("moved.log", "--sink", spec())
+    assert received() == [1, 2, 3]
+    sync("moved.log", "--sink", spec(), "--again")
+    assert received() == [1, 2, 3, 1, 2, 3]
+
+
+def test_each_destination_and_each_run_has_a_position_of_its_own():
+    Log().steps(1, 2).end()
+    sync("e.log", "--sink", spec())
+    sync("e.log", "--sink", spec(), "--sink", spec(out="other"))
+    Log(experiment_id="e_2").steps(1, 1).end()
+    sync("e.log", "--sink", spec())
+    assert (received(), received(out="other")) == ([1, 2, 1], [1, 2])
+
+
+def test_rows_on_which_a_sink_failed_are_sent_next_time_and_no_others():
+    Log().steps(1, 4).end()
+    said = sync("e.log", "--sink", spec("Raises", at=2), status=1)
+    assert "ConnectionError: down" in said and "sent 3 of 4" in said
+    Path("mended").touch()
+    sync("e.log", "--sink", spec("Raises", at=2))
+    sync("e.log", "--sink", spec("Raises", at=2))
+    assert received() == [1, 3, 4, 2]
+
+
+def test_buffered_rows_count_as_sent_only_once_they_are_flushed():
+    Log().steps(1, 2500).end()
+    sync("e.log", "--sink", spec("Buffers", at=1500), status=1)
+    assert 1500 <= len(received()) < 2500
+    Path("mended").touch()
+    sync("e.log", "--sink", spec("Buffers", at=1500))
+    assert sorted(received()) == list(range(1, 2501))
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(st.booleans(), max_size=12), max_size=4))
+def test_a_position_lacks_exactly_the_rows_that_never_arrived(deliveries):
+    arrived = set()
+    position = Position(Path("e.log"), "e", 0, "sink")
+    for outcomes in [[], *deliveries]:
+        assert position.acquire()
+        if not arrived and not outcomes:
+            position.forget()
+            position.save()
+        for row, outcome in enumerate(outcomes):
+            if position.lacks(row):
+                position.record(row, row + 1, outcome)
+                arrived |= {row} if outcome else set()
+        assert {row for row in range(13) if not position.lacks(row)} == arrived
+        position.release()
+
+
+def test_another_tools_log_is_sent_without_a_made_up_ending():
+    write("metrics.csv", "step,loss\n10,0.5\n20,0.25\n")
+    sync("metrics.csv", "--sink", spec())
+    sync("metrics.csv", "--sink", spec())
+    assert (received(), received("loss")) == ([10, 20], [0.5, 0.25])
+    assert not calls("set_status")
+
+
+def test_a_torn_row_is_left_out_and_said():
+    log = Log().steps(1, 3)
+    log.path.write_bytes(log.path.read_bytes()[:-3])
+    assert "cut off" in sync("e.log", "--sink", spec())
+    assert received() == [1, 2]
+    assert calls("set_status")[0]["status"] == "incomplete"
+
+
+@pytest.mark.parametrize("content", [None, b"", b"\0\1\2"])
+@pytest.mark.parametrize("options", [(), ("--follow",)])
+def test_what_is_no_log_is_refused_before_the_sink_starts(content, options):
+    if content is not None:
+        Path("e.log").write_bytes(content)
+    with pytest.raises(LogError, match=r"e\.log"):
+        sync("e.log", "--sink", spec(), *options)
+    assert not calls("set_runtime_args")
+
+
+def test_follow_crosses_the_final_rewrite_and_keeps_a_second_delivery_out():
+    with ModelTrainerLog("e", {}, filename="e.log") as log:
+        log.log(8, 1, {"z": 1})
+        follower = subprocess.Popen([*EXPLOG, "sync", "e.log", "--sink", spec(), "--follow"])
+        wait_for(received)
+        assert "already being sent" in explog("sync", "e.log", "--sink", spec(), status=1).stderr
+        log.log(16, 2, {"a": 2})
+    assert follower.wait(TIMEOUT) == 0
+    assert received() == [1, 2]
+    assert calls("set_status")[0]["status"] == "finished"
+
+
+def test_ctrl_c_closes_the_sink_and_keeps_its_place():
+    with ModelTrainerLog("e", {}, filename="e.log") as log:
+        log.log(8, 1)
+        arguments = ["sync", "e.log", "--sink", spec("Buffers"), "--follow"]
+        follower = subprocess.Popen([*EXPLOG, *arguments], stderr=subprocess.PIPE, text=True)
+        wait_for(lambda: any(b'"row":1' in p.read_bytes() for p in Path(".explog").rglob("*.json")))
+        follower.send_signal(signal.SIGINT)
+        assert "Traceback" not in follower.communicate(timeout=TIMEOUT)[1]
+        assert calls("close") and not calls("set_status")
+        log.log(16, 2)
+    sync("e.log", "--sink", spec("Buffers"))
+    assert received() == [1, 2]
+
+
+def test_a_terminal_gets_a_progress_bar():
+    Log().steps(1, 1234).end()
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(
+        [*EXPLOG, "sync", "e.log", "--sink", spec()], stderr=terminal, env=environment
+    ):
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):
+            while data := os.read(screen, 4096):
+                shown += data
+    os.close(screen)
+    assert b"1234/1234" in shown

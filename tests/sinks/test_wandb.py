@@ -1,0 +1,146 @@
+import json
+import math
+import os
+import signal
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+
+from explog import ModelTrainerLog
+from explog.sinks import WandbSink
+from explog.testing import check_sink
+from support import explog, python, write
+from support.fake_wandb import (
+    FakeWandb,
+    offline_history,
+    offline_records,
+    offline_runs,
+    offline_summary,
+)
+from support.sinks import START_TIME, Log
+
+STEP = "cumulative_batch_count"
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    fake = FakeWandb()
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("WANDB_BASE_URL", fake.url)
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    yield fake
+    fake.shutdown()
+    fake.server_close()
+
+
+def test_an_offline_run_has_config_history_times_and_our_step_as_its_axis():
+    log = Log(args={"lr": 0.1, "sizes": [1, 2]}).steps(1, 2).event("args", args={"lr": 0.2})
+    log.values(3, acc=math.nan, _step=7).values(2, note="hi").end("failed", 3)
+    explog("sync", "e.log", "--sink", "wandb")
+    [run] = offline_runs()
+    history, summary = offline_history(run), offline_summary(run)
+    assert [row[STEP] for row in history] == [1, 2, 3, 2]
+    assert [row.get("loss") for row in history] == [1, 2, None, None]
+    assert (history[2]["acc"], history[2]["user/_step"], history[3]["note"]) == ("NaN", 7, "hi")
+    assert "time_spent" not in history[2]
+    assert history[1]["_timestamp"] == START_TIME + 1
+    assert summary["config"] == {
+        "lr": 0.2,
+        "sizes": [1, 2],
+        "experiment_id": "e_1",
+        "hostname": "h",
+    }
+    assert (summary["run_id"], summary["exit_code"]) == ("e_1", 3)
+    assert any(metric.get("step_metric") == STEP for metric in offline_records(run, "metric"))
+
+
+def test_it_passes_the_check_for_sinks():
+    def read_losses(run):
+        rows = [row for folder in offline_runs(f"*-{run}*") for row in offline_history(folder)]
+        return [row["loss"] for row in rows if "loss" in row]
+
+    check_sink(WandbSink, read_losses)
+
+
+def test_online_rows_arrive_and_an_appended_segment_continues_the_run(server, monkeypatch):
+    monkeypatch.setenv("WANDB_ENTITY", "team")
+    sink = "wandb:project=vision,tags=a,tags=b"
+    log = Log(experiment_id="my run?_1").steps(1, 3).end("killed", 143)
+    assert server.url in explog("sync", "e.log", "--sink", sink).stderr
+    log.event("segment", elapsed=1.5).steps(4, 5).end()
+    explog("sync", "e.log", "--sink", sink)
+    assert [row["loss"] for row in server.history()] == [1, 2, 3, 4, 5]
+    assert server.exit_codes == [143, 0]
+    first = server.upserts[0]
+    assert (first["project"], first["entity"], first["tags"]) == ("vision", "team", ["a", "b"])
+    assert first["displayName"] == "my run?_1"
+    assert len({upsert["name"] for upsert in server.upserts if upsert.get("name")}) == 1
+
+
+def test_without_a_key_it_logs_offline_and_a_later_sync_uploads_everything(server, monkeypatch):
+    Log().steps(1, 3).end()
+    without_key = {name: value for name, value in os.environ.items() if name != "WANDB_API_KEY"}
+    said = explog("sync", "e.log", "--sink", "wandb", env=without_key).stderr
+    assert "no API key" in said and "offline" in said
+    assert len(offline_history(*offline_runs())) == 3
+    assert not server.upserts
+
+    monkeypatch.setenv("WANDB_PROJECT", "explog")
+    explog("sync", "e.log", "--sink", "wandb")
+    assert [row["loss"] for row in server.history()] == [1, 2, 3]
+
+
+def test_a_dead_server_means_offline_logging(server, monkeypatch):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{unused.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")
+        Log().steps(1, 3).end()
+        assert "offline" in explog("sync", "e.log", "--sink", "wandb").stderr
+    assert len(offline_history(*offline_runs())) == 3
+
+
+def test_finish_gives_up_on_a_server_that_takes_no_rows(server, monkeypatch):
+    monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "1")
+    server.deaf = True
+    Log().steps(1, 3).end()
+    said = explog("sync", "e.log", "--sink", "wandb").stderr
+    folder = said.split("wandb sync ")[1].split("\n")[0]
+    assert len(offline_history(folder)) == 3
+
+
+def test_a_dead_child_is_replaced_and_no_row_is_missing():
+    with ModelTrainerLog("e", {}, [WandbSink()]) as log:
+        log.log(8, 1, {"loss": 1})
+        [child] = [c for c in psutil.Process().children() if "wandb_child" in str(c.cmdline())]
+        child.send_signal(signal.SIGKILL)
+        log.log(16, 2, {"loss": 2})
+    assert [row["loss"] for row in offline_history(offline_runs()[-1])] == [1, 2]
+
+
+def test_the_scripts_own_run_is_untouched_and_files_stay_where_the_run_began():
+    write(
+        "train.py",
+        """
+        import os, sys, explog, explog.sinks
+        sink = explog.sinks.WandbSink()
+        assert "wandb" not in sys.modules
+        import wandb
+        wandb.init(id="own", config={"mine": 1})
+        os.mkdir("elsewhere"); os.chdir("elsewhere")
+        with explog.ModelTrainerLog("e", {"lr": 1}, [sink]) as log:
+            log.log(8, 1, {"loss": 1})
+            wandb.log({"theirs": 1})
+        wandb.log({"theirs": 2})
+        wandb.finish()
+        """,
+    )
+    python("train.py")
+    [own], [ours] = offline_runs("*-own"), offline_runs("*-e_*")
+    assert [row["theirs"] for row in offline_history(own)] == [1, 2]
+    assert offline_summary(own)["config"] == {"mine": 1}
+    assert "theirs" not in json.dumps(offline_history(ours))
+    assert Path("wandb/latest-run").resolve() == own.resolve()
