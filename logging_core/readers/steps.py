@@ -31,7 +31,7 @@ def join_passes(rows: list[Row], notes: list[str]) -> None:
     tools often count validation apart from training.
     """
     history: dict[str, list[tuple[int, Row]]] = {}
-    restarts = replaced = offset = top = 0
+    restarts = replaced = repeated = offset = top = 0
     for row in rows:
         step, names = row[STEP], metrics_of(row)
         known = [history[name] for name in names if name in history]
@@ -47,6 +47,7 @@ def join_passes(rows: list[Row], notes: list[str]) -> None:
                 replaced += 1
                 if not metrics_of(earlier):
                     earlier.clear()
+            repeated += bool(past) and step == past[-1][0]
             past.append((step, row))
         row[STEP] = step + offset
         top = max(top, step + offset)
@@ -57,6 +58,10 @@ def join_passes(rows: list[Row], notes: list[str]) -> None:
         notes.append(
             "The count steps back, as after a resume; later values replace "
             f"{replaced:,} earlier ones."
+        )
+    if repeated:
+        notes.append(
+            f"{repeated:,} values repeat a metric within a step; a table of steps has the last."
         )
 
 

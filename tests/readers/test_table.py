@@ -105,6 +105,12 @@ def test_after_a_resume_the_later_values_stand_and_a_note_says_so():
     assert "replace 2 earlier" in log.notes
 
 
+def test_values_that_share_a_step_are_all_kept_and_a_note_says_so():
+    log = table("step,split,loss", "10,train,4", "10,val,5", "20,train,2")
+    assert (log.steps, log.column("loss")) == ([10, 10, 20], [4, 5, 2])
+    assert "repeat a metric" in log.notes
+
+
 def test_a_row_without_a_step_is_kept_and_named():
     log = table("step,loss,test", "1,3,", "2,2,", ",,0.5")
     assert log.rows[-1] == {"cumulative_batch_count": 2, "test": 0.5}

@@ -1,0 +1,95 @@
+"""`explog export`."""
+
+import io
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import polars as pl
+
+from explog.cli.views.progress import rank_progress
+from explog.cli.views.terminal import plain
+from explog.logging_core.analysis import outcome
+from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.run import Run, step_frame
+from explog.logging_core.analysis.units import counted
+from explog.logging_core.errors import UsageError
+from explog.logging_core.guard import say
+from explog.logging_core.logfile.format import HEADER_START, TIME, encode_header
+
+_ENDINGS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+# How each kind of export begins. No log does, so these are the only files that are replaced.
+_BEGINNINGS = (HEADER_START, b'{"%b":' % TIME.encode(), b"PAR1")
+_SLICE_ROWS = 50_000
+
+
+@click.command()
+@click.argument("log", type=click.Path(path_type=Path, readable=False))
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    default="-",
+    type=click.Path(path_type=Path, dir_okay=False, readable=False, allow_dash=True),
+    help="Where to write.  [default: standard output]",
+)
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(["csv", "jsonl", "parquet"], case_sensitive=False),
+    help="[default: by the ending of FILE, or csv]",
+)
+def command(log: Path, output: Path, kind: str | None) -> None:
+    """Write one row per step as CSV, JSON Lines or Parquet, with all ranks together."""
+    to_stdout = str(output) == "-"
+    kind = kind or ("csv" if to_stdout else _ENDINGS.get(output.suffix.lower()))
+    if kind is None:
+        raise UsageError(f"{output} must end in .csv, .jsonl or .parquet, unless --format is given")
+    if not to_stdout:
+        _check_replaceable(output, log)
+    elif kind == "parquet" and sys.stdout.isatty():
+        raise UsageError("Parquet is not for a terminal; give -o FILE.parquet")
+    with rank_progress() as progress:
+        run = load(log, progress)
+    for note in outcome.notes(run):
+        say(plain(note))
+    with click.open_file(output, "wb") as file:
+        for chunk in _chunks(run, kind):
+            file.write(_harmless(chunk) if file.isatty() else chunk)
+    if not to_stdout:
+        say(f"wrote {output} with {counted(run.steps.height, 'row')}")
+
+
+def _check_replaceable(output: Path, log: Path) -> None:
+    if not output.is_file():
+        return
+    with output.open("rb") as file:
+        beginning = file.read(max(map(len, _BEGINNINGS)))
+    is_source = log.exists() and output.samefile(log)
+    if (
+        is_source
+        or output.suffix == ".log"
+        or (beginning and not beginning.startswith(_BEGINNINGS))
+    ):
+        raise UsageError(f"{output} exists and may be a log; choose another name, or remove it")
+
+
+def _chunks(run: Run, kind: str) -> Iterator[bytes]:
+    frame = step_frame(run)
+    if kind == "parquet":
+        frame.write_parquet(buffer := io.BytesIO())
+        yield buffer.getvalue()
+    elif kind == "jsonl":
+        yield from (part.write_ndjson().encode() for part in frame.iter_slices(_SLICE_ROWS))
+    else:
+        # The log's own spelling marks any text that a spreadsheet would take for something else.
+        texts = [name for name, kind in frame.schema.items() if kind == pl.String]
+        frame = frame.with_columns(run.steps[name].alias(name) for name in texts)
+        yield encode_header(frame.columns)
+        for part in frame.iter_slices(_SLICE_ROWS):
+            yield part.write_csv(include_header=False).encode()
+
+
+def _harmless(chunk: bytes) -> bytes:
+    return "\n".join(map(plain, chunk.decode(errors="replace").split("\n"))).encode()

@@ -1,0 +1,180 @@
+import json
+import math
+import os
+import random
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import explog
+from explog.cli.ls import command
+from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.summary import summarize
+from explog.logging_core.logfile import format as fmt
+from explog.logging_core.readers.skim import END_BYTES, skim
+from support import explog as run_explog
+
+FINISHED = fmt.encode_event({"event": "end", "status": "finished", "exit_code": 0})
+# Enough rows that the middle of a log is left unread.
+BIG = 4000
+
+
+def rows(steps, loss=None, elapsed=3.0, columns=("loss",), batch=32, seed=0):
+    """Return a header and rows of uneven times, after some seconds of start-up."""
+    noise, lines = random.Random(seed), [fmt.encode_header([*fmt.FIXED_COLUMNS, *columns])]
+    for step in steps:
+        seconds = noise.uniform(0.01, 0.03)
+        elapsed += seconds
+        values = [noise.random() if loss is None else loss for _ in columns]
+        counts = [seconds, elapsed, batch, batch * step, step, batch / seconds]
+        lines.append(fmt.encode_row(counts + values))
+    return b"".join(lines)
+
+
+def without_samples(steps):
+    return b"".join(fmt.encode_row([0.5, step / 2, None, None, step, None, 0.25]) for step in steps)
+
+
+def upto(last):
+    return range(1, last + 1)
+
+
+def write(path, body, end=FINISHED, **start):
+    fields = {"format": 1, "name": Path(path).stem, "start_time": time.time(), **start}
+    Path(path).write_bytes(fmt.encode_event(fields) + body + end)
+    return Path(path)
+
+
+def write_ranks(name, *steps):
+    for rank, last in enumerate(steps):
+        path = f"{name}.rank{rank}.log" if rank else f"{name}.log"
+        body = rows(upto(last), seed=rank)
+        write(path, body, rank=rank, world_size=len(steps), group={"job": name})
+
+
+def ls(*arguments):
+    result = CliRunner().invoke(command, arguments, catch_exceptions=False)
+    assert result.exit_code == 0
+    return result
+
+
+def listed(*arguments):
+    return json.loads(ls("--json", *arguments).stdout, parse_constant=pytest.fail)
+
+
+def paths(*arguments):
+    return [run["path"] for run in listed(*arguments)]
+
+
+SEGMENT = fmt.encode_event({"event": "segment", "elapsed": 9})
+SHAPES = {
+    "plain": lambda n: write("a.log", rows(upto(n))),
+    "no rows": lambda n: write("a.log", b""),
+    "no end": lambda n: write("a.log", rows(upto(n)), end=b""),
+    "torn": lambda n: write("a.log", rows(upto(n))[:-9], end=b""),
+    "no loss": lambda n: write("a.log", rows(upto(n), columns=())),
+    "no samples": lambda n: write("a.log", rows([]) + without_samples(upto(n))),
+    "samples start late": lambda n: write("a.log", rows([]) + without_samples([1]) + rows([2, n])),
+    "values only": lambda n: write("a.log", rows([]) + b",1,,,7,,0.5\n" * n),
+    "late value": lambda n: write("a.log", rows(upto(n)) + b",99,,,%d,,0.125\n" % (n + 1)),
+    "loss stops": lambda n: write("a.log", rows([1]) + rows(range(2, n), loss="", elapsed=3.1)),
+    "inherited count": lambda n: write("a.log", rows([10**6], batch=3200) + rows(upto(n))),
+    "count restarts": lambda n: write("a.log", rows([*upto(n), *upto(n)])),
+    "resumed": lambda n: write("a.log", rows(upto(n)) + SEGMENT + rows(range(n - 5, n + 5))),
+    "wider header": lambda n: write(
+        "a.log", rows(upto(n)) + rows(range(n + 1, 2 * n), columns=("acc", "loss"))
+    ),
+    "ranks": lambda n: write_ranks("a", n, n, n),
+    "uneven ranks": lambda n: write_ranks("a", n, n // 2),
+}
+
+
+@pytest.mark.parametrize("steps", [20, BIG])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_figures_are_those_of_the_summary(shape, steps):
+    SHAPES[shape](steps)
+    (run,), summary = listed(), summarize(load(Path("a.log")))
+    for key in ("name", "status", "steps", "world_size"):
+        assert run[key] == getattr(summary, key), key
+    assert run["inputs_per_sec"] == pytest.approx(summary.inputs_per_sec)
+    loss = summary.metrics.get("loss")
+    assert run["loss"] == pytest.approx(loss and loss.last)
+
+
+def test_the_middle_of_a_big_log_is_not_read():
+    path = write("a.log", rows(upto(BIG)))
+    whole, data = skim(path), path.read_bytes()
+    margin = END_BYTES + 1
+    path.write_bytes(data[:margin] + bytes(len(data) - 2 * margin) + data[-margin:])
+    assert skim(path) == whole
+    assert whole.steps == BIG
+
+
+def test_a_run_is_running_while_its_writer_lives():
+    with explog.ModelTrainerLog("live", {}, filename="live.log") as log:
+        log.log(8, 1, {"val_loss": 2.0, "train_loss": 1.0})
+        (run,) = listed()
+    assert (run["status"], run["loss_name"], run["loss"]) == ("running", "train_loss", 1.0)
+    assert listed()[0]["status"] == "finished"
+
+
+def test_a_rank_left_over_from_another_run_is_a_line_of_its_own():
+    write_ranks("a", 5, 5)
+    write("a.rank2.log", rows(upto(9)), rank=2, group={"job": "older"})
+    assert [(run["path"], run["steps"]) for run in listed("--sort", "name")] == [
+        ("a.log", 5),
+        ("a.rank2.log", 9),
+    ]
+
+
+def test_runs_are_sorted_with_unknown_figures_last():
+    write("a.log", rows(upto(30), loss=0.5, batch=1), start_time=1000)
+    write("b.log", rows(upto(10), loss=math.nan, batch=100), start_time=2000)
+    write("c.log", rows(upto(20), loss=0.25, batch=10), start_time=3000)
+    orders = {"age": "cba", "name": "abc", "steps": "acb", "throughput": "bca", "loss": "cab"}
+    for key, order in orders.items():
+        assert paths("--sort", key) == [f"{name}.log" for name in order]
+    assert paths() == paths("--sort", "age")
+    assert paths("--sort", "loss", "-r") == ["a.log", "c.log", "b.log"]
+
+
+def test_the_logs_of_other_tools_are_listed_and_exports_and_data_are_not():
+    Path("logs/version_0").mkdir(parents=True)
+    Path("logs/version_0/metrics.csv").write_text("loss,step\n0.5,9\n")
+    Path("logs/keras.log").write_text("epoch,loss\n0,0.25\n")
+    Path("logs/export.csv").write_bytes(rows(upto(3), columns=("epoch",)))
+    Path("logs/iris.csv").write_text("length,width\n1,2\n")
+    found = [(run["path"], run["steps"], run["loss"]) for run in listed("logs", "--sort", "name")]
+    assert found == [("logs/keras.log", 1, 0.25), ("logs/version_0/metrics.csv", 9, 0.5)]
+
+
+def test_stray_and_broken_files_do_not_spoil_the_list():
+    write("good.log", rows(upto(3)))
+    Path("cut.log").write_bytes(b'# {"format":1,"na')
+    Path("newer.log").write_bytes(b'# {"format":2}\n')
+    Path("console.log").write_text("epoch 1: loss 0.5\n")
+    Path("model.log").write_bytes(bytes(range(256)))
+    Path("empty.log").touch()
+    Path("link.log").symlink_to("nowhere")
+    os.mkfifo("pipe.log")
+    result = run_explog("ls")
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["Log", "good.log"]
+    assert [line.split()[3] for line in result.stderr.splitlines()] == ["cut.log", "newer.log"]
+
+
+def test_the_table_fits_80_columns_and_shows_names_as_plain_text():
+    write("x" * 150 + ".log", rows([10**9], batch=10**9), start_time=time.time() - 7300)
+    write("[red]\x1b[2J.log", rows(upto(3), loss=0.5))
+    write_ranks("pair", 4, 4)
+    lines = ls("--sort", "name").stdout.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert lines[0].split() == ["Log", "status", "age", "ranks", "steps", "samples/s", "loss"]
+    assert lines[1].startswith(r"[red]\x1b[2J.log")
+    assert lines[3].split()[1:3] == ["finished", "2h"]
+
+
+def test_an_empty_folder_is_said_to_be_so():
+    assert "no runs in" in ls().stderr
+    assert listed() == []
