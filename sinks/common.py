@@ -14,9 +14,9 @@ from explog.logging_core.logfile.format import FIXED_COLUMNS, STEP
 
 def split_row(log_dict: Mapping[str, Any]) -> tuple[int, float, dict[str, Any]]:
     """Return a row's step, its Unix time, and the other cells that were measured."""
-    cells = dict(log_dict)
+    cells = {**log_dict}
     for name in FIXED_COLUMNS:
-        if math.isnan(cells.get(name, 0)):
+        if (cell := cells.get(name)) != cell:
             del cells[name]
     wall_time = getattr(log_dict, "wall_time", None)
     return int(cells.pop(STEP, 0)), time.time() if wall_time is None else wall_time, cells

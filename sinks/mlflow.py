@@ -54,8 +54,7 @@ class MlflowSink(ExternalLogger):
 
         self._client = client = MlflowClient(self._uri)
         self._entities: Any = entities
-        found = client.get_experiment_by_name(self._experiment)
-        group = found.experiment_id if found else client.create_experiment(self._experiment)
+        group = self._experiment_id()
         name = str(runtime_args["experiment_id"])
         runs = client.search_runs([group], f"tags.`{_ID_TAG}` = '{_key(name)}'", max_results=1)
         run = (
@@ -97,6 +96,17 @@ class MlflowSink(ExternalLogger):
     def close(self) -> None:
         self.flush()
         self._client.set_terminated(self._id, self._status)
+
+    def _experiment_id(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        if (found := self._client.get_experiment_by_name(self._experiment)) is None:
+            try:
+                return self._client.create_experiment(self._experiment)
+            except MlflowException:  # Another run of a sweep may have been quicker.
+                if (found := self._client.get_experiment_by_name(self._experiment)) is None:
+                    raise
+        return str(found.experiment_id)
 
 
 @lru_cache(maxsize=8192)

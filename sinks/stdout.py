@@ -27,8 +27,6 @@ class StdoutSink(ExternalLogger):
         keys: Patterns of the columns to show, such as `time_*`. By default, throughput and values.
     """
 
-    destination = "stdout"
-
     def __init__(self, every: float = 1.0, keys: Sequence[str] = ()) -> None:
         if not every >= 0:
             raise UsageError(f"every must be 0 or more seconds, not {every}")
@@ -37,6 +35,10 @@ class StdoutSink(ExternalLogger):
         self._step, self._printed_at = 0, -math.inf
         self._waiting: dict[str, Any] = {}
         self._widths: dict[str, int] = {}
+
+    @property
+    def destination(self) -> str:
+        return f"stdout {self._every:g} {self._patterns}"
 
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         _write(f"run {_printable(str(runtime_args.get('experiment_id')))}")

@@ -1,7 +1,7 @@
 """Rows as a TensorBoard run.
 
-Records are framed here: TensorBoard's own writer computes its checksums in Python and takes
-forty times as long, and `SummaryWriter` imports torch.
+Records are framed here: TensorBoard's own writer computes its checksums in Python and is far
+slower, and `SummaryWriter` imports torch.
 """
 
 import itertools
@@ -20,6 +20,7 @@ _FILE = "events.out.tfevents.{:06d}.explog"
 _LAST_STEP = "last_step.txt"
 # Rows come in a few sets of keys.
 _MAX_TEMPLATES = 64
+_BUFFER_BYTES = 2**18
 _CRC_MASK = 0xA282EAD8
 _pack_length, _pack_crc = struct.Struct("<Q").pack, struct.Struct("<I").pack
 
@@ -35,6 +36,8 @@ class TensorBoardSink(ExternalLogger):
         self._root = self._folder = writable_folder(log_dir, "log_dir")
         self._file: BinaryIO | None = None
         self._last_timed_step: int | None = None
+        self._buffers = False
+        self._head = lru_cache(_MAX_TEMPLATES)(self._checked_length)
         self._template = lru_cache(_MAX_TEMPLATES)(_template)
 
     @property
@@ -54,8 +57,8 @@ class TensorBoardSink(ExternalLogger):
         self.update_runtime_args(runtime_args)
         # Files are read in the order of their names, and another host's clock may be behind.
         paths = (self._folder / _FILE.format(number) for number in itertools.count(1))
-        self._file = next(path for path in paths if not path.exists()).open("xb")
-        self._write(self._version())
+        self._file = next(path for path in paths if not path.exists()).open("xb", _BUFFER_BYTES)
+        self._write(self._version(), flush=True)
 
     def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         """TensorBoard keeps the first hparams that it reads, so they have a file to be replaced."""
@@ -82,23 +85,30 @@ class TensorBoardSink(ExternalLogger):
         except (TypeError, OverflowError, ValueError):
             event = _event_of_any(cells)
         event.step, event.wall_time = step, wall_time
-        self._write(data + self._record(event))
+        self._write(data + self._record(event), flush=not self._buffers)
 
     def flush(self) -> None:
-        """Rows are written at once. This keeps the last step, for a sink that continues the run."""
+        """Rows are written one by one until a caller shows, by calling this, that it flushes."""
+        self._buffers = True
+        self._write(b"", flush=True)
         if self._last_timed_step is not None:
-            (self._folder / _LAST_STEP).write_text(str(self._last_timed_step))
+            # For a sink that continues this run. Truncating the file would wait for the disk.
+            with open(
+                os.open(self._folder / _LAST_STEP, os.O_WRONLY | os.O_CREAT, 0o666), "w"
+            ) as file:
+                file.write(f"{self._last_timed_step:<20}")
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self.flush()
+        if self._file is not None and not self._file.closed:
+            with self._file:
+                self.flush()
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes, flush: bool) -> None:
         assert self._file is not None, "set_runtime_args comes first"
         try:
             self._file.write(data)
-            self._file.flush()
+            if flush:
+                self._file.flush()
         except OSError:
             self._file.close()  # Nothing after a torn record could be read.
             raise
@@ -113,8 +123,10 @@ class TensorBoardSink(ExternalLogger):
 
     def _record(self, event: Any) -> bytes:
         data = event.SerializeToString()
-        length = _pack_length(len(data))
-        return b"".join((length, self._checksum(length), data, self._checksum(data)))
+        return self._head(len(data)) + data + self._checksum(data)
+
+    def _checked_length(self, length: int) -> bytes:
+        return _pack_length(length) + self._checksum(_pack_length(length))
 
     def _checksum(self, data: bytes) -> bytes:
         crc = self._crc(data)

@@ -64,7 +64,8 @@ class WandbSink(ExternalLogger):
             "mode": mode or env.get("WANDB_MODE"),
             "dir": str(writable_folder(dir or env.get("WANDB_DIR") or ".", "dir")),
         }
-        self._environment = _TIMEOUTS | {k: v for k, v in env.items() if k not in _SCRIPTS_OWN}
+        kept = {name: value for name, value in env.items() if name not in _SCRIPTS_OWN}
+        self._environment = {**_TIMEOUTS, **kept, "WANDB_SILENT": "true"}
         self._patience = _MARGIN_SECONDS + sum(float(self._environment[name]) for name in _TIMEOUTS)
         self._child: subprocess.Popen[bytes] | None = None
         self._args: dict[str, Any] = {}

@@ -29,7 +29,7 @@ class _Client:
         import wandb
 
         name = str(config["experiment_id"])
-        settings = {"console": "off", "symlink": False, "silent": True, "disable_code": True}
+        settings = {"console": "off", "symlink": False, "disable_code": True}
         settings |= (
             {"finish_timeout_raises": True} if hasattr(wandb.Settings(), "finish_timeout") else {}
         )

@@ -7,7 +7,7 @@ from typing import Any
 from explog.logging_core.delivery.contained import ContainedSink
 from explog.logging_core.delivery.limits import BATCH_ROWS, BATCH_SECONDS
 from explog.logging_core.delivery.position import Position
-from explog.logging_core.delivery.spec import SinkSpec
+from explog.logging_core.delivery.spec import SinkSpec, names_its_destination
 from explog.logging_core.delivery.stream import Item
 from explog.logging_core.errors import ExplogError
 from explog.logging_core.external_logger import LogDict
@@ -50,7 +50,7 @@ class Courier:
         # `slack.py:Slack`, `./slack.py:Slack` and `slack:Slack` are one sink.
         module = Path(source).stem if source.endswith(".py") else source.rpartition(".")[2]
         destination = repr((module, name, sorted(shown.items())))
-        if hasattr(cls, "destination"):
+        if names_its_destination(cls):
             with self.sink.set_up:
                 self.sink.sink = self.spec.create()
                 destination = str(self.sink.sink.destination)
@@ -112,7 +112,7 @@ class Courier:
                 self.sink.sink = self.spec.create()
             self.sink.set_runtime_args(self._args)
             self._batch_limit = BATCH_ROWS if hasattr(self.sink.sink, "flush") else 1
-            if not self.sink.failed and hasattr(type(self.sink.sink), "destination"):
+            if not self.sink.failed and names_its_destination(type(self.sink.sink)):
                 # Set-up may have changed it: W&B turns to a folder when its server is down.
                 actual = str(self.sink.sink.destination)
                 if actual != self._position.destination:

@@ -75,7 +75,7 @@ class _Keeper:
     def __init__(self, log: Path, spec: SinkSpec) -> None:
         self.spec, self.patience = spec, stuck_after()
         self.done = threading.Event()
-        self._log = log
+        self._path, self._start_event = log, read_start(log)
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._line: tuple[socket.socket, ...] = ()
@@ -110,7 +110,7 @@ class _Keeper:
 
     def _start(self) -> None:
         line = self._line[1].fileno()
-        job = {"log": str(self._log), "spec": asdict(self.spec), "patience": self.patience}
+        job = {"log": str(self._log()), "spec": asdict(self.spec), "patience": self.patience}
         self._process = start_child(
             "explog.logging_core.delivery.worker",
             self._environment | {JOB: json.dumps(job | {"parent": os.getpid(), "line": line})},
@@ -142,5 +142,12 @@ class _Keeper:
             with suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
+    def _log(self) -> Path:
+        """Return where the log is now. A later run of its name may have moved it aside."""
+        start = self._start_event
+        if start is None or read_start(self._path) in (start, None):
+            return self._path
+        return self._path.with_name(f"{start.fields.get('experiment_id')}.log")
+
     def _remedy(self) -> str:
-        return f"to send the rest: {self.spec.sync_command(self._log)}"
+        return f"to send the rest: {self.spec.sync_command(self._log())}"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.delivery import finding
+from explog.logging_core.delivery.limits import stuck_after
 from explog.logging_core.delivery.options import convert_options
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import describe
@@ -67,14 +68,19 @@ def parse_spec(text: str) -> SinkSpec:
         rest = match[2] or ""
     spec = SinkSpec(name, target, _split_options(name, rest), str(Path.cwd()))
     cls, keywords = spec.load()
-    # A sink that names its destination promises a constructor that only checks and remembers.
-    if hasattr(cls, "destination"):
+    stuck_after()  # A bad limit is refused now as well, and not once training has begun.
+    if names_its_destination(cls):
         try:
             cls(**keywords)
         except Exception as error:
             reason = str(error) if isinstance(error, UsageError) else describe(error)
             raise UsageError(scrub(f"sink {name}: {reason}")) from error
     return spec
+
+
+def names_its_destination(cls: type) -> bool:
+    """A sink with that property promises a constructor that only checks and remembers."""
+    return isinstance(getattr(cls, "destination", None), property)
 
 
 def _split_options(name: str, text: str) -> dict[str, list[str]]:

@@ -42,7 +42,9 @@ def check_sink(
         raise TypeError("several instances are needed: pass the class, or `lambda: MySink(...)`")
     run = f"check_{uuid.uuid4().hex[:8]}"
     timed = [_timed(step, loss) for step, loss in enumerate(_LOSSES, 1)]
-    awkward: list[Any] = [{fmt.ELAPSED: 1.0, fmt.STEP: step, **values} for step, values in _AWKWARD]
+    awkward: list[dict[str, fmt.Value]] = [
+        {fmt.ELAPSED: 1.0, fmt.STEP: step, **values} for step, values in _AWKWARD
+    ]
     _drive(make(), run, timed[:2] + awkward, "failed", 1)
     _drive(make(), run, timed[2:], "finished", None)
     _drive(make(), f"{run}_empty", [], "killed", 137)

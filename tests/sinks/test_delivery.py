@@ -90,6 +90,17 @@ def test_a_dead_sink_is_restarted_from_its_position_while_the_run_goes_on():
     assert len(calls("close")) == 1
 
 
+def test_a_restarted_sink_stays_with_its_run_when_another_has_taken_the_name():
+    delivery = Delivery(Log().steps(1, 2).path, [parse_spec(spec())])
+    worker = wait_for(lambda: calls("log")[1:])[0]["pid"]
+    os.kill(worker, signal.SIGSTOP)
+    Log().steps(1, 3).end().path.rename("e_1.log")
+    Log(experiment_id="e_2").steps(7, 8)
+    os.kill(worker, signal.SIGKILL)
+    delivery.finish()
+    assert set(received()) == {1, 2, 3}
+
+
 def test_a_slow_sink_that_makes_progress_is_waited_for(monkeypatch):
     monkeypatch.setenv("EXPLOG_SINK_TIMEOUT", PATIENCE)
     Delivery(Log().steps(1, 40).end().path, [parse_spec(spec("Slow"))]).finish()
@@ -211,6 +222,49 @@ def test_ctrl_c_stops_the_wait_and_ends_the_sink():
     assert process.returncode == 0
     assert "was not waited for; to send the rest" in said and "Traceback" not in said
     wait_for(lambda: is_gone(calls("set_status")[0]["pid"]))
+
+
+def test_the_scripts_own_tensorboard_writer_goes_on_working():
+    script = """
+        import explog
+        from tensorboard.summary import Writer
+        writer = Writer("runs/own")
+        for step in (1, 2):
+            explog.log(loss=step)
+            writer.add_scalar("theirs", step, step)
+        writer.close()
+    """
+    run(script, "tensorboard")
+    assert tensorboard_scalars(next(Path("runs").glob("e_*")), "loss") == [(1, 1), (2, 2)]
+    assert [step for step, _ in tensorboard_scalars("runs/own", "theirs")] == [1, 2]
+
+
+def test_a_secret_argument_reaches_the_script_and_no_sink():
+    script = write("t.py", f"{STEPS}assert sys.argv[2] == 'DUMMY123'")
+    sinks = [
+        word for sink in ("tensorboard", "wandb", "stdout", spec()) for word in ("--sink", sink)
+    ]
+    result = explog("run", *sinks, script, "--api-key", "DUMMY123", "--max-tokens", "512")
+    assert calls("set_runtime_args")[0]["args"]["max_tokens"] == 512
+    assert "DUMMY123" not in result.stdout + result.stderr
+    files = [path for path in Path().rglob("*") if path.is_file()]
+    assert [path.name for path in files if b"DUMMY123" in path.read_bytes()] == ["t.py"]
+
+
+def test_four_launched_ranks_make_one_run_in_each_sink():
+    script = """
+        import explog, os
+        with explog.ModelTrainerLog("e", {}) as log:
+            for step in (1, 2): log.log(8 * step, step, {"loss": int(os.environ["RANK"])})
+    """
+    launcher = f"for r in 0 1 2 3; do RANK=$r WORLD_SIZE=4 {sys.executable} t.py & done; wait"
+    write("t.py", script)
+    explog(
+        "run", "--name", "e", "--sink", "tensorboard", "--sink", spec(), "--", "sh", "-c", launcher
+    )
+    [folder] = Path("runs").iterdir()
+    assert tensorboard_scalars(folder, "loss") == [(1, 1.5), (2, 1.5)]
+    assert received("cumulative_input_count") == [32, 64]
 
 
 def test_other_ranks_start_no_sink():

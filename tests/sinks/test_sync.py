@@ -1,6 +1,7 @@
 import math
 import os
 import pty
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -13,9 +14,10 @@ from hypothesis import strategies as st
 
 from explog import ModelTrainerLog
 from explog.cli.sync import command
+from explog.logging_core.delivery import stream
 from explog.logging_core.delivery.position import Position
 from explog.logging_core.errors import LogError
-from support import EXPLOG, TIMEOUT, explog, wait_for, write
+from support import EXPLOG, TIMEOUT, explog, rows, wait_for, write
 from support.sinks import START_TIME, Log, calls, received, spec
 
 
@@ -85,18 +87,33 @@ def test_buffered_rows_count_as_sent_only_once_they_are_flushed():
 @given(st.lists(st.lists(st.booleans(), max_size=12), max_size=4))
 def test_a_position_lacks_exactly_the_rows_that_never_arrived(deliveries):
     arrived = set()
-    position = Position(Path("e.log"), "e", 0, "sink")
-    for outcomes in [[], *deliveries]:
+    shutil.rmtree(".explog", ignore_errors=True)
+    for outcomes in deliveries:
+        position = Position(Path("e.log"), "e", 0, "sink")
         assert position.acquire()
-        if not arrived and not outcomes:
-            position.forget()
-            position.save()
         for row, outcome in enumerate(outcomes):
             if position.lacks(row):
                 position.record(row, row + 1, outcome)
                 arrived |= {row} if outcome else set()
         assert {row for row in range(13) if not position.lacks(row)} == arrived
         position.release()
+
+
+CELLS = st.one_of(
+    st.floats().map(str),
+    st.integers(-(10**20), 10**20).map(str),
+    st.sampled_from(["", "", "-0", "007", "1e999", ".5", "null", "true", "[1]", '"x"', "1,2"]),
+)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(CELLS, min_size=3, max_size=3), min_size=1, max_size=2))
+def test_replay_reads_cells_exactly_as_the_plain_reader_does(lines):
+    path = Log().steps(1, 1, a=1, b=2).path
+    with path.open("a") as file:
+        file.writelines(f",1,,,2,,{','.join(cells)}\n" for cells in lines)
+    replayed = [item for item in stream.replay(path) if isinstance(item, dict)]
+    assert repr(replayed) == repr(rows(path))
 
 
 def test_another_tools_log_is_sent_without_a_made_up_ending():
