@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from explog.logging_core.capture.rows import read_values
 from explog.logging_core.capture.stretch import Stretch
 from explog.logging_core.recorder import Recorder
+from explog.logging_core.timing import spans
 from explog.logging_core.timing.phases import Times
 
 if TYPE_CHECKING:
@@ -32,11 +33,14 @@ class JoinedRun:
     def drain(self, now: int) -> Times:
         rounds = self._run.rounds
         self._step_at_log = rounds.steps.count + 1 if rounds.started else 0
-        self.recorder.waiting.update(read_values(rounds.take_values()) | self._run.take_resources())
+        self.recorder.waiting.update(read_values(rounds.take_values()))
+        if self._run.watcher is not None:
+            self.recorder.waiting.update(self._run.watcher.take_resources())
         since_log, self._since_log = self._since_log, Stretch()
         since_log.add_times(rounds.drain(now))
         return since_log.times
 
     def end(self, ending: Mapping[str, Any]) -> None:
         """The supervisor ends the log, once it knows the script's status."""
+        spans.finish()
         self.recorder.flush()

@@ -4,6 +4,7 @@ import os
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 # The variables for the rank and the world size: of torchrun, SLURM, Open MPI, MPICH and MVAPICH.
 _VARIABLES = (
@@ -63,7 +64,7 @@ def may_span_nodes(command: Sequence[str]) -> bool:
     words = [part for word in command for part in word.split("=", 1)]
     options = {
         word.lstrip("-").replace("-", "_").rpartition(".")[2]: value
-        for word, value in zip(words, words[1:], strict=False)
+        for word, value in pairwise(words)
     }
     counts = [options.get(name, "1") for name in _NODE_COUNTS] + [os.getenv("PET_NNODES", "1")]
     if any(count not in ("1", "1:1") for count in counts):

@@ -55,9 +55,13 @@ class Batch:
 
     source: Source | None
     """Set if a fetch has come since the batch before."""
-    module: int | None = None
-    samples: int | None = None
+    call: Call | None = None
+    """The first, if the forward pass could be seen."""
     tokens: list[Reading] = field(default_factory=list)
+
+    @property
+    def samples(self) -> int | None:
+        return self.call.samples if self.call else None
 
 
 @dataclass(slots=True)

@@ -99,9 +99,9 @@ class Rounds(Phases):
     def backward(self, now: int, loss: Reading | None, divided: bool) -> None:
         """Begin a backward pass, and say whether the script has divided its loss."""
         lead = self._lead or Lead(now)
-        if lead.batches and not lead.learning:  # A model that is trained in evaluation mode.
-            self._trained.add(mode := (lead.batches[0].module or 0, False))
-            lead.inferred.discard(mode)
+        if not lead.learning and lead.batches and (call := lead.batches[0].call):
+            self._trained.add(call.mode)  # This model is trained in evaluation mode.
+            lead.inferred.discard(call.mode)
         self._charge(now)
         self._adopt(lead)
         if not self._in_closure:
@@ -171,8 +171,10 @@ class Rounds(Phases):
         self._times["other"] = self._times.get("other", 0) + now - self.last
         self.last = now
 
-    def finish(self, now: int) -> None:
+    def finish(self, now: int, interrupted: bool = False) -> None:
         """End the run at its last timed activity: what comes after belongs to no step."""
+        if interrupted and self._pending and self.steps.optimizers:
+            self._round.trained = False  # Its update never came.
         if self.steps.declared and not self._round.trained:
             self._charge(now)
         if (lead := self._lead) is not None:
@@ -195,6 +197,10 @@ class Rounds(Phases):
         )
         moved_on = has_next_batch and not self.steps.declared and self._is_over(new_batch=True)
         return self.steps.count + 1 + moved_on
+
+    def is_training(self) -> bool:
+        """Tell whether training has begun, if only with its first forward pass."""
+        return self.started or (self._lead is not None and self._lead.learning)
 
     def is_evaluating(self) -> bool:
         lead = self._lead
@@ -244,10 +250,12 @@ class Rounds(Phases):
 
     def _note_batch(self, lead: Lead, call: Call) -> None:
         if self._fresh is not None or not lead.batches:
-            lead.batches.append(Batch(self._fresh, call.mode[0], call.samples))
+            lead.batches.append(Batch(self._fresh, call))
             self._fresh = None
         batch = lead.batches[-1]
-        if call.tokens is not None and (batch.module == call.mode[0] or not batch.tokens):
+        if call.tokens is not None and (
+            not batch.tokens or (batch.call and batch.call.mode == call.mode)
+        ):
             batch.tokens.append(call.tokens)
 
     def _count_samples(self, lead: Lead, repeats: bool) -> None:

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from explog.logging_core.capture.process_log import ProcessLog
 from explog.logging_core.capture.stretch import BY_HAND, Reading, Stretch, Update
 from explog.logging_core.logfile.format import TOKENS
 from explog.logging_core.logfile.writer import EMPTY, Count
-from explog.logging_core.recorder import Recorder
 from explog.logging_core.timing.phases import NANOSECONDS
+
+if TYPE_CHECKING:
+    from explog.logging_core.capture.watcher import Watcher
 
 _CAPTURED = re.compile(rf"(?:loss|lr)(?:_\d+)?|{TOKENS}")
 
@@ -16,14 +19,20 @@ _CAPTURED = re.compile(rf"(?:loss|lr)(?:_\d+)?|{TOKENS}")
 class StepRows:
     """Numbers steps and samples on from where the log stood."""
 
-    def __init__(self, recorder: Recorder, step: int, inputs: int) -> None:
-        self.recorder = recorder
-        self.first_step = step
-        """The step before this process's first."""
-        self._inputs = inputs
+    def __init__(self, log: ProcessLog) -> None:
+        self._log = log
+        self._inputs = 0
 
-    def write(self, step: Stretch) -> None:
-        recorder = self.recorder
+    def write(self, step: Stretch, watcher: "Watcher | None") -> None:
+        log = self._log
+        if not step.number:
+            if step.values:
+                log.open().write_values(read_values(step.values), log.open().step)
+            return
+        recorder = log.recorder or log.open()
+        if step.number.bit_count() == 1:  # Now and then is enough.
+            log.tell(**_how_counted(step))
+
         values = _update_values(step.updates)
         if step.tokens:
             values[TOKENS] = int(sum(map(read, step.tokens)))
@@ -31,6 +40,8 @@ class StepRows:
             values.update(read_values(step.values))
         if recorder.waiting:
             values.update(recorder.take_waiting())
+        if watcher is not None and watcher.resources:
+            values.update(watcher.take_resources())
 
         phases = {phase: time / NANOSECONDS for phase, time in step.times.items()}
         seconds = sum(step.times.values()) / NANOSECONDS
@@ -38,29 +49,13 @@ class StepRows:
         total: Count = EMPTY
         rate: Count = EMPTY
         if step.samples is not None:
-            inputs = step.samples
-            total = self._inputs = self._inputs + inputs
+            self._inputs += step.samples
+            inputs, total = step.samples, log.opened_at.inputs + self._inputs
             if seconds:
-                rate = inputs / seconds
-        number = recorder.step = self.first_step + step.number
+                rate = step.samples / seconds
+        number = recorder.step = log.opened_at.step + step.number
         elapsed = (step.end - recorder.origin) / NANOSECONDS
-        recorder.write((seconds, elapsed, inputs, total, number, rate), values, phases)
-
-
-def how_counted(step: Stretch) -> dict[str, Any]:
-    """Return the facts that say how a step and its samples were determined."""
-    optimizers = {update.optimizer for update in step.updates} - {BY_HAND}
-    steps_by = "optimizer updates" if optimizers else "backward passes"
-    facts: dict[str, Any] = {
-        "steps_by": "turns of all optimizers" if len(optimizers) > 1 else steps_by
-    }
-    if step.samples is not None:
-        facts["samples_by"] = "DataLoader batches" if step.loader else "the model's input"
-    if step.tokens:
-        facts["tokens_by"] = "the model's token ids"
-    if step.loader:
-        facts["loader"] = {k: v for k, v in step.loader._asdict().items() if k != "key"}
-    return facts
+        recorder.writer.write((seconds, elapsed, inputs, total, number, rate), values, phases)
 
 
 def read(reading: Reading) -> float:
@@ -68,7 +63,7 @@ def read(reading: Reading) -> float:
 
 
 def read_values(values: Mapping[str, Reading]) -> dict[str, float]:
-    return {key: read(value) for key, value in values.items()}
+    return {key: read(value) for key, value in list(values.items())}
 
 
 def apart_from_captured(values: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -87,5 +82,21 @@ def _update_values(updates: list[Update]) -> dict[str, Any]:
         if update.losses:
             key, loss = f"loss{suffix}", sum(map(read, update.losses)) / update.passes
             count = counts[key] = counts.get(key, 0) + 1
-            values[key] = (values.get(key, 0.0) * (count - 1) + loss) / count
+            values[key] = loss if count == 1 else (values[key] * (count - 1) + loss) / count
     return values
+
+
+def _how_counted(step: Stretch) -> dict[str, Any]:
+    optimizers = len({update.optimizer for update in step.updates} - {BY_HAND})
+    rules = ("backward passes", "optimizer updates", "turns of all optimizers")
+    facts: dict[str, Any] = {"steps_by": rules[min(optimizers, 2)]}
+    if step.samples is not None:
+        facts["samples_by"] = "DataLoader batches" if step.loader else "the model's input"
+    if step.tokens:
+        facts["tokens_by"] = "the model's token ids"
+    if step.loader:
+        facts["loader"] = {k: v for k, v in step.loader._asdict().items() if k != "key"}
+    if step.declared:
+        given = zip(("steps_by", "samples_by", "tokens_by"), (0, *step.declared), strict=True)
+        facts |= {fact: "explog.step" for fact, count in given if count is not None}
+    return facts

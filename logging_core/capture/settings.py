@@ -41,6 +41,10 @@ class Settings:
         """Where the supervisor and its children leave notes for each other."""
         return supervisor_folder(Path(self.log), self.supervisor)
 
+    def is_first_process(self) -> bool:
+        """Tell whether this process is the one that the supervisor started."""
+        return os.getppid() == self.supervisor_pid
+
     @classmethod
     def from_environment(cls) -> "Settings":
         return cls(**json.loads(os.environ[VARIABLE]))

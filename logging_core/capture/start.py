@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from types import ModuleType
 
 from explog.logging_core import active
@@ -10,10 +11,12 @@ from explog.logging_core.capture.reported import arguments, logged, printed
 from explog.logging_core.capture.run import CapturedRun
 from explog.logging_core.capture.settings import Settings
 from explog.logging_core.guard import Guard
+from explog.logging_core.masking import mask_command
 
 
 def start() -> None:
     settings = Settings.from_environment()
+    mask_command(sys.orig_argv)  # From now on its secrets are masked in errors too.
     active.run = run = CapturedRun(settings)
     atexit.register(run.finish)
     os.register_at_fork(after_in_child=run.restart_after_fork)
@@ -25,7 +28,9 @@ def start() -> None:
             torch_hooks.install(run)
 
     when_imported("torch", instrument)
-    arguments.install(run.add_parsed_args, settings.taken)
+    arguments.install(
+        run.log.add_parsed_args, settings.taken if settings.is_first_process() else ()
+    )
     logged.install(run.report)
     if settings.printed:
         printed.install(run.report, settings.patterns)

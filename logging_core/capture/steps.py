@@ -84,7 +84,7 @@ class Steps:
 
     def _emit(self, step: Stretch) -> None:
         if self.declared:
-            samples, tokens = self.declared
+            samples, tokens = step.declared = self.declared
             step.samples = step.samples if samples is None else samples
             step.tokens = step.tokens if tokens is None else [tokens]
         self.count = step.number = self.count + 1

@@ -46,6 +46,8 @@ class Stretch:
     loader: Loader | None = None
     """Where the samples came from. Without one, they were counted in the model's input."""
     updates: list[Update] = field(default_factory=list)
+    declared: tuple[int | None, int | None] | None = None
+    """The samples and tokens that `explog.step` gave, if it began this step."""
     number: int = 0
     """Its place among the steps, from 1. It stays 0 for what is no step."""
 

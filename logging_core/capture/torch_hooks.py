@@ -6,12 +6,12 @@ themselves are wrapped, and the wrappers are hidden from torch.compile.
 
 import functools
 import os
-from collections.abc import Callable
-from types import CodeType, ModuleType
+from collections.abc import Callable, Container
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from explog.logging_core.capture import patching
 from explog.logging_core.capture.observer import FAILED, Args, Kwargs, Observer
@@ -22,39 +22,67 @@ Function = Callable[..., Any]
 Begin = Callable[[Args, Kwargs], bool]
 End = Callable[[Args, Any], None]
 
+# What a call may be inside of, and still be a phase of its own. Closures run inside an update, and
+# Lightning under DDP runs whole steps inside a forward pass.
+_WITHIN = {
+    "data": {"", "forward", "optimizer"},
+    "forward": {"", "forward", "optimizer"},
+    "backward": {"", "forward", "optimizer"},
+    "optimizer": {"", "forward"},
+    "checkpoint": {"", "forward", "optimizer"},
+}
 _OTHER_SAVERS = {"safetensors.torch": "save_file", "torch.distributed.checkpoint": "save"}
+
+_explog_call: Function
+"""A global of torch's own module, which `_call_stub` finds there."""
 
 
 def install(run: CapturedRun) -> None:
     observer = Observer(run)
-    os.register_at_fork(after_in_child=observer.after_fork)
+    os.register_at_fork(after_in_child=observer.restart_after_fork)
+
+    def time(owner: Any, name: str, span: str, begin: Begin, end: End, guard: Guard) -> None:
+        setattr(owner, name, _timed(getattr(owner, name), observer, span, begin, end, guard))
+
     with Guard("this torch cannot hide explog from torch.compile, which may break more graphs"):
         _hide_from_dynamo()
 
     with (guard := Guard("data loading is not timed")):
         loading = torch.utils.data.dataloader
         base = loading._BaseDataLoaderIter
-        _patch(loading.DataLoader, "__iter__", guard, observer.begin_iter, observer.end_iter)
-        _patch(base, "__next__", guard, observer.begin_next, observer.end_next)
+        time(loading.DataLoader, "__iter__", "data", observer.begin_iter, observer.end_iter, guard)
+        time(base, "__next__", "data", observer.begin_next, observer.end_next, guard)
 
     with (guard := Guard("forward passes are not timed")):
         _patch_module_call(observer, guard)
 
     with (guard := Guard("backward passes are not timed, and the loss is not logged")):
-        _patch(torch.autograd, "_engine_run_backward", guard, observer.begin_backward, observer.end)
+
+        def begin(args: Args, kwargs: Kwargs) -> bool:
+            return not is_compiling() and observer.begin_backward(args, kwargs)
+
+        end = observer.end_backward
+        time(torch.autograd, "_engine_run_backward", "backward", begin, end, guard)
 
     with (guard := Guard("updates are not timed, so each backward pass is a step")):
         _patch_optimizers(observer, guard)
 
     with (guard := Guard("the loss may include GradScaler's scale")):
-        _patch(torch.amp.GradScaler, "scale", guard, _always, observer.end_scale)
-        _patch(torch.amp.GradScaler, "step", guard, observer.begin_update, observer.end_update)
+        scaler = torch.amp.GradScaler
+        _notice(scaler, "scale", observer.scaled, guard)
+        time(scaler, "step", "optimizer", observer.begin_scaled_update, observer.end_update, guard)
 
-    with (guard := Guard("checkpoints are not timed")):
-        _patch(torch.serialization, "save", guard, observer.begin_save, observer.end)
-        torch.save = torch.serialization.save
-        for name in _OTHER_SAVERS:
-            patching.when_imported(name, functools.partial(_patch_saver, observer, guard))
+    saving = Guard("checkpoints are not timed")
+
+    def time_saver(module: ModuleType) -> None:
+        with saving:
+            name = _OTHER_SAVERS.get(module.__name__, "save")
+            time(module, name, "checkpoint", observer.begin_save, observer.end, saving)
+
+    time_saver(torch.serialization)
+    torch.save = torch.serialization.save
+    for saver in _OTHER_SAVERS:
+        patching.when_imported(saver, time_saver)
 
 
 def _hide_from_dynamo() -> None:
@@ -65,7 +93,7 @@ def _hide_from_dynamo() -> None:
         def hide(code: CodeType, callees: bool) -> None:
             strategy = frames._FrameExecStrategy(skip, skip if callees else default)
             frames.set_code_exec_strategy(code, strategy)
-    else:  # Before torch 2.7, only a frame itself can be skipped.
+    else:  # An older torch can skip only a frame itself.
 
         def hide(code: CodeType, callees: bool) -> None:
             frames.skip_code(code)
@@ -76,58 +104,90 @@ def _hide_from_dynamo() -> None:
 
 
 def _patch_module_call(observer: Observer, guard: Guard) -> None:
-    original = torch.nn.Module.__call__
-    outermost = _wrapped(original, guard, observer.begin_call, observer.end_call)
+    """Swap the code of `Module.__call__`, and swap it back while the outermost call lasts.
 
-    @patching.passes_through
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or observer.busy:
-            return original(*args, **kwargs)
-        return outermost(*args, **kwargs)
+    Submodules then run stock torch, so a deep model costs no more than a single layer.
+    """
+    call: Any = torch.nn.Module.__call__
+    stock, stub, is_tracing = call.__code__, _call_stub.__code__, torch._C._is_tracing
+    if call.__closure__ or call.__module__ != torch.nn.Module.__module__:
+        raise RuntimeError("another tool has replaced Module.__call__")
 
-    torch.nn.Module.__call__ = functools.wraps(original)(call)
+    def begin(args: Args, kwargs: Kwargs) -> bool:
+        if is_compiling() or is_tracing() or not observer.begin_call(args, kwargs):
+            return False
+        if observer.looking_into is None:
+            call.__code__ = stock
+        return True
+
+    def end(args: Args, result: Any) -> None:
+        call.__code__, observer.looking_into = stub, None
+        observer.end(args, result)
+
+    original = FunctionType(stock, call.__globals__)
+    call.__globals__["_explog_call"] = _timed(original, observer, "forward", begin, end, guard)
+    call.__code__ = stub
+
+
+@patching.passes_through
+def _call_stub(self: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return _explog_call(self, *args, **kwargs)  # noqa: F821
+    except BaseException as error:
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        raise
 
 
 def _patch_optimizers(observer: Observer, guard: Guard) -> None:
-    # torch passes the `step` of each optimizer class through this method once.
     base: Any = torch.optim.Optimizer
-    profiled = base.profile_hook_step
+    profiled = base.profile_hook_step  # torch passes each optimizer class's `step` through it.
 
     def profile_hook_step(step: Function) -> Function:
-        return _wrapped(profiled(step), guard, observer.begin_update, observer.end_update)
+        begin, end = observer.begin_update, observer.end_update
+        return _timed(profiled(step), observer, "optimizer", begin, end, guard)
 
     base.profile_hook_step = staticmethod(profile_hook_step)
-    _patch(base, "__init__", guard, _always, observer.end_optimizer_init)
+    _notice(base, "__init__", observer.made_optimizer, guard)
     for owner in (base, torch.nn.Module):
-        _patch(owner, "zero_grad", guard, observer.begin_zero_grad, observer.end)
+        _notice(owner, "zero_grad", observer.cleared_gradients, guard)
 
 
-def _patch_saver(observer: Observer, guard: Guard, module: ModuleType) -> None:
-    with guard:
-        _patch(module, _OTHER_SAVERS[module.__name__], guard, observer.begin_save, observer.end)
-
-
-def _always(args: Args, kwargs: Kwargs) -> bool:
-    return True
-
-
-def _patch(owner: Any, name: str, guard: Guard, begin: Begin, end: End) -> None:
-    setattr(owner, name, _wrapped(getattr(owner, name), guard, begin, end))
-
-
-def _wrapped(original: Function, guard: Guard, begin: Begin, end: End) -> Function:
-    before = patching.bookkeeping(guard.wrap(begin))
-    after = guard.wrap(end)
+def _timed(
+    original: Function, observer: Observer, span: str, begin: Begin, end: End, guard: Guard
+) -> Function:
+    before, after = patching.bookkeeping(guard.wrap(begin)), guard.wrap(end)
+    within: Container[str] = _WITHIN[span]
 
     @patching.passes_through
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not before(args, kwargs):
+        if is_dynamo_compiling():
             return original(*args, **kwargs)
-        result = FAILED
+        outer, result = observer.span, FAILED
+        if watched := outer in within and before(args, kwargs):
+            observer.span = span
         try:
             result = original(*args, **kwargs)
             return result
+        except BaseException as error:
+            # Leaves this frame out of the script's tracebacks, from Python 3.11 on.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
         finally:
-            after(args, result)
+            if watched:
+                observer.span = outer
+                after(args, result)
 
     return functools.wraps(original)(wrapper)
+
+
+def _notice(owner: Any, name: str, notice: End, guard: Guard) -> None:
+    original, after = getattr(owner, name), patching.bookkeeping(guard.wrap(notice))
+
+    @patching.passes_through
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if not is_dynamo_compiling():
+            after(args, result)
+        return result
+
+    setattr(owner, name, functools.wraps(original)(wrapper))

@@ -36,7 +36,7 @@ _OWN_CODE = os.path.dirname(os.path.dirname(__file__))
 
 class Watcher:
     def __init__(self, run: "CapturedRun", recorder: Recorder) -> None:
-        self.resources: dict[str, float] | None = None
+        self.resources: dict[str, float] = {}
         """The latest reading, for the next row to take."""
         self._run = run
         self._recorder = recorder
@@ -60,6 +60,10 @@ class Watcher:
     def stop(self) -> None:
         self._stopped.set()
         self._report_places()
+
+    def take_resources(self) -> dict[str, float]:
+        reading, self.resources = self.resources, {}
+        return reading
 
     def look(self) -> None:
         rounds = self._run.rounds

@@ -94,6 +94,12 @@ def test_calls_without_gradients_are_forward_only_if_they_serve_a_step(words, ex
     assert {p: times[p] for p in ("forward", "eval", "other") if p in times} == expected
 
 
+def test_a_step_that_an_error_cut_short_is_none():
+    loop = Loop().play(f"I {STEP} D F B")
+    loop.rounds.finish(loop.now, interrupted=True)
+    assert len(loop.steps) == 1
+
+
 def test_time_in_a_closure_is_not_the_optimizers_too():
     assert seconds(*steps_of("[ F B F B ]")) == {"forward": 2, "backward": 2, "optimizer": 1}
 

@@ -1,50 +1,51 @@
-"""Counts the samples and tokens in batches and in the inputs of models."""
+"""Tells models from other modules, and counts the samples and tokens that they are called with."""
 
-import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping, Sized
-from itertools import islice
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from explog.logging_core.capture.lead import Sizes
+from explog.logging_core.capture.batches import candidates, tensors
 
-_MAX_DEPTH = 3
-_MAX_FIELDS = 16
+_LOSS_NAMES = ("Loss", "Criterion", "CrossEntropy")
 _ID_TYPES = (torch.int64, torch.int32)
 _KEEP_MASKS = ("attention_mask", "input_mask", "token_mask")
 _PADDING_MASKS = ("src_key_padding_mask", "key_padding_mask", "padding_mask", "pad_mask")
 _UNCLEAR_MASKS = ("mask", "attn_mask", "src_mask")
 
 
-class BatchSizes:
-    """Measures the batches of one pass over a DataLoader."""
+class Roles:
+    """Knows each module that was called outermost, without storing anything on it."""
 
-    def __init__(self, loader: Any) -> None:
-        self._size: int | None = loader.batch_size
-        self._sampler = loader.sampler
-        self._seen = 0
+    def __init__(self, on_parameter: Callable[[Tensor], None]) -> None:
+        self._on_parameter = on_parameter
+        self._known: dict[int, tuple[weakref.ref[nn.Module], Model | str | None]] = {}
 
-    def measure(self, batch: Any) -> Sizes:
-        expected = self._size
-        first = batch[0] if type(batch) is list and batch else batch
-        if expected and isinstance(first, Tensor) and first.shape[:1] == (expected,):
-            self._seen += expected
-            return (expected,)
-        sizes = tuple(dict.fromkeys(_candidates(batch, 0)))
-        if not expected:
-            return sizes
-        # The sampler knows how many samples it gave, however they were collated.
-        if isinstance(self._sampler, Sized):
-            expected = min(expected, len(self._sampler) - self._seen)
-        self._seen += expected
-        fewer = tuple(size for size in sizes if size <= expected)
-        return (expected,) if expected in sizes or not fewer else fewer
+    def of(self, module: nn.Module, inputs: tuple[Any, ...]) -> "Model | str | None":
+        """Return the model, or the phase of a plainer module, or None for one to ignore."""
+        key = id(module)
+        if (known := self._known.get(key)) is None:
+            watch = weakref.ref(module, lambda _: self._known.pop(key, None))
+            known = self._known[key] = watch, self._decide(module, inputs)
+        return known[1]
+
+    def _decide(self, module: nn.Module, inputs: tuple[Any, ...]) -> "Model | str | None":
+        parameter = next(module.parameters(), None)
+        gets_output = any(getattr(x, "grad_fn", None) is not None for x in inputs)
+        is_loss = any(kind.__name__.endswith(_LOSS_NAMES) for kind in type(module).__mro__)
+        if is_loss and (parameter is None or gets_output):
+            return "loss"
+        if parameter is None:
+            # torch.compile's back ends call graphs that are not the user's forward pass.
+            return None if isinstance(module, torch.fx.GraphModule) else "forward"
+        self._on_parameter(parameter)
+        return Model(module)
 
 
-class ModelInputs:
+class Model:
     """Measures what one model is called with."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -64,8 +65,8 @@ class ModelInputs:
             first = kwargs.get("input_ids")
         if not isinstance(first, Tensor):
             if not self.axis:
-                return next(_candidates((*args, *kwargs.values()), 0, is_record=True), None)
-            first = next(_tensors((args, kwargs), 0), None)
+                return next(candidates((*args, *kwargs.values()), 0, is_record=True), None)
+            first = next(tensors((args, kwargs), 0), None)
         if first is None or first.is_nested or not (shape := first.shape):
             return None
         if len(shape) == 1:
@@ -79,7 +80,7 @@ class ModelInputs:
             named.update(args[0])
         ids = named.get("input_ids")
         if ids is None:
-            ids = next(_tensors((args, kwargs), 0), None)
+            ids = next(tensors((args, kwargs), 0), None)
         if not isinstance(ids, Tensor) or ids.dtype not in _ID_TYPES or ids.dim() < 2:
             return None
         for name in (*_KEEP_MASKS, *_PADDING_MASKS, *_UNCLEAR_MASKS):
@@ -97,7 +98,7 @@ class ModelInputs:
         self, inputs: tuple[Any, ...], layer: Any, layer_inputs: tuple[Any, ...]
     ) -> None:
         """Find the batch axis of the model's input from what reaches its first sequence layer."""
-        outer, inner = next(_tensors(inputs, 0), None), next(iter(layer_inputs), None)
+        outer, inner = next(tensors(inputs, 0), None), next(iter(layer_inputs), None)
         if isinstance(inner, nn.utils.rnn.PackedSequence):
             batch = int(inner.batch_sizes[0])
         elif isinstance(inner, Tensor) and inner.dim() == 3:
@@ -125,48 +126,3 @@ def _parameter_names(model: Any) -> list[str]:
         return list(inspect.signature(model.forward).parameters)
     except (TypeError, ValueError):
         return []
-
-
-def _fields(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        return list(islice(value.values(), _MAX_FIELDS))
-    if isinstance(value, list | tuple):
-        return list(value[:_MAX_FIELDS])
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return []
-
-
-def _tensors(value: Any, depth: int) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif depth <= _MAX_DEPTH:
-        for field in _fields(value):
-            yield from _tensors(field, depth + 1)
-
-
-def _candidates(value: Any, depth: int, is_record: bool = False) -> Iterator[int]:
-    """Yield the numbers of samples that `value` may hold, the likeliest first."""
-    if isinstance(value, Tensor):
-        yield from [value.size(0)] if value.is_nested else value.shape[:2]
-    elif isinstance(graphs := getattr(value, "num_graphs", None), int):
-        yield graphs
-    elif isinstance(shape := getattr(value, "shape", None), tuple):
-        yield from shape[:2]
-    elif depth <= _MAX_DEPTH:
-        is_list = isinstance(value, list | tuple) and not is_record and len(value) > 0
-        of_samples = is_list and _holds_samples(value)
-        if of_samples:
-            yield len(value)
-        for field in _fields(value):
-            yield from _candidates(field, depth + 1)
-        if is_list and not of_samples:
-            yield len(value)
-
-
-def _holds_samples(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Tell a list of images, texts or records from the fields of a batch."""
-    if all(isinstance(item, str | Mapping) for item in items):
-        return True
-    images = (isinstance(x, Tensor) and x.dim() == 3 and x.shape[0] in (1, 3) for x in items)
-    return all(images)

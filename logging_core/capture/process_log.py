@@ -1,0 +1,125 @@
+"""The log of one process below `explog run`. It opens at its first use, when the rank is known."""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.capture.claims import open_own_log, read_claims
+from explog.logging_core.capture.settings import Settings
+from explog.logging_core.logfile.locks import supervisor_lock
+from explog.logging_core.logfile.opening import Progress
+from explog.logging_core.logfile.writer import guest_writer
+from explog.logging_core.recorder import Recorder, ending_of, uncaught_error
+from explog.logging_core.timing.phases import NANOSECONDS
+
+
+class ProcessLog:
+    def __init__(self, settings: Settings, at_exit: Callable[[], None]) -> None:
+        self.settings = settings
+        self.recorder: Recorder | None = None
+        self.opened_at = Progress()
+        self._at_exit = at_exit
+        self._args: dict[str, Any] = {}
+        self._has_parser = False
+        self._facts: dict[str, Any] = {}
+        self._lock = threading.RLock()
+        self._parents: Recorder | None = None
+        self._for_parent: list[Mapping[str, Any]] = []
+
+    def open(self) -> Recorder:
+        with self._lock:
+            if self.recorder is None:
+                args = self._args if self._has_parser else self._inherited_args() | self._args
+                writer, self.opened_at = open_own_log(self.settings, args)
+                started = _moment(self.opened_at.info.facts["start_time"])
+                self.recorder = Recorder(writer, self.opened_at, started)
+                if self._facts:
+                    writer.event("facts", **self._facts)
+                # A child that multiprocessing has forked runs no `atexit` function.
+                if _is_multiprocessing_child():
+                    util = sys.modules["multiprocessing.util"]
+                    util.Finalize(None, self._at_exit, exitpriority=-100)
+            return self.recorder
+
+    def add_args(self, args: dict[str, Any]) -> None:
+        self._args.update(args)
+        if self.recorder is not None:
+            self.recorder.add_args(args)
+
+    def add_parsed_args(self, args: dict[str, Any]) -> None:
+        self._has_parser = True
+        self.add_args(args)
+        with suppress(OSError):
+            self._args_note(os.getpid()).write_text(json.dumps(self._args))
+
+    def tell(self, **facts: Any) -> None:
+        """Record how the run is measured, where that is new."""
+        if new := {key: value for key, value in facts.items() if self._facts.get(key) != value}:
+            self._facts.update(new)
+            if self.recorder is not None:
+                self.recorder.writer.event("facts", **new)
+
+    def is_launcher(self) -> bool:
+        """Tell whether other processes write this run's logs, and this one none."""
+        return self.recorder is None and bool(read_claims(self.settings))
+
+    def pass_to_parent(self, values: Mapping[str, Any]) -> bool:
+        """Add values to the parent's log if this is its forked child or DataLoader worker."""
+        if self.recorder is not None or (self._parents is None and not is_loader_worker()):
+            return False
+        self._for_parent.append(values)  # Workers start before the first step opens that log.
+        self._parents = parents = self._parents or self._find_parents()
+        while parents is not None and self._for_parent:
+            parents.write_values(self._for_parent.pop(0), parents.step)
+        return True
+
+    def restart_after_fork(self) -> None:
+        self._parents, self.recorder = self.recorder or self._parents, None
+        self._lock = threading.RLock()
+        self._facts, self._for_parent = {}, []
+
+    def close(self) -> None:
+        """Leave the log to the supervisor, or end it if that has died."""
+        recorder, settings = self.open(), self.settings
+        recorder.flush()
+        orphaned = not supervisor_lock(Path(settings.log), settings.supervisor).is_held()
+        ending = ending_of(uncaught_error()) | {"elapsed": recorder.elapsed()}
+        recorder.writer.event("end" if orphaned else "exit", **ending)
+        recorder.writer.close(finished=orphaned)
+
+    def _inherited_args(self) -> dict[str, Any]:
+        """Return what the parent of an `mp.spawn` worker has parsed, or else the guess."""
+        if _is_multiprocessing_child():
+            with suppress(OSError, ValueError):
+                return dict(json.loads(self._args_note(os.getppid()).read_bytes()))
+        return self.settings.args
+
+    def _args_note(self, pid: int) -> Path:
+        return self.settings.folder / f"{pid}.args"
+
+    def _find_parents(self) -> Recorder | None:
+        for claim in read_claims(self.settings):
+            if claim.pid == os.getppid():
+                writer = guest_writer(Path(claim.log))
+                return Recorder(writer, Progress(), _moment(self.settings.start_time))
+        return None
+
+
+def is_loader_worker() -> bool:
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return worker_info is not None and worker_info() is not None
+
+
+def _is_multiprocessing_child() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+def _moment(unix_time: float) -> int:
+    return time.perf_counter_ns() - round((time.time() - unix_time) * NANOSECONDS)

@@ -1,0 +1,407 @@
+"""Training loops whose steps, samples and losses are known by construction."""
+
+import copy
+import dataclasses
+import json
+import pickle
+import queue
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch._dynamo  # Every optimizer imports it, which takes a second.
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import explog
+from explog.logging_core.capture import observer, run
+from support.cases import run_cases
+
+
+class FakeTime:
+    """The clock that capture reads. It moves only when the script says so."""
+
+    def __init__(self):
+        self.now = time.perf_counter_ns()
+
+    def spend(self, milliseconds):
+        self.now += milliseconds * 1_000_000
+
+
+clock = FakeTime()
+observer.perf_counter_ns = run.perf_counter_ns = lambda: clock.now
+
+
+class Net(nn.Module):
+    def __init__(self, inputs=4, outputs=1, forward=0, backward=0):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
+        self.costs = forward, backward
+
+    def forward(self, x):
+        clock.spend(self.costs[0])
+        y = self.inner(x)
+        if y.requires_grad:
+            y.register_hook(lambda _: clock.spend(self.costs[1]))
+        return y
+
+
+class Slow(Dataset):
+    def __init__(self, size, cost):
+        self.size, self.cost = size, cost
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        clock.spend(self.cost)
+        return torch.randn(4), torch.randn(1)
+
+
+def loader(samples, batch_size=8, cost=0, **options):
+    return DataLoader(Slow(samples, cost), batch_size, **options)
+
+
+def sgd(model, lr=0.1):
+    return torch.optim.SGD(model.parameters(), lr)
+
+
+def train(model, optimizer, x, y):
+    optimizer.zero_grad()
+    loss = F.mse_loss(model(x), y)
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def expect(name, values):
+    Path(f"{name}.json").write_text(json.dumps(values))
+
+
+def case_phases():
+    class Criterion(nn.MSELoss):
+        def forward(self, *args):
+            clock.spend(2)
+            return super().forward(*args)
+
+    class Checkpoint:
+        def __reduce__(self):
+            clock.spend(40)
+            return dict, ()
+
+    model = Net(forward=20, backward=30)
+    optimizer = sgd(model)
+    optimizer.register_step_post_hook(lambda *_: clock.spend(5))
+    for x, y in loader(10, batch_size=1, cost=10):
+        Criterion()(model(x), y).backward()
+        optimizer.step()
+        with explog.timer("augment"):
+            clock.spend(3)
+        clock.spend(30)
+    pickle.dumps(model.state_dict())
+    torch.save(Checkpoint(), "phases.pt")
+
+
+def case_last_batch():
+    model = Net()
+    optimizer = sgd(model)
+    expect("last_batch", [train(model, optimizer, *batch) for batch in loader(10, 4)])
+
+
+def case_workers():
+    model = Net()
+    optimizer = sgd(model)
+    for _ in range(2):
+        for batch in loader(10, 4, num_workers=2):
+            train(model, optimizer, *batch)
+
+
+def accumulate(name, divisor):
+    model, losses = Net(), []
+    optimizer = sgd(model)
+    for index, (x, y) in enumerate(loader(96), 1):
+        loss = F.mse_loss(model(x), y)
+        losses.append(loss.item())
+        (loss / divisor if divisor else loss).backward()
+        if index % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    expect(name, [sum(losses[start : start + 4]) / 4 for start in (0, 4, 8)])
+
+
+def case_accumulation():
+    accumulate("accumulation", 4)
+
+
+def case_undivided_accumulation():
+    accumulate("undivided_accumulation", None)
+
+
+def case_scaler():
+    model, losses = Net(), []
+    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
+    for index, (x, y) in enumerate(loader(40)):
+        loss = F.mse_loss(model(x), y)
+        losses.append(loss.item())
+        scaler.scale(loss).backward()
+        if index == 2:
+            next(model.parameters()).grad.fill_(float("inf"))
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert scaler.get_scale() < 2**16
+    expect("scaler", losses)
+
+
+def case_validation():
+    model = Net(forward=1)
+    optimizer, training = sgd(model), loader(40)
+    list(zip(range(4), loader(40, cost=100), strict=False))
+    for epoch in range(2):
+        for batch in training:
+            train(model, optimizer, *batch)
+        if epoch == 0:
+            with torch.no_grad():
+                for x, _ in loader(16, cost=10):
+                    model(x)
+
+
+def case_teacher():
+    model, teacher = Net(forward=1), Net(forward=10).eval()
+    average, optimizer = copy.deepcopy(model), sgd(model)
+    for x, _ in loader(40):
+        with torch.no_grad():
+            target = teacher(x) + average(x)
+        train(model, optimizer, x, target)
+
+
+def case_roll_outs():
+    policy = Net(forward=1)
+    optimizer = sgd(policy)
+    for _ in range(5):
+        with torch.no_grad():
+            actions = [policy(torch.randn(4)) for _ in range(16)]
+        train(policy, optimizer, torch.randn(16, 4), torch.stack(actions))
+
+
+def gan(critic_updates):
+    generator, critic, losses = Net(2, 4), Net(), []
+    train_generator, train_critic = sgd(generator, 0.02), sgd(critic, 0.01)
+    for real, _ in loader(80 * 32, 32):
+        for _ in range(critic_updates):
+            critic.zero_grad()
+            on_real = F.softplus(-critic(real)).mean()
+            on_real.backward()
+            fake = generator(torch.randn(32, 2))
+            on_fake = F.softplus(critic(fake.detach())).mean()
+            on_fake.backward()
+            train_critic.step()
+        generator.zero_grad()
+        fooled = F.softplus(-critic(fake)).mean()
+        fooled.backward()
+        train_generator.step()
+        losses.append([on_real.item() + on_fake.item(), fooled.item()])
+    return losses
+
+
+def case_gan():
+    expect("gan", gan(critic_updates=1))
+
+
+def case_gan_with_critic_updates():
+    gan(critic_updates=5)
+
+
+def case_gradient_penalty():
+    model = Net()
+    optimizer = sgd(model)
+    for x, _ in loader(24):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        slope.square().mean().backward()
+        optimizer.step()
+
+
+def case_no_optimizer():
+    model = Net()
+    for x, y in loader(40):
+        F.mse_loss(model(x), y).backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad
+            parameter.grad = None
+
+
+def case_no_loader():
+    model, x = Net(), torch.randn(6, 4)
+    optimizer = sgd(model)
+    for _ in range(5):
+        loss = model(x).mean()
+        x = torch.randn(6, 4)
+        clock.spend(7)
+        loss.backward()
+        optimizer.step()
+
+
+def case_two_stages():
+    model = Net()
+    for optimizer in [sgd(model, 0.1), torch.optim.Adam(model.parameters(), 0.01)]:
+        for _ in range(3):
+            train(model, optimizer, torch.randn(6, 4), torch.randn(6, 1))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, transposes=False):
+        super().__init__()
+        self.embed, self.rnn, self.transposes = nn.Embedding(20, 4), nn.LSTM(4, 4), transposes
+
+    def forward(self, ids, attention_mask=None):
+        return self.rnn(self.embed(ids.T if self.transposes else ids))[0].mean()
+
+
+def fit(model, batches):
+    optimizer = sgd(model)
+    for batch in batches:
+        model(*batch).backward()
+        optimizer.step()
+
+
+def case_sequence_first():
+    fit(Recurrent(), [[torch.randint(20, (8, 10))]] * 2)
+
+
+def case_transposed_inside():
+    fit(Recurrent(transposes=True), [[torch.randint(20, (8, 10))]] * 2)
+
+
+def case_sequence_first_loader():
+    data = TensorDataset(torch.randint(20, (13, 8)))
+    fit(Recurrent(), DataLoader(data, 10, collate_fn=lambda b: [torch.stack([x for (x,) in b], 1)]))
+
+
+def case_mask():
+    mask = torch.tensor([[1] * 8, [1] * 3 + [0] * 5])
+    fit(Recurrent(transposes=True), [[torch.randint(20, (2, 8)), mask]] * 2)
+
+
+@dataclasses.dataclass
+class Record:
+    names: list
+    pixels: torch.Tensor
+
+
+class Anything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1))
+
+    def forward(self, batch):
+        return self.weight.sum()
+
+
+def shapes():
+    images = [torch.zeros(3, size, 9) for size in (4, 5, 6, 7, 8)]
+    yield {"epoch": 3, "x": torch.zeros(5, 2)}
+    yield Record(list("abcde"), torch.zeros(5, 2))
+    yield (torch.zeros(5, 2), torch.zeros(5))
+    yield images
+    yield (images, [{"boxes": torch.zeros(2, 4)}] * 5)
+
+
+def case_shapes_of_inputs():
+    fit(Anything(), [[batch] for batch in shapes()])
+
+
+def case_shapes_of_batches():
+    fit(Anything(), ([None] for _ in DataLoader(list(shapes()), None, collate_fn=lambda b: b)))
+
+
+def case_prefetching_thread():
+    batches = queue.Queue()
+    thread = threading.Thread(target=lambda: [batches.put(b) for b in loader(40, cost=10)])
+    thread.start()
+    thread.join()
+    model = Net()
+    optimizer = sgd(model)
+    while not batches.empty():
+        train(model, optimizer, *batches.get())
+
+
+def case_training_in_a_thread():
+    thread = threading.Thread(target=case_no_loader)
+    thread.start()
+    thread.join()
+
+
+def case_closure():
+    model, calls = Net(forward=2, backward=3), []
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+    for x, y in loader(24):
+        calls.append(0)
+
+        def closure(x=x, y=y):
+            calls[-1] += 1
+            optimizer.zero_grad()
+            loss = F.mse_loss(model(x), y)
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+    expect("closure", calls)
+
+
+def case_activation_checkpointing():
+    model = Net(forward=2)
+    optimizer = sgd(model)
+    for index, (x, _) in enumerate(loader(32)):
+        checkpoint(model, x.requires_grad_(), use_reentrant=index < 2).sum().backward()
+        optimizer.step()
+
+
+def case_compiled_model():
+    model = torch.compile(nn.Linear(4, 1), backend="aot_eager", fullgraph=True)
+    optimizer = sgd(model)
+    expect("compiled_model", [train(model, optimizer, *batch) for batch in loader(20)])
+
+
+def case_compiled_step():
+    model = nn.Linear(4, 1)
+    optimizer, step = sgd(model), torch.compile(train, backend="eager")
+    expect("compiled_step", [step(model, optimizer, *batch) for batch in loader(24)])
+
+
+def case_declared():
+    model = Net()
+    optimizer = sgd(model)
+    for _ in range(3):
+        explog.step(samples=100, tokens=700)
+        for _ in range(2):
+            train(model, optimizer, torch.randn(6, 4), torch.randn(6, 1))
+
+
+def case_explicit_values():
+    explog.log(baseline=9)
+    explog.log(parameters=41)
+    model = Net()
+    optimizer = sgd(model)
+    for number, batch in enumerate(loader(24), 1):
+        explog.log(before=number)
+        train(model, optimizer, *batch)
+        explog.log({"after": number, "loss": -1})
+
+
+def case_joined():
+    model = Net(forward=2, backward=3)
+    optimizer = sgd(model)
+    with explog.ModelTrainerLog("ignored", {"depth": 2}) as log:
+        for epoch in (1, 2):
+            for batch in loader(24):
+                train(model, optimizer, *batch)
+            log.log(epoch * 24, epoch * 3, {"loss": 1 / epoch})
+    assert Path(log.filename).name.startswith("c-")
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    run_cases(globals())

@@ -1,0 +1,71 @@
+"""Capture changes nothing about training, and a fault in it costs one measurement."""
+
+from pathlib import Path
+from statistics import median
+
+import pytest
+
+from support import explog, python, rows, write
+
+SCRIPT = Path(__file__).parent / "scripts/unchanged.py"
+
+
+@pytest.fixture(scope="module")
+def captured(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("captured")
+    return folder, explog("run", SCRIPT, "saved.pt", "--name", "e", cwd=folder)
+
+
+def test_weights_graphs_warnings_and_tracebacks_are_those_of_a_plain_run(captured):
+    folder, result = captured
+    assert result.stdout == python(SCRIPT, "saved.pt").stdout
+    assert (folder / "saved.pt").stat().st_size == Path("saved.pt").stat().st_size
+    assert b"explog" not in (folder / "saved.pt").read_bytes()
+    assert [path.name for path in folder.glob("*.log")] == ["e.log"]
+    assert result.stderr.count("explog: ") == 1
+
+
+def test_planted_sleeps_show_in_their_phases(captured):
+    steps = [row for row in rows(captured[0] / "e.log") if "time_spent" in row][:10]
+    planted = {
+        "data": 0.010,
+        "forward": 0.020,
+        "backward": 0.030,
+        "optimizer": 0.005,
+        "other": 0.035,
+    }
+    for phase, pause in planted.items():
+        assert median(row[f"time_{phase}"] for row in steps) >= pause
+    for row in steps:
+        phases = [time for name, time in row.items() if name.startswith("time_")]
+        assert sum(phases) == pytest.approx(2 * row["time_spent"])
+
+
+def test_a_moved_name_or_a_fault_turns_one_measurement_off():
+    write(
+        "t.py",
+        """
+        from explog.logging_core.capture import patching
+        def rename(module):
+            del module._BaseDataLoaderIter
+        patching.when_imported("torch.utils.data.dataloader", rename)
+        import torch
+
+        class Odd(dict):
+            def values(self):
+                raise KeyError("unusual batch")
+        class Model(torch.nn.Linear):
+            def forward(self, batch):
+                return super().forward(batch["x"])
+
+        model = Model(4, 1)
+        for _ in range(3):
+            model(Odd(x=torch.ones(2, 4))).sum().backward()
+        """,
+    )
+    stderr = explog("run", "t.py", "--name", "e").stderr
+    assert stderr.count("explog: data loading is not timed (AttributeError") == 1
+    assert stderr.count("explog: samples and tokens are not counted (KeyError") == 1
+    assert [row.keys() & {"loss", "time_forward", "input_count"} for row in rows("e.log")] == [
+        {"loss", "time_forward"}
+    ] * 3

@@ -1,0 +1,154 @@
+"""Real gloo ranks on loopback, under each launcher."""
+
+import os
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from explog.logging_core.capture.launchers import launcher_rank, may_span_nodes
+from support import events, explog, rows, summary, write
+
+SCRIPT = Path(__file__).with_name("ddp.py")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(*options, port=None):
+    address = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
+    return ["--", "torchrun", *address, *options, SCRIPT]
+
+
+def logs(folder="."):
+    return sorted(path.name for path in Path(folder).glob("*.log"))
+
+
+def at_once(*calls):
+    with ThreadPoolExecutor() as pool:
+        return [future.result() for future in [pool.submit(call) for call in calls]]
+
+
+def two_nodes(folders, *options):
+    port = free_port()
+
+    def node(rank):
+        launcher = torchrun("--nnodes=2", f"--node-rank={rank}", port=port)
+        return lambda: explog("run", "--name", "e", "--log-dir", folders[rank], *options, *launcher)
+
+    return at_once(node(0), node(1))
+
+
+def check_whole_run(log="e.log"):
+    found = summary(log)
+    assert (found["status"], found["world_size"]) == ("finished", 2)
+    assert (found["steps"], found["inputs"]) == (6, 96)
+    assert (found["metrics"]["loss"]["last"], found["metrics"]["loss"]["count"]) == (1.5, 6)
+    assert [(rank["rank"], rank["inputs"]) for rank in found["ranks"]] == [(0, 48), (1, 48)]
+    assert found["args"]["dies_at"] is None
+
+
+@pytest.mark.parametrize("way", ["launcher", "fsdp", "spawn", "lightning", "accelerate"])
+def test_ranks_make_one_run(way):
+    command = {
+        "launcher": torchrun("--nproc-per-node=2"),
+        "fsdp": [*torchrun("--nproc-per-node=2"), "--way=fsdp"],
+        "accelerate": [
+            *["--", "accelerate", "launch", "--multi_gpu", "--num_processes=2"],
+            *["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}", SCRIPT],
+        ],
+    }.get(way, [SCRIPT, f"--way={way}"])
+    explog("run", "--name", "e", *command)
+    assert logs() == ["e.log", "e.rank1.log"]
+    check_whole_run()
+
+
+def test_the_rank_that_was_killed_is_named():
+    result = explog("run", "--name", "e", *torchrun("--nproc-per-node=2"), "--dies-at=4", status=1)
+    assert [len(rows(log)) for log in logs()] == [3, 3]
+    assert [events(log, "end")[0]["order"] for log in logs()] == [1, 0]
+    assert not events("e.rank1.log", "exit")
+    assert summary("e.log")["status"] == "failed"
+    assert "rank 1 stopped first" in " ".join(result.stderr.lower().split())
+
+
+def test_a_restart_adds_a_segment_and_loses_nothing():
+    launcher = torchrun("--nproc-per-node=2", "--max-restarts=1")
+    explog("run", "--name", "e", *launcher, "--dies-at=4")
+    assert logs() == ["e.log", "e.rank1.log"]
+    for log in logs():
+        assert [row["cumulative_batch_count"] for row in rows(log)] == list(range(1, 10))
+        assert (len(events(log, "segment")), len(events(log, "end"))) == (1, 1)
+    assert summary("e.log")["inputs"] == 9 * 16
+
+
+def test_two_nodes_on_a_shared_folder_give_one_run_without_an_earlier_runs_ranks():
+    write("earlier.py", "import explog; explog.log(loss=100)")
+    for rank in range(3):
+        ranked = os.environ | {"RANK": str(rank), "WORLD_SIZE": "3"}
+        explog("run", "earlier.py", "--name", "e", env=ranked)
+    two_nodes([".", "."], "--sink", "tensorboard")
+    check_whole_run()
+    assert len(logs()) == 2 + 3
+    (run,) = Path("runs").iterdir()
+    assert run.name == events("e.rank1.log", "start")[0]["experiment_id"]
+    scalars = EventAccumulator(str(run)).Reload()
+    assert [point.value for point in scalars.Scalars("loss")] == [1.5] * 6
+
+
+def test_files_of_nodes_own_disks_are_matched_once_copied_together():
+    two_nodes(["a", "b"])
+    assert (logs("a"), logs("b")) == (["e.log"], ["e.rank1.log"])
+    assert len(summary("a/e.log")["ranks"]) == 1
+    shutil.copy("b/e.rank1.log", "a")
+    check_whole_run("a/e.log")
+
+
+@pytest.mark.parametrize(
+    ("rank", "size"),
+    [("SLURM_PROCID", "SLURM_NTASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")],
+)
+def test_one_explog_run_for_each_task(rank, size):
+    write("t.py", "import explog\nfor _ in range(3): explog.step(samples=5)")
+
+    def task(number):
+        environment = os.environ | {rank: str(number), size: "4", "SLURM_JOB_ID": "7"}
+        return lambda: explog("run", "t.py", "--name", "e", "--sink=tensorboard", env=environment)
+
+    at_once(*map(task, range(4)))
+    found = summary("e.log")
+    assert (found["world_size"], found["steps"], found["inputs"]) == (4, 3, 60)
+    assert len(list(Path("runs").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"RANK": "2", "WORLD_SIZE": "4", "SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, (2, 4)),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2"}, (1, 2)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH"}, (0, 1)),
+        ({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8", "ENVIRONMENT": "BATCH"}, (3, 8)),
+        ({"RANK": "-1", "WORLD_SIZE": "1"}, (0, 1)),
+    ],
+)
+def test_the_rank_from_a_launchers_variables(environment, expected):
+    assert launcher_rank(environment) == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("torchrun --nproc-per-node 8 t.py", False),
+        ("torchrun --nnodes=1 --node_rank 0 t.py", False),
+        ("torchrun --nnodes 1:4 t.py", True),
+        ("accelerate launch --num_machines=2 t.py", True),
+        ("python t.py trainer.num_nodes=2", True),
+    ],
+)
+def test_a_command_shows_whether_other_nodes_may_take_part(command, expected):
+    assert may_span_nodes(command.split()) == expected

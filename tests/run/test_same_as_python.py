@@ -1,0 +1,123 @@
+"""A script cannot tell `explog run` from `python`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import EXPLOG, events, execute, explog, python, rows, write
+
+PROBE = """
+    import json, os, signal, sys
+    import sibling
+    print(json.dumps({
+        "argv": sys.argv, "path": sys.path, "file": __file__, "name": __name__, "cwd": os.getcwd(),
+        "globals": sorted(globals()), "flags": repr(sys.flags), "sibling": sibling.__file__,
+        "stdin": sys.stdin.read(), "stdout": repr(sys.stdout), "hook": repr(sys.excepthook),
+        "signals": [repr(signal.getsignal(number)) for number in range(1, 32)],
+        "environment": sorted(set(os.environ) - {"EXPLOG_RUN", "PYTHONPATH"}),
+        "heavy": [name for name in ("torch", "polars", "rich", "click") if name in sys.modules],
+    }))
+"""
+
+
+@pytest.mark.parametrize("script", ["sub/probe.py", "link.py"])
+def test_the_script_sees_what_it_would_under_python(script):
+    write("sub/probe.py", PROBE)
+    write("sub/sibling.py", "")
+    os.symlink("sub/probe.py", "link.py")
+    arguments = [script, "--n", "3", "-lr", "1", "--resume", "c.pt", "--help"]
+    assert explog("run", *arguments, input="in").stdout == python(*arguments, input="in").stdout
+
+
+def test_after_two_dashes_everything_is_the_scripts():
+    write("t.py", "import json, sys; print(json.dumps(sys.argv))")
+    result = explog("run", "t.py", "--name", "e", "--", "--name", "x", "--help", "--", "a b")
+    assert json.loads(result.stdout) == ["t.py", "--name", "x", "--help", "--", "a b"]
+    assert [path.name for path in Path().glob("*.log")] == ["e.log"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "status"),
+    [
+        ("pass", 0, "finished"),
+        ("raise ValueError('no good')", 1, "failed"),
+        ("sys.exit(7)", 7, "failed"),
+        ("sys.exit('message')", 1, "failed"),
+        ("os.abort()", 134, "killed"),
+        ("os._exit(0)", 0, "finished"),
+    ],
+)
+def test_the_scripts_end_is_explogs(ending, code, status):
+    write("t.py", f"import explog, os, sys\nexplog.log(a=1)\n{ending}")
+    result = explog("run", "t.py", "--name", "e", status=code)
+    assert result.stderr.partition("\n")[2].startswith(python("t.py", status=None).stderr)
+    assert result.stderr.count("Traceback") == ending.startswith("raise")
+    assert [row["a"] for row in rows("e.log")] == [1]
+    (end,) = events("e.log", "end")
+    assert (end["status"], end["exit_code"]) == (status, code)
+    assert end.get("error") == ("ValueError: no good" if ending.startswith("raise") else None)
+    assert status in result.stderr
+
+
+def test_the_log_stays_where_the_run_began():
+    write(
+        "t.py", "import explog, os\nos.chdir('..')\nexplog.log(a=1)\nos.chdir('/')\nexplog.log(a=2)"
+    )
+    explog("run", "--log-dir", "logs", "t.py", "--name", "e")
+    assert [(row["cumulative_batch_count"], row["a"]) for row in rows("logs/e.log")] == [
+        (1, 1),
+        (2, 2),
+    ]
+
+
+def test_another_sitecustomize_still_runs():
+    write("site/sitecustomize.py", "MARK = 'theirs'")
+    write("t.py", "import sitecustomize, explog; print(sitecustomize.MARK); explog.log(a=1)")
+    result = explog("run", "t.py", "--name", "e", env=os.environ | {"PYTHONPATH": "site"})
+    assert (result.stdout, len(rows("e.log"))) == ("theirs\n", 1)
+
+
+def test_a_scripts_own_modules_are_not_hidden_by_explogs_imports():
+    names = ["cli", "sinks", "config", "queue", "secrets", "statistics", "random", "logging_core"]
+    for name in names:
+        write(f"{name}.py", "OWN = True")
+    write("t.py", "".join(f"from {name} import OWN\n" for name in names))
+    assert "explog: there" not in explog("run", "t.py").stderr
+
+
+def test_explog_does_not_wait_for_a_child_that_the_script_left():
+    write("t.py", "import subprocess; subprocess.Popen(['cat', 'gate'])")
+    os.mkfifo("gate")
+    try:
+        execute("sh", "-c", '"$0" run t.py >out 2>&1', *EXPLOG)
+    finally:
+        Path("gate").write_text("")
+
+
+def test_open_files_are_inherited():
+    write("t.py", "import os; os.write(7, b'reached')")
+    execute("sh", "-c", '"$0" run t.py 7>out', *EXPLOG)
+    assert Path("out").read_text() == "reached"
+
+
+def test_a_python_without_explog_says_so_and_runs_the_script():
+    python("-m", "venv", "--without-pip", "bare")
+    result = explog("run", "--name", "e", "--", "bare/bin/python", "-c", "print('ran')")
+    assert result.stdout == "ran\n"
+    assert "cannot load explog" in result.stderr
+    assert events("e.log", "end")[0]["status"] == "finished"
+
+
+def test_a_module_can_be_run_as_a_command():
+    write("pkg/train.py", "import explog; explog.log(a=1)")
+    explog("run", "--", sys.executable, "-m", "pkg.train", "--depth", "3")
+    (log,) = Path().glob("train_*.log")
+    (start,) = events(log, "start")
+    assert (start["name"], start["args"], start["experiment_id"]) == (
+        "train",
+        {"depth": 3},
+        log.stem,
+    )

@@ -1,0 +1,153 @@
+"""Signals and terminals."""
+
+import fcntl
+import os
+import pty
+import signal
+import struct
+import subprocess
+import termios
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import EXPLOG, TIMEOUT, events, rows, wait_for, write
+
+HANDLES = """
+    import explog, pathlib, signal, sys, time
+    calls = []
+    signal.signal(int(sys.argv[1]), lambda *_: calls.append(1))
+    pathlib.Path("ready").touch()
+    while not calls:
+        time.sleep(0.01)
+    time.sleep(1)
+    explog.log(calls=len(calls))
+"""
+WAITS = """
+    import explog, pathlib, time
+    explog.log(a=1)
+    pathlib.Path("ready").touch()
+    while not pathlib.Path("go").exists():
+        time.sleep(0.01)
+    explog.log(b=2)
+"""
+
+
+@contextmanager
+def running(source, *arguments, launcher=()):
+    command = [*launcher, *EXPLOG, "run", write("t.py", source), *arguments, "--name", "e"]
+    with subprocess.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for(Path("ready").exists)
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def are_gone(processes):
+    def is_gone(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(is_gone, processes))
+
+
+@pytest.mark.parametrize(
+    ("name", "send"),
+    [(name, os.kill) for name in ("TERM", "HUP", "USR1", "USR2", "INT")] + [("TERM", os.killpg)],
+)
+def test_the_scripts_handler_runs_once(name, send):
+    number = signal.Signals[f"SIG{name}"]
+    with running(HANDLES, str(number.value)) as process:
+        send(process.pid, number)
+        assert process.wait(TIMEOUT) == 0
+    assert rows("e.log")[0]["calls"] == 1
+
+
+def test_without_a_handler_the_signal_ends_everything():
+    with running(WAITS) as process:
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.terminate()
+        assert process.wait(TIMEOUT) == 143
+        assert are_gone(children)
+    (end,) = events("e.log", "end")
+    assert (end["status"], end["signal"], len(rows("e.log"))) == ("killed", "SIGTERM", 1)
+
+
+def test_nohup_still_holds():
+    with running(WAITS, launcher=["nohup"]) as process:
+        os.killpg(process.pid, signal.SIGHUP)
+        Path("go").touch()
+        assert process.wait(TIMEOUT) == 0
+
+
+def test_a_script_outlives_its_killed_supervisor_and_ends_the_log_itself():
+    with running(WAITS) as process:
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        process.wait()
+        Path("go").touch()
+        wait_for(lambda: are_gone(children))
+    assert len(rows("e.log")) == 2
+    assert [end["status"] for end in events("e.log", "end")] == ["finished"]
+    assert Path("e.log").read_text().count("\ntime_spent,") == 1
+
+
+class Terminal:
+    def __init__(self, source):
+        self.shown = ""
+        self._fd, theirs = pty.openpty()
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 31, 97, 0, 0))
+        self.process = subprocess.Popen(
+            [*EXPLOG, "run", write("t.py", source), "--name", "e"],
+            **dict.fromkeys(["stdin", "stdout", "stderr"], theirs),
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        )
+        os.close(theirs)
+
+    def type_after(self, prompt, keys):
+        while prompt not in self.shown:
+            self.shown += os.read(self._fd, 4096).decode(errors="replace")
+        os.write(self._fd, keys.encode())
+
+    def finish(self):
+        with suppress(OSError):
+            while data := os.read(self._fd, 4096):
+                self.shown += data.decode(errors="replace")
+        os.close(self._fd)
+        return self.process.wait(TIMEOUT)
+
+
+def test_ctrl_c_interrupts_once_and_the_summary_follows():
+    terminal = Terminal("""
+        import explog, time
+        try:
+            print("training")
+            time.sleep(100)
+        except KeyboardInterrupt:
+            time.sleep(1)
+            explog.log(saved=1)
+    """)
+    terminal.type_after("training", "\x03")
+    assert terminal.finish() == 0
+    assert rows("e.log")[0]["saved"] == 1
+    assert "finished" in terminal.shown
+
+
+def test_the_script_has_the_terminal():
+    terminal = Terminal("""
+        import os, sys
+        print(sys.stdout.isatty(), tuple(os.get_terminal_size()), input("name? "))
+        breakpoint()
+        print("went on")
+    """)
+    terminal.type_after("name? ", "Ada\n")
+    terminal.type_after("(Pdb)", "continue\n")
+    assert terminal.finish() == 0
+    assert "True (97, 31) Ada" in terminal.shown
+    assert "went on" in terminal.shown

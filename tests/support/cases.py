@@ -1,0 +1,36 @@
+"""Runs each `case_` function of a script in a forked child, so that torch is imported once.
+
+Under `explog run`, each child that trains gets a log of its own, as the trials of a sweep do.
+"""
+
+import multiprocessing
+import os
+from pathlib import Path
+
+import explog
+from explog.logging_core.logfile.scanner import read_start
+from support import ROOT
+from support import explog as run_explog
+
+
+def run_cases(namespace):
+    for name, case in list(namespace.items()):
+        if name.startswith("case_"):
+            child = multiprocessing.get_context("fork").Process(target=_run, args=[name[5:], case])
+            child.start()
+            child.join()
+            assert child.exitcode == 0, name
+
+
+def _run(name, case):
+    explog.config(case=name)
+    case()
+
+
+def logs_of_cases(script, folder, *options):
+    """Run the script's cases, and return their logs by name. explog must have no complaint."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    result = run_explog("run", "--name", "c", *options, script, cwd=folder, env=environment)
+    said = [line for line in result.stderr.splitlines() if line.startswith("explog: ")]
+    assert [line.split()[1] for line in said] in (["running"], ["running", "wrote"]), said
+    return {read_start(log).fields["args"]["case"]: log for log in Path(folder).glob("c*.log")}
