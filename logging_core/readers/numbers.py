@@ -26,14 +26,14 @@ class Notation:
 
     def value(self, cell: str) -> Value | None:
         """Return a cell as a number or else as text, or None if it says that there is no value."""
-        number = self.number(cell)
+        number = self.number(cell) if cell else None
         if number is not None:
             return number
         return None if cell.lower() in _MISSING else cell
 
     def number(self, cell: str) -> int | float | None:
         if self.thousands not in cell:
-            number = _plain(cell.replace(self.decimal, "."))
+            number = _plain(cell.replace(",", "."))
             if number is not None:
                 return number
         if tensor := _TENSOR.fullmatch(cell):

@@ -90,6 +90,9 @@ def read_sheet(path: Path, text: str) -> Sheet:
     stated = _SEPARATOR_LINE.match(text)
     texts = (text[stated.end() - 1 :] if stated else text).split("\n")
     separator = stated[1] if stated else max(_SEPARATORS, key=lambda s: _fit(texts, s))
+    # Console output can be huge, and its head is enough to tell.
+    if len(texts) > HEAD_LINES and "#" not in texts[0] and not _fit(texts, separator)[0]:
+        raise LogError(f"{path} is not a log: its first {HEAD_LINES} lines hold no row of numbers")
     lines = list(_lines(texts, separator))
     cells = ((line.number, cell) for line in lines for cell in line.cells)
     return Sheet(path, lines, notation_of(path, cells, separator))

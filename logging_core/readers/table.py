@@ -44,13 +44,13 @@ def read(sheet: Sheet) -> Iterator[Entry]:
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
     keys = set(map(column_key, names))
     tool = next((tool for tool, (marks, _) in _TOOLS.items() if marks <= keys), None)
-    _set_steps(rows, names, notes)
-    _set_clock(list(rows.values()), names, _TOOLS[tool][1] if tool else None, notes)
+    ordered = _in_steps(rows, names, notes)
+    _set_clock(ordered, names, _TOOLS[tool][1] if tool else None, notes)
     args = arguments_above(
         [line for line in sheet.lines[:HEAD_LINES] if line.number < header.number]
     )
     start = {"start_time": args.pop("t_start")} if isinstance(args.get("t_start"), float) else {}
-    items = [item for _, item in found if item]
+    items = [*ordered, *(item for line, item in found if line not in rows)]
     return convert(sheet.path, tool or "CSV table", items, args=args, notes=notes, **start)
 
 
@@ -122,16 +122,18 @@ def _is_header(line: Line, columns: list[str]) -> bool:
     return _filled(line) > len(columns) or (len(keys) > 1 and 2 * len(shared) >= len(keys))
 
 
-def _set_steps(rows: dict[int, Row], names: list[str], notes: list[str]) -> None:
+def _in_steps(rows: dict[int, Row], names: list[str], notes: list[str]) -> list[Row]:
+    """Give each row its step, and return them in order."""
+    ordered = list(rows.values())
     candidates = (name for key in _COUNTERS for name in _named(names, key))
-    counter = next((name for name in candidates if _counts(list(rows.values()), name)), None)
+    counter = next((name for name in candidates if _counts(ordered, name)), None)
     if counter is None:
         notes.insert(0, "No column counts the steps, so each row is one.")
-        for step, row in enumerate(rows.values(), 1):
+        for step, row in enumerate(ordered, 1):
             row[STEP] = step
-        return
+        return ordered
     # A step is numbered by how many are done, so epoch 0 ends step 1.
-    shift = int("epoch" in counter.lower() and any(row.get(counter) == 0 for row in rows.values()))
+    shift = int("epoch" in counter.lower() and any(row.get(counter) == 0 for row in ordered))
     notes.insert(0, f"The step is the column {counter}{', plus 1' * shift}.")
     step, unnumbered = 0, []
     for line, row in rows.items():
@@ -142,7 +144,10 @@ def _set_steps(rows: dict[int, Row], names: list[str], notes: list[str]) -> None
         row[STEP] = step
     if unnumbered:
         notes.append(f"{count_of(unnumbered, 'row')} without a step went to the step before.")
-    join_passes(list(rows.values()), notes)
+    if len({row[STEP] for row in ordered}) == len(ordered):  # Someone may have sorted the table.
+        ordered.sort(key=lambda row: row[STEP])
+    join_passes(ordered, notes)
+    return sorted(filter(None, ordered), key=lambda row: row[STEP])
 
 
 def _counts(rows: list[Row], name: str) -> bool:
@@ -150,10 +155,11 @@ def _counts(rows: list[Row], name: str) -> bool:
     counted = [row for row in rows if isinstance(row.get(name), int | float)]
     if 2 * len(counted) <= len(rows) or not all(_is_count(row[name]) for row in counted):
         return False
+    if "step" in name.lower() or len({row[name] for row in counted}) == len(counted):
+        return True
     pairs = list(itertools.pairwise(counted))
     repeats = sum(a[name] == b[name] and metrics_of(a) == metrics_of(b) for a, b in pairs)
-    falls = sum(a[name] > b[name] for a, b in pairs)
-    return "step" in name.lower() or 2 * (repeats + falls) < max(len(pairs), 1)
+    return 2 * (repeats + sum(a[name] > b[name] for a, b in pairs)) < len(pairs)
 
 
 def _is_count(value: object) -> bool:

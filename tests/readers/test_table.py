@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+import explog
 from support.reading import read
 
 
@@ -20,8 +21,10 @@ def test_sparse_cells_stay_empty_and_what_is_unknown_is_not_made_up():
 
 
 def test_validation_that_counts_its_own_steps_is_no_restart():
-    log = table("epoch,step,loss,val", "0,50,3,", "0,0,,9", "0,1,,8", "1,100,2,", "1,2,,7")
-    assert (log.steps, log.column("loss")) == ([50, 0, 1, 100, 2], [3, 2])
+    log = table("epoch,step,loss,val", "0,50,3,", "0,0,,9", "0,1,,8", "1,100,2,", "1,50,,7")
+    assert log.steps == [0, 1, 50, 50, 100]
+    assert (log.column("loss"), log.column("val")) == ([3, 2], [9, 8, 7])
+    assert explog.read("log.csv").summary.steps == 100
 
 
 @pytest.mark.parametrize("name", ["Step", "trainer/global_step", "_step", "Global Step", "iter"])
@@ -109,6 +112,11 @@ def test_values_that_share_a_step_are_all_kept_and_a_note_says_so():
     log = table("step,split,loss", "10,train,4", "10,val,5", "20,train,2")
     assert (log.steps, log.column("loss")) == ([10, 10, 20], [4, 5, 2])
     assert "repeat a metric" in log.notes
+
+
+def test_a_table_that_was_sorted_by_another_column_is_put_back_in_order():
+    log = table("epoch,loss", "3,0.1", "1,0.2", "2,0.3", "0,0.4")
+    assert (log.steps, log.column("loss")) == ([1, 2, 3, 4], [0.4, 0.2, 0.3, 0.1])
 
 
 def test_a_row_without_a_step_is_kept_and_named():

@@ -22,6 +22,7 @@ from support.reading import read
         (b'# {"format":2}\n', "upgrade explog"),
         (b'\xef\xbb\xbf# {"format":2}\n', "upgrade explog"),
         (b"epoch 1, loss 0.5\nepoch 2, loss 0.4\n", "no row of numbers"),
+        pytest.param(b"epoch 1, loss 0.5\n" * 300, "first 200 lines", id="long console output"),
         (b"step,loss\n", "no row of numbers"),
         (b"1,0.5\n2,0.4\n", "no header"),
         (b"step,loss,acc\n1,0,5,0,25\n", "5 cells under 3 columns, first on line 2"),
