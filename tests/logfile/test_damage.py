@@ -1,4 +1,5 @@
 import io
+import os
 import random
 import signal
 import subprocess
@@ -13,7 +14,7 @@ from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile import scanner
 from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.info import RunInfo
-from support import damage, events, python, rows, write
+from support import ROOT, damage, events, python, rows, write
 from support.trainer_logs import LOG, column, frame, new_log, values, without_git  # noqa: F401
 
 ROWS = [{"b": 12.5}, {"b": 1e-7}, {"a\n,": 'é"\n1,2,3,4,5,6,7,8\n# {'}, {"b": float("inf")}]
@@ -124,7 +125,7 @@ def test_a_later_format_is_refused_with_the_remedy():
     assert LOG.read_text() == '# {"format":2}\n'
 
 
-def test_a_kill_at_each_operation_leaves_every_returned_row():
+def test_a_kill_at_each_operation_leaves_every_returned_row(monkeypatch):
     script = """
         import itertools, os, signal, explog
         from explog.logging_core import standalone
@@ -143,7 +144,8 @@ def test_a_kill_at_each_operation_leaves_every_returned_row():
             if not os.wait()[1]:
                 break
     """
-    python(write("t.py", script), env={"PYTHONPATH": str(Path(__file__).parents[1])})
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    python(write("t.py", script))
     folders = list(Path().glob("[0-9]*"))
     assert any(list(folder.glob(".explog/*.draft")) for folder in folders)
     for folder in folders:

@@ -5,6 +5,7 @@ import fcntl
 import io
 import itertools
 import os
+import pathlib
 import sys
 import threading
 from contextlib import contextmanager
@@ -34,6 +35,10 @@ class Disk:
             patch.setattr(os, name, self._faulty(name, getattr(os, name)))
         patch.setattr(fcntl, "flock", self._faulty("flock", fcntl.flock))
         patch.setattr(io, "open", self._faulty("open", self._opener(io.open)))
+        if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10 binds them early.
+            patch.setattr(accessor, "open", io.open)
+            for name in ("stat", "rename", "replace", "mkdir", "chmod", "unlink"):
+                patch.setattr(accessor, name, getattr(os, name))
         return self
 
     def __exit__(self, *exc_info):
