@@ -122,7 +122,7 @@ class TensorBoardSink(ExternalLogger):
         return self._record(self._proto.Event(wall_time=time.time(), step=step, session_log=start))
 
     def _record(self, event: Any) -> bytes:
-        data = event.SerializeToString()
+        data: bytes = event.SerializeToString()
         return self._head(len(data)) + data + self._checksum(data)
 
     def _checked_length(self, length: int) -> bytes:

@@ -6,7 +6,6 @@ import os
 import queue
 import re
 import signal
-import sys
 import threading
 from contextlib import suppress
 from typing import Any
@@ -99,9 +98,12 @@ def main() -> None:
         with suppress(BrokenPipeError):
             os.write(answers, json.dumps(fields).encode() + b"\n")
 
-    sys.excepthook = lambda _, error, __: answer(error=describe(error))
     client, method = _Client(), None
-    while method != "finish":
-        method, *arguments = calls.get()
-        if mode := getattr(client, method)(*arguments):
-            answer(mode=mode)
+    try:
+        while method != "finish":
+            method, *arguments = calls.get()
+            if mode := getattr(client, method)(*arguments):
+                answer(mode=mode)
+    except Exception as error:  # noqa: BLE001 (the parent raises it again, within its Guard)
+        answer(error=describe(error))
+        os._exit(1)  # W&B's exit handler would print the same fault as a long traceback.

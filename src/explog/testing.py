@@ -17,7 +17,7 @@ __all__ = ["check_sink"]
 _ARGS = {"lr": 0.1, "layers": [8, 4], "resume": None, "amp": True, "data": {"path": "dé/jà"}}
 _LOSSES = [2.0, 1.5, 1.0, 0.5]
 # Rows without timings, as `explog.log` makes them. Their steps may repeat, and go back.
-_AWKWARD: list[tuple[int, dict[str, fmt.Value]]] = [
+_AWKWARD: list[tuple[int, dict[str, Any]]] = [
     (2, {"a key, first seen late (%)": 1, "précision/top-1": 0.5}),
     (3, {"grad_norm": math.nan, "scale": math.inf, "tokens_seen": 2**70}),
     (2, {"sample": 'text with a comma, a "quote"\nand a second line'}),
@@ -42,9 +42,7 @@ def check_sink(
         raise TypeError("several instances are needed: pass the class, or `lambda: MySink(...)`")
     run = f"check_{uuid.uuid4().hex[:8]}"
     timed = [_timed(step, loss) for step, loss in enumerate(_LOSSES, 1)]
-    awkward: list[dict[str, fmt.Value]] = [
-        {fmt.ELAPSED: 1.0, fmt.STEP: step, **values} for step, values in _AWKWARD
-    ]
+    awkward = [{fmt.ELAPSED: 1.0, fmt.STEP: step, **values} for step, values in _AWKWARD]
     _drive(make(), run, timed[:2] + awkward, "failed", 1)
     _drive(make(), run, timed[2:], "finished", None)
     _drive(make(), f"{run}_empty", [], "killed", 137)
@@ -54,7 +52,7 @@ def check_sink(
         )
 
 
-def _timed(step: int, loss: float) -> dict[str, fmt.Value]:
+def _timed(step: int, loss: float) -> dict[str, float]:
     counts = (0.5, step * 0.5, 8, step * 8, step, 16.0)
     return dict(zip(fmt.FIXED_COLUMNS, counts, strict=True)) | {"time_other": 0.5, "loss": loss}
 

@@ -112,13 +112,17 @@ def test_finish_gives_up_on_a_server_that_takes_no_rows(server, monkeypatch):
     assert len(offline_history(folder)) == 3
 
 
-def test_a_dead_child_is_replaced_and_no_row_is_missing():
-    with ModelTrainerLog("e", {}, [WandbSink()]) as log:
+@pytest.mark.parametrize("victim", ["the child", "its uploader"])
+def test_a_dead_process_is_replaced_quietly_and_gets_the_unconfirmed_rows(victim, capfd):
+    sink = WandbSink()
+    with ModelTrainerLog("e", {}, [sink]) as log:
+        sink.flush()
         log.log(8, 1, {"loss": 1})
         [child] = [c for c in psutil.Process().children() if "wandb_child" in str(c.cmdline())]
-        child.send_signal(signal.SIGKILL)
+        (child if victim == "the child" else child.children()[0]).send_signal(signal.SIGKILL)
         log.log(16, 2, {"loss": 2})
     assert [row["loss"] for row in offline_history(offline_runs()[-1])] == [1, 2]
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_the_scripts_own_run_is_untouched_and_files_stay_where_the_run_began():
