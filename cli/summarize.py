@@ -17,7 +17,9 @@ from explog.logging_core.analysis.summary import Summary, as_json, summarize
 @click.command()
 @click.argument("log", type=click.Path(path_type=Path, readable=False))
 @click.option("--json", "json_output", is_flag=True, help="Print strict JSON, for programs.")
-@click.option("--all", "everything", is_flag=True, help="Show every metric and timer.")
+@click.option(
+    "--all", "everything", is_flag=True, help="Show every metric and timer, by its whole name."
+)
 def command(log: Path, json_output: bool, everything: bool) -> None:
     """Say where a run's time went, and what to do about it.
 

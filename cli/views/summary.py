@@ -6,19 +6,19 @@ from rich.text import Text
 
 from explog.cli.views import tables
 from explog.cli.views.charts import phase_bars
-from explog.cli.views.terminal import paragraph, plain, shorten
+from explog.cli.views.terminal import MEASURE, paragraph, plain, shorten
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import counted, duration, factor, quantity, size
 
 STATUS_COLORS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
 _SPOILS_THE_RESULT = ("non_finite", "diverged", "stall")
 _LABEL_WIDTH = 12
-_LONGEST_ERROR = 300
+_LONGEST_ENDING = 400
 
 
 def summary_lines(summary: Summary, width: int, everything: bool = False) -> list[Text]:
     sections = [
-        [*headline(summary, width), *_ending(summary, width)],
+        headline(summary, width),
         list(verdict(summary, width)),
         list(figures(summary, width)),
         phase_bars(summary.phases, width) if summary.phases else [],
@@ -44,7 +44,11 @@ def headline(summary: Summary, width: int) -> list[Text]:
     color = "" if foreign else STATUS_COLORS.get(state, "yellow")
     name = Text(shorten(plain(summary.name), width), "bold")
     rest = Text.assemble((state, color), *(f" · {part}" for part in parts))
-    return [name, rest] if name.cell_len + rest.cell_len + 3 > width else [name + " · " + rest]
+    title = name + " · " + rest
+    lines = [title] if title.cell_len <= width else [name, *rest.wrap(MEASURE, width)]
+    if summary.ending:
+        lines += paragraph(shorten(summary.ending, _LONGEST_ENDING), width, style=color)
+    return lines
 
 
 def verdict(summary: Summary, width: int) -> Iterator[Text]:
@@ -79,20 +83,6 @@ def figures(summary: Summary, width: int) -> Iterator[Text]:
     if known := [f"{name} by {way}" for name, way in ways.items() if way]:
         clock = ["time by CUDA events"] if summary.clock == "cuda" else []
         yield from _labelled("Counted", " · ".join(known + clock), width)
-
-
-def _ending(summary: Summary, width: int) -> list[Text]:
-    when = f"after step {summary.steps:,}" if summary.steps else "before its first step"
-    if summary.status in ("failed", "killed"):
-        code = f" with exit code {summary.exit_code}" if summary.exit_code is not None else ""
-        how = f" by {summary.signal}" if summary.signal else code
-        text = f"The run {'failed' if summary.status == 'failed' else 'was stopped'}{how} {when}"
-    elif summary.status == "incomplete" and not summary.source:
-        text = f"The log ends {when} without saying how the run ended"
-    else:
-        return []
-    error = f": {shorten(summary.error, _LONGEST_ERROR)}" if summary.error else "."
-    return paragraph(text + error, width, style=STATUS_COLORS.get(summary.status, "yellow"))
 
 
 def _rates(steady: float | None, overall: float | None, unit: str) -> str | None:

@@ -1,7 +1,9 @@
 """The tables of a summary: metrics, timers and ranks."""
 
+import math
 import re
 import statistics
+import sys
 from collections.abc import Mapping, Sequence
 
 from rich.text import Text
@@ -9,6 +11,7 @@ from rich.text import Text
 from explog.cli.views.charts import sparkline
 from explog.cli.views.terminal import grid, plain, shorten
 from explog.logging_core.analysis.counts import TIMER_PREFIX
+from explog.logging_core.analysis.rank import RESOURCE_PREFIX
 from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.summary import RankSummary
 from explog.logging_core.analysis.units import UNKNOWN, counted, duration, figure, quantity
@@ -17,12 +20,15 @@ from explog.logging_core.logfile.format import TOKENS
 # More rows than these would push the verdict off the screen.
 _MOST_METRICS = 12
 _MOST_RANKS = 4
-_HOST_WIDTH = 16
+# The width of the table of ranks without its hosts.
+_RANK_FIGURES = 60
 _TELLING = re.compile("loss|acc|val|eval|test|map|top1|reward", re.IGNORECASE)
 
 
 def metric_table(metrics: Mapping[str, Metric], width: int, everything: bool) -> list[Text]:
-    names = [n for n in metrics if n != TOKENS and not n.startswith((TIMER_PREFIX, "sys/"))]
+    names = [
+        n for n in metrics if n != TOKENS and not n.startswith((TIMER_PREFIX, RESOURCE_PREFIX))
+    ]
     names.sort(key=lambda name: (name != "loss", not _TELLING.search(name)))
     rows: list[list[str | Text]] = []
     for name in names:
@@ -57,17 +63,19 @@ def rank_table(ranks: Sequence[RankSummary], width: int) -> list[Text]:
     shown, rows = ranks, []
     if len(ranks) > _MOST_RANKS:
         shortest = min(ranks, key=lambda rank: rank.steps)
-        slowest = sorted(ranks, key=lambda rank: -(rank.compute or 0))
+        slowest = sorted(ranks, key=lambda rank: math.inf if rank.wait is None else rank.wait)
         odd = [shortest] if shortest.steps < (middle[0] or 0) else []
         shown = list({rank.rank: rank for rank in (*odd, *slowest)}.values())[: _MOST_RANKS - 1]
         rows.append(_rank_row("median", counted(len(ranks), "rank"), middle))
-    rows += [_rank_row(str(rank.rank), rank.host, figures[rank.rank]) for rank in shown]
+    for rank in shown:
+        host = shorten(plain(rank.host or UNKNOWN), width - _RANK_FIGURES)
+        rows.append(_rank_row(str(rank.rank), host, figures[rank.rank]))
     heads = ["Rank", "host", "steps", "samples", "data", "compute", "waiting"]
     return grid(heads, rows, width, left=[1])
 
 
 def _figures(rank: RankSummary) -> list[float | None]:
-    data = rank.phases["data"].p50 if "data" in rank.phases else None
+    data = rank.phases["data"].mean if "data" in rank.phases else None
     return [rank.steps, rank.inputs, data, rank.compute, rank.wait]
 
 
@@ -76,9 +84,8 @@ def _median(values: Sequence[float | None]) -> float | None:
     return statistics.median_low(known) if known else None
 
 
-def _rank_row(name: str, host: str | None, figures: Sequence[float | None]) -> list[str]:
-    place = shorten(plain(host or UNKNOWN), _HOST_WIDTH)
-    return [name.ljust(10), place, *map(quantity, figures[:2]), *map(duration, figures[2:])]
+def _rank_row(name: str, host: str, figures: Sequence[float | None]) -> list[str]:
+    return [name.ljust(10), host, *map(quantity, figures[:2]), *map(duration, figures[2:])]
 
 
 def _limited(
@@ -87,6 +94,7 @@ def _limited(
     if not rows:
         return []
     hidden = 0 if everything or len(rows) <= _MOST_METRICS else len(rows) - _MOST_METRICS + 1
-    lines = grid(heads, rows[: len(rows) - hidden], width, left=[5] if not heads[-1] else [])
+    charts = [index for index, head in enumerate(heads) if not head]
+    lines = grid(heads, rows[: len(rows) - hidden], sys.maxsize if everything else width, charts)
     more = [Text(f"and {hidden:,} more; `explog summarize --all` shows them", "dim")]
     return lines + more if hidden else lines

@@ -1,36 +1,39 @@
 """Puts lines on any terminal or pipe, with whatever came from a log as plain text."""
 
+import os
 from collections.abc import Iterable, Sequence
-from typing import TextIO
+from typing import Literal, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-_WIDEST = 100
-_NARROWEST = 60
+WIDTH = 80
+_NARROWEST = 70
+MEASURE = Console(width=WIDTH)
+"""What rich needs in order to wrap text. Nothing is printed to it."""
 # One character each, so that columns stay aligned.
 _ASCII = str.maketrans("▁▂▃▄▅▆▇█▏▎▍▌▋▊▉·µ…●", "_.,-~=*#||||###|u~*")
 
 
 def console_for(stream: TextIO) -> Console:
     """Return a console that reads no markup. It honours `NO_COLOR`, and is plain in a pipe."""
-    console = Console(file=stream, markup=False, emoji=False, highlight=False)
-    if console.no_color:
-        console = Console(
-            file=stream, markup=False, emoji=False, highlight=False, color_system=None
-        )
-    console.width = max(min(console.width, _WIDEST), _NARROWEST) if console.is_terminal else 80
+    styles: Literal["auto"] | None = None if os.environ.get("NO_COLOR") else "auto"
+    console = Console(file=stream, color_system=styles, markup=False, emoji=False, highlight=False)
+    console.width = max(min(console.width, WIDTH), _NARROWEST) if console.is_terminal else WIDTH
     return console
 
 
 def show(console: Console, lines: Iterable[Text]) -> None:
-    """Print lines, wrapping the long ones, in the characters that the console can encode."""
+    """Print lines in the characters that the console can encode."""
     text = Text("\n").join(lines)
     if not console.encoding.startswith("utf"):
         spelled = text.plain.translate(_ASCII)
         text.plain = spelled.encode(console.encoding, "replace").decode(console.encoding)
-    console.print(text, soft_wrap=True)
+    # Left to itself, rich would end the process at a closed pipe, and so lose a script's status.
+    with console.capture() as rendered:
+        console.print(text, soft_wrap=True)
+    print(rendered.get(), end="", file=console.file, flush=True)
 
 
 def plain(value: object) -> str:
@@ -51,7 +54,7 @@ def shorten(text: str, width: int) -> str:
 def paragraph(text: str, width: int, lead: Text | None = None, style: str = "") -> list[Text]:
     """Wrap text from a log, hanging from `lead`."""
     lead = lead or Text()
-    lines = Text(plain(text), style).wrap(_MEASURE, width - lead.cell_len)
+    lines = Text(plain(text), style).wrap(MEASURE, width - lead.cell_len)
     for line in lines:
         line.rstrip()
     indent = Text(" " * lead.cell_len)
@@ -78,6 +81,3 @@ def grid(
         line.rstrip()
     lines[0].stylize("dim")
     return lines
-
-
-_MEASURE = Console(width=_WIDEST)

@@ -11,8 +11,10 @@ from explog.logging_core.logfile.format import FIXED_COLUMNS
 # From here on a float cannot hold every integer.
 EXACT_INTEGERS = 2**53
 
+Parsed = tuple[dict[str, pl.Series], list[str]]
 
-def parse(blocks: Sequence[Rows]) -> tuple[list[pl.Series], list[str]]:
+
+def parse(blocks: Sequence[Rows]) -> Parsed:
     """Return the columns of blocks that share a header, and a reason for each damaged row.
 
     A column that holds text, or an integer that no number type can, is of type `String`, with
@@ -24,7 +26,8 @@ def parse(blocks: Sequence[Rows]) -> tuple[list[pl.Series], list[str]]:
     if columns is None:
         records = [record for block in blocks for record in block.records() if record]
         columns, reasons = _parse_anything(records, names)
-    return [column.alias(name) for column, name in zip(columns, names, strict=True)], reasons
+    # The series never bear these names, some of which polars would take for patterns.
+    return dict(zip(names, columns, strict=True)), reasons
 
 
 def _parse_numbers(data: bytes, width: int) -> list[pl.Series] | None:

@@ -25,7 +25,9 @@ def straighten(
     # Rows that only carry values may be out of order, so they say nothing about restarts.
     anchors = rows[fmt.TIME].is_not_null()
     if foreign and not anchors.any():
-        anchors = ~anchors
+        # Other tools may count each metric its own way, by epoch or by batch. Follow the fullest.
+        values = [name for name in rows.names if not fmt.is_builtin(name)]
+        anchors = rows[max(values, key=lambda n: rows[n].count(), default=fmt.STEP)].is_not_null()
     keep, firsts, notes = _not_redone(steps, anchors, segment_rows)
     rows = rows.filter(keep)
     if not keep.all():

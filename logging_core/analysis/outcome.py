@@ -28,6 +28,21 @@ def ending(run: Run) -> dict[str, object]:
     return fields | {"error": error or fields.get("error")}
 
 
+def sentence(run: Run) -> str | None:
+    """Say how a run ended that did not finish. Another tool's log cannot tell."""
+    fields, overall = ending(run), status(run)
+    when = f"after step {run.last_step:,}" if run.last_step else "before its first step"
+    if overall == "incomplete" and "source" not in run.info.facts:
+        text = f"The log ends {when} without saying how the run ended"
+    elif overall in ("failed", "killed"):
+        code, signal = fields.get("exit_code"), fields.get("signal")
+        how = f" by {signal}" if signal else f" with exit code {code}" if code else ""
+        text = f"The run {'failed' if overall == 'failed' else 'was stopped'}{how} {when}"
+    else:
+        return None
+    return f"{text}: {fields['error']}" if fields["error"] else f"{text}."
+
+
 def first_to_stop(run: Run) -> Rank:
     stopped = [rank for rank in run.ranks if rank.status not in ("running", "finished")]
     return min(
@@ -70,7 +85,7 @@ def _rank_notes(run: Run) -> Iterator[str]:
         host = f" on {first.host}" if first.host else ""
         yield f"Rank {first.number}{host} stopped first, after step {first.steps:,}: {_how(first)}."
     # Each restart can cost a rank the step that it had in progress.
-    steps = max(rank.steps for rank in run.counted)
+    steps = run.last_step
     short = [rank for rank in run.counted if rank.steps <= steps - rank.info.segments]
     if short and overall != "running":
         yield (

@@ -17,6 +17,7 @@ from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.info import RunInfo
 
+RESOURCE_PREFIX = "sys/"
 MEMORY_COLUMNS = ("sys/rss_bytes", "sys/gpu_memory_bytes")
 # Enough to see a trend, and little for a thousand ranks.
 _MEMORY_SAMPLES = 100
@@ -39,7 +40,8 @@ class Rank:
     phases: dict[str, stats.Phase]
     usual: dict[str, float]
     """The seconds that each phase takes in a usual step. Both are empty for a run's only rank."""
-    timers: dict[str, stats.Metric]
+    gauges: dict[str, stats.Metric]
+    """Timers and resources, which are pooled over ranks where other values are averaged."""
     memory: dict[str, list[tuple[int, float]]]
     """Steps and bytes, by column."""
 
@@ -61,7 +63,7 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
     numbers = steps[fmt.STEP].filter(timed) if timed.any() else steps[fmt.STEP]
     times = [(event or {}).get("elapsed") for event in (log.info.exit, log.info.end)]
     times.append(steps.numbers(fmt.ELAPSED).max())
-    timers = (name for name in steps.names if name.startswith(TIMER_PREFIX))
+    gauges = (name for name in steps.names if name.startswith((TIMER_PREFIX, RESOURCE_PREFIX)))
     pace = None if alone else pace_of(steps)
     return Rank(
         number=rank,
@@ -76,7 +78,7 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
         elapsed=max((time for time in map(number, times) if time is not None), default=None),
         phases=stats.phases(pace) if pace else {},
         usual=_usual(pace.steady(log.starts)) if pace else {},
-        timers={name: found for name in timers if (found := stats.metric(log.rows, name))},
+        gauges={name: found for name in gauges if (found := stats.metric(log.rows, name))},
         memory={name: _samples(steps, name) for name in MEMORY_COLUMNS if name in steps.names},
     )
 

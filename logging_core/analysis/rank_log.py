@@ -1,6 +1,7 @@
 """Turns the entries of one file into its rows and its steps."""
 
 from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -44,6 +45,9 @@ class RankLoader:
         self._segment_rows = [0]
         self._blocks: list[Rows] = []
         self._block_bytes = 0
+        # A long file is read on while polars parses the block before.
+        self._parser = ThreadPoolExecutor(1)
+        self._parsing: Future[blocks.Parsed] | None = None
 
     def add(self, entry: Entry | Cells) -> None:
         """Take what `read_entries` or `Follower.poll` yields."""
@@ -87,11 +91,24 @@ class RankLoader:
         self._blocks.append(rows)
         self._block_bytes += len(rows.data)
         if self._block_bytes >= _BLOCK_BYTES:
-            self._parse()
+            self._keep_parsed(self._parser.submit(blocks.parse, self._take_blocks()))
 
     def _parse(self) -> None:
+        """Bring every row so far into the store."""
+        self._keep_parsed(None)
         if self._blocks:
-            columns, reasons = blocks.parse(self._blocks)
-            self._store.append(columns)
-            self._damage.update(reasons)
-            self._blocks, self._block_bytes = [], 0
+            self._keep(blocks.parse(self._take_blocks()))
+
+    def _take_blocks(self) -> list[Rows]:
+        taken, self._blocks, self._block_bytes = self._blocks, [], 0
+        return taken
+
+    def _keep_parsed(self, following: Future[blocks.Parsed] | None) -> None:
+        earlier, self._parsing = self._parsing, following
+        if earlier is not None:
+            self._keep(earlier.result())
+
+    def _keep(self, parsed: blocks.Parsed) -> None:
+        columns, reasons = parsed
+        self._store.append(columns)
+        self._damage.update(reasons)

@@ -43,6 +43,10 @@ class Run:
         declared = (number(rank.info.facts.get("world_size")) or 1 for rank in self.ranks)
         return max(int(max(declared)), self.ranks[-1].number + 1)
 
+    @property
+    def last_step(self) -> int:
+        return max(rank.steps for rank in self.counted)
+
     @cached_property
     def pace(self) -> Pace:
         return pace_of(self.steps)
@@ -55,9 +59,9 @@ class Run:
 
 def step_frame(run: Run) -> pl.DataFrame:
     """Return one row for each step, global over ranks, with every column that has a value."""
-    names = [n for n in fmt.ordered_columns(run.steps.names) if n in run.steps.names]
-    names = list(dict.fromkeys([*fmt.FIXED_COLUMNS, *names]))
-    return pl.DataFrame({name: _readable(run.steps, name) for name in names})
+    present = {*fmt.FIXED_COLUMNS, *run.steps.names}
+    names = (name for name in fmt.ordered_columns(run.steps.names) if name in present)
+    return pl.DataFrame({_encodable(name): _readable(run.steps, name) for name in names})
 
 
 def steady_frame(run: Run) -> pl.DataFrame:
@@ -85,9 +89,11 @@ def _readable(steps: Table, name: str) -> pl.Series:
         return integers if integers.eq_missing(cells).all() else cells
     if name not in _COUNTS and name != fmt.STEP and fmt.is_builtin(name):
         return steps.numbers(name)
-    if cells.dtype == pl.String:
-        marked = cells.filter(cells.str.starts_with("'")).unique()
-        return (
-            cells.replace({cell: fmt.unescape(cell) for cell in marked}) if len(marked) else cells
-        )
+    if cells.dtype == pl.String and len(marked := cells.filter(cells.str.starts_with("'"))):
+        return cells.replace({cell: _encodable(fmt.unescape(cell)) for cell in marked.unique()})
     return cells
+
+
+def _encodable(text: str) -> str:
+    """Spell out lone surrogates, which a data frame cannot hold."""
+    return text.encode(errors="backslashreplace").decode()

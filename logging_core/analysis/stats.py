@@ -58,7 +58,7 @@ class Metric:
 
 def step_time(pace: Pace) -> StepTime:
     seconds = pace.seconds()
-    times = pace.per_step(seconds).drop_nulls().rechunk()
+    times = pace.per_step(seconds).drop_nulls()
     if times.is_empty():
         return StepTime()
     return StepTime(
@@ -76,7 +76,7 @@ def phases(pace: Pace) -> dict[str, Phase]:
     found = {}
     for name in pace.phases:
         seconds = pace.seconds(name)
-        times = pace.per_step(seconds).drop_nulls().rechunk()
+        times = pace.per_step(seconds).drop_nulls()
         tails = quantile(times, 0.5), quantile(times, 0.95)
         found[name] = Phase(float(seconds.sum()), 0.0, _mean_per_step(seconds, pace), *tails)
     whole = sum(phase.total for phase in found.values())

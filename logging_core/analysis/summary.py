@@ -31,7 +31,7 @@ class RankSummary:
     inputs: float | None
     phases: dict[str, Phase]
     compute: float | None
-    """The seconds of a usual step that the rank works, and `wait` those it waits for another."""
+    """The seconds of a usual step in which the rank waits neither for data nor for a rank."""
     wait: float | None
 
 
@@ -47,6 +47,8 @@ class Summary:
     exit_code: int | None
     signal: str | None
     error: str | None
+    ending: str | None
+    """A sentence on how the run ended, unless it finished or is still going."""
     verdict: str
     steps: int
     inputs: float | None
@@ -83,8 +85,9 @@ def summarize(run: Run) -> Summary:
         exit_code=code if isinstance(code, int) else None,
         signal=_text(ending.get("signal")),
         error=_text(ending.get("error")),
+        ending=outcome.sentence(run),
         verdict=findings[0].message if findings else _all_clear(run, phases),
-        steps=max(rank.steps for rank in run.counted),
+        steps=run.last_step,
         inputs=_total(rank.inputs for rank in run.counted),
         tokens=_total(rank.tokens for rank in run.counted),
         wall_time=max((r.elapsed for r in run.ranks if r.elapsed is not None), default=None),
@@ -121,8 +124,8 @@ def as_json(value: Any) -> Any:
 def _metrics(run: Run) -> dict[str, Metric]:
     metrics = {}
     for name in run.values.names:
-        if timers := [rank.timers[name] for rank in run.counted if name in rank.timers]:
-            metrics[name] = stats.pooled(timers)
+        if gauges := [rank.gauges[name] for rank in run.counted if name in rank.gauges]:
+            metrics[name] = stats.pooled(gauges)
         elif not fmt.is_builtin(name) and (metric := stats.metric(run.values, name)):
             metrics[name] = metric
     return metrics
@@ -143,7 +146,7 @@ def _long_enough(run: Run) -> bool:
 
 def _all_clear(run: Run, phases: dict[str, Phase]) -> str:
     """Return the verdict on a run without findings."""
-    steps = max(rank.steps for rank in run.counted)
+    steps = run.last_step
     if not run.pace.rows.height:
         if steps or run.values.height:
             return "The log has no timings, and its values show no problem."
@@ -158,21 +161,15 @@ def _all_clear(run: Run, phases: dict[str, Phase]) -> str:
 
 
 def _ranks(run: Run, phases: dict[str, Phase]) -> tuple[RankSummary, ...]:
-    waited = waits(run.ranks)
-    return tuple(
-        RankSummary(
-            rank.number,
-            rank.host,
-            rank.status,
-            rank.steps,
-            rank.inputs,
-            phases if len(run.ranks) == 1 else rank.phases,
-            compute=None if wait is None else max(sum(rank.usual.values()) - wait, 0),
-            wait=wait,
-        )
-        for rank in run.ranks
-        for wait in [waited.get(rank.number)]
-    )
+    waited, found = waits(run.ranks), []
+    for rank in run.ranks:
+        wait = waited.get(rank.number)
+        busy = sum(seconds for phase, seconds in rank.usual.items() if phase != "data")
+        compute = None if wait is None else max(busy - wait, 0)
+        own = phases if len(run.ranks) == 1 else rank.phases
+        counts = rank.steps, rank.inputs
+        found.append(RankSummary(rank.number, rank.host, rank.status, *counts, own, compute, wait))
+    return tuple(found)
 
 
 def _total(counts: Iterable[float | None]) -> float | None:

@@ -4,7 +4,7 @@ import io
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from typing import BinaryIO
@@ -14,7 +14,7 @@ import polars as pl
 from explog.logging_core.analysis.blocks import as_floats, is_huge
 from explog.logging_core.analysis.series import finite
 
-# A million rows of 16 columns stay in memory. What is beyond goes to a temporary file.
+# A million rows of 16 columns stay in memory. A larger log goes to a temporary file.
 MEMORY_CELLS = 20_000_000
 
 Fetch = Callable[[str], pl.Series]
@@ -54,41 +54,50 @@ class Store:
     def __init__(self) -> None:
         self.height = 0
         self._cells = 0
-        self._pieces: dict[str, list[tuple[int, Callable[[], pl.Series]]]] = {}
-        """For each column, the first row of each of its pieces and the way to get it."""
+        self._pieces: dict[str, dict[int, pl.Series | slice]] = {}
+        """Each column's pieces by their first row: the cells, or their bytes in the file."""
+        self._in_memory: list[tuple[str, int, pl.Series]] = []
         self._file: BinaryIO | None = None
 
-    def append(self, columns: Sequence[pl.Series]) -> None:
-        height = len(columns[0])
-        for name, column in {column.name: column for column in columns}.items():
+    def append(self, columns: Mapping[str, pl.Series]) -> None:
+        height = max(map(len, columns.values()))
+        for name, column in columns.items():
             if column.null_count() < height:
-                self._pieces.setdefault(name, []).append((self.height, self._keep(column)))
+                self._pieces.setdefault(name, {})[self.height] = column
+                self._in_memory.append((name, self.height, column))
+                self._cells += height
         self.height += height
+        with suppress(OSError):  # With no room on the disk, memory has to do.
+            while self._cells > MEMORY_CELLS and self._in_memory:
+                name, start, column = self._in_memory.pop()
+                self._pieces[name][start] = self._spill(column)
 
     def table(self) -> Table:
         """Return the rows so far. Columns without any value are left out."""
         return Table(self._pieces, self.height, partial(self._column, self.height))
 
-    def _keep(self, column: pl.Series) -> Callable[[], pl.Series]:
-        self._cells += len(column)
-        if self._cells > MEMORY_CELLS:
-            with suppress(OSError):  # With no room on the disk, memory has to do.
-                return self._spill(column)
-        return lambda: column
-
-    def _spill(self, column: pl.Series) -> Callable[[], pl.Series]:
+    def _spill(self, column: pl.Series) -> slice:
         if self._file is None:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         buffer = io.BytesIO()
-        column.to_frame("cells").write_ipc_stream(buffer)
-        fd, offset, size = self._file.fileno(), self._file.tell(), buffer.tell()
+        column.to_frame("cells").write_ipc_stream(buffer, compression="lz4")
+        offset, size = self._file.tell(), buffer.tell()
         if self._file.write(buffer.getbuffer()) != size:
             raise OSError("the temporary file is full")
-        return lambda: pl.read_ipc_stream(os.pread(fd, size, offset)).to_series()
+        return slice(offset, offset + size)
+
+    def _cells_of(self, piece: pl.Series | slice) -> pl.Series:
+        if isinstance(piece, pl.Series):
+            return piece
+        assert self._file is not None
+        data = os.pread(self._file.fileno(), piece.stop - piece.start, piece.start)
+        return pl.read_ipc_stream(data).to_series()
 
     def _column(self, height: int, name: str) -> pl.Series:
-        pieces = {start: get() for start, get in self._pieces[name] if start < height}
+        pieces = {
+            at: self._cells_of(piece) for at, piece in self._pieces[name].items() if at < height
+        }
         kind = _common_type(list(pieces.values()))
         column = pl.Series(dtype=kind)
         for start, piece in pieces.items():

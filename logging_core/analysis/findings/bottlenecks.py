@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from explog.logging_core.analysis.findings.finding import (
     SMALL_FLOOR,
     Finding,
-    Location,
-    location_of,
+    hotspot,
     matters,
     speedup,
 )
@@ -24,9 +23,6 @@ _SHARES = {"data": 0.25, "eval": 0.3, "checkpoint": 0.15, "other": 0.3}
 _BURST = 0.015
 # One evaluation or checkpoint is a fault only if it takes this long, and half the run.
 _LONE_PAUSE = 1.0
-# A line is named if it was seen this often, and in this share of the samples taken in `other`.
-_HOTSPOT_SAMPLES = 2
-_HOTSPOT_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -118,21 +114,11 @@ def _loader_advice(run: Run) -> str:
 
 def _untimed(run: Run, cost: _Cost) -> Finding:
     message = f"{cost.share} of the time is outside the model, the loader and the optimizer"
-    hotspot = _hotspot(run.info.hotspots or {})
-    if hotspot is None:
+    if (seen := hotspot(run.info)) is None:
         advice = 'Wrap the suspects in `with explog.timer("name"):` to see what each costs.'
         return cost.finding("untimed", f"{message}.", advice)
-    location, share = hotspot
+    location, share = seen
     advice = f"Make line {location.line} cheaper, run it less often, or move it off the loop."
     found = cost.finding("untimed", f"{message}, above all at {location}.", advice)
     evidence = f"{found.evidence} That line was running in {share:.0%} of the samples taken there."
     return replace(found, evidence=evidence, location=location)
-
-
-def _hotspot(hotspots: Mapping[str, object]) -> tuple[Location, float] | None:
-    places = hotspots.get("places")
-    if not isinstance(places, list) or not places or not (location := location_of(places[0])):
-        return None
-    seen = number(places[0].get("samples")) or 0.0
-    share = seen / max(number(hotspots.get("samples")) or 0.0, seen, 1)
-    return (location, share) if seen >= _HOTSPOT_SAMPLES and share >= _HOTSPOT_SHARE else None

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from explog.logging_core.analysis.findings.finding import Finding, matters, speedup
+from explog.logging_core.analysis.findings.finding import Finding, hotspot, matters, speedup
 from explog.logging_core.analysis.pace import PAUSES
 from explog.logging_core.analysis.rank import Rank
 from explog.logging_core.analysis.run import Run
@@ -77,16 +77,19 @@ def _work(ranks: Sequence[Rank]) -> dict[int, list[float]]:
 
 def _finding(rank: Rank, phase: str, usual: float, lag: float, also: int) -> Finding:
     host = f" on {rank.host}" if rank.host else ""
+    seen = hotspot(rank.info) if phase == "other" else None
+    where = f"at {seen[0]}" if seen else "in untimed code" if phase == "other" else f"in {phase}"
     evidence = (
         f"It spends {duration(rank.usual.get(phase))} a step there against {duration(usual)} "
         f"on the others, which wait {duration(lag)} for it."
     )
     return Finding(
         "straggler",
-        f"Rank {rank.number}{host} holds up the run: it is slow in {phase}.",
+        f"Rank {rank.number}{host} holds up the run: it is slow {where}.",
         evidence + (f" The same goes for {counted(also, 'more rank')}." if also else ""),
         _ADVICE.get(phase, "Check that rank's device and host for throttling or other jobs."),
         rank=rank.number,
         host=rank.host,
         phase=phase,
+        location=seen[0] if seen else None,
     )

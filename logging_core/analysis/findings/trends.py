@@ -25,6 +25,7 @@ _FEWEST = 4
 _SLOWDOWN = 1.3
 # Allocators fill their pools early in a run, and then grow by a little now and again.
 _MEMORY_SETTLING = 0.2
+_MEMORY_SAMPLES = 3
 _MEMORY_BYTES = 50e6
 _MEMORY_SHARE = 0.1
 # A loss has diverged if it ends this many times above its best, about as high as it began or
@@ -34,7 +35,7 @@ _DIVERGED_GAN = 100
 _BACK_AT_START = 0.9
 _NOISE_FACTOR = 4
 
-_LOSS = re.compile(r"^(?!.*(best|min|scale|weight)).*loss", re.IGNORECASE)
+_LOSS = re.compile(r"(?!.*(best|min_loss|loss_scale|loss_weight)).*loss", re.IGNORECASE)
 _HELD_OUT = re.compile(r"val|test|dev", re.IGNORECASE)
 
 
@@ -163,9 +164,9 @@ def _phase_that_grew(steady: Pace, early: slice, late: slice) -> str | None:
 def _growth(rank: Rank, name: str) -> tuple[float, tuple[int, float], tuple[int, float]] | None:
     """Return the growth and its first and last sample, if the floor rose in every quarter."""
     samples = [s for s in rank.memory.get(name, ()) if s[0] >= _MEMORY_SETTLING * rank.steps]
-    if len(samples) < _FEWEST:
+    if (parts := min(len(samples), _FEWEST)) < _MEMORY_SAMPLES:
         return None
-    edges = [len(samples) * quarter // _FEWEST for quarter in range(_FEWEST + 1)]
+    edges = [len(samples) * part // parts for part in range(parts + 1)]
     floors = [min(used for _, used in samples[start:stop]) for start, stop in pairwise(edges)]
     grown = floors[-1] - floors[0]
     steadily = all(later - earlier >= grown / 10 for earlier, later in pairwise(floors))

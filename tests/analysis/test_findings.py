@@ -1,0 +1,193 @@
+"""Each rule fires on its fault, and on nothing that only looks like it."""
+
+import math
+import random
+
+import pytest
+from pytest import approx
+
+from support.synthetic import FINISHED, kinds, steps, summary_of
+
+TINY = {"data": 4e-4, "forward": 5e-5, "backward": 1e-4, "optimizer": 5e-5, "other": 3e-4}
+PLACE = {"file": "/src/train.py", "line": 12, "function": "get_batch"}
+
+
+def every(period, phase, seconds, base=None):
+    return lambda step: (base or {}) | ({phase: seconds} if step % period == 0 else {})
+
+
+@pytest.mark.parametrize(
+    ("kind", "phase", "period", "seconds"),
+    [
+        ("input_bound", "data", 1, 0.1),
+        ("input_bound", "data", 4, 0.4),
+        ("eval_heavy", "eval", 10, 1.0),
+        ("checkpoint_heavy", "checkpoint", 10, 0.5),
+        ("untimed", "other", 1, 0.1),
+        ("untimed", "other", 10, 1.0),
+    ],
+)
+def test_the_predicted_gain_is_the_real_one(kind, phase, period, seconds):
+    healthy = summary_of(steps(100))
+    faulty = summary_of(steps(100, every(period, phase, seconds)))
+    assert (kinds(healthy), kinds(faulty)) == ([], [kind])
+    real = healthy.inputs_per_sec / faulty.inputs_per_sec
+    assert faulty.findings[0].max_speedup == approx(real, rel=0.05)
+    assert faulty.verdict == faulty.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("kind", "phase", "period"),
+    [
+        ("input_bound", "data", 1),
+        ("eval_heavy", "eval", 10),
+        ("checkpoint_heavy", "checkpoint", 10),
+        ("untimed", "other", 1),
+        ("untimed", "other", 10),
+    ],
+)
+def test_20_ms_in_30_steps_of_a_tiny_model_are_found(kind, phase, period):
+    assert kinds(summary_of(steps(30, every(period, phase, 0.02, TINY)))) == [kind]
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("usual", [TINY, {"forward": 0.03, "backward": 0.06}])
+def test_a_healthy_run_on_a_busy_machine_raises_no_alarm(usual, seed):
+    rng = random.Random(seed)
+
+    def phases(step):
+        times = {name: t * rng.lognormvariate(0, 0.3) for name, t in usual.items()}
+        times[rng.choice(list(times))] += 0.008 * (rng.random() < 0.05)
+        return times | ({"eval": 0.01, "checkpoint": 0.004} if step % 20 == 0 else {})
+
+    def values(step):
+        memory = 3e8 + 2e8 * min(step / 8, 1) + rng.uniform(0, 5e7)
+        return {"loss": (0.2 + 1 / step) * rng.expovariate(1), "sys/rss_bytes": memory}
+
+    summary = summary_of(steps(rng.choice([30, 100, 400]), phases, values))
+    assert (summary.findings, summary.verdict) == ((), "No bottleneck found.")
+
+
+@pytest.mark.parametrize("phase", ["data", "other"])
+def test_one_hiccup_is_no_bottleneck(phase):
+    assert kinds(summary_of(steps(50, every(50, phase, 30.0)))) == []
+
+
+def test_one_evaluation_is_a_fault_only_if_it_outweighs_the_training():
+    assert kinds(summary_of(steps(50, every(50, "eval", 3.0)))) == []
+    assert kinds(summary_of(steps(50, every(50, "eval", 30.0)))) == ["eval_heavy"]
+
+
+def test_a_small_loss_counts_once_it_adds_up_to_a_minute():
+    def run(steps_a_row):
+        phases = {name: t * steps_a_row for name, t in (TINY | {"data": 0.002}).items()}
+        items = steps(20, phases)
+        return summary_of(
+            [r | {"cumulative_batch_count": i * steps_a_row} for i, r in enumerate(items, 1)]
+        )
+
+    assert (kinds(run(100)), kinds(run(10_000))) == ([], ["input_bound"])
+
+
+def test_other_is_not_blamed_where_forward_could_not_be_timed():
+    assert kinds(summary_of(steps(50, {"forward": None, "other": 0.1}))) == []
+
+
+@pytest.mark.parametrize(
+    ("facts", "said", "unsaid"),
+    [
+        ({"loader": {"num_workers": 0}}, "num_workers=0", "persistent"),
+        ({"loader": {"num_workers": 2}, "clock": "cuda"}, "pin_memory", "num_workers=0"),
+        ({"loader": {"num_workers": 2, "persistent_workers": True}}, "from 2", "persistent"),
+    ],
+)
+def test_the_advice_fits_the_loader(facts, said, unsaid):
+    advice = summary_of(steps(30, {"data": 0.1}), **facts).findings[0].advice
+    assert said in advice
+    assert unsaid not in advice
+
+
+@pytest.mark.parametrize(("seen", "named"), [(80, True), (5, False)])
+def test_untimed_names_a_line_that_stands_out(seen, named):
+    hotspots = {"event": "hotspots", "samples": 100, "places": [PLACE | {"samples": seen}]}
+    (finding,) = summary_of([*steps(30, {"other": 0.1}), hotspots]).findings
+    assert ("train.py:12 in get_batch" in finding.message) == named
+    assert (finding.location is not None) == named
+
+
+@pytest.mark.parametrize(("count", "onset"), [(30, 16), (100, 41), (1000, 851)])
+def test_a_slowdown_has_its_step_phase_and_gain(count, onset):
+    summary = summary_of(steps(count, lambda step: {"forward": 0.03 + 0.05 * (step >= onset)}))
+    (finding,) = summary.findings
+    assert (finding.kind, finding.step, finding.phase) == ("slowdown", onset, "forward")
+    assert finding.max_speedup == approx(320 / summary.inputs_per_sec, rel=0.02)
+
+
+def test_a_creeping_slowdown_is_found():
+    assert kinds(summary_of(steps(200, lambda s: {"backward": 0.06 + s / 2000}))) == ["slowdown"]
+
+
+def test_a_slow_patch_that_passes_is_no_slowdown():
+    assert kinds(summary_of(steps(200, lambda s: {"forward": 0.03 + (90 < s < 140)}))) == []
+
+
+def test_longer_sequences_are_no_slowdown():
+    items = steps(100, lambda s: {"forward": s / 100}, lambda s: {"token_count": s})
+    assert kinds(summary_of(items)) == []
+
+
+@pytest.mark.parametrize("column", ["sys/rss_bytes", "sys/gpu_memory_bytes"])
+@pytest.mark.parametrize(
+    ("memory", "found"),
+    [
+        (lambda step: 1e9 + step * 4e6, ["memory_growth"]),
+        (lambda step: 1e9 + step * 1e5, []),
+        (lambda step: 1e9 + 1e9 * (step > 60), []),
+        (lambda step: 1e9 + step % 30 * 4e7, []),
+    ],
+    ids=["leak", "slight", "one rise", "sawtooth"],
+)
+def test_memory_must_keep_growing(column, memory, found):
+    items = steps(100, values=lambda step: {column: memory(step)} if step % 5 == 0 else {})
+    assert kinds(summary_of(items)) == found
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "found"),
+    [
+        ("printed/val_loss", [1.0, math.nan, 1.0], ["non_finite"]),
+        ("minibatch_loss", [math.inf, 1.0, 1.0], ["non_finite"]),
+        ("grad_norm", [1.0, math.nan, math.nan], ["non_finite"]),
+        ("grad_norm", [1.0, math.inf, 1.0], []),
+        ("best_loss", [math.inf, math.inf, 1.0], []),
+    ],
+)
+def test_placeholders_and_skipped_updates_are_not_reported(name, values, found):
+    assert kinds(summary_of(steps(3, values=lambda step: {name: values[step - 1]}))) == found
+
+
+@pytest.mark.parametrize(
+    ("values", "step"),
+    [
+        (lambda s: {"loss": 1.1 ** max(s - 50, 0)}, 58),
+        (lambda s: {"loss": 2.3 if s > 70 else 0.1 + 2.2 * 0.9**s}, 71),
+        (lambda s: {"loss": 0.5 if s > 70 else 0.1 + 2.2 * 0.9**s}, None),
+        (lambda s: {"loss": s / 10 - 2}, None),
+        (lambda s: {"loss": s / 10, "loss_2": 1 / s}, None),
+        (lambda s: {"loss": 1 / s, "val_loss": s}, None),
+    ],
+    ids=["explodes", "back to chance", "bump", "signed", "gan", "overfits"],
+)
+def test_divergence(values, step):
+    findings = summary_of(steps(100, values=values)).findings
+    assert [(f.kind, f.step) for f in findings] == ([("diverged", step)] if step else [])
+
+
+@pytest.mark.parametrize(
+    ("phase", "end", "found"),
+    [("data", FINISHED, True), ("eval", None, True), ("eval", FINISHED, False)],
+)
+def test_a_stall_is_reported_unless_it_was_a_long_evaluation(phase, end, found):
+    stall = {"event": "stall", "step": 6, "seconds": 90, "phase": phase, "location": PLACE}
+    findings = summary_of([*steps(5), stall], end=end).findings
+    assert [(f.kind, f.step, f.location.line) for f in findings] == [("stall", 6, 12)] * found

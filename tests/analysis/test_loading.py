@@ -1,0 +1,263 @@
+"""From the bytes of a log to its steps."""
+
+import json
+import math
+import random
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import explog
+from explog.cli.views.summary import summary_lines
+from explog.logging_core.analysis import rank_log, table
+from explog.logging_core.analysis.load import combine, load
+from explog.logging_core.analysis.run import steady_frame, step_frame
+from explog.logging_core.analysis.summary import as_json, summarize
+from explog.logging_core.logfile import format as fmt
+from explog.logging_core.logfile import scanner
+from explog.logging_core.logfile.follower import Follower
+from support import rows
+from support.synthetic import steps, summary_of, values_at, write_log
+
+SEGMENT = {"event": "segment"}
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    """Send a small log down the paths of a huge one: many blocks, kept in a temporary file."""
+
+    def shrink():
+        monkeypatch.setattr(scanner, "CHUNK_BYTES", 1024)
+        monkeypatch.setattr(rank_log, "_BLOCK_BYTES", 512)
+        monkeypatch.setattr(table, "MEMORY_CELLS", 100)
+
+    return shrink
+
+
+def eventful():
+    def values(step):
+        late = {"acc": step / 7, "note": "a,\n#b" if step % 9 else 2} if step > 40 else {}
+        return {"loss": 1 / step, "seed": step if step < 30 else 0.5, **late}
+
+    extra = [values_at(61, **{"timer/x": 1.5}), values_at(60, val=0.25), SEGMENT]
+    return [*steps(60, values=values), *extra, *steps(30, {"eval": 0.5}, values, first=50)]
+
+
+@seeded
+@given(st.lists(st.one_of(st.none(), st.floats(), st.integers(), st.text()), min_size=1))
+def test_any_column_reads_back_exactly(cells):
+    write_log("e.log", steps(len(cells), values=lambda step: {"x": cells[step - 1], "y": 1}))
+    frame = explog.read("e.log").frame
+    found = frame["x"].to_list() if "x" in frame else [None] * len(cells)
+    for got, wanted in zip(found, cells, strict=True):
+        if isinstance(got, str) and not isinstance(wanted, str):
+            got = type(wanted)(got)
+        assert got == wanted or (math.isnan(got) and math.isnan(wanted))
+
+
+def test_integers_stay_integers_however_large():
+    def values(step):
+        return {"epoch": step, "seed": 2**62 + step, "late": 2**60 + 1 if step == 3 else None}
+
+    run = explog.read(write_log("e.log", steps(3, values=values)))
+    assert run.frame["seed"].to_list() == [2**62 + 1, 2**62 + 2, 2**62 + 3]
+    assert run.frame["late"].to_list() == [None, None, 2**60 + 1]
+    assert run.frame["epoch"].dtype.is_integer()
+    assert run.summary.metrics["seed"].max == 2**62 + 3
+
+
+@pytest.mark.parametrize("name", ["*", "^.*$", "", 'a,"b', "=x", "slot", "\udcff", "step"])
+def test_any_name_is_only_a_name(name):
+    run = explog.read(write_log("e.log", [*steps(3, values={name: 2.5}), values_at(3, z=1)]))
+    assert run.summary.metrics[name].mean == 2.5
+    assert run.frame.to_series(-2).to_list() == [2.5] * 3
+
+
+def test_a_mixed_column_keeps_its_text_and_is_summed_up_by_its_numbers():
+    cells = [1.5, "n/a", "7", 2.5]
+    run = explog.read(write_log("e.log", steps(4, values=lambda step: {"x": cells[step - 1]})))
+    assert run.frame["x"].to_list() == ["1.5", "n/a", "7", "2.5"]
+    assert (run.summary.metrics["x"].count, run.summary.metrics["x"].mean) == (2, 2)
+
+
+def test_a_log_too_large_for_memory_gives_the_same_results(tiny_blocks):
+    path = write_log("e.log", eventful())
+    plain = explog.read(path)
+    tiny_blocks()
+    spilled = explog.read(path)
+    assert spilled.frame.drop("note").equals(plain.frame.drop("note"))
+    assert rounded(spilled.summary) == rounded(plain.summary)
+
+
+def test_a_full_temporary_folder_costs_only_memory(tiny_blocks, monkeypatch):
+    tiny_blocks()
+    path = write_log("e.log", steps(50))
+    monkeypatch.setattr("tempfile.tempdir", "absent")
+    assert summarize(load(path)).inputs == 50 * 32
+
+
+def rounded(summary):
+    return json.loads(json.dumps(as_json(summary)), parse_float=lambda text: round(float(text), 9))
+
+
+def test_a_growing_log_can_be_loaded_from_what_is_new():
+    data = write_log("whole.log", eventful(), name="e").read_bytes()
+    path = Path("e.log")
+    follower, loader = Follower(path), rank_log.RankLoader(path)
+    seen = []
+    for start in range(0, len(data), 1500):
+        with path.open("ab") as file:
+            file.write(data[start : start + 1500])
+        for item in follower.poll():
+            loader.add(item)
+        seen.append(summarize(combine([(0, loader.log())], alone=True)))
+    assert 0 < seen[0].steps < seen[1].steps
+    assert rounded(seen[-1]) == rounded(summarize(load(path)))
+
+
+def test_rows_that_share_a_step_become_one():
+    items = [
+        values_at(0, val=0.1),
+        values_at(1, **{"timer/x": 1.0}),
+        values_at(2, acc=0.5),
+        *steps(1, values={"timer/x": 2.0}),
+        values_at(1, val=0.2),
+        *steps(1, first=2),
+        values_at(2, acc=0.75),
+        values_at(3, val=0.3),
+    ]
+    run = explog.read(write_log("e.log", items))
+    assert run.frame.select(fmt.STEP, fmt.INPUTS, "val", "acc", "timer/x").rows() == [
+        (0, None, 0.1, None, None),
+        (1, 32, 0.2, None, 3.0),
+        (2, 32, None, 0.75, None),
+        (3, None, 0.3, None, None),
+    ]
+    assert (run.summary.steps, run.summary.notes) == (2, ())
+    assert run.summary.metrics["acc"].count == run.summary.metrics["timer/x"].count == 2
+
+
+def test_a_segment_that_goes_back_shows_the_later_values_only():
+    items = [*steps(150, values={"loss": 9.0}), SEGMENT, *steps(21, None, {"loss": 1.0}, first=100)]
+    run = explog.read(write_log("e.log", items))
+    assert run.frame["loss"].to_list() == [9.0] * 99 + [1.0] * 21
+    assert (run.summary.steps, run.summary.inputs) == (120, 120 * 32)
+    assert "from step 150 to 100" in run.summary.notes[0]
+
+
+def test_a_segment_that_carries_on_loses_nothing_and_warms_up_again():
+    def cold(step):
+        return {"forward": 5.0} if step in (1, 21) else {}
+
+    items = [*steps(20, cold), values_at(21, val=1), SEGMENT, *steps(20, cold, first=21)]
+    summary = summary_of(items)
+    assert (summary.steps, summary.metrics["val"].count) == (40, 1)
+    assert summary.steady_inputs_per_sec == pytest.approx(320)
+
+
+@pytest.mark.parametrize("facts", [{}, {"source": "Caffe2 log"}])
+def test_counts_that_start_again_each_epoch_are_carried_on(facts):
+    second = steps(10, values={"loss": 1.0})
+    second[0] |= {fmt.INPUTS: -288, fmt.RATE: -2880.0}
+    summary = summary_of([*steps(10, values={"loss": 2.0}), *second], **facts)
+    assert (summary.steps, summary.inputs, summary.metrics["loss"].count) == (20, 640, 20)
+    assert summary.inputs_per_sec == pytest.approx(320)
+
+
+def test_a_foreign_log_needs_no_timings_and_may_restart():
+    items = [{fmt.STEP: step, "loss": 1.0} for step in (10, 20, 30, 10, 20)]
+    run = explog.read(write_log("e.log", items, end=None, source="CSV table", notes=["Chosen."]))
+    assert run.frame[fmt.STEP].to_list() == [10, 20, 30, 40, 50]
+    summary = run.summary
+    assert (summary.inputs, summary.wall_time, summary.step_time.p50) == (None, None, None)
+    assert (summary.ending, summary.notes[0], summary.findings) == (None, "Chosen.", ())
+
+
+def test_foreign_metrics_that_count_by_epoch_and_by_batch_are_no_restart():
+    items = []
+    for epoch in range(3):
+        items += [{fmt.STEP: epoch * 10 + batch, "loss": 1.0} for batch in range(1, 11)]
+        items.append({fmt.STEP: epoch, "acc": 0.5})
+    summary = summary_of(items, end=None, source="TensorBoard events")
+    assert (summary.steps, summary.metrics["acc"].count, summary.notes) == (30, 3, ())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"0.1,0.1,32\n",
+        b"9," * 40 + b"9\n",
+        b"soon" + b",9" * 14 + b"\n",
+        b'0.1,"x"\n',
+        b"9,9\0\0\0\0,9\n",
+        b"\xff\xfe\n",
+    ],
+)
+@pytest.mark.parametrize("place", [0, 10, 20])
+def test_a_damaged_row_is_noted_and_never_read(line, place):
+    items = steps(20, values={"loss": 1.0})
+    items.insert(place, line)
+    summary = summary_of(items)
+    assert (summary.steps, summary.inputs, summary.metrics["loss"].count) == (20, 640, 20)
+    assert summary.step_time.max == pytest.approx(0.1)
+    assert [note for note in summary.notes if "1 damaged line" in note] == list(summary.notes) != []
+
+
+def test_blank_lines_are_no_damage():
+    assert summary_of([*steps(2), b"\n\r\n", *steps(2, first=3)]).notes == ()
+
+
+def test_lost_rows_do_not_make_the_next_step_look_fast():
+    items = steps(30)
+    items[10:20] = [{"event": "lost", "rows": 10}]
+    summary = summary_of(items)
+    assert summary.step_time.min == pytest.approx(0.1)
+    assert "10 rows" in summary.notes[0]
+
+
+def test_a_torn_last_row_is_noted_and_the_run_is_incomplete():
+    path = write_log("e.log", steps(5), end=None)
+    path.write_bytes(path.read_bytes()[:-20])
+    summary = summarize(load(path))
+    assert (summary.steps, summary.status) == (4, "incomplete")
+    assert "cut off" in summary.notes[0]
+
+
+def test_half_a_row_of_a_live_run_is_no_damage():
+    with explog.ModelTrainerLog("e", {}, filename="e.log") as log:
+        log.log(8, 1)
+        with open("e.log", "ab") as file:
+            file.write(b"0.1,0.")
+        summary = explog.read("e.log").summary
+    assert (summary.status, summary.steps, summary.notes) == ("running", 1, ())
+
+
+def test_a_garbled_log_agrees_with_the_row_by_row_reader():
+    data = write_log("e.log", steps(25, values=lambda s: {"loss": s, "tag": "a"})).read_bytes()
+    data = [data, data.replace(b'"a"', b"")]
+    body = data[0].index(b'"a"\n') + 4  # The first row tells how a file is to be read.
+    rng = random.Random(0)
+    for attempt in range(120):
+        garbled = bytearray(data[attempt % 2])
+        for _ in range(rng.randint(1, 6)):
+            at = rng.randrange(body, len(garbled))
+            junk = [b"", b",", b"\n", b'"', b"\0", b"-", b"e308", b"nan", b"x", b"\r", b" ", b"_x"]
+            garbled[at : at + rng.choice([0, 1, 30])] = rng.choice(junk)
+        Path("e.log").write_bytes(garbled)
+        run = load(Path("e.log"))
+        summary = summarize(run)
+        json.dumps(as_json(summary), allow_nan=False)
+        summary_lines(summary, 80)
+        step_frame(run)
+        assert run.values.height == len(rows("e.log")), garbled
+
+
+def test_the_steady_frame_holds_what_steady_throughput_is_made_of():
+    run = load(write_log("e.log", steps(30, lambda step: {"eval": 1.0 if step == 9 else None})))
+    frame = steady_frame(run)
+    assert frame["step"].to_list() == list(range(2, 31))
+    assert frame["seconds"].to_list() == pytest.approx([0.1] * 29)
+    assert frame["inputs"].sum() / frame["seconds"].sum() == summarize(run).steady_inputs_per_sec
