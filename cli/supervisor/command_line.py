@@ -48,9 +48,7 @@ def launch_script(words: Sequence[str], own_options: Collection[str]) -> Launch:
             taken.append((option, value))
         else:
             if option in own_options:
-                say(
-                    f"{option} goes to the script; if it is meant for explog, put it before {script}"
-                )
+                say(f"{option} goes to the script; to give it to explog, put it before {script}")
             args.append(word)
     return Launch([sys.executable, script, *args], Path(script).stem, args, taken)
 

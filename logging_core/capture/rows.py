@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from explog.logging_core.capture.loop.stretch import BY_HAND, Reading, Stretch, Update
 from explog.logging_core.capture.process_log import ProcessLog
-from explog.logging_core.capture.stretch import BY_HAND, Reading, Stretch, Update
 from explog.logging_core.logfile.format import TOKENS
 from explog.logging_core.logfile.writer import EMPTY, Count
 from explog.logging_core.timing.phases import NANOSECONDS

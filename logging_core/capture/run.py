@@ -6,10 +6,10 @@ from time import perf_counter_ns
 from typing import Any
 
 from explog.logging_core.capture.joined import JoinedRun
+from explog.logging_core.capture.loop.rounds import Rounds
 from explog.logging_core.capture.patching import bookkeeping
 from explog.logging_core.capture.process_log import ProcessLog, is_loader_worker
 from explog.logging_core.capture.reported import printed
-from explog.logging_core.capture.rounds import Rounds
 from explog.logging_core.capture.rows import StepRows, apart_from_captured
 from explog.logging_core.capture.settings import Settings
 from explog.logging_core.capture.untrained import Untrained

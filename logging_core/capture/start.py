@@ -23,9 +23,9 @@ def start() -> None:
 
     def instrument(torch: ModuleType) -> None:
         with Guard("torch could not be instrumented, so steps are not logged"):
-            from explog.logging_core.capture import torch_hooks
+            from explog.logging_core.capture.hooks import patches
 
-            torch_hooks.install(run)
+            patches.install(run)
 
     when_imported("torch", instrument)
     arguments.install(

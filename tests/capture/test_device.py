@@ -4,10 +4,10 @@ import pytest
 import torch
 from pytest import approx
 
-from explog.logging_core.capture.device import DeviceRounds
-from explog.logging_core.capture.lead import Call
-from explog.logging_core.capture.rounds import Rounds
-from explog.logging_core.capture.stretch import Loader
+from explog.logging_core.capture.loop.device import DeviceRounds
+from explog.logging_core.capture.loop.lead import Call
+from explog.logging_core.capture.loop.rounds import Rounds
+from explog.logging_core.capture.loop.stretch import Loader
 from explog.logging_core.timing.clocks import CudaClock
 from support import events, explog, rows, write
 from support.simulated_device import SimulatedDevice

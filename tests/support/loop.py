@@ -11,9 +11,9 @@ A number after D is the batch's size, after F the model's input size, and after 
 Every event that takes time takes one second.
 """
 
-from explog.logging_core.capture.lead import Call
-from explog.logging_core.capture.rounds import Rounds
-from explog.logging_core.capture.stretch import Loader
+from explog.logging_core.capture.loop.lead import Call
+from explog.logging_core.capture.loop.rounds import Rounds
+from explog.logging_core.capture.loop.stretch import Loader
 
 SECOND = 10**9
 _CALLS = {

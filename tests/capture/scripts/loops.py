@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import explog
-from explog.logging_core.capture import observer, run
+from explog.logging_core.capture import run
+from explog.logging_core.capture.hooks import observer
 from support.cases import run_cases
 
 

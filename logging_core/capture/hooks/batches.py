@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from explog.logging_core.capture.lead import Sizes
+from explog.logging_core.capture.loop.lead import Sizes
 
 _MAX_DEPTH = 3
 _MAX_FIELDS = 16

@@ -9,9 +9,10 @@ Each event takes the moment at which it happened. Nothing here knows torch.
 
 from typing import Any
 
-from explog.logging_core.capture.lead import Batch, Call, Lead, Mode, Sizes, Source
-from explog.logging_core.capture.steps import Steps
-from explog.logging_core.capture.stretch import BY_HAND, Loader, Reading, Stretch, Update
+from explog.logging_core.capture.loop.lead import Call, Lead, Mode, Sizes, Source
+from explog.logging_core.capture.loop.passes import Passes
+from explog.logging_core.capture.loop.steps import Steps
+from explog.logging_core.capture.loop.stretch import BY_HAND, Loader, Reading, Stretch
 from explog.logging_core.timing.phases import Phases, Times
 
 
@@ -24,31 +25,17 @@ class Rounds(Phases):
         self._round = Stretch(self._times)
         self._lead: Lead | None = None
         self._sources: dict[int, Source] = {}
-        self._fresh: Source | None = None  # Fetched from, and not yet given to the model.
-        self._feeding: Source | None = None
         self._trained: set[Mode] = set()
         self._helpers: set[Mode | str] = set()  # Teachers, roll-outs and timers that lead a step.
-        self._first: int | None = None  # The first module that this round called.
-        self._losses: list[Reading] = []
-        self._passes = 0
-        self._pending = self._cleared = self._updated = self._in_closure = False
+        self._passes = Passes()
+        self._cleared = self._updated = self._in_closure = False
 
     # Events. Each of `fetch`, `call`, `backward`, `update`, `save` and `time` opens a phase.
 
     def fetch(self, now: int, iterator: int | None) -> None:
         """Wait for a batch from `iterator`, or with None, for a new iterator."""
-        lead = self._lead
-        if lead is not None:
-            source = self._sources.get(iterator) if iterator else None
-            spent = lead.source is not None and lead.source.exhausted
-            if spent and not (lead.learning and lead.source and lead.source.feeds):
-                self._fold(evaluation=not (lead.source and lead.source.feeds))
-            elif lead.inferred and not lead.learning and (lead.source or self._evaluates(lead)):
-                if source is lead.source:
-                    self._charge(now)
-                self._fold(evaluation=True)
-            elif iterator is None and not self.started and self._fresh and not lead.learning:
-                self._fold(evaluation=False)  # A look at the data before training.
+        if self._lead is not None:
+            self._settle_before_fetch(now, self._lead, iterator)
         self._enter_lead(now, "data")
 
     def opened(self, now: int, iterator: int, loader: Loader) -> None:
@@ -61,7 +48,7 @@ class Rounds(Phases):
         source, lead = self._sources.get(iterator), self._lead
         if source is None or lead is None:
             return
-        lead.source = self._fresh = source
+        lead.source = self._passes.fresh = source
         if lead.inferred:  # They would have been folded if they were evaluation.
             self._helpers.update(lead.inferred)
             lead.inferred.clear()
@@ -84,7 +71,7 @@ class Rounds(Phases):
         if lead.first is None:
             lead.first = call.mode[0]
         if call.grad:
-            self._note_batch(lead, call)
+            self._passes.add_call(lead, call)
         if not learning:
             lead.inferred.add(call.mode)
         elif not lead.learning:
@@ -94,7 +81,7 @@ class Rounds(Phases):
 
     def call_plain(self, now: int, phase: str) -> None:
         """Call a loss, or a module without parameters. On its own it is part of no pass."""
-        self.enter(now, phase if self._lead or self._pending else self.phase)
+        self.enter(now, phase if self._lead or self._passes.pending else self.phase)
 
     def backward(self, now: int, loss: Reading | None, divided: bool) -> None:
         """Begin a backward pass, and say whether the script has divided its loss."""
@@ -105,21 +92,14 @@ class Rounds(Phases):
         self._charge(now)
         self._adopt(lead)
         if not self._in_closure:
-            repeats = not self._pending or lead.first == self._first
-            if not self._pending:
-                self._first = lead.first
-            if repeats and (lead.first is not None or lead.source or not self._pending):
-                self._passes += not divided
-            self._count_samples(lead, repeats)
-            if loss is not None:
-                self._losses.append(loss)
+            self._passes.add_pass(self._round, lead, loss, divided)
         # An optimizer such as LBFGS calls its closure again and again on the same batch.
         self._in_closure = self.phase == "optimizer"
-        self._pending, self._cleared = True, False
+        self._cleared = False
         self.enter(now, "backward")
 
     def update(self, now: int) -> None:
-        if self._pending and self._lead is None:
+        if self._passes.pending and self._lead is None:
             self.enter(now, "optimizer")
         else:
             self._enter_lead(now, "optimizer")
@@ -128,13 +108,13 @@ class Rounds(Phases):
         self.leave(now)
         if (lead := self._lead) is not None:
             again = any(update.optimizer == optimizer for update in self._round.updates)
-            if self._pending or not (again or lead.first or lead.source or not self.started):
+            if self._passes.pending or not (again or lead.first or lead.source or not self.started):
                 self._fold(evaluation=False)
             else:
                 self._adopt(lead)
-                self._count_samples(lead, repeats=True)
-        self._close_update(optimizer, lr)
-        self._updated = True
+                self._passes.count_samples(self._round, lead, repeats=True)
+        self._round.updates.append(self._passes.close(optimizer, lr))
+        self._updated, self._in_closure = True, False
 
     def clear_gradients(self, now: int) -> None:
         self._cleared = True
@@ -173,7 +153,7 @@ class Rounds(Phases):
 
     def finish(self, now: int, interrupted: bool = False) -> None:
         """End the run at its last timed activity: what comes after belongs to no step."""
-        if interrupted and self._pending and self.steps.optimizers:
+        if interrupted and self._passes.pending and self.steps.optimizers:
             self._round.trained = False  # Its update never came.
         if self.steps.declared and not self._round.trained:
             self._charge(now)
@@ -187,7 +167,7 @@ class Rounds(Phases):
 
     def step_in_progress(self) -> int:
         """Return the number of the step that a value logged now belongs to."""
-        lead, feeding = self._lead, self._feeding
+        lead, feeding = self._lead, self._passes.feeding
         has_next_batch = (
             lead is not None
             and lead.source is not None
@@ -236,43 +216,21 @@ class Rounds(Phases):
             is_trained = module == trained_next or (module, True) in self._trained
             if is_trained and not training:
                 return True
-            if self.started and not self._pending and (module, training) not in self._helpers:
+            if (
+                self.started
+                and not self._passes.pending
+                and (module, training) not in self._helpers
+            ):
                 return True
         return not self.started and trained_next is None and not any(t for _, t in lead.inferred)
 
     def _is_over(self, new_batch: bool) -> bool:
         """Tell whether more training would begin a new round."""
-        if not self._pending:
+        if not self._passes.pending:
             return bool(self._round.updates) or not self.started
         # Gradients that are thrown away unused were a skipped update, or one made by hand.
         never_updates = not self._updated and self._round.loader is None
         return not self.steps.optimizers or (self._cleared and (new_batch or never_updates))
-
-    def _note_batch(self, lead: Lead, call: Call) -> None:
-        if self._fresh is not None or not lead.batches:
-            lead.batches.append(Batch(self._fresh, call))
-            self._fresh = None
-        batch = lead.batches[-1]
-        if call.tokens is not None and (
-            not batch.tokens or (batch.call and batch.call.mode == call.mode)
-        ):
-            batch.tokens.append(call.tokens)
-
-    def _count_samples(self, lead: Lead, repeats: bool) -> None:
-        """Count the batches of `lead`. It `repeats` the round's first pass, or is that pass."""
-        this, batches = self._round, lead.batches
-        if not batches:  # The forward pass was compiled, and could not be seen.
-            batches = [Batch(self._fresh)]
-            self._fresh = None
-            repeats = repeats and self._first is None
-        for batch in batches:
-            # A loop may fetch all the batches of an accumulation before it trains on any.
-            source = batch.source or (self._feeding if this.loader and repeats else None)
-            if source is not None and source.waiting:
-                this.add_samples(source.take(batch.samples), batch.tokens)
-                this.loader, self._feeding = source.loader, source
-        if repeats and not this.loader:
-            this.add_samples(batches[-1].samples, batches[-1].tokens)
 
     # Moving time between the lead and the rounds.
 
@@ -283,6 +241,19 @@ class Rounds(Phases):
             lead = self._lead = Lead(now)
             self._times = lead.times
         return lead
+
+    def _settle_before_fetch(self, now: int, lead: Lead, iterator: int | None) -> None:
+        source = lead.source
+        if source is not None and source.exhausted and not (lead.learning and source.feeds):
+            self._fold(evaluation=not source.feeds)
+        elif lead.learning:
+            return
+        elif lead.inferred and (source or self._evaluates(lead)):
+            if iterator is not None and self._sources.get(iterator) is source:
+                self._charge(now)  # The code between two batches of an evaluation is part of it.
+            self._fold(evaluation=True)
+        elif iterator is None and source is not None and not self.started:
+            self._fold(evaluation=False)  # A look at the data before training.
 
     def _settle(self) -> None:
         if self.started and self.is_evaluating():
@@ -297,15 +268,15 @@ class Rounds(Phases):
         source = lead.source
         if source is not None and (evaluation or source.exhausted or not self.started):
             source.evaluated |= evaluation
-            self._fresh = None
+            self._passes.fresh = None
             if evaluation:
                 source.waiting.clear()
 
     def _adopt(self, lead: Lead) -> None:
         """Take the lead as training."""
         self._helpers.update(lead.inferred)
-        follows_pass = lead.first is None and lead.source is None and self._first is not None
-        if not lead.learning and not (self._pending and follows_pass):
+        follows_pass = lead.first is None and lead.source is None and self._passes.first is not None
+        if not lead.learning and not (self._passes.pending and follows_pass):
             self._end_round_before(lead)
         this = self._round
         if this.times:
@@ -317,20 +288,16 @@ class Rounds(Phases):
         self._lead, self._times = None, this.times
 
     def _end_round_before(self, lead: Lead) -> None:
-        new_batch = self._fresh is not None or any(batch.source for batch in lead.batches)
+        new_batch = self._passes.fresh is not None or any(batch.source for batch in lead.batches)
         if self._is_over(new_batch):
             self._end_round(lead.start, new_batch)
 
     def _end_round(self, end: int, new_batch: bool) -> None:
-        if self._pending:
-            self._close_update(BY_HAND, None)
+        if self._passes.pending:
+            self._round.updates.append(self._passes.close(BY_HAND, None))
+            self._in_closure = False
         ended, self._round = self._round, Stretch()
         ended.end = end
         self.steps.add(ended, new_batch)
         if self._lead is None:
             self._times = self._round.times
-
-    def _close_update(self, optimizer: int, lr: Reading | None) -> None:
-        self._round.updates.append(Update(optimizer, lr, self._losses, self._passes or 1))
-        self._losses, self._passes = [], 0
-        self._pending = self._in_closure = False

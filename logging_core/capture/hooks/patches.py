@@ -14,7 +14,7 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from explog.logging_core.capture import patching
-from explog.logging_core.capture.observer import FAILED, Args, Kwargs, Observer
+from explog.logging_core.capture.hooks.observer import FAILED, Args, Kwargs, Observer
 from explog.logging_core.capture.run import CapturedRun
 from explog.logging_core.guard import Guard
 

@@ -13,14 +13,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
-from explog.logging_core.capture.batches import BatchSizes
-from explog.logging_core.capture.device import DeviceRounds
-from explog.logging_core.capture.lead import Call, Sizes
-from explog.logging_core.capture.models import Model, Roles, is_sequence_layer
-from explog.logging_core.capture.optimizers import Optimizers
-from explog.logging_core.capture.rounds import Rounds
+from explog.logging_core.capture.hooks.batches import BatchSizes
+from explog.logging_core.capture.hooks.models import Model, Roles, is_sequence_layer
+from explog.logging_core.capture.hooks.optimizers import Optimizers
+from explog.logging_core.capture.loop.device import DeviceRounds
+from explog.logging_core.capture.loop.lead import Call, Sizes
+from explog.logging_core.capture.loop.rounds import Rounds
+from explog.logging_core.capture.loop.stretch import Loader, Reading
 from explog.logging_core.capture.run import CapturedRun
-from explog.logging_core.capture.stretch import Loader, Reading
 from explog.logging_core.guard import Guard, muted
 from explog.logging_core.provenance import host_facts
 from explog.logging_core.timing.clocks import CudaClock

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from explog.logging_core.capture.stretch import Loader, Reading, Stretch
+from explog.logging_core.capture.loop.stretch import Loader, Reading, Stretch
 from explog.logging_core.timing.phases import Times
 
 Sizes = tuple[int, ...]
@@ -57,11 +57,7 @@ class Batch:
     """Set if a fetch has come since the batch before."""
     call: Call | None = None
     """The first, if the forward pass could be seen."""
-    tokens: list[Reading] = field(default_factory=list)
-
-    @property
-    def samples(self) -> int | None:
-        return self.call.samples if self.call else None
+    tokens: tuple[Reading, ...] = ()
 
 
 @dataclass(slots=True)

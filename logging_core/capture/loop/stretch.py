@@ -42,7 +42,7 @@ class Stretch:
     values: dict[str, Any] = field(default_factory=dict)
     trained: bool = False
     samples: int | None = None
-    tokens: list[Reading] = field(default_factory=list)
+    tokens: tuple[Reading, ...] = ()
     loader: Loader | None = None
     """Where the samples came from. Without one, they were counted in the model's input."""
     updates: list[Update] = field(default_factory=list)
@@ -56,7 +56,7 @@ class Stretch:
         for phase, time in times.items():
             mine[phase] = mine.get(phase, 0) + time
 
-    def add_samples(self, samples: int | None, tokens: list[Reading]) -> None:
+    def add_samples(self, samples: int | None, tokens: tuple[Reading, ...]) -> None:
         if samples is not None:
             self.samples = (self.samples or 0) + samples
         self.tokens += tokens

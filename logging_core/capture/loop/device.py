@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from explog.logging_core.capture.rounds import Rounds
+from explog.logging_core.capture.loop.rounds import Rounds
 from explog.logging_core.timing.clocks import CudaClock
 from explog.logging_core.timing.phases import NANOSECONDS
 

@@ -4,7 +4,7 @@ With one optimizer, each round is a step. With several, a step holds all the rou
 where no DataLoader marks the batches, one turn of every optimizer.
 """
 
-from explog.logging_core.capture.stretch import Stretch
+from explog.logging_core.capture.loop.stretch import Stretch
 
 # So many rounds in a row are no inner loop of one iteration: the other optimizers are idle.
 MAX_ROUNDS = 32
@@ -86,7 +86,7 @@ class Steps:
         if self.declared:
             samples, tokens = step.declared = self.declared
             step.samples = step.samples if samples is None else samples
-            step.tokens = step.tokens if tokens is None else [tokens]
+            step.tokens = step.tokens if tokens is None else (tokens,)
         self.count = step.number = self.count + 1
         self._last_was_trained = step.trained
         self.done.append(step)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from explog.logging_core.capture.batches import candidates, tensors
+from explog.logging_core.capture.hooks.batches import candidates, tensors
 
 _LOSS_NAMES = ("Loss", "Criterion", "CrossEntropy")
 _ID_TYPES = (torch.int64, torch.int32)

@@ -1,0 +1,1 @@
+"""From calls into torch to events. It is imported when the script has imported torch."""
