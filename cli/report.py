@@ -1,0 +1,58 @@
+"""`explog report`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from explog.cli.views.progress import rank_progress
+from explog.cli.views.report.page import BEGINNING, page
+from explog.cli.views.report.plots import plots_of
+from explog.cli.views.report.sections import Shown
+from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.summary import summarize
+from explog.logging_core.analysis.units import counted, size
+from explog.logging_core.errors import UsageError
+from explog.logging_core.guard import say
+from explog.logging_core.logfile.names import run_files
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+@click.command()
+@click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=_PATH)
+@click.option("-o", "--output", default="report.html", show_default=True, type=_PATH)
+def command(logs: tuple[Path, ...], output: Path) -> None:
+    """Write one offline HTML page with the verdict, curves, phases, ranks and arguments of runs."""
+    _check_replaceable(output)
+    paths = _one_for_each_run(logs)
+    runs = [_condensed(path, len(paths)) for path in paths]
+    written = output.write_bytes(page(runs).encode())
+    say(f"wrote {output} with {counted(len(runs), 'run')} ({size(written)})")
+
+
+def _check_replaceable(output: Path) -> None:
+    if output.suffix == ".log":
+        raise UsageError(f"{output} is the name of a log; give -o FILE.html")
+    if output.is_file():
+        with output.open("rb") as file:
+            if file.read(len(BEGINNING)) not in (b"", BEGINNING.encode()):
+                raise UsageError(f"{output} exists and is no report; choose another name")
+
+
+def _one_for_each_run(logs: Sequence[Path]) -> list[Path]:
+    """Drop the logs of a run that is already named, since `*.log` names every rank."""
+    paths, seen = [], set[Path]()
+    for path in logs:
+        if path.resolve() not in seen:
+            paths.append(path)
+            seen.update(file.resolve() for file in run_files(path).values())
+    return paths
+
+
+def _condensed(path: Path, runs: int) -> Shown:
+    """Keep only what the page needs, so that one run's rows are in memory at a time."""
+    with rank_progress() as progress:
+        run = load(path, progress)
+    summary = summarize(run)
+    return Shown(path, summary, run.info.facts, plots_of(run, summary, runs))

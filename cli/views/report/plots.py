@@ -1,0 +1,89 @@
+"""The points of a run's charts, few enough for a page to stay small."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import polars as pl
+
+from explog.cli.views.terminal import plain
+from explog.logging_core.analysis.blocks import as_floats
+from explog.logging_core.analysis.counts import TIMER_PREFIX
+from explog.logging_core.analysis.pace import Pace
+from explog.logging_core.analysis.rank import RESOURCE_PREFIX
+from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.series import finite, windows
+from explog.logging_core.analysis.summary import Summary
+from explog.logging_core.analysis.thinning import landmarks, means
+from explog.logging_core.analysis.units import figure
+from explog.logging_core.logfile import format as fmt
+
+# A stretch takes up to 90 bytes, and plotly.js takes half of the page's 10 MB.
+_PAGE_STRETCHES = 40_000
+# About one for each pixel of a wide chart.
+_CURVE_STRETCHES = 1500
+_MEAN_STRETCHES = 120
+_FEWEST_IN_A_MEAN = 10
+
+
+def plots_of(run: Run, summary: Summary, runs: int) -> dict[str, Any]:
+    """Return what report.js draws of a run that shares the page with others, `runs` in all."""
+    pace, names = run.pace, [name for name in summary.metrics if name != fmt.TOKENS]
+    room = _PAGE_STRETCHES // runs
+    stretches = max(min(room // (len(names) + len(pace.phases) + 1), _CURVE_STRETCHES), 1)
+    # However many metrics there are, the curves that everyone looks at stay fine.
+    fine = max(min(room // 20, _CURVE_STRETCHES), stretches)
+    curves = list(_speeds(pace, fine))
+    for name in names:
+        cells = run.values[fmt.STEP], as_floats(run.values[name])
+        curves.append(_curve(*cells, None, fine if name == "loss" else stretches) | _kind(name))
+    marks = [(f.step, f.metric and plain(f.metric)) for f in summary.findings if f.step is not None]
+    phases = _phases(pace, min(stretches, _MEAN_STRETCHES))
+    return {"curves": [c for c in curves if c["steps"]], "phases": phases, "marks": marks}
+
+
+def _kind(name: str) -> dict[str, str]:
+    if name.startswith(RESOURCE_PREFIX):
+        return {"name": plain(name), "kind": "resource", "unit": "B" * name.endswith("_bytes")}
+    kind, unit = ("timer", "s") if name.startswith(TIMER_PREFIX) else ("metric", "")
+    return {"name": plain(name), "kind": kind, "unit": unit}
+
+
+def _speeds(pace: Pace, stretches: int) -> Iterator[dict[str, Any]]:
+    steps, seconds = pace.rows[fmt.STEP], pace.seconds()
+    for column, noun in ((fmt.INPUTS, "samples"), (fmt.TOKENS, "tokens")):
+        # Weighted by time, a mean of rates is the stretch's total over its time.
+        curve = _curve(steps, finite(pace.rows.numbers(column) / seconds), seconds, stretches)
+        yield curve | {"name": f"Throughput, {noun}/s", "kind": "throughput", "unit": ""}
+    curve = _curve(steps, pace.per_step(seconds), pace.spans, stretches)
+    yield curve | {"name": "Step time", "kind": "time", "unit": "s"}
+
+
+def _curve(
+    steps: pl.Series, values: pl.Series, weights: pl.Series | None, stretches: int
+) -> dict[str, Any]:
+    """Return a curve's landmarks, with text for what is not finite, and its means."""
+    frame = pl.DataFrame({"step": steps, "value": values})
+    frame = frame.with_columns(weight=1.0 if weights is None else weights).drop_nulls()
+    if not frame["step"].is_sorted():
+        frame = frame.sort("step", maintain_order=True)
+    steps, values, weights = frame.get_columns()
+    rows = pl.Series(landmarks(values, stretches), dtype=pl.UInt32)
+    shown = [value if math.isfinite(value) else figure(value) for value in values.gather(rows)]
+    count = min(stretches // 4, len(values) // _FEWEST_IN_A_MEAN, _MEAN_STRETCHES)
+    return {
+        "steps": steps.gather(rows).to_list(),
+        "values": shown,
+        "middles": [part[len(part) // 2] for part in windows(steps, count)],
+        "means": means(values, weights, count),
+    }
+
+
+def _phases(pace: Pace, stretches: int) -> dict[str, Any]:
+    """Return the steps of each stretch, and each phase's seconds per step in it."""
+    parts = {phase: pace.per_step(pace.seconds(phase).fill_null(0)) for phase in pace.phases}
+    return {
+        "ends": [part[-1] for part in windows(pace.rows[fmt.STEP], stretches)],
+        "spans": [part.sum() for part in windows(pace.spans, stretches)],
+        "seconds": [(plain(name), means(s, pace.spans, stretches)) for name, s in parts.items()],
+    }

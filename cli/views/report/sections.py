@@ -1,0 +1,135 @@
+"""The parts of the page that are text: verdicts, phases, ranks and arguments."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from explog.cli.views.charts import percentages
+from explog.cli.views.report.markup import Markup, row, table, tag
+from explog.cli.views.terminal import shorten
+from explog.logging_core.analysis.findings.finding import Finding
+from explog.logging_core.analysis.summary import RankSummary, Summary
+from explog.logging_core.analysis.units import UNKNOWN, counted, duration, factor, quantity
+from explog.logging_core.logfile.format import PHASES
+
+_MOST_RANKS = 8
+_RANKS_NOTE = "Under the median: the ranks that stopped early, then those that wait least."
+_LONGEST_TEXT = 600
+# As many as report.css defines.
+_TIMER_COLORS = 4
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A run as the page needs it."""
+
+    path: Path
+    summary: Summary
+    facts: dict[str, Any]
+    plots: dict[str, Any]
+
+
+def verdict(title: Markup, run: Summary) -> Markup:
+    # Another tool's log does not say how its run ended.
+    state = run.source if run.source and run.status == "incomplete" else run.status
+    tone = {"finished": "good", "failed": "bad", "killed": "bad"}.get(state, "plain")
+    clear = "good" if tone == "good" and run.verdict.startswith("No bottleneck") else "plain"
+    all_clear = tag(f"div.finding.{clear}", tag("p", run.verdict))
+    return tag(
+        "article.card.verdict",
+        tag("header", tag("h3", title), tag(f"span.badge.{tone}", state)),
+        run.ending and tag(f"p.ending.{tone}", shorten(run.ending, _LONGEST_TEXT)),
+        *(map(_finding, run.findings) if run.findings else [all_clear]),
+        *(tag("p.note", note) for note in run.notes),
+        tag("dl.figures", *(tag("div", tag("dt", k), tag("dd", v)) for k, v in _figures(run))),
+    )
+
+
+def _finding(finding: Finding) -> Markup:
+    gain = finding.max_speedup and f"up to {factor(finding.max_speedup)} as fast"
+    lines = {"Seen": finding.evidence, "Try": finding.advice, "Gain": gain}
+    details = (tag("div", tag("dt", k), tag("dd", text)) for k, text in lines.items() if text)
+    tone = "bad" if finding.kind in ("non_finite", "diverged", "stall") else "warn"
+    return tag(f"div.finding.{tone}", tag("p", finding.message), tag("dl", *details))
+
+
+def _figures(run: Summary) -> Iterator[tuple[str, str]]:
+    figures = (
+        ("steady samples/s", quantity(run.steady_inputs_per_sec)),
+        ("overall samples/s", quantity(run.inputs_per_sec)),
+        ("steady tokens/s", quantity(run.steady_tokens_per_sec)),
+        ("median step", duration(run.step_time.p50)),
+        ("steps", quantity(run.steps)),
+        ("samples", quantity(run.inputs)),
+        ("wall time", duration(run.wall_time)),
+        ("ranks", quantity(run.world_size if run.world_size > 1 else None)),
+    )
+    return (figure for figure in figures if figure[1] != UNKNOWN)
+
+
+def phases(title: Markup, run: Summary) -> Markup:
+    shares = percentages([phase.share for phase in run.phases.values()])
+    rows = []
+    for index, (name, phase) in enumerate(run.phases.items()):
+        color = name if name in PHASES else f"timer-{index % _TIMER_COLORS}"
+        times = map(duration, (phase.mean, phase.p95, phase.total))
+        key = tag("span.key", name, style=f"--color:var(--{color})")
+        rows.append(row(key, [_bar({color: phase.share}), shares[index], *times]))
+    figures = table("numbers", ["Phase", "", "share", "per step", "p95", "total"], rows)
+    return tag("article.card.phases", tag("h3", title), tag("div.plot"), figures)
+
+
+def _bar(shares: Mapping[str, float]) -> Markup:
+    styles = (f"background:var(--{color});width:{share:.1%}" for color, share in shares.items())
+    return tag("span.bar", *(tag("i", style=style) for style in styles))
+
+
+def ranks(title: Markup, run: Summary) -> Markup:
+    """Show every rank of a few; of many, the median and those that stopped early or are slowest."""
+    data = {r.rank: r.phases["data"].mean for r in run.ranks if "data" in r.phases}
+    figures = {r.rank: [r.steps, r.inputs, data.get(r.rank), r.compute, r.wait] for r in run.ranks}
+    known = ([v for v in column if v is not None] for column in zip(*figures.values(), strict=True))
+    middle = [statistics.median_low(column) if column else None for column in known]
+
+    def oddness(rank: RankSummary) -> tuple[float, float]:
+        # Ranks of a live run are a few steps apart merely by being read one after another.
+        steps = 0 if run.status == "running" else min(rank.steps, middle[0] or 0)
+        return steps, math.inf if rank.wait is None else rank.wait
+
+    many = len(run.ranks) > _MOST_RANKS
+    shown = sorted(run.ranks, key=oddness)[: _MOST_RANKS - 1] if many else run.ranks
+    lines = [("median", counted(len(run.ranks), "rank"), "", middle)] if many else []
+    lines += [(str(r.rank), r.host or UNKNOWN, r.status, figures[r.rank]) for r in shown]
+    longest = max(sum(filter(None, numbers[2:])) for *_, numbers in lines) or 1
+    rows = []
+    for name, host, status, (steps, inputs, *times) in lines:
+        shares = zip(("data", "forward", "other"), ((t or 0) / longest for t in times), strict=True)
+        counts = quantity(steps), quantity(inputs)
+        rows.append(row(name, [_bar(dict(shares)), *map(duration, times), *counts, status, host]))
+    heads = ["Rank", "a usual step", "data", "compute", "waiting", "steps", "samples", "", "host"]
+    note = tag("p.note", _RANKS_NOTE) if many else None
+    return tag("article.card", tag("h3", title), table("numbers.ranks", heads, rows), note)
+
+
+def settings(titles: Sequence[Markup], runs: Sequence[Mapping[str, Any]]) -> str:
+    """Set the runs' arguments or facts side by side, with those that differ first and marked."""
+    columns = [dict(_flat(run)) for run in runs]
+    names = dict.fromkeys(name for column in columns for name in column)
+    texts = {name: [column.get(name, UNKNOWN) for column in columns] for name in names}
+    rows = []
+    for name, cells in sorted(texts.items(), key=lambda item: len(set(item[1])) == 1):
+        selector = "tr.differs" if len(set(cells)) > 1 else "tr"
+        rows.append(row(name, (shorten(cell, _LONGEST_TEXT) for cell in cells), selector))
+    return tag("div.card", table("settings", ["", *titles], rows)) if rows else ""
+
+
+def _flat(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in fields.items():
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False, default=str)
