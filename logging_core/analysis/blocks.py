@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 
 import polars as pl
 
+from explog.logging_core.analysis.series import EXACT_INTEGERS, finite, is_huge
 from explog.logging_core.logfile.entries import Rows
-from explog.logging_core.logfile.format import FIXED_COLUMNS
+from explog.logging_core.logfile.format import FIXED_COLUMNS, split_cells
 
-# From here on a float cannot hold every integer.
-EXACT_INTEGERS = 2**53
+# The columns that hold text are looked for in this many of the rows that have any.
+_SAMPLE_ROWS = 100
 
 Parsed = tuple[dict[str, pl.Series], list[str]]
 
@@ -21,7 +23,7 @@ def parse(blocks: Sequence[Rows]) -> Parsed:
     its cells still escaped.
     """
     names = blocks[0].columns
-    columns = _parse_numbers(b"".join(block.data for block in blocks), len(names))
+    columns = _parse_whole(blocks)
     reasons: list[str] = []
     if columns is None:
         records = [record for block in blocks for record in block.records() if record]
@@ -30,20 +32,34 @@ def parse(blocks: Sequence[Rows]) -> Parsed:
     return dict(zip(names, columns, strict=True)), reasons
 
 
-def _parse_numbers(data: bytes, width: int) -> list[pl.Series] | None:
-    """The fast path, for whole rows of numbers. Return None for any other block."""
-    first = data[: data.index(b"\n")].split(b",")
-    if b'"' in data or len(first) != width:
+def _parse_whole(blocks: Sequence[Rows]) -> list[pl.Series] | None:
+    """The fast path, for whole rows whose types a few of them show. Return None for any others."""
+    data, names = b"".join(block.data for block in blocks), blocks[0].columns
+    quoted = islice((block.data for block in blocks if b'"' in block.data), _SAMPLE_ROWS)
+    texts = {i for row in quoted for i, cell in enumerate(split_cells(row)) if cell[:1] == b'"'}
+    first = split_cells(data[: data.index(b"\n")])
+    if len(first) != len(names) or any(i >= len(names) or names[i] in FIXED_COLUMNS for i in texts):
         return None
-    guessed = [pl.Int64() if cell.isdigit() else pl.Float64() for cell in first]
-    for types in (guessed, [pl.Float64()] * width):
+    for digits in (pl.Int64(), pl.Float64()):
+        types = [digits if cell.isdigit() else pl.Float64() for cell in first]
         with suppress(pl.exceptions.PolarsError):
-            columns = _read(data, types)
-            # polars refuses a long row, but pads a short one, and so leaves its last cell empty.
-            if columns[-1].has_nulls() and data.count(b",") != len(columns[0]) * (width - 1):
+            columns = _read(data, [pl.String() if i in texts else t for i, t in enumerate(types)])
+            if _has_short_rows(data, columns) or any(map(_may_be_rounded, columns)):
                 return None
-            return None if any(c.dtype.is_float() and is_huge(c) for c in columns) else columns
+            return [_narrowed(c) if i in texts else c for i, c in enumerate(columns)]
     return None
+
+
+def _has_short_rows(data: bytes, columns: list[pl.Series]) -> bool:
+    # polars refuses a long row, but pads a short one, and so leaves its last cell empty.
+    if not columns[-1].has_nulls():
+        return False
+    in_text = sum(c.str.count_matches(",").sum() for c in columns if c.dtype == pl.String)
+    return data.count(b",") - in_text != len(columns[0]) * (len(columns) - 1)
+
+
+def _may_be_rounded(column: pl.Series) -> bool:
+    return column.dtype.is_float() and is_huge(column) and is_huge(finite(column))
 
 
 def _parse_anything(
@@ -84,8 +100,3 @@ def as_floats(column: pl.Series) -> pl.Series:
     if column.dtype == pl.String:
         column = column.str.strip_chars()
     return column if column.dtype == pl.Float64 else column.cast(pl.Float64, strict=False)
-
-
-def is_huge(column: pl.Series) -> bool:
-    ends = (column.min(), column.max())
-    return any(isinstance(end, int | float) and abs(end) >= EXACT_INTEGERS for end in ends)

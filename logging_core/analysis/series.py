@@ -1,9 +1,12 @@
-"""Small sums over a polars series that give plain floats."""
+"""Small operations on a polars series of numbers."""
 
 import math
 from itertools import pairwise
 
 import polars as pl
+
+# From here on a float cannot hold every integer.
+EXACT_INTEGERS = 2**53
 
 
 def number(value: object) -> float | None:
@@ -18,6 +21,11 @@ def finite(values: pl.Series) -> pl.Series:
     if math.isfinite(values.sum()):
         return values
     return values.set(~values.is_finite().fill_null(True), None)
+
+
+def is_huge(column: pl.Series) -> bool:
+    ends = (column.min(), column.max())
+    return any(isinstance(end, int | float) and abs(end) >= EXACT_INTEGERS for end in ends)
 
 
 def mean(values: pl.Series) -> float:

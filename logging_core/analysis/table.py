@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 import polars as pl
 
-from explog.logging_core.analysis.blocks import as_floats, is_huge
-from explog.logging_core.analysis.series import finite
+from explog.logging_core.analysis.blocks import as_floats
+from explog.logging_core.analysis.series import finite, is_huge
 
 # A million rows of 16 columns stay in memory. A larger log goes to a temporary file.
 MEMORY_CELLS = 20_000_000

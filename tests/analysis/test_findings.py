@@ -183,6 +183,11 @@ def test_divergence(values, step):
     assert [(f.kind, f.step) for f in findings] == ([("diverged", step)] if step else [])
 
 
+def test_an_explosion_at_the_end_of_a_long_run_is_divergence():
+    items = steps(1000, values=lambda step: {"loss": 5.0 ** max(step - 990, 0)})
+    assert [(f.kind, f.step) for f in summary_of(items).findings] == [("diverged", 991)]
+
+
 @pytest.mark.parametrize(
     ("phase", "end", "found"),
     [("data", FINISHED, True), ("eval", None, True), ("eval", FINISHED, False)],

@@ -206,6 +206,13 @@ def test_a_damaged_row_is_noted_and_never_read(line, place):
     assert [note for note in summary.notes if "1 damaged line" in note] == list(summary.notes) != []
 
 
+def test_commas_in_text_do_not_hide_a_short_row():
+    items = steps(4, values=lambda step: {"tag": "a,b"} if step == 1 else {})
+    items.insert(2, b"9" + b",9" * 13 + b"\n")
+    summary = summary_of(items)
+    assert (summary.steps, len(summary.notes)) == (4, 1)
+
+
 def test_blank_lines_are_no_damage():
     assert summary_of([*steps(2), b"\n\r\n", *steps(2, first=3)]).notes == ()
 

@@ -70,7 +70,7 @@ SCRIPT = """
         if step > steps // 2:
             plant("slowdown")
             if fault == "diverge":
-                optimizer.param_groups[0]["lr"] = -0.02
+                optimizer.param_groups[0]["lr"] = -0.01
             if fault == "nan":
                 inputs = inputs * float("nan")
         loss = nn.functional.mse_loss(model(inputs), targets)

@@ -34,6 +34,8 @@ _DIVERGED = 3
 _DIVERGED_GAN = 100
 _BACK_AT_START = 0.9
 _NOISE_FACTOR = 4
+# A few values this far above the start need no whole stretch to bear them out.
+_EXPLODED = 10
 
 _LOSS = re.compile(r"(?!.*(best|min_loss|loss_scale|loss_weight)).*loss", re.IGNORECASE)
 _HELD_OUT = re.compile(r"val|test|dev", re.IGNORECASE)
@@ -117,10 +119,14 @@ def diverged(run: Run, metrics: Mapping[str, Metric]) -> Iterator[Finding]:
     cells = run.values.numbers(name)
     losses = cells.drop_nulls()
     stretches = windows(losses, _STRETCHES, _SHORTEST)
-    if len(stretches) < 2 or median(stretches[-1]) < _BACK_AT_START * median(stretches[0]):
+    if len(stretches) < 2:
+        return
+    first, last, latest = map(median, (stretches[0], stretches[-1], losses[-_SHORTEST:]))
+    last = latest if latest > _EXPLODED * first else last
+    if last < _BACK_AT_START * first:
         return
     levels = [median(stretch) for stretch in stretches]
-    best, last = min(levels), levels[-1]
+    best = min(levels)
     # A loss that can be negative has no scale to judge it by.
     if best <= 0 or last < best * (_DIVERGED_GAN if "loss_2" in metrics else _DIVERGED):
         return
