@@ -8,6 +8,8 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
+import calls
+import commands
 import steps
 from figures import Failed, quartiles
 from rich import box
@@ -15,9 +17,16 @@ from rich.console import Console
 from rich.table import Table
 
 ROWS = {
+    "log": calls.log,
+    "log-to-sinks": calls.log_to_sinks,
     "tiny-step": steps.tiny_step,
     "wide-step": steps.wide_step,
     "deep-step": steps.deep_step,
+    "start-and-end": commands.start_and_end,
+    "summarize": commands.summarize,
+    "summarize-long": commands.summarize_long,
+    "start-up": commands.start_up,
+    "sync": commands.sync,
 }
 # Nothing else is passed on, so no credential, server address or Python setting reaches a variant.
 INHERITED = ("PATH", "LANG", "LD_LIBRARY_PATH", "TMPDIR")
@@ -58,8 +67,7 @@ def table(results):
     columns = ("Work", "", "Median (quartiles)", "At most", "")
     rows = Table(*columns, box=box.MARKDOWN)
     for result in results:
-        unit = "µs" if min(max(map(abs, each)) for each in result.seconds.values()) < 0.01 else "s"
-        lines = [(name, spread(samples, unit)) for name, samples in result.seconds.items()]
+        lines = [(name, spread(samples, result.unit)) for name, samples in result.seconds.items()]
         for target in result.targets:
             limit = f"{_number(target.limit, target.unit)} {target.unit}"
             lines.append(
@@ -73,10 +81,8 @@ def table(results):
 def machine():
     found = {(each.name, each.version) for each in metadata.distributions()}
     versions = ", ".join(f"{name} {version}" for name, version in sorted(found) if name in MEASURED)
-    system = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
-    return (
-        f"{system}, load {os.getloadavg()[0]:.1f}; Python {platform.python_version()}, {versions}"
-    )
+    system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
+    return f"{system}, {os.cpu_count()} cores at a load of {os.getloadavg()[0]:.1f}\n{versions}"
 
 
 def measure(name, options):

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-EXPLOG = Path(sys.executable).with_name("explog")
+BIN = Path(sys.executable).parent
+EXPLOG = BIN / "explog"
 WORKLOADS = Path(__file__).resolve().parent / "workloads"
 
 
@@ -35,6 +36,7 @@ class Result:
     work: str
     seconds: dict[str, list[float]]
     targets: list[Target]
+    unit: str = "µs"
 
 
 def scratch_folder():
@@ -44,6 +46,10 @@ def scratch_folder():
 def check_recorded(name, variant, folder, expected):
     if variant.recorded and (found := variant.recorded(folder)) != expected:
         raise Failed(f"{name} recorded {found:,} of {expected:,} steps")
+
+
+def crashed(name, status, folder):
+    return Failed(f"{name} ended with status {status}:\n{(folder / 'output').read_text()}")
 
 
 def minus(samples, baseline):

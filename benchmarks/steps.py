@@ -1,14 +1,11 @@
 """What `explog run`, with all its defaults, adds to each step of training."""
 
-import json
 import socket
-import sqlite3
 import sys
-from contextlib import closing
 from statistics import median
 
-import polars as pl
-from figures import EXPLOG, WORKLOADS, Result, Target, Variant, minus, over
+import recorded
+from figures import BIN, EXPLOG, WORKLOADS, Result, Target, Variant, minus, over
 from turns import Plan, take_turns
 
 TRAIN = WORKLOADS / "train.py"
@@ -19,35 +16,20 @@ def python(*args):
 
 
 def explog_run(*args):
-    def recorded(folder):
-        rows = pl.read_csv(folder / "bench.log", comment_prefix="#", infer_schema=False)
-        phases = [f"time_{phase}" for phase in ("data", "forward", "backward", "optimizer")]
-        return rows.drop_nulls(["input_count", "loss", *phases]).height
-
-    return Variant([EXPLOG, "run", "--name", "bench", TRAIN, *args], recorded)
+    return Variant([EXPLOG, "run", "--name", "bench", TRAIN, *args], recorded.explog_steps)
 
 
 def train_doctor(*args):
-    def recorded(folder):
-        texts = (path.read_text() for path in folder.rglob("events.*.jsonl"))
-        events = (json.loads(line) for text in texts for line in text.splitlines())
-        return sum(event["type"] == "step" for event in events)
-
     # By default it ends the script after two seconds.
-    tool = [EXPLOG.with_name("train-doctor"), "profile", "--steps", "1000000000"]
-    return Variant([*tool, "--", *python(*args).command], recorded)
+    tool = [BIN / "train-doctor", "profile", "--steps", "1000000000"]
+    return Variant([*tool, "--", *python(*args).command], recorded.train_doctor)
 
 
 def traceml(*args):
-    def recorded(folder):
-        with closing(sqlite3.connect(next(folder.rglob("aggregator/telemetry")))) as database:
-            query = "SELECT count(DISTINCT step) FROM step_time_samples"
-            return database.execute(query).fetchone()[0]
-
     # It drops all but 2,048 steps in each interval, which by default is two seconds.
     options = ["--interval=1", f"--master-port={_free_port()}", f"--aggregator-port={_free_port()}"]
-    tool = [EXPLOG.with_name("traceml"), "run", *options]
-    return Variant([*tool, TRAIN, "--args", *args, "--traceml"], recorded)
+    tool = [BIN / "traceml", "run", *options]
+    return Variant([*tool, TRAIN, "--args", *args, "--traceml"], recorded.traceml)
 
 
 def _free_port():
@@ -56,7 +38,7 @@ def _free_port():
 
 
 def _added(model, tools, plan, options):
-    """Return python's seconds per step, and what each tool adds. A second python shows the noise."""
+    """Return python's seconds per step and what each tool adds. A second python shows the noise."""
     tools = {"python": python, "python again": python, "explog": explog_run, **tools}
     seconds = take_turns({name: tool(model) for name, tool in tools.items()}, plan, options)
     plain = seconds.pop("python")

@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
 import psutil
-from figures import Failed, check_recorded, scratch_folder
+from figures import check_recorded, crashed, scratch_folder
 
 # The median of single blocks would drop what happens now and then, such as a flush or a garbage
 # collection. So a sample is the mean of this many, which take a second or two.
@@ -100,7 +100,7 @@ class _Player:
         self._signal(signal.SIGCONT)
         self._asks.close()
         if self._process.wait():
-            raise self._failure()
+            raise crashed(self.name, self._process.returncode, self._folder)
         check_recorded(self.name, self._variant, self._folder, self._steps)
 
     def close(self):
@@ -118,7 +118,7 @@ class _Player:
     def _answer(self):
         while not select.select([self._answers], [], [], 1)[0]:
             if self._process.poll() is not None:
-                raise self._failure()
+                raise crashed(self.name, self._process.returncode, self._folder)
         return self._answers.readline()
 
     def _signal(self, number):
@@ -126,7 +126,3 @@ class _Player:
         for process in self._tree[:: -1 if number == signal.SIGCONT else 1]:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
-
-    def _failure(self):
-        output = (self._folder / "output").read_text()
-        return Failed(f"{self.name} ended with status {self._process.returncode}:\n{output}")

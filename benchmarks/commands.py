@@ -1,0 +1,134 @@
+"""What whole commands take, from start to exit."""
+
+import random
+import re
+import shutil
+import sys
+from pathlib import Path
+from subprocess import CalledProcessError
+
+import recorded
+import steps
+from figures import (
+    EXPLOG,
+    WORKLOADS,
+    Result,
+    Target,
+    Variant,
+    check_recorded,
+    crashed,
+    minus,
+    over,
+    scratch_folder,
+)
+from summarize import PANDAS, POLARS, measure, write_run
+
+import explog
+
+IN_FOLDER = ["sh", "-c", 'cd "$0" && exec "$@" </dev/null >output 2>&1']
+MILLION = 10**6
+
+
+def start_and_end(options):
+    tools = {"python": steps.python, "explog": steps.explog_run, "train-doctor": steps.train_doctor}
+    variants = {name: (tool("tiny", "--steps", "50"), 50) for name, tool in tools.items()}
+    seconds, _ = _alternate(variants, 9, options)
+    added = minus(seconds["explog"], seconds["python"])
+    return Result("A run of 50 steps", seconds, [Target("added", added, 0.35, "s")], "s")
+
+
+def summarize(options):
+    log = write_run(Path.cwd() / "million.log", MILLION)
+    pandas = [sys.executable, "-c", f"{PANDAS}.to_csv(sys.stdout)", log]
+    polars = [sys.executable, "-c", f"{POLARS}.pipe(print)", log]
+    variants = {
+        "explog": _summarize(log, MILLION),
+        "pandas": (Variant(pandas, _printed(r"count,(\d+)")), MILLION),
+        "polars (the floor)": (Variant(polars, _printed(r"shape: \(([\d_]+)")), MILLION),
+    }
+    seconds, _ = _alternate(variants, 5, options)
+    target = Target("of pandas", over(seconds["explog"], seconds["pandas"]), 0.6, "x")
+    return Result("Summarizing a million rows", seconds, [target], "s")
+
+
+def summarize_long(options):
+    sizes = {"a million": MILLION, "ten million": 10 * MILLION}
+    variants = {
+        name: _summarize(write_run(Path.cwd() / f"rows{rows}.log", rows), rows)
+        for name, rows in sizes.items()
+    }
+    seconds, peaks = _alternate(variants, 2, options)
+    targets = [
+        Target("of a million", over(seconds["ten million"], seconds["a million"]), 12, "x"),
+        Target("peak memory", [peaks["ten million"]], 1e9, "GB"),
+    ]
+    return Result("Summarizing ten million rows", seconds, targets, "s")
+
+
+def start_up(options):
+    variants = {
+        "python -c pass": (Variant([sys.executable, "-c", "pass"]), 0),
+        "--help": (Variant([EXPLOG, "--help"]), 0),
+        "summarize": _summarize(write_run(Path.cwd() / "short.log", 1000), 1000),
+    }
+    seconds, _ = _alternate(variants, 15, options)
+    targets = [
+        Target(f"added by {name}", minus(seconds[name], seconds["python -c pass"]), limit, "s")
+        for name, limit in {"--help": 0.1, "summarize": 0.35}.items()
+    ]
+    return Result("Help; a summary of 1,000 rows", seconds, targets, "s")
+
+
+def sync(options):
+    rows = 100_000
+    with explog.ModelTrainerLog("bench", {}, filename="bench.log") as log:
+        for step in range(1, rows + 1):
+            log.log(step * 32, step, {"loss": random.random()})
+
+    def full_rows(folder):
+        tags = recorded.tensorboard_tags(folder)
+        return min(tags[key] for key in log.headers if key != "cumulative_batch_count")
+
+    commands = {
+        "explog": [EXPLOG, "sync", log.filename, "--sink", "tensorboard"],
+        "SummaryWriter": [sys.executable, WORKLOADS / "replay.py", log.filename],
+    }
+    variants = {name: (Variant(command, full_rows), rows) for name, command in commands.items()}
+    seconds, _ = _alternate(variants, 2, options)
+    ratios = over(seconds["explog"], seconds["SummaryWriter"])
+    target = Target("of SummaryWriter", ratios, 1 / 10, "x")
+    return Result("Sending 100,000 rows to TensorBoard", seconds, [target], "s")
+
+
+def _summarize(log, rows):
+    return Variant([EXPLOG, "summarize", log], _printed(r"([\d,]+) steps")), rows
+
+
+def _printed(pattern):
+    def count(folder):
+        match = re.search(pattern, (folder / "output").read_text())
+        return int(match[1].replace(",", "")) if match else 0
+
+    return count
+
+
+def _alternate(variants, repeats, options):
+    """Return paired samples of each variant's seconds, and the most memory that each took."""
+    seconds, peaks = {name: [] for name in variants}, dict.fromkeys(variants, 0)
+    for repeat in range(1 if options.quick else repeats):
+        for name in reversed(variants) if repeat % 2 else variants:
+            cost = _run(name, *variants[name])
+            seconds[name].append(cost.seconds)
+            peaks[name] = max(peaks[name], cost.peak_bytes)
+    return seconds, peaks
+
+
+def _run(name, variant, expected):
+    folder = scratch_folder()
+    try:
+        cost = measure({name: [*IN_FOLDER, folder, *variant.command]}, repeats=1)[name]
+    except CalledProcessError as error:
+        raise crashed(name, error.returncode, folder) from None
+    check_recorded(name, variant, folder, expected)
+    shutil.rmtree(folder)
+    return cost
