@@ -1,12 +1,14 @@
 """`explog.log`, `timer`, `config` and `step`, which act on whatever log is open."""
 
+import sys
 from collections.abc import Mapping
 from contextlib import ContextDecorator
 from typing import TYPE_CHECKING, Any, Protocol
 
+from explog.logging_core.capture.patching import bookkeeping
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import muted
-from explog.logging_core.values import plain_args, plain_number
+from explog.logging_core.values import plain_args
 
 if TYPE_CHECKING:
     from explog.logging_core.capture.run import CapturedRun
@@ -29,9 +31,14 @@ logs: list[Target] = []
 
 
 def target() -> Target | None:
-    if muted.depth:
-        return None
-    return run or (logs[-1] if logs else None)
+    open_log = run or (logs[-1] if logs else None)
+    return None if open_log is None or muted.depth else open_log
+
+
+def is_compiling() -> bool:
+    """Tell whether torch.compile is tracing the caller. Traced code must not be timed."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_compiling()
 
 
 def log(values: Mapping[str, Any] | None = None, /, **keywords: Any) -> None:
@@ -51,7 +58,7 @@ def config(args: Any = None, /, **keywords: Any) -> None:
 def step(samples: int | None = None, tokens: int | None = None) -> None:
     """Say that a step begins here, and optionally its size. From now on only these calls do."""
     if run and not muted.depth:
-        run.begin_step(plain_number(samples), plain_number(tokens))
+        run.begin_step(samples, tokens)
 
 
 def add_duration(name: str, seconds: float) -> None:
@@ -69,11 +76,15 @@ class timer(ContextDecorator):
         self.name = name
         self._entered: list[Target | None] = []
 
+    @bookkeeping
     def __enter__(self) -> None:
+        if is_compiling():
+            return
         self._entered.append(open_log := target())
         if open_log:
             open_log.enter(self.name)
 
+    @bookkeeping
     def __exit__(self, *exc_info: object) -> None:
-        if open_log := self._entered.pop():
+        if not is_compiling() and self._entered and (open_log := self._entered.pop()):
             open_log.leave()

@@ -28,7 +28,10 @@ class LogDict(dict[str, Any]):
 
 
 class ExternalLogger(abc.ABC):
-    """A destination for rows. Any object with the two abstract methods serves as well."""
+    """A destination for rows. Any object with the two abstract methods serves as well.
+
+    A sink that buffers rows should also define `flush()`: they count as sent once it has returned.
+    """
 
     @abc.abstractmethod
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:

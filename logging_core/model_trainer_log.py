@@ -20,6 +20,7 @@ from explog.logging_core.logfile.writer import EMPTY
 from explog.logging_core.masking import scrub
 from explog.logging_core.recorder import ending_of, uncaught_error
 from explog.logging_core.standalone import StandaloneRun
+from explog.logging_core.timing import spans
 from explog.logging_core.timing.phases import NANOSECONDS, in_seconds
 from explog.logging_core.values import plain_args, plain_number
 
@@ -172,7 +173,8 @@ class ModelTrainerLog:
         """Set up the new objects in `external_loggers`, which Caffe2's users may add to."""
         with self._writer.lock:
             before, self._adopted = self._adopted, list(self.external_loggers)
-            for sink in self._adopted:
+            # A sink gets one run, not one for each rank.
+            for sink in () if self._recorder.info.facts["rank"] else self._adopted:
                 if not isinstance(sink, str) and not any(sink is old for old in before):
                     self._recorder.add_sink(sink)
 
@@ -182,10 +184,11 @@ class ModelTrainerLog:
         self._closed = True
         atexit.unregister(self._close_at_exit)
         ending = ending_of(error)
+        spans.finish()
         self._run.end(ending)
         self._recorder.close_sinks(ending)
         if self._delivery is not None:
-            self._delivery.finish()
+            self._delivery.finish(ending)
 
     def _count(self, name: str, count: object) -> int | float | None:
         number = plain_number(count)

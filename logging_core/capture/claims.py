@@ -110,8 +110,7 @@ def move_ranks_aside(log: Path, first_rank: int) -> None:
     """Move aside what an earlier run of this name left, from a rank on."""
     for rank, path in names.rank_files(log).items():
         if rank >= first_rank and not is_live(path):
-            with suppress(FileNotFoundError):
-                move_aside(path)
+            move_aside(path)
 
 
 def _continue(path: Path, earlier: Path, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:

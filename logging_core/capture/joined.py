@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from explog.logging_core.capture.loop.stretch import Stretch
 from explog.logging_core.capture.rows import read_values
 from explog.logging_core.recorder import Recorder
-from explog.logging_core.timing import spans
 from explog.logging_core.timing.phases import Times
 
 if TYPE_CHECKING:
@@ -42,5 +41,4 @@ class JoinedRun:
 
     def end(self, ending: Mapping[str, Any]) -> None:
         """The supervisor ends the log, once it knows the script's status."""
-        spans.finish()
         self.recorder.flush()

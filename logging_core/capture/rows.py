@@ -55,7 +55,8 @@ class StepRows:
                 rate = step.samples / seconds
         number = recorder.step = log.opened_at.step + step.number
         elapsed = (step.end - recorder.origin) / NANOSECONDS
-        recorder.writer.write((seconds, elapsed, inputs, total, number, rate), values, phases)
+        with recorder.writer.lock:
+            recorder.writer.write((seconds, elapsed, inputs, total, number, rate), values, phases)
 
 
 def read(reading: Reading) -> float:

@@ -18,6 +18,7 @@ from explog.logging_core.guard import Guard
 from explog.logging_core.recorder import uncaught_error
 from explog.logging_core.timing import spans
 from explog.logging_core.timing.side_timers import SideTimers
+from explog.logging_core.values import plain_number
 
 
 class CapturedRun:
@@ -120,11 +121,11 @@ class CapturedRun:
             self.events.leave(perf_counter_ns())
 
     @bookkeeping
-    def begin_step(self, samples: float | None, tokens: float | None) -> None:
+    def begin_step(self, samples: object, tokens: object) -> None:
         with self._guard:
             self.thread = threading.get_ident()
             self.begin_training()
-            counts = [None if count is None else int(count) for count in (samples, tokens)]
+            counts = [None if n is None else int(n) for n in map(plain_number, (samples, tokens))]
             self.events.declare_step(perf_counter_ns(), *counts)
             self.write_steps()
 

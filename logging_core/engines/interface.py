@@ -4,10 +4,8 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from numbers import Number
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from explog.logging_core import active
@@ -144,11 +142,11 @@ class IEngine(ABC):
             component.zero_grad()
 
     def backward_loss(self, loss: torch.Tensor, model: Any, optimizer: Any) -> None:
-        with _phase("backward"):
+        with active.timer("backward"):
             self._backward(loss)
 
     def optimizer_step(self, loss: torch.Tensor | None, model: Any, optimizer: Any) -> None:
-        with _phase("optimizer"):
+        with active.timer("optimizer"):
             self._step(members(optimizer))
 
     def pack_checkpoint(
@@ -161,7 +159,7 @@ class IEngine(ABC):
     ) -> dict[str, Any]:
         """Return `kwargs` with the components' states, under keys such as `model_state_dict`."""
         components = _by_name(model, criterion, optimizer, scheduler) | {"scaler": self.scaler}
-        with _phase("checkpoint"):
+        with active.timer("checkpoint"):
             states = {key: self._state(each) for key, each in checkpoints.stateful(components)}
         return kwargs | states
 
@@ -178,17 +176,17 @@ class IEngine(ABC):
         components = _by_name(model, criterion, optimizer, scheduler)
         if checkpoint.get("scaler_state_dict"):  # Only float16 runs have one.
             components["scaler"] = self.scaler
-        with _phase("checkpoint"):
+        with active.timer("checkpoint"):
             self._restore(checkpoint, components)
 
     def save_checkpoint(self, checkpoint: Mapping[str, Any], path: FilePath) -> None:
         """Write the file atomically, on whichever ranks call this."""
-        with _phase("checkpoint"):
+        with active.timer("checkpoint"):
             checkpoints.save(checkpoint, path)
 
     def load_checkpoint(self, path: FilePath, weights_only: bool = True) -> Any:
         """Read the file onto the CPU. Without `weights_only`, it can run code that it holds."""
-        with _phase("checkpoint"):
+        with active.timer("checkpoint"):
             return checkpoints.load(path, weights_only)
 
     def _prepare_model(self, model: Any) -> Any:
@@ -233,25 +231,3 @@ class IEngine(ABC):
             return None
         causes = self._gather(None if error is None else f"rank {self.rank}: {describe(error)}")
         return next(filter(None, causes), "another rank")
-
-
-def _phase(name: str) -> AbstractContextManager[Any]:
-    """Time a phase, except in a compiled step, where the compiler would trace the timer."""
-    return nullcontext() if torch.compiler.is_compiling() else active.timer(name)
-
-
-def _by_name(*components: Any) -> dict[str, Any]:
-    return dict(zip(("model", "criterion", "optimizer", "scheduler"), components, strict=True))
-
-
-def _is_numeric(value: object) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf"
-    return isinstance(value, Number | torch.Tensor)
-
-
-def _on_host(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.item() if value.numel() == 1 else value.detach().cpu()
-    # A sum of NumPy's narrow numbers could overflow.
-    return value.item() if isinstance(value, np.generic) else value

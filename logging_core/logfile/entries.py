@@ -4,9 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import orjson
+
 from explog.logging_core.logfile.format import FIXED_COLUMNS, Value, decode_cell, split_cells
 
 Cells = dict[str, Value]
+
+# Turns digits into 0, what may stand before an integer into a comma, and text into ?.
+_KINDS = {b"0123456789": b"0", b",-\n": b",", b".+einfa": b"."}
+_SHAPE = b"".join(next((v for k, v in _KINDS.items() if byte in k), b"?") for byte in range(256))
+_LONG_INTEGER = b"," + b"0" * 19  # orjson would round it.
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,12 @@ class Rows:
         return [record.removesuffix(b"\r") for record in records]
 
     def decode(self) -> Iterator[Cells | Damage]:
-        """Yield each row's cells by column name, without the empty ones."""
-        for record in self.records():
-            if record:
-                yield self.decode_record(record)
+        """Give each row's cells by column name, without the empty ones."""
+        shape = b",%b" % self.data.translate(_SHAPE)
+        is_plain = b"?" not in shape and _LONG_INTEGER not in shape
+        return map(
+            self._decode_numbers if is_plain else self.decode_record, filter(None, self.records())
+        )
 
     def decode_record(self, record: bytes) -> Cells | Damage:
         cells = split_cells(record)
@@ -55,6 +64,15 @@ class Rows:
         if any(isinstance(row.get(name), str) for name in FIXED_COLUMNS):
             return Damage("a count or time that is no number", record)
         return row
+
+    def _decode_numbers(self, record: bytes) -> Cells | Damage:
+        """Do what `decode_record` does. Plain numbers are JSON, which orjson reads far faster."""
+        filled = (b",%b," % record).replace(b",,", b",null,").replace(b",,", b",null,")
+        try:
+            row = dict(zip(self.columns, orjson.loads(b"[%b]" % filled[1:-1]), strict=True))
+        except ValueError:
+            return self.decode_record(record)
+        return {k: v for k, v in row.items() if v is not None} if b"null" in filled else row
 
 
 Entry = Event | Rows | Damage

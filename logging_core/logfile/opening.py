@@ -37,7 +37,7 @@ def open_log(path: Path, facts: dict[str, Any], append: bool) -> tuple[LogWriter
 
     An earlier log there is continued if `append` is set, and otherwise moved aside.
     """
-    with _locked(path, supervisor=facts.get("group", {}).get("supervisor")) as lock:
+    with _locked(path, supervisor=facts.get("supervisor")) as lock:
         check_ours(path)
         if append and _exists(path) and not _lacks_first_line(path):
             writer, progress = _resume(path, lock)

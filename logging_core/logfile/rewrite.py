@@ -97,6 +97,12 @@ def _comment(event: Event) -> bytes:
 
 
 def _widened(rows: Rows, columns: tuple[str, ...]) -> Iterator[bytes]:
+    added = len(columns) - len(rows.columns)
+    is_plain = b'"' not in rows.data and b"\r" not in rows.data
+    has_all_cells = rows.data.count(b",") == rows.data.count(b"\n") * (len(rows.columns) - 1)
+    if is_plain and has_all_cells and columns[: len(rows.columns)] == rows.columns:
+        yield rows.data.replace(b"\n", b"," * added + b"\n")  # A long run ends in a moment.
+        return
     places = {name: index for index, name in enumerate(rows.columns)}
     arrange = itemgetter(*(places.get(name, -1) for name in columns))
     for record in filter(None, rows.records()):

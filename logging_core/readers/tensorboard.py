@@ -104,7 +104,7 @@ def _in_running_time(found: _Found) -> list[Row]:
 
 
 def _read_file(path: Path, prefix: str, found: _Found) -> None:
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 
     times = []

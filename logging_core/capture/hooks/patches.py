@@ -103,6 +103,23 @@ def _hide_from_dynamo() -> None:
     patching.hide_now = hide
 
 
+def _unseen(function: Function) -> Function:
+    """Keep torch.compile out of `function` and all that it calls."""
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if not hasattr(frames, "skip_code"):
+        return patching.bookkeeping(function)
+
+    @patching.passes_through
+    def with_dynamo_off(*args: Any) -> Any:
+        callback = frames.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            frames.set_eval_frame(callback)
+
+    return with_dynamo_off
+
+
 def _patch_module_call(observer: Observer, guard: Guard) -> None:
     """Swap the code of `Module.__call__`, and swap it back while the outermost call lasts.
 
@@ -155,7 +172,7 @@ def _patch_optimizers(observer: Observer, guard: Guard) -> None:
 def _timed(
     original: Function, observer: Observer, span: str, begin: Begin, end: End, guard: Guard
 ) -> Function:
-    before, after = patching.bookkeeping(guard.wrap(begin)), guard.wrap(end)
+    before, after = _unseen(guard.wrap(begin)), _unseen(guard.wrap(end))
     within: Container[str] = _WITHIN[span]
 
     @patching.passes_through
@@ -181,7 +198,7 @@ def _timed(
 
 
 def _notice(owner: Any, name: str, notice: End, guard: Guard) -> None:
-    original, after = getattr(owner, name), patching.bookkeeping(guard.wrap(notice))
+    original, after = getattr(owner, name), _unseen(guard.wrap(notice))
 
     @patching.passes_through
     def wrapper(*args: Any, **kwargs: Any) -> Any:

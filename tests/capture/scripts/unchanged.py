@@ -14,6 +14,8 @@ import torch._dynamo
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from explog import timer
+
 PAUSES = {"data": 0.010, "forward": 0.020, "backward": 0.030, "optimizer": 0.005, "other": 0.035}
 
 
@@ -63,14 +65,15 @@ def train_with_spawned_workers():
 
 
 def model_class(number):
-    namespace = {"nn": nn}
+    namespace = {"nn": nn, "timer": timer}
     exec(
         f"""class Model{number}(nn.Module):
         def __init__(self):
             super().__init__()
             self.layer = nn.Linear(4, 4)
         def forward(self, x):
-            return self.layer(x).sin() * {number}""",
+            with timer("inside"):
+                return self.layer(x).sin() * {number}""",
         namespace,
     )
     return namespace[f"Model{number}"]
