@@ -231,3 +231,20 @@ class IEngine(ABC):
             return None
         causes = self._gather(None if error is None else f"rank {self.rank}: {describe(error)}")
         return next(filter(None, causes), "another rank")
+
+
+def _by_name(*components: Any) -> dict[str, Any]:
+    return dict(zip(("model", "criterion", "optimizer", "scheduler"), components, strict=True))
+
+
+def _is_numeric(value: object) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, Number | torch.Tensor)
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.numel() == 1 else value.detach().cpu()
+    # A sum of NumPy's narrow numbers could overflow.
+    return value.item() if isinstance(value, np.generic) else value
