@@ -4,8 +4,10 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from numbers import Number
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from explog.logging_core import active
