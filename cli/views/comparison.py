@@ -1,0 +1,65 @@
+"""The screen of `explog compare`."""
+
+from collections.abc import Iterator, Sequence
+from os.path import commonprefix
+
+from rich.text import Text
+
+from explog.cli.views.terminal import grid, paragraph, plain, shorten
+from explog.logging_core.analysis.comparison import Change, Side
+from explog.logging_core.analysis.units import UNKNOWN, duration, figure, quantity
+
+_COLORS = {"faster": "green", "slower": "red"}
+_CAVEAT = "Intervals cover the noise within runs. One run each cannot show the noise between runs."
+_NO_METRICS = ("sys/", "timer/", "token_count")
+# Beside the base and a column of names, this many runs fit in 80 columns.
+_RUNS_ABREAST, _NAME_WIDTH = 3, 18
+
+
+def comparison_lines(runs: Sequence[Side], changes: Sequence[Change], width: int) -> Iterator[Text]:
+    for change in changes:
+        yield from paragraph(change.sentence, width, Text("● ", _COLORS.get(change.verdict, "dim")))
+    for at in range(0, len(changes), _RUNS_ABREAST):
+        shown = [runs[0], *runs[1:][at : at + _RUNS_ABREAST]]
+        room = (width - _NAME_WIDTH) // len(shown) - 2
+        rows = _rows(shown, changes[at : at + _RUNS_ABREAST], room)
+        yield from (Text(), *grid(["", *_told_apart([r.name for r in shown], room)], rows, width))
+    notes = [f"{r.name}: {n}" for r in runs for n in (r.summary.ending, *r.summary.notes) if n]
+    for index, note in enumerate(notes + [_CAVEAT] * any(change.interval for change in changes)):
+        yield from [Text()] * (index == 0) + paragraph(note, width, Text("Note  ", "dim"))
+
+
+def _rows(runs: Sequence[Side], changes: Sequence[Change], room: int) -> list[list[str | Text]]:
+    rows: list[list[str | Text]] = [["steps", *(quantity(run.summary.steps) for run in runs)]]
+    if any(run.summary.world_size > 1 for run in runs):
+        rows.append(["ranks", *(quantity(run.summary.world_size) for run in runs)])
+    for unit in dict.fromkeys(unit for run in runs for unit in run.rates):
+        rates = (run.rates[unit].per_sec if unit in run.rates else None for run in runs)
+        rows.append([f"steady {unit}/s", *map(quantity, rates)])
+
+    def section(title: str, names: list[str], *heads: str) -> list[str]:
+        cells = [title, *heads, *[""] * (len(runs) - len(heads))]
+        rows.extend([[""] * len(cells), [Text(cell, "dim") for cell in cells]] if names else [])
+        return list(dict.fromkeys(names))
+
+    for name in section("Argument", [name for run in runs for name in run.args]):
+        rows.append([name, *_told_apart([str(run.args.get(name, UNKNOWN)) for run in runs], room)])
+    phases = sorted((name for run in runs for name in run.phases), key="other".__eq__)
+    heads = (f"% per {change.unit[:-1]}" if change.unit else "" for change in changes)
+    for name in section("Phase per step", phases, "", *heads):
+        base, *others = (duration(run.phases.get(name)) for run in runs)
+        shifts = (f"{round(100 * c.phases[name]):+}%" if name in c.phases else "" for c in changes)
+        rows.append([name, base, *map("{} {:>5}".format, others, shifts)])
+    lasts = [{name: metric.last for name, metric in run.summary.metrics.items()} for run in runs]
+    metrics = [name for last in lasts for name in last if not name.startswith(_NO_METRICS)]
+    metrics.sort(key=lambda name: sum(name not in last for last in lasts))
+    for name in section("Last value", metrics):
+        rows.append([name, *(figure(last.get(name)) for last in lasts)])
+    return rows
+
+
+def _told_apart(texts: Sequence[str], room: int) -> list[str]:
+    """Shorten texts, first by what they all begin with, so that the difference stays in sight."""
+    texts = [plain(text) for text in texts]
+    cut = min(len(commonprefix(texts)), max(map(len, texts)) - room + 1)  # noqa: RUF071
+    return [shorten(f"…{text[cut:]}" if cut > 1 else text, room) for text in texts]

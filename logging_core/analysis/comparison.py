@@ -1,0 +1,166 @@
+"""Everything that `explog compare` says about runs. See docs/compare.md."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import polars as pl
+
+from explog.logging_core.analysis import stats
+from explog.logging_core.analysis.pace import PAUSES
+from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.series import ratio, windows
+from explog.logging_core.analysis.summary import Summary, summarize
+from explog.logging_core.logfile.format import INPUTS, TOKENS
+
+# Few and long blocks, because noise that outlasts a block would pass for a difference.
+_STUDENTS_T_BY_BLOCKS = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365}
+_BLOCK_STEPS = 10
+_TOO_SHORT = "is too short to tell, which takes 30 steps in 3 rows after the warm-up"
+# Without any noise, the rounding of sums must not pass for a difference.
+_LEAST_MARGIN = 1e-9
+_CAUSES = {"data": "data wait", "other": "untimed code"}
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Steady throughput. `error` is its relative standard error, if the run is long enough."""
+
+    per_sec: float
+    error: float | None
+    blocks: int
+
+
+@dataclass(frozen=True)
+class Side:
+    """One run. `rates` is by unit, the best first, and `phases` has a steady step's seconds."""
+
+    name: str
+    path: str
+    args: dict[str, Any]
+    rates: dict[str, Rate]
+    phases: dict[str, float]
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Change:
+    """A run against the base. `phases` has the relative change of each one's time per `unit`."""
+
+    name: str
+    verdict: str
+    sentence: str
+    unit: str | None = None
+    speedup: float | None = None
+    interval: tuple[float, float] | None = None
+    phases: dict[str, float] = field(default_factory=dict)
+    cause: str | None = None
+
+
+def compare(runs: Iterable[Run]) -> tuple[list[Side], list[Change]]:
+    """Return the runs, with only the arguments that differ, and their changes from the first."""
+    sides = list(map(_side, runs))
+    names = [side.name for side in sides]
+    # Most other tools record no arguments, which is not the same as a run without any.
+    known = [side.args for side in sides if side.args or not side.summary.source]
+    for index, side in enumerate(sides):
+        args = {n: v for n, v in side.args.items() if any(_differ(v, k.get(n, ...)) for k in known)}
+        name = side.name if names.count(side.name) == 1 else side.path
+        sides[index] = replace(side, name=name, args=args)
+    return sides, [_change(sides[0], side) for side in sides[1:]]
+
+
+def rate(amounts: pl.Series, seconds: pl.Series, steps: float) -> Rate | None:
+    """Return a total over its time, with the error that shows between consecutive blocks."""
+    seconds, amounts = seconds.filter(amounts.is_not_null()), amounts.drop_nulls()
+    work, time = float(amounts.sum()), float(seconds.sum())
+    if not (per_sec := ratio(work, time)) or per_sec < 0:
+        return None
+    count = min(max(_STUDENTS_T_BY_BLOCKS), len(amounts), int(steps // _BLOCK_STEPS))
+    if count not in _STUDENTS_T_BY_BLOCKS:
+        return Rate(per_sec, None, count)
+    blocks = zip(windows(amounts, count), windows(seconds, count), strict=True)
+    squares = sum((float(a.sum()) / work - float(s.sum()) / time) ** 2 for a, s in blocks)
+    return Rate(per_sec, math.sqrt(squares * count / (count - 1)), count)
+
+
+def interval(base: Rate, other: Rate) -> tuple[float, float] | None:
+    """Return the 95% interval of how many times as fast `other` is."""
+    if base.error is None or other.error is None:
+        return None
+    # One run's degrees of freedom, not both's, leave room for correlation between blocks.
+    t = _STUDENTS_T_BY_BLOCKS[min(base.blocks, other.blocks)]
+    spread = math.exp(max(t * math.hypot(base.error, other.error), _LEAST_MARGIN))
+    return other.per_sec / base.per_sec / spread, other.per_sec / base.per_sec * spread
+
+
+def gate(change: Change, percent: float) -> str:
+    """Return `failed`, `passed`, `unclear` (the interval spans the limit) or `unjudged`."""
+    if change.interval is None:
+        return "unjudged"
+    (low, high), limit = change.interval, 1 - percent / 100
+    return "failed" if high < limit else "passed" if low >= limit else "unclear"
+
+
+def _side(run: Run) -> Side:
+    summary, steady, seconds = summarize(run), run.steady, run.steady.training_seconds()
+    counts = {"samples": steady.rows.numbers(INPUTS), "tokens": steady.rows.numbers(TOKENS)}
+    counts["steps"] = steady.spans
+    rates = {unit: r for unit, each in counts.items() if (r := rate(each, seconds, steady.steps))}
+    phases = {name: phase.mean for name, phase in stats.phases(steady).items() if phase.mean}
+    return Side(run.name, str(run.ranks[0].path), dict(_flat(summary.args)), rates, phases, summary)
+
+
+def _flat(args: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in args.items():
+        nested = isinstance(value, dict) and value
+        yield from _flat(value, f"{prefix}{name}.") if nested else [(prefix + name, value)]
+
+
+def _differ(one: object, other: object) -> bool:
+    return one != other and repr(one) != repr(other)  # NaN is the same as NaN here.
+
+
+def _change(base: Side, other: Side) -> Change:
+    unit = next((unit for unit in base.rates if unit in other.rates), "")
+    obstacle = _obstacle(base, unit) or _obstacle(other, unit)
+    if obstacle or not (bounds := interval(base.rates[unit], other.rates[unit])):
+        return Change(other.name, "unknown", f"No verdict on the speed of {other.name}: {obstacle}")
+    (low, high), speedup = bounds, other.rates[unit].per_sec / base.rates[unit].per_sec
+    verdict = "faster" if low > 1 else "slower" if high < 1 else "same"
+    # Per unit, so that runs of different batch sizes compare.
+    scale = other.rates["steps"].per_sec / base.rates["steps"].per_sec / speedup
+    shared = [phase for phase in base.phases if phase in other.phases]
+    if (base.phases.keys() ^ other.phases.keys()) - set(PAUSES):
+        shared = [phase for phase in shared if phase != "other"]  # It holds what one did not time.
+    phases = {phase: other.phases[phase] * scale / base.phases[phase] - 1 for phase in shared}
+    growth = (1 / speedup - 1) / base.rates["steps"].per_sec
+    causes = [phase for phase in shared if phase not in PAUSES and verdict != "same"]
+    share, most = max(((phases[p] * base.phases[p] / growth, p) for p in causes), default=(0, ""))
+    cause = most if share > 0.5 else None
+    figures = [1 / x for x in (speedup, high, low)] if verdict == "slower" else [speedup, low, high]
+    sentence = _sentence(other.name, verdict, base.name, unit, figures, cause)
+    return Change(other.name, verdict, sentence, unit, speedup, bounds, phases, cause)
+
+
+def _obstacle(side: Side, unit: str) -> str | None:
+    if len(side.summary.ranks) < side.summary.world_size:
+        return f"{side.name} lacks the logs of some ranks."
+    if not side.rates and side.summary.steps and not side.summary.step_time.max:
+        return f"{side.name} has no timings."
+    short = not side.rates or (unit and side.rates[unit].error is None)
+    return f"{side.name} {_TOO_SHORT}." if short else None
+
+
+def _sentence(
+    name: str, verdict: str, base: str, unit: str, figures: Sequence[float], cause: str | None
+) -> str:
+    distinct = (n for n in (1, 2, 3) if len({round(x, n) for x in (*figures, 1)}) > len(figures))
+    decimals = next(distinct, 3 if max(figures) < 1.01 else 2)
+    times, low, high = (f"{figure:.{decimals}f}" for figure in figures)
+    rest = f"{base}{'' if unit == 'samples' else f' in {unit}/s'} (95%: {low} to {high})"
+    if verdict == "same":
+        return f"{name} is {times}x as fast as {rest}: no clear difference."
+    why = f", mostly {_CAUSES.get(cause, cause)}" if cause else ""
+    return f"{name} is {times}x {verdict} than {rest}{why}."
