@@ -71,6 +71,7 @@ def live_lines(frame: Frame, width: int, height: int) -> list[Text]:
     below = [line for table in (bars, ranks) if table for line in (Text(), *table)]
     lines = [*top, *_charts(frame, width, height - len(top) - len(below)), *below][:height]
     for line in lines:
+        line.rstrip()
         line.truncate(width, overflow="ellipsis")
     return lines
 
