@@ -18,8 +18,8 @@ from explog.logging_core.analysis.thinning import landmarks, means
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.logfile import format as fmt
 
-# A stretch takes up to 90 bytes, and plotly.js takes half of the page's 10 MB.
-_PAGE_STRETCHES = 40_000
+# A stretch takes up to 110 bytes, and plotly.js takes half of the page's 10 MB.
+_PAGE_STRETCHES = 32_000
 # About one for each pixel of a wide chart.
 _CURVE_STRETCHES = 1500
 _MEAN_STRETCHES = 120
@@ -32,11 +32,12 @@ def plots_of(run: Run, summary: Summary, runs: int) -> dict[str, Any]:
     room = _PAGE_STRETCHES // runs
     stretches = max(min(room // (len(names) + len(pace.phases) + 1), _CURVE_STRETCHES), 1)
     # However many metrics there are, the curves that everyone looks at stay fine.
-    fine = max(min(room // 20, _CURVE_STRETCHES), stretches)
+    fine = max(min(room // 30, _CURVE_STRETCHES), stretches)
+    losses = sorted((name for name in names if "loss" in name), key=len)[:3]
     curves = list(_speeds(pace, fine))
     for name in names:
         cells = run.values[fmt.STEP], as_floats(run.values[name])
-        curves.append(_curve(*cells, None, fine if name == "loss" else stretches) | _kind(name))
+        curves.append(_curve(*cells, None, fine if name in losses else stretches) | _kind(name))
     marks = [(f.step, f.metric and plain(f.metric)) for f in summary.findings if f.step is not None]
     phases = _phases(pace, min(stretches, _MEAN_STRETCHES))
     return {"curves": [c for c in curves if c["steps"]], "phases": phases, "marks": marks}
@@ -70,8 +71,9 @@ def _curve(
     steps, values, weights = frame.get_columns()
     rows = pl.Series(landmarks(values, stretches), dtype=pl.UInt32)
     shown = [value if math.isfinite(value) else figure(value) for value in values.gather(rows)]
-    count = min(stretches // 4, len(values) // _FEWEST_IN_A_MEAN, _MEAN_STRETCHES)
+    count = min(stretches, len(values) // _FEWEST_IN_A_MEAN, _MEAN_STRETCHES)
     return {
+        "count": len(values),
         "steps": steps.gather(rows).to_list(),
         "values": shown,
         "middles": [part[len(part) // 2] for part in windows(steps, count)],

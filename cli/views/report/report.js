@@ -19,6 +19,7 @@ const view = { steps: null, smooth: true, everything: false, hiddenRuns: new Set
 
 const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 const sorted = (numbers) => [...numbers].sort((a, b) => a - b);
+const thinned = (curve) => curve.steps.length < curve.count;
 const drawable = (value) => typeof value === "number" && Math.abs(value) < LARGEST;
 
 function literal(text) {
@@ -74,7 +75,13 @@ function layout(unit, steps) {
     plot_bgcolor: color("--card"),
     showlegend: false,
     hovermode: "x unified",
-    hoverlabel: { namelength: -1, bordercolor: color("--line"), font: { color: color("--text") } },
+    hoverlabel: {
+      namelength: -1,
+      align: "left",
+      bgcolor: color("--card"),
+      bordercolor: color("--muted"),
+      font: { color: color("--text"), size: 12 },
+    },
     // On a touch screen a drag has to scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     xaxis: {
@@ -89,13 +96,21 @@ function layout(unit, steps) {
       spikecolor: color("--muted"),
       spikethickness: 1,
     },
-    yaxis: { ...axis, ...units, fixedrange: true, exponentformat: "SI", ticklabelstandoff: 4 },
+    yaxis: { ...axis, ...units, fixedrange: true, ticklabelstandoff: 4 },
   };
 }
 
-function curveTraces({ run, curve }) {
+// Whether one label can give every run's value at a step. If not, it names the nearest point.
+function shareSteps(lines) {
+  const longest = lines.reduce((a, { curve }) => (curve.steps.length > a.length ? curve.steps : a), []);
+  return lines.every(({ curve }) => !thinned(curve) && curve.steps.every((s, i) => s === longest[i]));
+}
+
+function curveTraces({ run, curve }, together) {
   const ink = color(run.color);
   const name = literal(run.label);
+  const label = (value) =>
+    together ? value : `<b>${value}</b> at step %{x:,d}<br>%{fullData.name}<extra></extra>`;
   const y = curve.values.map((value) => (drawable(value) ? value : null));
   const smooth = view.smooth && curve.means.length >= FEWEST_MEANS;
   // A line cannot show a value that has no neighbour.
@@ -107,7 +122,7 @@ function curveTraces({ run, curve }) {
     line: { color: ink, width: smooth ? 1 : 1.6 },
     marker: { color: ink, opacity: 1, size: dots.map((dot) => (dot ? 6 : 0)), line: { width: 0 } },
     opacity: smooth ? 0.35 : 1,
-    hovertemplate: curve.unit ? `%{y:.4~s}${curve.unit}` : "%{y:,.6~g}",
+    hovertemplate: label(curve.unit ? `%{y:.4~s}${curve.unit}` : "%{y:,.6~g}"),
   };
   const means = {
     x: curve.middles, y: curve.means,
@@ -115,7 +130,7 @@ function curveTraces({ run, curve }) {
   };
   const crosses = {
     name, x: off.map((i) => curve.steps[i]), y: off.map(() => 0.96), yaxis: "y2",
-    text: off.map((i) => `${curve.values[i]}`), hovertemplate: "%{text}",
+    text: off.map((i) => `${curve.values[i]}`), hovertemplate: label("%{text}"),
     mode: "markers", marker: { symbol: "x", size: 8, color: ink },
   };
   return [logged, smooth && means, off.length && crosses].filter(Boolean);
@@ -148,16 +163,20 @@ function curvePlot(chart) {
   const lines = chart.lines.filter(({ run }) => !view.hiddenRuns.has(run));
   const look = layout(chart.unit, sorted(lines.flatMap(({ curve }) => [curve.steps[0], curve.steps.at(-1)])));
   const speed = SPEEDS.includes(chart.kind);
-  const tiny = lines.every(({ curve }) => curve.values.every((v) => !drawable(v) || Math.abs(v) < 1));
+  const values = lines.flatMap(({ curve }) => curve.values.filter(drawable));
+  const together = shareSteps(lines);
   Object.assign(look.yaxis, {
     type: chart.log ? "log" : "linear",
     rangemode: speed ? "tozero" : "normal",
     range: view.steps ? zoomedRange(lines, chart.log) : undefined,
-    ...(tiny && { exponentformat: "e" }),
+    visible: values.length > 0,
+    // A rate reads well as 20k, but a learning rate does not as 20µ.
+    exponentformat: values.some((value) => Math.abs(value) >= 1000) ? "SI" : "e",
   });
   look.yaxis2 = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
   look.shapes = findingLines(chart, lines);
-  return [lines.flatMap(curveTraces), look];
+  if (!together) look.hovermode = "closest";
+  return [lines.flatMap((line) => curveTraces(line, together)), look];
 }
 
 function phasePlot(run, card) {
@@ -253,7 +272,9 @@ function figureTable({ lines, unit }) {
     const cells = figures.map((value) => element("td", "", figure(value, unit)));
     return element("tr", "", key("th", run), ...cells);
   });
-  const heads = ["", "last", "min", "max"].map((head) => element("th", "", head));
+  const note = lines.some(({ curve }) => thinned(curve)) ? "thinned" : "";
+  const heads = [note, "last", "min", "max"].map((head) => element("th", "", head));
+  if (note) heads[0].title = "Of each stretch of steps, the lowest and the highest value are drawn.";
   const head = element("thead", "", element("tr", "", ...heads));
   return element("table", "numbers", head, element("tbody", "", ...rows));
 }

@@ -17,7 +17,7 @@ from explog.logging_core.analysis.units import UNKNOWN, counted, duration, facto
 from explog.logging_core.logfile.format import PHASES
 
 _MOST_RANKS = 8
-_RANKS_NOTE = "Under the median: the ranks that stopped early, then those that wait least."
+_RANKS_NOTE = "After the median come the ranks that stopped early, then those that wait least."
 _LONGEST_TEXT = 600
 # As many as report.css defines.
 _TIMER_COLORS = 4
