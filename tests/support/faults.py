@@ -69,8 +69,8 @@ SCRIPT = """
         inputs, targets = get_batch(batch)
         if step > steps // 2:
             plant("slowdown")
-            if fault == "diverge":
-                optimizer.param_groups[0]["lr"] = -0.01
+            if fault == "diverge":  # Climb for a while, and stop short of an overflow.
+                optimizer.param_groups[0]["lr"] = -0.02 if loss < 1000 else 0
             if fault == "nan":
                 inputs = inputs * float("nan")
         loss = nn.functional.mse_loss(model(inputs), targets)

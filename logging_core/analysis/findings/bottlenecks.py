@@ -16,8 +16,8 @@ from explog.logging_core.analysis.series import number
 from explog.logging_core.analysis.units import counted, duration
 
 # The share of the run from which each phase is worth mending. Saving can be all but free, while
-# some evaluation and some code between the phases belong to every run.
-_SHARES = {"data": 0.25, "eval": 0.3, "checkpoint": 0.15, "other": 0.3}
+# some loading, evaluation and code between the phases belong to every run.
+_SHARES = {"data": 0.3, "eval": 0.3, "checkpoint": 0.15, "other": 0.3}
 # Work that comes only every few steps counts if it takes this long each time. No scheduler holds
 # a tiny step up for so long, time after time.
 _BURST = 0.015

@@ -132,7 +132,8 @@ def diverged(run: Run, metrics: Mapping[str, Metric]) -> Iterator[Finding]:
         return
     if last - best < _NOISE_FACTOR * median(losses.diff().abs()):
         return
-    onset = _onset(losses, 2 * best, sum(map(len, stretches[: levels.index(best)])))
+    risen = max(2 * best, min(first, math.sqrt(best * last)))
+    onset = _onset(losses, risen, sum(map(len, stretches[: levels.index(best)])))
     step = run.values[STEP].filter(cells.is_not_null())[onset]
     yield Finding(
         "diverged",
