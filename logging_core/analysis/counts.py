@@ -101,11 +101,11 @@ def _carry_steps(steps: pl.Series, anchors: pl.Series) -> pl.Series:
 def _carry_inputs(rows: Table) -> dict[str, pl.Series]:
     """Return the columns of samples that a restart of their count has spoiled, mended."""
     mended = {}
-    totals = rows.numbers(fmt.TOTAL_INPUTS)
+    totals = rows.counts(fmt.TOTAL_INPUTS)
     if not totals.drop_nulls().is_sorted():
         before = totals.forward_fill().shift(1)
         mended[fmt.TOTAL_INPUTS] = totals + (before * (totals < before)).fill_null(0).cum_sum()
-    if (negative := rows.numbers(fmt.INPUTS) < 0).any():
+    if (negative := rows.counts(fmt.INPUTS) < 0).any():
         for name in (fmt.INPUTS, fmt.RATE):
             mended[name] = rows.numbers(name).set(negative.fill_null(False), None)
     return mended

@@ -3,7 +3,7 @@
 import polars as pl
 
 from explog.logging_core.analysis.blocks import as_floats
-from explog.logging_core.analysis.series import finite, increments
+from explog.logging_core.analysis.series import finite, increments, zeroed
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
 
@@ -44,15 +44,15 @@ class Merger:
         present = values.is_not_null().cast(pl.UInt32)
         if not (name in _SUMMED or fmt.is_builtin(name)):
             self._bases[name] = _either(self._bases.get(name), finite(values))
-            values = values - _zeroed(self._bases[name])
+            values = values - zeroed(self._bases[name])
         if name in self._sums:
-            self._sums[name] = _zeroed(self._sums[name]) + _zeroed(values)
-            self._counts[name] = _zeroed(self._counts[name]) + present
+            self._sums[name] = zeroed(self._sums[name]) + zeroed(values)
+            self._counts[name] = zeroed(self._counts[name]) + present
         else:
-            self._sums[name], self._counts[name] = _zeroed(values), present
+            self._sums[name], self._counts[name] = zeroed(values), present
 
     def _column(self, name: str) -> pl.Series:
-        counts = _zeroed(self._counts[name])
+        counts = zeroed(self._counts[name])
         values = self._sums[name].set(counts == 0, None)
         if name == fmt.TOTAL_INPUTS:
             values = values.cum_sum()
@@ -61,7 +61,7 @@ class Merger:
         elif name not in _SUMMED:
             values = values / counts
         if name in self._bases:
-            values = values + _zeroed(self._bases[name])
+            values = values + zeroed(self._bases[name])
         if name in self._texts:
             return _either(values.cast(pl.String), self._texts[name])
         return values
@@ -96,7 +96,3 @@ def _either(first: pl.Series | None, second: pl.Series) -> pl.Series:
     if first is None:
         return second
     return first.zip_with(first.is_not_null(), second) if first.has_nulls() else first
-
-
-def _zeroed(values: pl.Series) -> pl.Series:
-    return values.fill_null(0) if values.has_nulls() else values

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
-from explog.logging_core.analysis.series import finite, increments, median, ratio
+from explog.logging_core.analysis.series import finite, increments, median, ratio, zeroed
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
 
@@ -64,7 +64,7 @@ class Pace:
 
     def rate(self, column: str, seconds: pl.Series) -> float | None:
         """Return the total of a column over the total time of the rows that have it."""
-        amounts = self.rows.numbers(column)
+        amounts = self.rows.counts(column)
         if amounts.has_nulls():
             seconds = seconds.filter(amounts.is_not_null())
         return ratio(float(amounts.sum()), float(seconds.sum()))
@@ -86,25 +86,30 @@ class Pace:
     def _without(self, phases: Iterable[str]) -> pl.Series:
         times = self.seconds()
         for phase in phases:
-            times = (times - self.seconds(phase).fill_null(0)).clip(0)
+            times = (times - zeroed(self.seconds(phase))).clip(0)
         return times
 
 
 def pace_of(steps: Table) -> Pace:
     """Return the pace of a table that has one row for each step."""
     rows = steps.filter(steps.numbers(fmt.TIME).is_not_null())
-    spans = increments(rows.numbers(fmt.STEP))
-    inputs, grown = rows.numbers(fmt.INPUTS), increments(rows.numbers(fmt.TOTAL_INPUTS))
-    # Where the total grew by more than the row's own samples, the rest of the steps were in rows
-    # that are lost, or were made before a restart.
-    gaps = (grown > inputs.fill_null(0)).fill_null(False)
-    if gaps.any():
-        spans = finite(spans * inputs / grown).round().zip_with(gaps, spans)
-    spans = spans.clip(1)
+    inputs = rows.counts(fmt.INPUTS)
+    spans = _spans(rows, inputs)
     if _inherits(inputs, rows.numbers(fmt.TIME)):
         rows = rows.replace({fmt.INPUTS: inputs.clone().scatter(0, None)})
         spans = spans.scatter(0, None)
     return Pace(rows, spans)
+
+
+def _spans(rows: Table, inputs: pl.Series) -> pl.Series:
+    # Where the total grew by more than the row's own samples, the rest of the steps were in rows
+    # that are lost, or were made before a restart.
+    gaps = (increments(rows.counts(fmt.TOTAL_INPUTS)) > zeroed(inputs)).fill_null(False)
+    spans = increments(rows.counts(fmt.STEP))
+    if gaps.any():
+        own = finite(inputs / increments(rows.numbers(fmt.TOTAL_INPUTS)) * spans)
+        spans = own.round().cast(spans.dtype, strict=False).zip_with(gaps, spans)
+    return spans.clip(1) if (spans < 1).any() else spans
 
 
 def _inherits(inputs: pl.Series, seconds: pl.Series) -> bool:

@@ -73,7 +73,7 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
         damage=log.damage,
         notes=log.notes,
         steps=numbers[-1] if len(numbers) else 0,
-        inputs=_count(steps.numbers(fmt.TOTAL_INPUTS).max()) or _sum(steps, fmt.INPUTS),
+        inputs=_count(steps.counts(fmt.TOTAL_INPUTS).max()) or _sum(steps, fmt.INPUTS),
         tokens=_sum(steps, fmt.TOKENS),
         elapsed=max((time for time in map(number, times) if time is not None), default=None),
         phases=stats.phases(pace) if pace else {},

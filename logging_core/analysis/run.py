@@ -5,6 +5,7 @@ from functools import cached_property
 
 import polars as pl
 
+from explog.logging_core.analysis.blocks import as_floats
 from explog.logging_core.analysis.pace import Pace, pace_of
 from explog.logging_core.analysis.rank import Rank
 from explog.logging_core.analysis.series import number
@@ -74,7 +75,7 @@ def steady_frame(run: Run) -> pl.DataFrame:
     return pl.DataFrame(
         {
             "step": steady.rows[fmt.STEP],
-            "steps": steady.spans,
+            "steps": as_floats(steady.spans),
             "seconds": steady.training_seconds(),
             "inputs": steady.rows.numbers(fmt.INPUTS),
             "tokens": steady.rows.numbers(fmt.TOKENS),

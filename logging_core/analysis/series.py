@@ -28,6 +28,10 @@ def is_huge(column: pl.Series) -> bool:
     return any(isinstance(end, int | float) and abs(end) >= EXACT_INTEGERS for end in ends)
 
 
+def zeroed(values: pl.Series) -> pl.Series:
+    return values.fill_null(0) if values.has_nulls() else values
+
+
 def mean(values: pl.Series) -> float:
     return number(values.mean()) or 0.0
 
@@ -48,7 +52,7 @@ def increments(counts: pl.Series) -> pl.Series:
     """Return how much a cumulative count has grown in each row that has it."""
     known = counts.forward_fill() if counts.has_nulls() else counts
     before = known.shift(1, fill_value=0) if len(known) else known
-    return counts - (before.fill_null(0) if before.has_nulls() else before)
+    return counts - zeroed(before)
 
 
 def windows(values: pl.Series, most: int, shortest: int = 1) -> list[pl.Series]:

@@ -36,6 +36,11 @@ class Table:
         """Return a column as floats, with empty cells for text and for what is not finite."""
         return finite(as_floats(self[name]))
 
+    def counts(self, name: str) -> pl.Series:
+        """Do as `numbers`, but save the copy of a column of integers."""
+        column = self[name]
+        return column if column.dtype.is_integer() else finite(as_floats(column))
+
     def replace(self, columns: Mapping[str, pl.Series]) -> "Table":
         def fetch(name: str) -> pl.Series:
             return columns[name] if name in columns else self[name]

@@ -153,9 +153,7 @@ def _onset(values: pl.Series, level: float, start: int = 0) -> int:
 
 def _more_work(steady: Pace, early: slice, late: slice) -> float:
     """Return how many times as much a late step holds, as when batches or sequences grow."""
-    amounts = steady.per_step(
-        steady.rows.numbers(TOKENS if TOKENS in steady.rows.names else INPUTS)
-    )
+    amounts = steady.per_step(steady.rows.counts(TOKENS if TOKENS in steady.rows.names else INPUTS))
     before = mean(amounts[early])
     return max(mean(amounts[late]) / before, 1) if before else 1
 
