@@ -20,7 +20,7 @@ ROWS = {
     "log": calls.log,
     "log-to-sinks": calls.log_to_sinks,
     "tiny-step": steps.tiny_step,
-    "wide-step": steps.wide_step,
+    "long-step": steps.long_step,
     "deep-step": steps.deep_step,
     "start-and-end": commands.start_and_end,
     "summarize": commands.summarize,

@@ -9,6 +9,8 @@ from figures import BIN, EXPLOG, WORKLOADS, Result, Target, Variant, minus, over
 from turns import Plan, take_turns
 
 TRAIN = WORKLOADS / "train.py"
+# What each step of the model `long` spends off the clock.
+BALLAST_SECONDS = 0.01
 
 
 def python(*args):
@@ -56,15 +58,14 @@ def tiny_step(options):
     return Result("A step of a tiny model", seconds, targets)
 
 
-def wide_step(options):
-    return _share("A step of about 10 ms", "wide", 0.005, options)
+def long_step(options):
+    seconds = _added("long", {}, Plan(block=4, samples=4, launches=3), options)
+    seconds["python"] = [rest + BALLAST_SECONDS for rest in seconds["python"]]
+    shares = over(seconds["+ explog"], seconds["python"])
+    return Result("A step of 10 ms", seconds, [Target("added", shares, 0.005, "%")])
 
 
 def deep_step(options):
-    return _share("A step of 1,000 submodules", "deep", 0.01, options)
-
-
-def _share(work, model, limit, options):
-    seconds = _added(model, {}, Plan(block=4, samples=6, launches=3), options)
+    seconds = _added("deep", {}, Plan(block=2, samples=3, launches=6), options)
     shares = over(seconds["+ explog"], seconds["python"])
-    return Result(work, seconds, [Target("added", shares, limit, "%")])
+    return Result("A step of 1,000 submodules", seconds, [Target("added", shares, 0.01, "%")])

@@ -1,15 +1,52 @@
 """An ordinary training loop, which takes turns with others unless it is given --steps."""
 
 import argparse
+import itertools
+import time
 from contextlib import nullcontext
 
 import torch
-from blocks import serve
+from blocks import off_the_clock, serve
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-# Width, pairs of layers and batch size. A step of `wide` takes about 10 ms on one core.
-MODELS = {"tiny": (16, 1, 4), "wide": (512, 4, 128), "deep": (16, 500, 4)}
+WIDTH, BATCH_SIZE = 16, 4
+
+
+class Ballast(nn.Module):
+    """Multiplies matrices for 5 ms forward and 5 ms backward, with the benchmark's clock stopped.
+
+    That leaves the caches as cold as a large layer would, without its noise, which is several
+    times the cost that is sought.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.randn(16, 512, 512).unbind()
+
+    def forward(self, inputs):
+        self._work()
+        inputs.register_hook(self._work)
+        return inputs
+
+    def _work(self, _gradient=None):
+        with off_the_clock():
+            end = time.perf_counter() + 0.005
+            for weight in itertools.cycle(self.weights):
+                weight[:32] @ weight
+                if time.perf_counter() > end:
+                    break
+
+
+def layers(pairs):
+    return [layer for _ in range(pairs) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
+
+
+MODELS = {
+    "tiny": lambda: layers(1),
+    "long": lambda: [*layers(1), Ballast()],
+    "deep": lambda: layers(500),
+}
 
 
 def train(model, loader, tracer):
@@ -38,10 +75,8 @@ def main():
 
     torch.manual_seed(0)
     torch.set_flush_denormal(True)  # Gradients vanish in `deep`, and denormals are slow.
-    width, pairs, batch_size = MODELS[args.model]
-    layers = [layer for _ in range(pairs) for layer in (nn.Linear(width, width), nn.Tanh())]
-    data = TensorDataset(torch.randn(4096, width), torch.randn(4096, width))
-    steps = train(nn.Sequential(*layers), DataLoader(data, batch_size), tracer)
+    data = TensorDataset(torch.randn(4096, WIDTH), torch.randn(4096, WIDTH))
+    steps = train(nn.Sequential(*MODELS[args.model]()), DataLoader(data, BATCH_SIZE), tracer)
     if args.steps is None:
         serve(steps.__next__)
     for _ in range(args.steps or 0):
