@@ -107,8 +107,8 @@ def test_a_short_curve_is_exact_and_in_the_order_of_its_steps():
 
 def test_smoothed_throughput_is_samples_over_time_and_not_a_mean_of_rates():
     rows = steps(200, lambda step: {"other": 0.003 + 0.8 * (step % 2)})
-    smoothed = curves(report(write_log("e.log", rows)))["Throughput, samples/s"]["means"]
-    assert smoothed == pytest.approx([64] * 20)
+    curve = curves(report(write_log("e.log", rows)))["Throughput, samples/s"]
+    assert [curve["mean"], *curve["means"]] == pytest.approx([64] * 21)
 
 
 def test_phases_over_time_are_per_step_and_count_a_rare_phase_once():
@@ -231,7 +231,9 @@ def browser(chromium):
     yield chromium
     assert chromium.events("Runtime.exceptionThrown", "Log.entryAdded") == []
     asked = {event["request"]["url"] for event in chromium.events("Network.requestWillBeSent")}
-    assert asked - {"data:,"} == {Path("r.html").resolve().as_uri()}
+    assert {url for url in asked if not url.startswith("data:")} == {
+        Path("r.html").resolve().as_uri()
+    }
 
 
 def test_curves_are_overlaid_zoom_together_and_answer_to_their_buttons(browser):
@@ -247,18 +249,18 @@ def test_curves_are_overlaid_zoom_together_and_answer_to_their_buttons(browser):
     # Two crosses, and a dot for the spike between them, which no line reaches.
     assert sum(w > 0 for w in browser.each(".chart .point", "node.getBBox().width")) == 3
 
-    low, high = browser.each(".chart .plot", "node.layout.xaxis.range")[0]
+    low, high = browser.each(".chart .drawing", "node.layout.xaxis.range")[0]
     browser.mouse(".chart .nsewdrag", ("Pressed", 0.6), ("Moved", 0.9), ("Released", 0.9))
-    (zoomed,) = {tuple(r) for r in browser.each(".chart .plot", "node.layout.xaxis.range")}
+    (zoomed,) = {tuple(r) for r in browser.each(".chart .drawing", "node.layout.xaxis.range")}
     assert zoomed == pytest.approx((0.4 * low + 0.6 * high, 0.1 * low + 0.9 * high), abs=2)
-    assert browser.each(".chart .plot", "node.layout.yaxis.range[1]")[0] < 1
+    assert browser.each(".chart .drawing", "node.layout.yaxis.range[1]")[0] < 1
     browser.click("#reset")
-    assert all(end >= 200 for end in browser.each(".chart .plot", "node.layout.xaxis.range[1]"))
+    assert all(end >= 200 for end in browser.each(".chart .drawing", "node.layout.xaxis.range[1]"))
 
     for button in ("#runs button", "#smooth", ".chart button"):
         browser.click(button)
     assert browser.each(".chart", lines) == [1, 1, 1]
-    assert browser.each(".chart .plot", "node.layout.yaxis.type") == ["log", "linear", "linear"]
+    assert browser.each(".chart .drawing", "node.layout.yaxis.type") == ["log", "linear", "linear"]
 
 
 def test_text_from_a_log_stays_text_on_the_page_and_in_the_labels_of_charts(browser):
@@ -283,15 +285,29 @@ def test_text_from_a_log_stays_text_on_the_page_and_in_the_labels_of_charts(brow
 def test_a_phone_fits_long_names_and_finds_any_of_many_metrics(browser):
     values = {f"{'long' * 40}{index}": 1e308 for index in range(30)}
     for rank in range(2):
-        write_rank(rank, 2, [values_at(1, **values)], name="n" * 200, args={"path": "p" * 900})
+        write_rank(
+            rank,
+            2,
+            [values_at(1, **values, **{"sys/rss_bytes": 2.5e9})],
+            name="n" * 200,
+            args={"path": "p" * 900},
+        )
     report("e.log", write_log("empty.log", []))
     browser.open("r.html", width=360, height=700)
     assert browser.evaluate("document.documentElement.scrollWidth") == 360
-    assert browser.each("nav a") == ["Verdict", "Curves", "Ranks", "Arguments", "Setup"]
-    assert len(browser.each(".chart")) == 12
+    assert browser.each("nav a") == [
+        "Verdict",
+        "Curves",
+        "Ranks",
+        "Resources",
+        "Arguments",
+        "Setup",
+    ]
+    assert browser.each("#resources td") == ["2.5 GB"] * 3
+    assert len(browser.each("#curves .chart")) == 12
     browser.click("#more")
-    assert len(browser.each(".chart")) == 30
+    assert len(browser.each("#curves .chart")) == 30
     browser.click("#filter")
     browser.call("Input.insertText", text="LONG29")
-    assert browser.each(".chart h3") == [f"{'long' * 40}29"]
-    wait_for(lambda: len(browser.each(".chart .point")) == 1)
+    assert browser.each("#curves h3") == [f"{'long' * 40}29"]
+    wait_for(lambda: len(browser.each("#curves .point")) == 1)

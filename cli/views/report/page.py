@@ -21,8 +21,7 @@ _RUN_COLORS = 10
 
 def page(runs: Sequence[Shown]) -> str:
     labels = _labels(runs)
-    colors = [f"--run-{index % _RUN_COLORS}" for index in range(len(runs))]
-    looks = list(zip(labels, colors, strict=True))
+    looks = [(label, f"--run-{index % _RUN_COLORS}") for index, label in enumerate(labels)]
     titles = [tag("span.key", label, style=f"--color:var({color})") for label, color in looks]
     titled = [(title, run.summary) for title, run in zip(titles, runs, strict=True)]
     setups = [{k: r.facts[k] for k in _SETUP if r.facts.get(k)} for r in runs]

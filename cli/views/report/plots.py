@@ -74,6 +74,7 @@ def _curve(
     count = min(stretches, len(values) // _FEWEST_IN_A_MEAN, _MEAN_STRETCHES)
     return {
         "count": len(values),
+        "mean": next(iter(means(values, weights, 1)), None),
         "steps": steps.gather(rows).to_list(),
         "values": shown,
         "middles": [part[len(part) // 2] for part in windows(steps, count)],

@@ -3,7 +3,7 @@
 "use strict";
 
 const FIRST_CHARTS = 12; // The rest wait behind a button, so that a page of hundreds opens at once.
-const DOTTED_POINTS = 40; // A curve with no more than this shows each as a dot.
+const DOTTED_POINTS = 25; // A curve with no more than this shows each as a dot.
 const FEWEST_MEANS = 20; // Fewer would misdraw a curve's shape.
 const LARGEST = 1e300; // plotly silently drops values near the largest float.
 const TELLING = /loss|acc|val|eval|test|map|top1|reward/i;
@@ -265,22 +265,24 @@ function gatherCharts() {
   ])];
 }
 
-function figureTable({ lines, unit }) {
+function figureTable({ lines, unit, kind }) {
+  // The last step's speed says little: it often holds an evaluation.
+  const speed = SPEEDS.includes(kind);
   const rows = lines.map(({ run, curve }) => {
     const numbers = sorted(curve.values.filter((value) => typeof value === "number"));
-    const figures = [curve.values.at(-1), numbers[0], numbers.at(-1)];
+    const figures = [speed ? curve.mean : curve.values.at(-1), numbers[0], numbers.at(-1)];
     const cells = figures.map((value) => element("td", "", figure(value, unit)));
     return element("tr", "", key("th", run), ...cells);
   });
   const note = lines.some(({ curve }) => thinned(curve)) ? "thinned" : "";
-  const heads = [note, "last", "min", "max"].map((head) => element("th", "", head));
+  const heads = [note, speed ? "mean" : "last", "min", "max"].map((head) => element("th", "", head));
   if (note) heads[0].title = "Of each stretch of steps, the lowest and the highest value are drawn.";
   const head = element("thead", "", element("tr", "", ...heads));
   return element("table", "numbers", head, element("tbody", "", ...rows));
 }
 
 function chartCard(chart) {
-  const plot = element("div", "plot");
+  const plot = element("div", "drawing");
   const log = toggle(element("button", "", "log"), false, (pressed) => {
     chart.log = pressed;
     refresh(plot);
@@ -324,13 +326,15 @@ function addControls(charts) {
 }
 
 function main() {
-  const charts = gatherCharts();
-  for (const chart of charts) {
-    chart.card = document.querySelector("#curves .cards").appendChild(chartCard(chart));
+  const charts = [];
+  for (const chart of gatherCharts()) {
+    const section = chart.kind === "resource" ? "#resources" : "#curves";
+    const card = document.querySelector(`${section} .cards`).appendChild(chartCard(chart));
+    if (section === "#curves") charts.push({ name: chart.name, card });
   }
   const timed = runs.filter((run) => run.phases.seconds.length);
   document.querySelectorAll(".phases").forEach((card, index) => {
-    addPlot(card.querySelector(".plot"), () => phasePlot(timed[index], card));
+    addPlot(card.querySelector(".drawing"), () => phasePlot(timed[index], card));
   });
   for (const link of document.querySelectorAll("nav a")) {
     link.hidden = !document.querySelector(`${link.hash} .card`);

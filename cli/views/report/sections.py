@@ -80,7 +80,7 @@ def phases(title: Markup, run: Summary) -> Markup:
         key = tag("span.key", name, style=f"--color:var(--{color})")
         rows.append(row(key, [_bar({color: phase.share}), shares[index], *times]))
     figures = table("numbers", ["Phase", "", "share", "per step", "p95", "total"], rows)
-    return tag("article.card.phases", tag("h3", title), tag("div.plot"), figures)
+    return tag("article.card.phases", tag("h3", title), tag("div.drawing"), figures)
 
 
 def _bar(shares: Mapping[str, float]) -> Markup:
