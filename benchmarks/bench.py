@@ -58,9 +58,10 @@ def _number(value, unit):
 
 
 def verdict(target):
-    low, middle, high = quartiles(target.samples)
-    word = "met" if middle <= target.limit else "MISSED"
-    return f"{word}, within noise" if low < target.limit < high else word
+    low, _, high = quartiles(target.samples)
+    if high <= target.limit:
+        return "met"
+    return "MISSED" if low > target.limit else "within noise"
 
 
 def table(results):
