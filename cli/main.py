@@ -1,5 +1,6 @@
 """The entry point. Each command is the module of its name, imported only when it is used."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -30,7 +31,10 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
+        gc.disable()  # Imports make no garbage, and looking for it costs a third of their time.
         command: click.Command = import_module(f"explog.cli.{cmd_name}").command
+        gc.freeze()
+        gc.enable()
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -5,29 +5,17 @@ from pydoc_data.topics import topics
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 CONTEXT = 12
-
-
-class Windows(Dataset):
-    """Every run of CONTEXT characters in a text, with the character that follows it."""
-
-    def __init__(self, codes):
-        self.codes = codes
-
-    def __len__(self):
-        return len(self.codes) - CONTEXT
-
-    def __getitem__(self, index):
-        return self.codes[index : index + CONTEXT], self.codes[index + CONTEXT]
 
 
 @torch.no_grad()
 def validate(model, loader, criterion):
     model.eval()
     loss = correct = 0
-    for context, target in loader:
+    for batch in loader:
+        context, target = batch[:, :-1], batch[:, -1]
         logits = model(context)
         loss += criterion(logits, target).item() * len(target)
         correct += (logits.argmax(1) == target).sum().item()
@@ -47,9 +35,10 @@ def main():
     torch.manual_seed(0)
     text = " ".join(" ".join(topics.values()).split())[: args.characters]
     codes = torch.tensor(list(text.encode("ascii", "replace")))
-    split = len(codes) * 19 // 20
-    training = DataLoader(Windows(codes[:split]), args.batch_size, shuffle=True)
-    validation = DataLoader(Windows(codes[split:]), args.batch_size)
+    windows = codes.unfold(0, CONTEXT + 1, 1)  # Each is a context and the character that follows.
+    split = len(windows) * 19 // 20
+    training = DataLoader(windows[:split], args.batch_size, shuffle=True)
+    validation = DataLoader(windows[split:], args.batch_size)
 
     model = nn.Sequential(
         nn.Embedding(128, 32),
@@ -63,7 +52,8 @@ def main():
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(training))
 
     for epoch in range(1, args.epochs + 1):
-        for context, target in training:
+        for batch in training:
+            context, target = batch[:, :-1], batch[:, -1]
             optimizer.zero_grad()
             criterion(model(context), target).backward()
             optimizer.step()

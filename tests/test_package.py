@@ -59,7 +59,7 @@ def test_the_wheel_trains_the_sample_beside_a_users_own_cli_and_sinks(tmp_path):
     result = execute(*command, env=environment)
 
     found = summary("exp1.log")
-    assert (found["status"], found["steps"], found["inputs"]) == ("finished", 76, 2 * 18999)
+    assert (found["status"], found["steps"], found["inputs"]) == ("finished", 76, 2 * 19000)
     assert len(found["phases"]) == 8
     assert found["metrics"]["loss"]["last"] < found["metrics"]["loss"]["first"] / 2
     assert found["metrics"]["printed/val_acc"]["count"] == 2

@@ -12,7 +12,7 @@ TIMER_PREFIX = "timer/"
 
 
 def straighten(
-    rows: Table, segment_rows: list[int], foreign: bool
+    rows: Table, segment_rows: list[int]
 ) -> tuple[Table, tuple[int, ...], tuple[str, ...]]:
     """Return the rows that count, the first step of each segment, and notes on what was done.
 
@@ -24,10 +24,6 @@ def straighten(
         steps = rows.numbers(fmt.STEP).cast(pl.Int64, strict=False).forward_fill().fill_null(0)
     # Rows that only carry values may be out of order, so they say nothing about restarts.
     anchors = rows[fmt.TIME].is_not_null()
-    if foreign and not anchors.any():
-        # Other tools may count each metric its own way, by epoch or by batch. Follow the fullest.
-        values = [name for name in rows.names if not fmt.is_builtin(name)]
-        anchors = rows[max(values, key=lambda n: rows[n].count(), default=fmt.STEP)].is_not_null()
     keep, firsts, notes = _not_redone(steps, anchors, segment_rows)
     rows = rows.filter(keep)
     if not keep.all():

@@ -72,9 +72,7 @@ class RankLoader:
             damage -= Counter([CUT_OFF])  # That row is being written.
         elif self._torn and status == "finished":
             status = "incomplete"
-        rows, starts, notes = counts.straighten(
-            self._store.table(), self._segment_rows, foreign="source" in info.facts
-        )
+        rows, starts, notes = counts.straighten(self._store.table(), self._segment_rows)
         return RankLog(self._path, info, status, damage, rows, counts.by_step(rows), starts, notes)
 
     def _add_cells(self, cells: Cells) -> None:

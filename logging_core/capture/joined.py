@@ -32,9 +32,9 @@ class JoinedRun:
     def drain(self, now: int) -> Times:
         rounds = self._run.rounds
         self._step_at_log = rounds.steps.count + 1 if rounds.started else 0
-        self.recorder.waiting.update(read_values(rounds.take_values()))
-        if self._run.watcher is not None:
-            self.recorder.waiting.update(self._run.watcher.take_resources())
+        self.recorder.waiting.update(
+            read_values(rounds.take_values()) | self._run.rows.take_resources()
+        )
         since_log, self._since_log = self._since_log, Stretch()
         since_log.add_times(rounds.drain(now))
         return since_log.times

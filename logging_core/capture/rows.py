@@ -2,16 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from explog.logging_core.capture.loop.stretch import BY_HAND, Reading, Stretch, Update
 from explog.logging_core.capture.process_log import ProcessLog
 from explog.logging_core.logfile.format import TOKENS
 from explog.logging_core.logfile.writer import EMPTY, Count
-from explog.logging_core.timing.phases import NANOSECONDS
-
-if TYPE_CHECKING:
-    from explog.logging_core.capture.watcher import Watcher
+from explog.logging_core.timing.phases import NANOSECONDS, Times
 
 _CAPTURED = re.compile(rf"(?:loss|lr)(?:_\d+)?|{TOKENS}")
 
@@ -20,43 +17,50 @@ class StepRows:
     """Numbers steps and samples on from where the log stood."""
 
     def __init__(self, log: ProcessLog) -> None:
+        self.resources: dict[str, float] = {}
+        """The latest reading, for the next row to take."""
         self._log = log
         self._inputs = 0
 
-    def write(self, step: Stretch, watcher: "Watcher | None") -> None:
+    def write(self, step: Stretch) -> None:
         log = self._log
         if not step.number:
             if step.values:
                 log.open().write_values(read_values(step.values), log.open().step)
             return
-        recorder = log.recorder or log.open()
         if step.number.bit_count() == 1:  # Now and then is enough.
             log.tell(**_how_counted(step))
-
         values = _update_values(step.updates)
         if step.tokens:
             values[TOKENS] = int(sum(map(read, step.tokens)))
-        if step.values:
-            values.update(read_values(step.values))
-        if recorder.waiting:
-            values.update(recorder.take_waiting())
-        if watcher is not None and watcher.resources:
-            values.update(watcher.take_resources())
+        values.update(read_values(step.values))
+        self.write_row(step.number, step.end, step.times, step.samples, values)
 
-        phases = {phase: time / NANOSECONDS for phase, time in step.times.items()}
-        seconds = sum(step.times.values()) / NANOSECONDS
+    def write_row(
+        self, number: int, end: int, times: Times, samples: int | None, values: dict[str, Any]
+    ) -> None:
+        log = self._log
+        recorder = log.recorder or log.open()
+        if recorder.waiting or self.resources:
+            values.update(recorder.take_waiting() | self.take_resources())
+        phases = {phase: time / NANOSECONDS for phase, time in times.items()}
+        seconds = sum(times.values()) / NANOSECONDS
         inputs: Count = EMPTY
         total: Count = EMPTY
         rate: Count = EMPTY
-        if step.samples is not None:
-            self._inputs += step.samples
-            inputs, total = step.samples, log.opened_at.inputs + self._inputs
+        if samples is not None:
+            self._inputs += samples
+            inputs, total = samples, log.opened_at.inputs + self._inputs
             if seconds:
-                rate = step.samples / seconds
-        number = recorder.step = log.opened_at.step + step.number
-        elapsed = (step.end - recorder.origin) / NANOSECONDS
+                rate = samples / seconds
+        step = recorder.step = log.opened_at.step + number
+        elapsed = (end - recorder.origin) / NANOSECONDS
         with recorder.writer.lock:
-            recorder.writer.write((seconds, elapsed, inputs, total, number, rate), values, phases)
+            recorder.writer.write((seconds, elapsed, inputs, total, step, rate), values, phases)
+
+    def take_resources(self) -> dict[str, float]:
+        reading, self.resources = self.resources, {}
+        return reading
 
 
 def read(reading: Reading) -> float:

@@ -38,8 +38,8 @@ class CapturedRun:
         """The training thread."""
         self.backward_failed = False
         self.joined: JoinedRun | None = None
-        self.watcher: Watcher | None = None
-        self._rows = StepRows(self.log)
+        self._watcher: Watcher | None = None
+        self.rows = StepRows(self.log)
         self._untrained = Untrained(self.log)
         self._side_timers = SideTimers()
         self._has_timers = self._finished = False
@@ -49,14 +49,14 @@ class CapturedRun:
 
     def begin_training(self) -> None:
         """Open the log: now it is sure that this is no launcher, and its rank is known."""
-        if self.watcher is None:
+        if self._watcher is None:
             recorder = self.log.open()
             recorder.has_steps = True
             if self.settings.printed:
                 printed.watch_reopened()
             self._untrained.flush(trained=True)
-            self.watcher = Watcher(self, recorder)
-            self.watcher.start()
+            self._watcher = Watcher(self, recorder)
+            self._watcher.start()
 
     def write_steps(self) -> None:
         done = self.events.steps.done
@@ -66,7 +66,7 @@ class CapturedRun:
                 if self.joined is not None:
                     self.joined.add(stretch)
                 else:
-                    self._rows.write(stretch, self.watcher)
+                    self.rows.write(stretch)
 
     def report(self, values: dict[str, Any]) -> None:
         """Take values that the script has printed, or given to another logger."""
@@ -162,6 +162,6 @@ class CapturedRun:
         with Guard("the log could not be closed"):
             self.write_steps()
             self._untrained.flush(trained=False)
-            if self.watcher is not None:
-                self.watcher.stop()
+            if self._watcher is not None:
+                self._watcher.stop()
             self.log.close()

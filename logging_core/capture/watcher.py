@@ -36,8 +36,6 @@ _OWN_CODE = os.path.dirname(os.path.dirname(__file__))
 
 class Watcher:
     def __init__(self, run: "CapturedRun", recorder: Recorder) -> None:
-        self.resources: dict[str, float] = {}
-        """The latest reading, for the next row to take."""
         self._run = run
         self._recorder = recorder
         self._stopped = threading.Event()
@@ -53,17 +51,13 @@ class Watcher:
             probe = Resources()
 
             def sample() -> None:
-                self.resources = probe.read()
+                self._run.rows.resources = probe.read()
 
             self._repeat(sample, lambda: _RESOURCE_INTERVAL, lost)
 
     def stop(self) -> None:
         self._stopped.set()
         self._report_places()
-
-    def take_resources(self) -> dict[str, float]:
-        reading, self.resources = self.resources, {}
-        return reading
 
     def look(self) -> None:
         rounds = self._run.rounds

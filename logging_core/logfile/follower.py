@@ -48,6 +48,8 @@ class Follower:
             since = self._hole_since
             patient = since is None or time.monotonic() - since < _HOLE_PATIENCE
             for entry in self._scanner.read(file, stop_at_hole=patient):
+                if isinstance(entry, Rows) and self._skips_whole(entry):
+                    continue
                 for item in entry.decode() if isinstance(entry, Rows) else (entry,):
                     if self._skip[type(item)]:
                         self._skip[type(item)] -= 1
@@ -62,6 +64,15 @@ class Follower:
         """Whether the last poll stopped at NUL bytes that later polls will pass."""
         tail = self._scanner.tail
         return b"\0" in tail and b"\n" in tail
+
+    def _skips_whole(self, rows: Rows) -> bool:
+        """Pass over rows that were given before the log was replaced, without decoding them."""
+        if not self._skip[dict] or self._skip[Damage]:
+            return False
+        count = sum(map(bool, rows.records()))
+        if fits := count <= self._skip[dict]:
+            self._skip[dict] -= count
+        return fits
 
     def _is_same_run(self, file: BinaryIO) -> bool:
         start = start_of(file)

@@ -137,6 +137,8 @@ def _unquote(cell: bytes) -> str:
 
 
 def _number(text: str) -> int | float | None:
+    if "_" in text:  # Python alone reads 1_0 as a number.
+        return None
     try:
         return int(text) if text.lstrip("-").isdecimal() else float(text)
     except ValueError:

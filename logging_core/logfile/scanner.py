@@ -11,7 +11,8 @@ from explog.logging_core.errors import LogError
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Damage, Entry, Event, Rows
 
-CHUNK_BYTES = 8 * 2**20
+# Small enough for the allocator to reuse one buffer, where a larger one costs page faults.
+CHUNK_BYTES = 2**19
 CUT_OFF = "cut off before its end"
 # JSON may spell a byte with six, and the comment must stay within the limit of a line.
 _MAX_DAMAGE_BYTES = fmt.MAX_RECORD_BYTES // 8

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 from explog.logging_core.errors import LogError
@@ -12,7 +13,9 @@ from explog.logging_core.logfile.scanner import CUT_OFF, read_start, scan
 
 # The header and the first row as our writer spells them, or as much of them as was written.
 _HEADER = ",".join(FIXED_COLUMNS).encode()
-_ROW = re.compile(rb"(?:[-+.\deinfa]*,){4}-?\d+,|[^\n]*\Z")
+_ROW = re.compile(rb"(?:[-+.\deinfa]*,){4}-?\d+,")
+# A column's name may hold line ends, and a row may be damaged, so more than one line is tried.
+_LINES_TRIED = 20
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
@@ -38,7 +41,9 @@ def is_as_written(path: Path) -> bool:
     with path.open("rb") as file:
         lines = (line for line in file if not line.startswith(b"#"))
         header, row = next(lines, b""), next(lines, b"")
-    return _HEADER.startswith(header[: len(_HEADER)]) and bool(_ROW.match(row))
+        tried = chain([row], islice(lines, _LINES_TRIED))
+        is_spelt_so = not row.endswith(b"\n") or any(map(_ROW.match, tried))
+    return _HEADER.startswith(header[: len(_HEADER)]) and is_spelt_so
 
 
 def _unless_whole_event(entry: Entry) -> Entry:

@@ -177,6 +177,16 @@ def test_the_log_says_how_it_counted(logs, case, steps_by, samples_by):
     )
 
 
+@pytest.mark.parametrize("has_loader", [False, True])
+def test_the_shortcut_gives_the_rows_that_the_rules_give(logs, has_loader):
+    def cells(uses_shortcut):
+        found = rows(logs[f"irregular_{has_loader}_{uses_shortcut}"])
+        real_time = ("sys/", "cumulative_time_spent")
+        return [{k: v for k, v in row.items() if not k.startswith(real_time)} for row in found]
+
+    assert cells(uses_shortcut=True) == cells(uses_shortcut=False)
+
+
 def test_explicit_values_join_the_step_in_progress(logs):
     def steps(key):
         found = [row for row in rows(logs["explicit_values"]) if key in row]

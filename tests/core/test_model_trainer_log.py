@@ -404,3 +404,10 @@ def test_the_sample_learns_and_times_its_phases():
     table = frame(next(Path().glob("manual_*.log")))
     assert table["val_loss"].min() < table["loss"][0] / 10
     assert table["time_forward"].count() == table["loss"].count()
+
+
+def test_a_column_with_a_line_end_keeps_its_name_when_read():
+    with explog.ModelTrainerLog("e", {}, filename="e.log") as log:
+        log.log(4, 1, {"a,b\n": 0.5, "text": "1_0"})
+    frame = explog.read("e.log").frame
+    assert (frame["a,b\n"][0], frame["text"][0]) == (0.5, "1_0")

@@ -27,10 +27,11 @@ def _run(name, case):
     case()
 
 
-def logs_of_cases(script, folder, *options):
+def logs_of_cases(script, folder):
     """Run the script's cases, and return their logs by name. explog must have no complaint."""
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    result = run_explog("run", "--name", "c", *options, script, cwd=folder, env=environment)
+    options = ["--name=c", "--stall-after=1e9"]  # A script's own clock may stand still.
+    result = run_explog("run", *options, script, cwd=folder, env=environment)
     said = [line for line in result.stderr.splitlines() if line.startswith("explog: ")]
     assert [line.split()[1] for line in said] in (["running"], ["running", "wrote"]), said
     return {read_start(log).fields["args"]["case"]: log for log in Path(folder).glob("c*.log")}

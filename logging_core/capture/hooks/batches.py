@@ -21,12 +21,20 @@ class BatchSizes:
         self._sampler = loader.sampler
         self._seen = 0
 
-    def measure(self, batch: Any) -> Sizes:
-        expected = self._size
+    def full_size(self, batch: Any) -> int | None:
+        """Measure a batch if it plainly has the loader's batch size."""
         first = batch[0] if type(batch) is list and batch else batch
-        if expected and isinstance(first, Tensor) and first.shape[:1] == (expected,):
-            self._seen += expected
-            return (expected,)
+        if type(first) is not Tensor:
+            first = next(tensors(batch, 0), None)
+        if first is None or first.is_nested or not first.dim() or first.shape[0] != self._size:
+            return None
+        self._seen += first.shape[0]
+        return self._size
+
+    def measure(self, batch: Any) -> Sizes:
+        if (size := self.full_size(batch)) is not None:
+            return (size,)
+        expected = self._size
         sizes = tuple(dict.fromkeys(candidates(batch, 0)))
         if not expected:
             return sizes

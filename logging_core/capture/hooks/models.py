@@ -32,6 +32,10 @@ class Roles:
             known = self._known[key] = watch, self._decide(module, inputs)
         return known[1]
 
+    def model(self, key: int) -> "Model | None":
+        role = self._known.get(key, (None, None))[1]
+        return role if isinstance(role, Model) else None
+
     def _decide(self, module: nn.Module, inputs: tuple[Any, ...]) -> "Model | str | None":
         parameter = next(module.parameters(), None)
         gets_output = any(getattr(x, "grad_fn", None) is not None for x in inputs)

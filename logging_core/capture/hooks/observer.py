@@ -16,6 +16,7 @@ from torch import Tensor, is_grad_enabled, nn
 from explog.logging_core.capture.hooks.batches import BatchSizes
 from explog.logging_core.capture.hooks.models import Model, Roles, is_sequence_layer
 from explog.logging_core.capture.hooks.optimizers import Optimizers
+from explog.logging_core.capture.hooks.shortcut import Shortcut
 from explog.logging_core.capture.loop.device import DeviceRounds
 from explog.logging_core.capture.loop.lead import Call, Sizes
 from explog.logging_core.capture.loop.rounds import Rounds
@@ -34,6 +35,8 @@ FAILED: Any = object()
 # The last operation of a loss that the script has divided for accumulation. In compiled code it
 # cannot be seen.
 _DIVISIONS = ("Div", "Mul", "Compiled")
+# After a shortcut that gave way before its first row, try one only every so many steps.
+_SHORTCUT_RETRY = 16
 
 
 class Observer:
@@ -43,18 +46,22 @@ class Observer:
         """The innermost watched call that is open on the training thread."""
         self.looking_into: tuple[Model, Call, Args, Kwargs] | None = None
         """A call whose submodules must be seen too."""
-        self._roles = Roles(self._use_device)
-        self._batches: dict[int, BatchSizes] = {}
+        self.shortcut: Shortcut | None = None
+        self._last_shortcut: Shortcut | None = None
+        self.roles = Roles(self._use_device)
+        self.batches: dict[int, BatchSizes] = {}
         self._optimizers = Optimizers(lambda count: run.events.set_optimizers(0, count))
-        self._scaled: tuple[int, Tensor] | None = None
-        self._update: tuple[int, Reading | None] = (0, None)
+        self.scaled: tuple[int, Tensor] | None = None
+        self.update: tuple[int, Reading | None] = (0, None)
         self._has_backward = self._has_begun = False
         self._count_guard = Guard("samples and tokens are not counted")
-        self._count_input = self._count_guard.wrap(self._count)
+        self.count_input = self._count_guard.wrap(self._count)
+        self.count_full_batch = self._count_guard.wrap(BatchSizes.full_size)
         self._count_batch = self._count_guard.wrap(BatchSizes.measure)
         run.read_later = self._read_value = Guard("loss and lr are not logged").wrap(self._read)
 
     def restart_after_fork(self) -> None:
+        self.shortcut = None
         self._has_backward = self._has_begun = False
         self.run.events.set_optimizers(0, self._optimizers.count())
 
@@ -71,7 +78,7 @@ class Observer:
         settings = (getattr(loader, name, None) for name in Loader._fields[1:])
         self.run.events.opened(now, id(iterator), Loader._make((id(loader), *settings)))
         with self._count_guard:
-            self._batches[id(iterator)] = BatchSizes(loader)
+            self.batches[id(iterator)] = BatchSizes(loader)
 
     def begin_next(self, args: Args, kwargs: Kwargs) -> bool:
         if watched := self._is_training_thread():
@@ -82,9 +89,9 @@ class Observer:
         now, key = perf_counter_ns(), id(args[0])
         sizes: Sizes | None = None
         if batch is FAILED:
-            self._batches.pop(key, None)
+            self.batches.pop(key, None)
         else:
-            sizes = (key in self._batches and self._count_batch(self._batches[key], batch)) or ()
+            sizes = (key in self.batches and self._count_batch(self.batches[key], batch)) or ()
         self.run.events.fetched(now, key, sizes)
 
     def begin_call(self, args: Args, kwargs: Kwargs) -> bool:
@@ -95,7 +102,7 @@ class Observer:
         grad = is_grad_enabled()
         if not self._is_training_thread(trains=grad):
             return False
-        role = self._roles.of(module, args)
+        role = self.roles.of(module, args)
         if role is None:
             return False
         if isinstance(role, str):
@@ -103,7 +110,7 @@ class Observer:
             return True
         call = Call((id(module), module.training), grad)
         if grad:
-            self._count_input(role, call, args[1:], kwargs)
+            self.count_input(role, call, args[1:], kwargs)
         run.events.call(perf_counter_ns(), call)
         if run.events.steps.done:
             self._write_steps()
@@ -118,7 +125,7 @@ class Observer:
             run.events.enter(perf_counter_ns(), "backward")
             return True
         self._has_backward |= accumulates
-        loss, scaled, self._scaled = args[0][0], self._scaled, None
+        loss, scaled, self.scaled = args[0][0], self.scaled, None
         if scaled is not None and scaled[0] == id(loss):
             loss = scaled[1]
         if not self._has_begun:
@@ -139,7 +146,7 @@ class Observer:
             return False
         lr = args[0].param_groups[0].get("lr")
         reading = lr if type(lr) is float else self._read_value(lr)
-        self._update = self._optimizers.number(args[0]), reading
+        self.update = self._optimizers.number(args[0]), reading
         self.run.events.update(perf_counter_ns())
         return True
 
@@ -154,9 +161,10 @@ class Observer:
             return
         if not self._has_begun:
             self._begin_training(None)
-        run.events.updated(perf_counter_ns(), *self._update)
+        run.events.updated(perf_counter_ns(), *self.update)
         if run.events.steps.done:
             self._write_steps()
+        self._try_shortcut(args[0])
 
     def begin_save(self, args: Args, kwargs: Kwargs) -> bool:
         # Pickling a tensor goes through `torch.save` too, in its old format and into memory.
@@ -168,8 +176,8 @@ class Observer:
 
     # Calls that are no phase. These get the arguments and the result afterwards.
 
-    def scaled(self, args: Args, result: Any) -> None:
-        self._scaled = id(result), args[-1]
+    def scaled_loss(self, args: Args, result: Any) -> None:
+        self.scaled = id(result), args[-1]
 
     def made_optimizer(self, args: Args, result: Any) -> None:
         self._optimizers.add(args[0])
@@ -177,6 +185,15 @@ class Observer:
     def cleared_gradients(self, args: Args, result: Any) -> None:
         if get_ident() == self.run.thread:
             self.run.events.clear_gradients(0)
+
+    def _try_shortcut(self, optimizer: object) -> None:
+        run, last = self.run, self._last_shortcut
+        if last is not None and not last.rows and run.rounds.steps.count % _SHORTCUT_RETRY:
+            return
+        if run.events is run.rounds and not (run.joined or self.span or self._count_guard.failed):
+            plain = run.rounds.plain_step()
+            if plain and (model := self.roles.model(plain.module)):
+                self._last_shortcut = Shortcut(self, plain, model, id(optimizer))
 
     def _is_training_thread(self, trains: bool = False) -> bool:
         """A thread that `trains` becomes the training thread, unless a live one has trained."""
@@ -221,6 +238,8 @@ class Observer:
     def _use_device(self, tensor: Any) -> None:
         run = self.run
         if getattr(tensor, "is_cuda", False) and run.events is run.rounds and run.joined is None:
+            if self.shortcut is not None:
+                self.shortcut.give_way()
             run.events = cast(Rounds, DeviceRounds(run.rounds, CudaClock(tensor.device)))
 
     def _begin_training(self, loss: Any) -> None:

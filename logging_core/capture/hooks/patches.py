@@ -8,7 +8,7 @@ import functools
 import os
 from collections.abc import Callable, Container
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -69,7 +69,7 @@ def install(run: CapturedRun) -> None:
 
     with (guard := Guard("the loss may include GradScaler's scale")):
         scaler = torch.amp.GradScaler
-        _notice(scaler, "scale", observer.scaled, guard)
+        _notice(scaler, "scale", observer.scaled_loss, guard)
         time(scaler, "step", "optimizer", observer.begin_scaled_update, observer.end_update, guard)
 
     saving = Guard("checkpoints are not timed")
@@ -103,7 +103,7 @@ def _hide_from_dynamo() -> None:
     patching.hide_now = hide
 
 
-def _unseen(function: Function) -> Function:
+def _unseen(function: patching.F) -> patching.F:
     """Keep torch.compile out of `function` and all that it calls."""
     frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     if not hasattr(frames, "skip_code"):
@@ -117,7 +117,7 @@ def _unseen(function: Function) -> Function:
         finally:
             frames.set_eval_frame(callback)
 
-    return with_dynamo_off
+    return cast(patching.F, with_dynamo_off)
 
 
 def _patch_module_call(observer: Observer, guard: Guard) -> None:
@@ -131,18 +131,11 @@ def _patch_module_call(observer: Observer, guard: Guard) -> None:
         raise RuntimeError("another tool has replaced Module.__call__")
 
     def begin(args: Args, kwargs: Kwargs) -> bool:
-        if is_compiling() or is_tracing() or not observer.begin_call(args, kwargs):
-            return False
-        if observer.looking_into is None:
-            call.__code__ = stock
-        return True
+        return not is_compiling() and not is_tracing() and observer.begin_call(args, kwargs)
 
-    def end(args: Args, result: Any) -> None:
-        call.__code__, observer.looking_into = stub, None
-        observer.end(args, result)
-
-    original = FunctionType(stock, call.__globals__)
-    call.__globals__["_explog_call"] = _timed(original, observer, "forward", begin, end, guard)
+    original, swap = FunctionType(stock, call.__globals__), (call, stock, stub)
+    timed = _timed(original, observer, "forward", begin, observer.end, guard, swap)
+    call.__globals__["_explog_call"] = timed
     call.__code__ = stub
 
 
@@ -170,10 +163,35 @@ def _patch_optimizers(observer: Observer, guard: Guard) -> None:
 
 
 def _timed(
-    original: Function, observer: Observer, span: str, begin: Begin, end: End, guard: Guard
+    original: Function,
+    observer: Observer,
+    span: str,
+    begin: Begin,
+    end: End,
+    guard: Guard,
+    swap: tuple[Any, CodeType, CodeType] | None = None,
 ) -> Function:
-    before, after = _unseen(guard.wrap(begin)), _unseen(guard.wrap(end))
+    def before(args: Args, kwargs: Kwargs) -> bool:
+        try:
+            if observer.shortcut and observer.shortcut.begin(span, args, kwargs):
+                return True
+            return not guard.failed and begin(args, kwargs)
+        except Exception:
+            with guard:
+                raise
+        return False
+
+    def after(args: Args, result: Any) -> None:
+        try:
+            if result is FAILED or not observer.shortcut or not observer.shortcut.end(result):
+                end(args, result)
+        except Exception:
+            with guard:
+                raise
+
+    before, after = _unseen(before), _unseen(after)
     within: Container[str] = _WITHIN[span]
+    call, stock, stub = swap or (None, None, None)
 
     @patching.passes_through
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -182,6 +200,8 @@ def _timed(
         outer, result = observer.span, FAILED
         if watched := outer in within and before(args, kwargs):
             observer.span = span
+            if call and observer.looking_into is None:
+                call.__code__ = stock
         try:
             result = original(*args, **kwargs)
             return result
@@ -192,6 +212,8 @@ def _timed(
         finally:
             if watched:
                 observer.span = outer
+                if call:
+                    call.__code__, observer.looking_into = stub, None
                 after(args, result)
 
     return functools.wraps(original)(wrapper)

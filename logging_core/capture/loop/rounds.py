@@ -7,13 +7,21 @@ one, the lead was evaluation and trails the round before. docs/capture.md states
 Each event takes the moment at which it happened. Nothing here knows torch.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from explog.logging_core.capture.loop.lead import Call, Lead, Mode, Sizes, Source
 from explog.logging_core.capture.loop.passes import Passes
 from explog.logging_core.capture.loop.steps import Steps
 from explog.logging_core.capture.loop.stretch import BY_HAND, Loader, Reading, Stretch
 from explog.logging_core.timing.phases import Phases, Times
+
+
+class PlainStep(NamedTuple):
+    """What a step looks like that has one batch, one model and one optimizer."""
+
+    phases: tuple[str, ...]
+    iterator: int | None
+    module: int
 
 
 class Rounds(Phases):
@@ -146,6 +154,11 @@ class Rounds(Phases):
         self.steps.declare(samples, tokens)
         self.started = True
 
+    def end_step(self, now: int) -> None:
+        """End a plain step, because the next one began at `now`."""
+        self._charge(now)
+        self._end_round(now, new_batch=True)
+
     def excuse(self, now: int) -> None:
         """Charge the time since the last event, which explog itself took, to `other`."""
         self._times["other"] = self._times.get("other", 0) + now - self.last
@@ -177,6 +190,22 @@ class Rounds(Phases):
         )
         moved_on = has_next_batch and not self.steps.declared and self._is_over(new_batch=True)
         return self.steps.count + 1 + moved_on
+
+    def plain_step(self) -> PlainStep | None:
+        """Just after an update, describe the step if nothing but its end is still undecided."""
+        this, passes, steps = self._round, self._passes, self.steps
+        source = passes.feeding if this.loader else None
+        iterator = next((key for key, known in self._sources.items() if known is source), None)
+        if (
+            self._lead or self._outer or passes.pending or passes.fresh
+            or steps.held or steps.declared or steps.optimizers > 1
+            or [update.optimizer for update in this.updates] != [0]
+            or passes.first is None or (passes.first, True) not in self._trained
+            or (source is not None and (iterator is None or source.waiting))
+        ):  # fmt: skip
+            return None
+        phases = ("data",) * bool(source) + ("forward",) + ("loss",) * ("loss" in this.times)
+        return PlainStep((*phases, "backward", "optimizer"), iterator, passes.first)
 
     def is_training(self) -> bool:
         """Tell whether training has begun, if only with its first forward pass."""

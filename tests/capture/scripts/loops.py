@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import functools
 import json
 import pickle
 import queue
+import random
 import threading
 import time
 from pathlib import Path
@@ -18,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import explog
 from explog.logging_core.capture import run
-from explog.logging_core.capture.hooks import observer
+from explog.logging_core.capture.hooks import observer, shortcut
 from support.cases import run_cases
 
 
@@ -33,7 +35,7 @@ class FakeTime:
 
 
 clock = FakeTime()
-observer.perf_counter_ns = run.perf_counter_ns = lambda: clock.now
+observer.perf_counter_ns = shortcut.perf_counter_ns = run.perf_counter_ns = lambda: clock.now
 
 
 class Net(nn.Module):
@@ -370,6 +372,63 @@ def case_compiled_step():
     model = nn.Linear(4, 1)
     optimizer, step = sgd(model), torch.compile(train, backend="eager")
     expect("compiled_step", [step(model, optimizer, *batch) for batch in loader(24)])
+
+
+def irregular(has_loader, uses_shortcut):
+    """Plain steps, which now and then do something else at a random place."""
+    written, write = [], shortcut.Shortcut._write_step_before
+    shortcut.Shortcut._write_step_before = lambda *args: written.append(write(*args))
+    if not uses_shortcut:
+        observer.Observer._try_shortcut = lambda *_: None
+    observer._SHORTCUT_RETRY = 1
+    chance, model, criterion = random.Random(0), Net(forward=2, backward=3), nn.MSELoss()
+    optimizer = sgd(model)
+
+    def evaluate():
+        with torch.no_grad():
+            for x, _ in loader(16, cost=1):
+                model(x)
+
+    def timed():
+        with explog.timer("extra"):
+            clock.spend(4)
+
+    others = [
+        evaluate,
+        timed,
+        optimizer.zero_grad,
+        lambda: explog.log(value=chance.random()),
+        lambda: print(f"loss {chance.random():.3f}"),
+        lambda: torch.save({}, "irregular.pt"),
+        lambda: model(torch.randn(3, 4)).sum().backward(),
+    ]
+
+    def perhaps(*_):
+        clock.spend(chance.randrange(3))
+        if chance.random() < 0.04:
+            chance.choice(others)()
+
+    model.inner.register_forward_hook(lambda *_: (chance.random() < 0.02 and timed()) or None)
+    for _ in range(12):
+        batches = loader(8 * 40 + 3, cost=1)
+        for x, y in batches if has_loader else [(torch.randn(5, 4), torch.randn(5, 1))] * 40:
+            perhaps()
+            output = model(x)
+            perhaps()
+            loss = criterion(output, y)
+            perhaps()
+            loss.backward()
+            perhaps()
+            if chance.random() > 0.02:
+                optimizer.step()
+            perhaps(optimizer.zero_grad())
+    assert (len(written) > 200) == uses_shortcut
+
+
+for has_loader in (False, True):
+    for uses_shortcut in (False, True):
+        case = functools.partial(irregular, has_loader, uses_shortcut)
+        globals()[f"case_irregular_{has_loader}_{uses_shortcut}"] = case
 
 
 def case_declared():
