@@ -167,6 +167,7 @@ function curvePlot(chart) {
   const together = shareSteps(lines);
   Object.assign(look.yaxis, {
     type: chart.log ? "log" : "linear",
+    minorloglabels: "complete",
     rangemode: speed ? "tozero" : "normal",
     range: view.steps ? zoomedRange(lines, chart.log) : undefined,
     visible: values.length > 0,
