@@ -168,12 +168,13 @@ def test_counts_that_start_again_each_epoch_are_carried_on(facts):
 
 
 def test_a_foreign_log_needs_no_timings_and_may_restart():
-    items = [{fmt.STEP: step, "loss": 1.0} for step in (10, 20, 30, 10, 20)]
-    run = explog.read(write_log("e.log", items, end=None, source="CSV table", notes=["Chosen."]))
+    Path("e.csv").write_text("step,loss\n" + "".join(f"{n},1.0\n" for n in (10, 20, 30, 10, 20)))
+    run = explog.read("e.csv")
     assert run.frame[fmt.STEP].to_list() == [10, 20, 30, 40, 50]
     summary = run.summary
     assert (summary.inputs, summary.wall_time, summary.step_time.p50) == (None, None, None)
-    assert (summary.ending, summary.notes[0], summary.findings) == (None, "Chosen.", ())
+    assert (summary.ending, summary.findings) == (None, ())
+    assert "step" in summary.notes[0]
 
 
 def test_foreign_metrics_that_count_by_epoch_and_by_batch_are_no_restart():

@@ -1,12 +1,13 @@
 """The fast path, for steps of the plainest kind: fetch, forward, loss, backward, update.
 
 Between two calls into torch, little of explog's code is still in the CPU's caches, so a step costs
-by how much code it touches. A `Shortcut` stands in for `Rounds`, only notes times, and writes each
-row itself. At the first thing that it does not expect, it replays its notes into `Rounds` and gives
-way. A test holds the two to the same rows.
+by how much code it touches. A `Shortcut` only notes times, and writes each row itself. At the first
+thing that it does not expect, it replays its notes into `Rounds` and gives way. A test holds
+the two to the same rows.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from operator import sub
 from threading import get_ident
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, cast
@@ -29,44 +30,42 @@ if TYPE_CHECKING:
 class _Notes:
     start: int
     call: Call
-    stamps: list[int] = field(default_factory=list)
+    stamps: list[int]
     """The moments at which each phase began and ended."""
-    values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any]
     batch: int | None = None
     loss: float = 0.0
     lr: float = 0.0
 
 
 class Shortcut:
-    started = True
-
     def __init__(
         self, observer: "Observer", plain: PlainStep, model: Model, optimizer: int
     ) -> None:
-        self._observer, self._run, self._rounds = observer, observer.run, observer.run.rounds
-        self.steps = self._rounds.steps
+        self._observer, self._run, self.rounds = observer, observer.run, observer.run.rounds
+        self._steps = self.rounds.steps
         self.rows = 0
         self._plain, self._model, self._optimizer = plain, model, optimizer
-        self._phases, self._length = plain.phases, 2 * len(plain.phases)
+        self.phases, self._length = plain.phases, 2 * len(plain.phases)
         self._call = Call((plain.module, True), grad=True)
         self._measures_input = model.embeds or plain.iterator is None
-        self._step: _Notes | None = None
+        self.step: _Notes | None = None
         self._before: _Notes | None = None
-        self._cleared = False
+        self.cleared = False
         observer.shortcut = self
-        self._run.rounds = self._run.events = cast(Rounds, self)
+        self._run.rounds = self._run.events = cast(Rounds, _StandIn(self))
 
     def begin(self, span: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Note that a call begins, if it is the next one of a plain step."""
-        step = self._step
+        step = self.step
         index = len(step.stamps) % self._length if step else 0
         if index & 1 or get_ident() != self._run.thread or muted.depth:
             return False
-        phase, owner = self._phases[index >> 1], args[0]
+        phase, owner = self.phases[index >> 1], args[0]
         if span != phase and (span, phase) != ("forward", "loss"):
             return False
         if step is None or not index:
-            step = _Notes(perf_counter_ns(), self._call)
+            step = _Notes(perf_counter_ns(), self._call, [], {})
         if phase == "data":
             expected = id(owner) == self._plain.iterator
         elif phase == "forward":
@@ -78,15 +77,15 @@ class Shortcut:
             expected = type(loss) is Tensor and loss.is_cpu and not loss.dim()
             expected = expected and kwargs["accumulate_grad"] and not self._observer.scaled
             if expected:
-                step.loss, self._cleared = loss.item(), False
+                step.loss, self.cleared = loss.item(), False
         else:
             lr = owner.param_groups[0].get("lr") if id(owner) == self._optimizer else None
             if expected := type(lr) is float:
                 step.lr, self._observer.update = lr, (0, lr)
         if not expected:
             return False
-        if step is not self._step:
-            self._before, self._step = self._step, step
+        if step is not self.step:
+            self._before, self.step = self.step, step
         if phase == "forward":
             self._write_step_before(step.start)
         step.stamps.append(perf_counter_ns() if index or phase == "forward" else step.start)
@@ -94,8 +93,8 @@ class Shortcut:
 
     def end(self, result: Any) -> bool:
         """Note that the call has returned, if it did as in a plain step."""
-        now, step = perf_counter_ns(), cast(_Notes, self._step)
-        if not len(step.stamps) & 1:
+        now, step = perf_counter_ns(), self.step
+        if step is None or not len(step.stamps) & 1:
             return False
         if len(step.stamps) == 1 and (iterator := self._plain.iterator) is not None:
             step.batch = self._observer.count_full_batch(self._observer.batches[iterator], result)
@@ -104,58 +103,19 @@ class Shortcut:
         step.stamps.append(now)
         return True
 
-    # As `Rounds`: what a plain step may do besides, and what is asked about it.
-
-    def note(self, now: int, values: dict[str, Any]) -> None:
-        if self._step is None:
-            self._rounds.note(now, values)
-        else:
-            self._step.values.update(values)
-
-    def clear_gradients(self, now: int) -> None:
-        self._cleared = True
-
-    def set_optimizers(self, now: int, count: int) -> None:
-        self._rounds.set_optimizers(now, count)  # The garbage collector calls it, at any moment.
-
-    def is_training(self) -> bool:
-        return True
-
-    def is_evaluating(self) -> bool:
-        return False
-
-    def step_in_progress(self) -> int:
-        has_only_fetched = self._step and self._plain.iterator and len(self._step.stamps) == 2
-        return self.steps.count + 1 + bool(has_only_fetched)
-
-    @property
-    def phase(self) -> str:
-        count = len(self._step.stamps) if self._step else 0
-        return self._phases[count >> 1] if count & 1 else "other"
-
-    @property
-    def last(self) -> int:
-        step = self._step
-        return self._rounds.last if step is None else max(step.stamps, default=step.start)
-
-    def __getattr__(self, name: str) -> Any:
-        """Anything else is for `Rounds`."""
-        self.give_way()
-        return getattr(self._rounds, name)
-
     def give_way(self) -> None:
         if self._observer.shortcut is not self:
             return
         self._observer.shortcut = None
-        self._run.rounds = self._run.events = self._rounds
-        for step in filter(None, (self._before, self._step)):
+        self._run.rounds = self._run.events = self.rounds
+        for step in filter(None, (self._before, self.step)):
             self._replay(step)
-        if self._cleared:
-            self._rounds.clear_gradients(0)
+        if self.cleared:
+            self.rounds.clear_gradients(0)
 
     def _begin_forward(self, step: _Notes, module: Any, args: Any, kwargs: Any) -> bool:
         model = self._model
-        if self._observer.roles.of(module, args) is not model or self.steps.optimizers > 1:
+        if self._observer.roles.of(module, args) is not model or self._steps.optimizers > 1:
             return False
         if not (module.training and is_grad_enabled()):
             return False
@@ -169,27 +129,27 @@ class Shortcut:
     def _write_step_before(self, end: int) -> None:
         step, self._before = self._before, None
         if step is None:  # It is the last step that `Rounds` has seen.
-            self._rounds.end_step(end)
+            self.rounds.end_step(end)
             self._run.write_steps()
             return
-        moments = iter(step.stamps)
-        times = {phase: -next(moments) + next(moments) for phase in self._phases}
+        durations = map(sub, step.stamps[1::2], step.stamps[::2])
+        times = dict(zip(self.phases, durations))  # noqa: B905
         times["other"] = end - step.start - sum(times.values())
         values = {"lr": step.lr, "loss": step.loss}
         if step.call.tokens is not None:
             values[TOKENS] = int(read(step.call.tokens))
         if step.values:
             values.update(read_values(step.values))
-        self._rounds.last = end
+        self.rounds.last = end
         self.rows += 1
-        self.steps.count += 1
+        self._steps.count += 1
         samples = step.call.samples if step.batch is None else step.batch
-        self._run.rows.write_row(self.steps.count, end, times, samples, values)
+        self._run.rows.write_row(self._steps.count, end, times, samples, values)
 
     def _replay(self, step: _Notes) -> None:
-        rounds, iterator = self._rounds, self._plain.iterator or 0
+        rounds, iterator = self.rounds, self._plain.iterator or 0
         for index, now in enumerate(step.stamps):
-            match self._phases[index >> 1], "end" if index & 1 else "begin":
+            match self.phases[index >> 1], "end" if index & 1 else "begin":
                 case "data", "begin":
                     rounds.fetch(now, iterator)
                 case "data", "end":
@@ -207,3 +167,52 @@ class Shortcut:
                 case _:
                     rounds.leave(now)
         rounds.note(0, step.values)
+
+
+class _StandIn:
+    """Takes the place of `Rounds`: for what a plain step may do besides, and for questions."""
+
+    started = True
+
+    def __init__(self, shortcut: Shortcut) -> None:
+        self._shortcut = shortcut
+        self.steps = shortcut.rounds.steps
+        # The garbage collector sends this event, at any moment and on any thread.
+        self.set_optimizers = shortcut.rounds.set_optimizers
+
+    def note(self, now: int, values: dict[str, Any]) -> None:
+        if (step := self._shortcut.step) is None:
+            self._shortcut.rounds.note(now, values)
+        else:
+            step.values.update(values)
+
+    def clear_gradients(self, now: int) -> None:
+        self._shortcut.cleared = True
+
+    def is_training(self) -> bool:
+        return True
+
+    def is_evaluating(self) -> bool:
+        return False
+
+    def step_in_progress(self) -> int:
+        has_only_fetched = self._shortcut.phases[0] == "data" and len(self._stamps()) == 2
+        return self.steps.count + 1 + has_only_fetched
+
+    @property
+    def phase(self) -> str:
+        count = len(self._stamps())
+        return self._shortcut.phases[count >> 1] if count & 1 else "other"
+
+    @property
+    def last(self) -> int:
+        return max(self._stamps(), default=self._shortcut.rounds.last)
+
+    def __getattr__(self, name: str) -> Any:
+        """Anything else is for `Rounds`."""
+        self._shortcut.give_way()
+        return getattr(self._shortcut.rounds, name)
+
+    def _stamps(self) -> list[int]:
+        step = self._shortcut.step
+        return step.stamps if step else []
