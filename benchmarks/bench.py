@@ -103,7 +103,9 @@ def parse_options():
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--quick", action="store_true", help="take few samples")
     parser.add_argument("--cpu", action="store_true", help="on a busy machine: CPU time per step")
-    parser.add_argument("--no-peers", dest="peers", action="store_false", help="in tiny-step")
+    parser.add_argument(
+        "--no-peers", dest="peers", action="store_false", help="in tiny-step and long-step"
+    )
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"no row named {', '.join(unknown)}; choose from {', '.join(ROWS)}")

@@ -25,6 +25,9 @@ def log(options):
     variants = {
         "explog": Variant([*LOGGERS, "explog"], recorded.explog_rows),
         "os.write (the floor)": Variant([*LOGGERS, "os_write"], recorded.csv_rows),
+        "csv with flush, values only": Variant(
+            [*LOGGERS, "flushed_csv_of_values"], recorded.csv_rows
+        ),
     }
     seconds = take_turns(variants | PEERS, PLAN, options)
     fastest = min(PEERS, key=lambda peer: median(seconds[peer]))

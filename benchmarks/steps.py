@@ -17,6 +17,10 @@ def python(*args):
     return Variant([sys.executable, TRAIN, *args])
 
 
+def one_write(*args):
+    return python(*args, "--write")
+
+
 def explog_run(*args):
     return Variant([EXPLOG, "run", "--name", "bench", TRAIN, *args], recorded.explog_steps)
 
@@ -39,6 +43,10 @@ def _free_port():
         return server.getsockname()[1]
 
 
+PEERS = {"train-doctor": train_doctor, "TraceML": traceml}
+FLOOR = {"os.write (the floor)": one_write}
+
+
 def _added(model, tools, plan, options):
     """Return python's seconds per step and what each tool adds. A second python shows the noise."""
     tools = {"python": python, "python again": python, "explog": explog_run, **tools}
@@ -48,8 +56,8 @@ def _added(model, tools, plan, options):
 
 
 def tiny_step(options):
-    peers = {"train-doctor": train_doctor, "TraceML": traceml} if options.peers else {}
-    seconds = _added("tiny", peers, Plan(block=200, samples=4, launches=4), options)
+    peers = PEERS if options.peers else {}
+    seconds = _added("tiny", FLOOR | peers, Plan(block=200, samples=4, launches=4), options)
     targets = []
     for peer, limit in zip(peers, (1 / 2, 1 / 6), strict=False):
         # Not pair by pair: noise can bring one sample of a difference close to zero.
@@ -59,7 +67,12 @@ def tiny_step(options):
 
 
 def long_step(options):
-    seconds = _added("long", {}, Plan(block=4, samples=4, launches=3), options)
+    seconds = _added(
+        "long",
+        FLOOR | (PEERS if options.peers else {}),
+        Plan(block=4, samples=4, launches=3),
+        options,
+    )
     seconds["python"] = [rest + BALLAST_SECONDS for rest in seconds["python"]]
     shares = over(seconds["+ explog"], seconds["python"])
     return Result("A step of 10 ms", seconds, [Target("added", shares, 0.005, "%")])

@@ -1,5 +1,6 @@
 """`explog run`."""
 
+import gc
 import os
 import shlex
 import sys
@@ -17,7 +18,7 @@ from explog.logging_core.capture.launchers import may_span_nodes
 from explog.logging_core.capture.reported.arguments import guess_args
 from explog.logging_core.capture.reported.printed import check_pattern
 from explog.logging_core.capture.settings import Settings
-from explog.logging_core.delivery.spec import parse_spec
+from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile.names import check_name, new_experiment_id
@@ -90,7 +91,7 @@ def command(
         raise UsageError("--append needs --name, the log to continue")
     if name is not None:
         check_name(name)
-    specs = [parse_spec(s) for s in (*sinks, *(v for k, v in launch.taken if k == "--sink"))]
+    specs = parse_specs([*sinks, *(value for option, value in launch.taken if option == "--sink")])
     for pattern in patterns:
         check_pattern(pattern)
     folder = log_dir.absolute()
@@ -113,6 +114,7 @@ def command(
         patterns=list(patterns),
         stall_after=stall_after,
         start_time=time.time(),
+        start_folder=os.getcwd(),
     )
     reservation = reserve(Path(settings.log), settings.alone)
     try:
@@ -131,6 +133,7 @@ def _supervise(words: list[str], settings: Settings, logs: Logs) -> int:
     logs.watch()
     with Guard("there will be no summary"):
         import_module("explog.cli.summarize")  # While the script runs, this costs it no time.
+        gc.freeze()  # Or Python would search those modules for garbage on its way out.
     status = child.wait()
     paths = logs.end(status)
     with suppress(KeyboardInterrupt):

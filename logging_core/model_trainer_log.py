@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping
 from logging import INFO, getLogger
 from pathlib import Path
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from explog.logging_core import active
+from explog.logging_core.delivery import deliver, parse_specs
 from explog.logging_core.delivery.contained import check_sink
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import muted
@@ -23,9 +24,6 @@ from explog.logging_core.standalone import StandaloneRun
 from explog.logging_core.timing import spans
 from explog.logging_core.timing.phases import NANOSECONDS, in_seconds
 from explog.logging_core.values import plain_args, plain_number
-
-if TYPE_CHECKING:
-    from explog.logging_core.delivery.processes import Delivery
 
 _echo = getLogger("experiment_logger")
 
@@ -61,7 +59,7 @@ class ModelTrainerLog:
         for sink in self.external_loggers:
             if not isinstance(sink, str):
                 check_sink(sink)
-        specs = _parse_specs([sink for sink in self.external_loggers if isinstance(sink, str)])
+        specs = parse_specs([sink for sink in self.external_loggers if isinstance(sink, str)])
         args = plain_args(runtime_args)
 
         path = None if filename is None else Path(filename)
@@ -78,7 +76,7 @@ class ModelTrainerLog:
 
         self._adopted: list[Any] = []
         self._adopt_sinks()
-        self._delivery = _deliver(self._writer.path, specs)
+        self._delivery = deliver(self._writer.path, specs)
         self.start_time = self._started_unix = time.time()
         self._last = self._started = perf_counter_ns()
         self._run.drain(self._last)
@@ -204,20 +202,3 @@ class ModelTrainerLog:
                 self._echoed_columns = self._writer.columns
                 _echo.info("%s", encode_header(self._echoed_columns)[:-1].decode())
             _echo.info("%s", line[:-1].decode())
-
-
-# Named sinks are imported late: finding entry points is slow, and most logs have none.
-def _parse_specs(texts: list[str]) -> list[Any]:
-    if not texts:
-        return []
-    from explog.logging_core.delivery.spec import parse_spec
-
-    return [parse_spec(text) for text in texts]
-
-
-def _deliver(path: Path, specs: list[Any]) -> "Delivery | None":
-    if not specs:
-        return None
-    from explog.logging_core.delivery.processes import Delivery
-
-    return Delivery(path, specs)

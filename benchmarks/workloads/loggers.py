@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import sys
+import time
 from contextlib import closing, contextmanager
 
 from blocks import serve
@@ -28,6 +29,23 @@ def os_write():
 
 
 def flushed_csv():
+    """Write the row that explog writes: six counts and times, and the values."""
+    with open("rows.csv", "w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["time", "elapsed", "inputs", "total", "step", "rate", *KEYS])
+        start = last = time.perf_counter()
+
+        def log(step, values):
+            nonlocal last
+            now = time.perf_counter()
+            spent, last = now - last, now
+            writer.writerow([spent, now - start, 32, step * 32, step, 32 / spent, *values.values()])
+            file.flush()
+
+        yield log
+
+
+def flushed_csv_of_values():
     with open("rows.csv", "w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["step", *KEYS])

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import time
 from contextlib import nullcontext
 
@@ -49,6 +50,18 @@ MODELS = {
 }
 
 
+def one_write():
+    """Do the least that a logger must, if a step's row is to survive a kill."""
+    descriptor, nothing = os.open("rows", os.O_WRONLY | os.O_CREAT | os.O_APPEND), nullcontext()
+    row = b"0.123456789," * 15 + b"\n"
+
+    def tracer(model):
+        os.write(descriptor, row)
+        return nothing
+
+    return tracer
+
+
 def train(model, loader, tracer):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     while True:
@@ -65,8 +78,9 @@ def main():
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--steps", type=int)
     parser.add_argument("--traceml", action="store_true")
+    parser.add_argument("--write", action="store_true")
     args = parser.parse_args()
-    tracer = nullcontext
+    tracer = one_write() if args.write else nullcontext
     if args.traceml:
         import traceml_ai
 

@@ -5,18 +5,20 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.capture.claims import Claim, move_ranks_aside, open_own_log, read_claims
 from explog.logging_core.capture.settings import Settings
-from explog.logging_core.delivery.processes import Delivery
-from explog.logging_core.delivery.spec import SinkSpec
+from explog.logging_core.delivery import deliver
 from explog.logging_core.guard import Guard
 from explog.logging_core.logfile import locks
 from explog.logging_core.logfile.opening import check_ours, in_use, take_over
 from explog.logging_core.logfile.scanner import read_start
+
+if TYPE_CHECKING:
+    from explog.logging_core.delivery.processes import Delivery
+    from explog.logging_core.delivery.spec import SinkSpec
 
 _POLL_INTERVAL = 0.2
 
@@ -40,9 +42,9 @@ def reserve(log: Path, alone: bool) -> locks.Lock:
 class Logs:
     """Learns of each log that a child opens, starts its sinks, and says how its run ended."""
 
-    def __init__(self, settings: Settings, specs: Sequence[SinkSpec]) -> None:
+    def __init__(self, settings: Settings, specs: "list[SinkSpec]") -> None:
         self._settings = settings
-        self._specs = list(specs)
+        self._specs = specs
         self._log = Path(settings.log)
         self._claims: dict[str, Claim] = {}
         self._released: dict[Claim, float] = {}
@@ -98,8 +100,8 @@ class Logs:
                 continue
             if claim.rank == 0 and claim.log not in self._claims:
                 self._end_past_trials()
-                if self._specs:
-                    self._deliveries[claim.log] = Delivery(Path(claim.log), self._specs)
+                if delivery := deliver(Path(claim.log), self._specs):
+                    self._deliveries[claim.log] = delivery
             self._claims[claim.log] = claim
             if claim.world_size > 1:
                 threading.Thread(target=self._await_release, args=[claim], daemon=True).start()

@@ -26,6 +26,7 @@ class Settings:
     alone: bool
     """Whether nothing suggests that the run has other supervisors, as on other nodes."""
     start_time: float
+    start_folder: str
     command: list[str]
     args: dict[str, Any]
     """A guess from the command line, for a script that has no parser."""

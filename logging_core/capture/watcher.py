@@ -6,7 +6,7 @@ import sysconfig
 import threading
 from collections import Counter
 from collections.abc import Callable
-from time import perf_counter_ns
+from time import perf_counter_ns, sleep
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +21,15 @@ if TYPE_CHECKING:
 
 Place = tuple[str, int, str]
 
-# A look takes the interpreter lock from training for some tens of microseconds. Looks are frequent
-# until there are enough to name a line. Odd intervals keep them out of step with a regular loop.
-_FIRST_INTERVAL = 0.023
-_LATER_INTERVAL = 0.097
-_FIRST_LOOKS = 500
+# Waking a thread for a look costs about 0.2 ms of CPU time. Looks are more frequent until there are
+# enough to name a line. Odd intervals keep them out of step with a regular loop.
+_FIRST_INTERVAL = 0.053
+_LATER_INTERVAL = 0.251
+_FIRST_LOOKS = 100
 _RESOURCE_INTERVAL = 1.0
 _PLACES_KEPT = 5
+# Places are written after so many samples, again each time these have doubled, and at the end.
+_FIRST_REPORT = 20
 # A pause is a stall when it is also this many times the mean step.
 _STALL_STEPS = 20
 
@@ -38,7 +40,8 @@ class Watcher:
     def __init__(self, run: "CapturedRun", recorder: Recorder) -> None:
         self._run = run
         self._recorder = recorder
-        self._stopped = threading.Event()
+        self._stopped = False
+        self._folder = run.settings.start_folder + os.sep
         self._libraries = (sysconfig.get_path("stdlib"), _OWN_CODE, "<")
         self._places: Counter[Place | None] = Counter()
         self._in_step: Counter[Place | None] = Counter()
@@ -56,7 +59,7 @@ class Watcher:
             self._repeat(sample, lambda: _RESOURCE_INTERVAL, lost)
 
     def stop(self) -> None:
-        self._stopped.set()
+        self._stopped = True
         self._report_places()
 
     def look(self) -> None:
@@ -65,10 +68,8 @@ class Watcher:
         if rounds.steps.count != self._steps:
             # Only now is it known that what was seen lay inside a step, not after the training.
             self._steps = rounds.steps.count
-            self._places += self._in_step
-            self._in_step.clear()
-            if self._places.total() >= 2 * self._reported + 50:
-                self._report_places()
+            if self._in_step:
+                self._keep_places()
         if rounds.phase == "other" and not rounds.is_evaluating():
             self._in_step[self._place()] += 1
         if self._steps and rounds.last != self._stalled_at:
@@ -102,9 +103,15 @@ class Watcher:
         while frame is not None:
             file = frame.f_code.co_filename
             if not file.startswith(self._libraries) and "-packages" + os.sep not in file:
-                return file, frame.f_lineno, frame.f_code.co_name
+                return file.removeprefix(self._folder), frame.f_lineno, frame.f_code.co_name
             frame = frame.f_back
         return None
+
+    def _keep_places(self) -> None:
+        self._places.update(self._in_step)
+        self._in_step.clear()
+        if self._places.total() >= 2 * self._reported + _FIRST_REPORT:
+            self._report_places()
 
     def _report_places(self) -> None:
         places = self._places.copy()
@@ -120,9 +127,9 @@ class Watcher:
     def _repeat(self, action: Callable[[], None], interval: Callable[[], float], lost: str) -> None:
         def loop() -> None:
             with Guard(lost):
-                action()
-                while not self._stopped.wait(interval()):
+                while not self._stopped:
                     action()
+                    sleep(interval())
 
         threading.Thread(target=loop, name="explog-watch", daemon=True).start()
 

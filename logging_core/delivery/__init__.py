@@ -1,1 +1,29 @@
-"""Getting rows to sinks."""
+"""Getting rows to sinks.
+
+Named sinks are imported late, through these two functions: finding entry points is slow, and most
+runs have none.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from explog.logging_core.delivery.processes import Delivery
+    from explog.logging_core.delivery.spec import SinkSpec
+
+
+def parse_specs(texts: Sequence[str]) -> "list[SinkSpec]":
+    if not texts:
+        return []
+    from explog.logging_core.delivery.spec import parse_spec
+
+    return [parse_spec(text) for text in texts]
+
+
+def deliver(log: Path, specs: "list[SinkSpec]") -> "Delivery | None":
+    if not specs:
+        return None
+    from explog.logging_core.delivery.processes import Delivery
+
+    return Delivery(log, specs)
