@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.errors import UsageError
-from explog.logging_core.logfile.format import FIXED_COLUMNS, STEP
+from explog.logging_core.logfile.format import FIXED_COLUMNS, STEP, encodable
 
 
 def split_row(log_dict: Mapping[str, Any]) -> tuple[int, float, dict[str, Any]]:
@@ -33,21 +33,16 @@ def flat_args(args: Mapping[str, Any], prefix: str = "") -> dict[str, bool | int
     """Return arguments as single values under dotted names. Lists and None become JSON text."""
     flat: dict[str, bool | int | float | str] = {}
     for key, value in args.items():
-        name = utf8(f"{prefix}{key}")
+        name = encodable(f"{prefix}{key}")
         if isinstance(value, Mapping) and value:
             flat |= flat_args(value, f"{name}.")
         elif isinstance(value, int | float) and abs(value) < 2**53:  # False for NaN too.
             flat[name] = value
         elif isinstance(value, str | os.PathLike):
-            flat[name] = utf8(str(value))
+            flat[name] = encodable(str(value))
         else:
-            flat[name] = utf8(json.dumps(value, default=str, ensure_ascii=False))
+            flat[name] = encodable(json.dumps(value, default=str, ensure_ascii=False))
     return flat
-
-
-def utf8(text: str) -> str:
-    """Spell out the lone surrogates that undecodable file names leave in text."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def writable_folder(folder: str | os.PathLike[str], option: str) -> Path:

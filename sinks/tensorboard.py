@@ -13,8 +13,8 @@ from functools import lru_cache
 from typing import Any, BinaryIO
 
 from explog.logging_core.external_logger import ExternalLogger, LogDict
-from explog.logging_core.logfile.format import TIME
-from explog.sinks.common import as_float, flat_args, split_row, utf8, writable_folder
+from explog.logging_core.logfile.format import TIME, encodable
+from explog.sinks.common import as_float, flat_args, split_row, writable_folder
 
 _FILE = "events.out.tfevents.{:06d}.explog"
 _LAST_STEP = "last_step.txt"
@@ -64,7 +64,7 @@ class TensorBoardSink(ExternalLogger):
         """TensorBoard keeps the first hparams that it reads, so they have a file to be replaced."""
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-        summary = hparams_pb(flat_args(runtime_args), trial_id=utf8(self._folder.name))
+        summary = hparams_pb(flat_args(runtime_args), trial_id=encodable(self._folder.name))
         hparams = self._proto.Event(wall_time=time.time(), summary=summary)
         draft = self._folder / "hparams.draft"
         # The first restart mark of a run is ignored, so that is spent here.
@@ -143,12 +143,12 @@ def _event_of_any(cells: dict[str, Any]) -> Any:
 
     event = event_pb2.Event()
     for tag, cell in cells.items():
-        value = event.summary.value.add(tag=utf8(tag))
+        value = event.summary.value.add(tag=encodable(tag))
         if isinstance(cell, str):
             value.tag += "/text"  # A tag belongs to one plug-in, and this key may hold numbers too.
             value.metadata.plugin_data.plugin_name = "text"
             value.tensor.dtype = types_pb2.DT_STRING
-            value.tensor.string_val.append(utf8(cell).encode())
+            value.tensor.string_val.append(encodable(cell).encode())
         else:
             value.simple_value = as_float(cell)
     return event

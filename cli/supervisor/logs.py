@@ -66,7 +66,7 @@ class Logs:
         self._done.set()
         self._watcher.join()
         self._look()
-        if not self._claims and self._has_rank_zero():
+        if not self._claims and self._lacks_log():
             with Guard("no log could be written"):
                 open_own_log(self._settings, self._settings.args)[0].close(finished=False)
             self._look()
@@ -86,8 +86,13 @@ class Logs:
         for delivery in self._deliveries.values():
             delivery.finish()
 
-    def _has_rank_zero(self) -> bool:
-        return self._settings.alone and not locks.is_live(self._log)
+    def _lacks_log(self) -> bool:
+        """Tell whether no rank 0 can exist elsewhere, and no child has written one untold."""
+        start = read_start(self._log)
+        is_written = (
+            start is not None and start.fields.get("supervisor") == self._settings.supervisor
+        )
+        return self._settings.alone and not is_written and not locks.is_live(self._log)
 
     def _watch(self) -> None:
         with Guard("sinks start only when the script has ended"):

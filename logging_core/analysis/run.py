@@ -62,7 +62,7 @@ def step_frame(run: Run) -> pl.DataFrame:
     """Return one row for each step, global over ranks, with every column that has a value."""
     present = {*fmt.FIXED_COLUMNS, *run.steps.names}
     names = (name for name in fmt.ordered_columns(run.steps.names) if name in present)
-    return pl.DataFrame({_encodable(name): _readable(run.steps, name) for name in names})
+    return pl.DataFrame({fmt.encodable(name): _readable(run.steps, name) for name in names})
 
 
 def steady_frame(run: Run) -> pl.DataFrame:
@@ -91,10 +91,5 @@ def _readable(steps: Table, name: str) -> pl.Series:
     if name not in _COUNTS and name != fmt.STEP and fmt.is_builtin(name):
         return steps.numbers(name)
     if cells.dtype == pl.String and len(marked := cells.filter(cells.str.starts_with("'"))):
-        return cells.replace({cell: _encodable(fmt.unescape(cell)) for cell in marked.unique()})
+        return cells.replace({cell: fmt.encodable(fmt.unescape(cell)) for cell in marked.unique()})
     return cells
-
-
-def _encodable(text: str) -> str:
-    """Spell out lone surrogates, which a data frame cannot hold."""
-    return text.encode(errors="backslashreplace").decode()

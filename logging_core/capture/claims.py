@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.capture.launchers import find_rank, job_key
+from explog.logging_core.capture.launchers import find_rank, is_multiprocessing_child, job_key
 from explog.logging_core.capture.settings import Settings
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
@@ -64,6 +64,7 @@ def open_own_log(settings: Settings, args: dict[str, Any]) -> tuple[LogWriter, P
         opened = _open_first_free(settings, facts)
     claim = Claim(str(opened[0].path), rank, world_size, os.getpid(), os.getppid())
     with Guard(f"explog run cannot be told of {claim.log}, and will not end it or feed its sinks"):
+        settings.folder.mkdir(parents=True, exist_ok=True)  # The script may have deleted it.
         _marker(settings, opened[0].path).write_text(json.dumps(asdict(claim)))
     return opened
 
@@ -81,7 +82,14 @@ def _before_restart(settings: Settings) -> Path | None:
 def _open_first_free(settings: Settings, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
     first, rank = Path(settings.log), facts["rank"]
     logs = (first.with_name(f"{stem}.log") for stem in names.numbered(first.stem, "-"))
-    free = (log for log in logs if not _marker(settings, names.rank_path(log, rank)).exists())
+    # The parent of `mp.spawn` is no rank, so a log that it has opened is not its workers' rank 0.
+    claims = read_claims(settings) if is_multiprocessing_child() else []
+    parents = {Path(claim.log) for claim in claims if claim.pid == os.getppid()}
+    free = (
+        log
+        for log in logs
+        if log not in parents and not _marker(settings, names.rank_path(log, rank)).exists()
+    )
     for attempt in itertools.count():
         log = next(free)
         if log != first:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.capture.claims import open_own_log, read_claims
+from explog.logging_core.capture.launchers import is_multiprocessing_child
 from explog.logging_core.capture.settings import Settings
 from explog.logging_core.logfile.locks import supervisor_lock
 from explog.logging_core.logfile.opening import Progress
@@ -42,7 +43,7 @@ class ProcessLog:
                 if self._facts:
                     writer.event("facts", **self._facts)
                 # A child that multiprocessing has forked runs no `atexit` function.
-                if _is_multiprocessing_child():
+                if is_multiprocessing_child():
                     util = sys.modules["multiprocessing.util"]
                     util.Finalize(None, self._at_exit, exitpriority=-100)
             return self.recorder
@@ -95,7 +96,7 @@ class ProcessLog:
 
     def _inherited_args(self) -> dict[str, Any]:
         """Return what the parent of an `mp.spawn` worker has parsed, or else the guess."""
-        if _is_multiprocessing_child():
+        if is_multiprocessing_child():
             with suppress(OSError, ValueError):
                 return dict(json.loads(self._args_note(os.getppid()).read_bytes()))
         return self.settings.args
@@ -114,11 +115,6 @@ class ProcessLog:
 def is_loader_worker() -> bool:
     worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     return worker_info is not None and worker_info() is not None
-
-
-def _is_multiprocessing_child() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing")
-    return multiprocessing is not None and multiprocessing.parent_process() is not None
 
 
 def _moment(unix_time: float) -> int:

@@ -73,7 +73,9 @@ class Watcher:
         if rounds.phase == "other" and not rounds.is_evaluating():
             self._in_step[self._place()] += 1
         if self._steps and rounds.last != self._stalled_at:
-            self._check_for_stall(rounds.last, rounds.phase)
+            # Compiling a model for evaluation can take minutes, and is no stall.
+            is_eval = rounds.phase == "forward" and rounds.is_inferring()
+            self._check_for_stall(rounds.last, "eval" if is_eval else rounds.phase)
 
     def _check_for_stall(self, last_event: int, phase: str) -> None:
         pause = perf_counter_ns() - last_event

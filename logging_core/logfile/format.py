@@ -110,6 +110,11 @@ def unescape(text: str) -> str:
     return text.removeprefix("'")
 
 
+def encodable(text: str) -> str:
+    """Spell out the lone surrogates that undecodable file names leave in text."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _escape(text: str, mark: bool) -> str:
     if _NOT_CSV.search(text):
         return "'\\" + json.dumps(text)

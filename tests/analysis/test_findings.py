@@ -190,9 +190,14 @@ def test_an_explosion_at_the_end_of_a_long_run_is_divergence():
 
 @pytest.mark.parametrize(
     ("phase", "end", "found"),
-    [("data", FINISHED, True), ("eval", None, True), ("eval", FINISHED, False)],
+    [
+        ("data", FINISHED, True),
+        ("eval", None, True),
+        ("eval", FINISHED, False),
+        ("other", FINISHED, False),
+    ],
 )
-def test_a_stall_is_reported_unless_it_was_a_long_evaluation(phase, end, found):
+def test_a_stall_is_reported_unless_it_was_evaluation_or_came_after_training(phase, end, found):
     stall = {"event": "stall", "step": 6, "seconds": 90, "phase": phase, "location": PLACE}
     findings = summary_of([*steps(5), stall], end=end).findings
     assert [(f.kind, f.step, f.location.line) for f in findings] == [("stall", 6, 12)] * found

@@ -89,6 +89,15 @@ def test_events_are_reused(gpu):
     assert gpu.events_made < 100 + 20  # One a step is for the copy of the loss.
 
 
+def test_after_an_error_a_device_that_hangs_is_not_waited_for(gpu):
+    rounds = start(gpu)
+    step(gpu, rounds, 1.0)
+    gpu.finish()
+    step(gpu, rounds, 1.0)
+    rounds.finish(gpu.now_ns(), interrupted=True)
+    assert rounds.steps.count == 1
+
+
 def test_graph_capture_is_left_alone(gpu):
     rounds = start(gpu)
     step(gpu, rounds, 1.0)

@@ -187,6 +187,15 @@ def test_the_shortcut_gives_the_rows_that_the_rules_give(logs, has_loader):
     assert cells(uses_shortcut=True) == cells(uses_shortcut=False)
 
 
+def test_a_model_on_a_gpu_is_timed_by_its_clock(logs):
+    log = logs["simulated_gpu"]
+    assert events(log, "facts")[0]["clock"] == "cuda"
+    assert milliseconds(log, "forward") == approx([20] * 5, abs=0.01)
+    assert milliseconds(log, "backward") == approx([30] * 5, abs=0.01)
+    explicit = [row for row in rows(log) if "number" in row]
+    assert [row["cumulative_batch_count"] for row in explicit] == [1, 2, 3, 4, 5]
+
+
 def test_explicit_values_join_the_step_in_progress(logs):
     def steps(key):
         found = [row for row in rows(logs["explicit_values"]) if key in row]

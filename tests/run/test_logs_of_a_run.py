@@ -184,3 +184,28 @@ def test_a_stall_is_recorded_and_said_once():
     stall = events("e.log", "stall")[0]
     assert (stall["step"], stall["location"]["function"]) == (1000, "hang")
     assert (os.path.basename(stall["location"]["file"]), stall["location"]["line"]) == ("t.py", 4)
+
+
+def test_a_script_may_clear_the_folder_of_its_log_before_it_trains():
+    write("t.py", "import explog, shutil; shutil.rmtree('out'); explog.log(value=1)")
+    explog("run", "--log-dir", "out", "t.py", "--name", "e")
+    assert (values("out/e.log"), events("out/e.log", "end")[-1]["exit_code"]) == ([1], 0)
+
+
+def test_a_log_of_the_parent_of_ranks_is_not_taken_for_rank_zero():
+    write(
+        "t.py",
+        """
+        import explog, multiprocessing, os
+        def train(rank):
+            os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+            explog.step(samples=4)
+        explog.log(value=1)
+        for rank in (1, 0):
+            child = multiprocessing.get_context("fork").Process(target=train, args=[rank])
+            child.start()
+            child.join()
+        """,
+    )
+    explog("run", "t.py", "--name", "e")
+    assert sorted(p.name for p in Path().glob("*.log")) == ["e-2.log", "e-2.rank1.log", "e.log"]

@@ -24,13 +24,19 @@ class _Stall:
     def passed(self) -> bool:
         return self.rank.status == "finished" or self.rank.steps > self.step + 1
 
+    @property
+    def is_after(self) -> bool:
+        """Whether it was the script's work after its last step."""
+        is_last = self.phase == "other" and self.step >= self.rank.steps
+        return is_last and self.rank.status == "finished"
+
 
 def stalls(run: Run) -> Iterator[Finding]:
     """Report the last stall, at the rank that stood apart from the others."""
     seen = [stall for rank in run.ranks for stall in _stalls_of(rank)]
     # An evaluation or a checkpoint that came to an end was only long, also for those who waited.
     paused = {stall.step for stall in seen if stall.phase in PAUSES and stall.passed}
-    seen = [s for s in seen if not (s.passed and paused & {s.step - 1, s.step})]
+    seen = [s for s in seen if not (s.passed and paused & {s.step - 1, s.step}) and not s.is_after]
     if not seen:
         return
     latest = max(stall.step for stall in seen)

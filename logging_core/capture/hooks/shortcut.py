@@ -195,6 +195,8 @@ class _StandIn:
     def is_evaluating(self) -> bool:
         return False
 
+    is_inferring = is_evaluating
+
     def step_in_progress(self) -> int:
         has_only_fetched = self._shortcut.phases[0] == "data" and len(self._stamps()) == 2
         return self.steps.count + 1 + has_only_fetched

@@ -211,6 +211,9 @@ class Rounds(Phases):
         """Tell whether training has begun, if only with its first forward pass."""
         return self.started or (self._lead is not None and self._lead.learning)
 
+    def is_inferring(self) -> bool:
+        return self._lead is not None and bool(self._lead.inferred) and not self._lead.learning
+
     def is_evaluating(self) -> bool:
         lead = self._lead
         return lead is not None and bool(lead.inferred) and self._evaluates(lead)
@@ -228,7 +231,7 @@ class Rounds(Phases):
         self._charge(now)
         total = Stretch()
         if (lead := self._lead) is not None:
-            Lead(now, dict(lead.times)).fold_into(total, bool(lead.inferred) and not lead.learning)
+            Lead(now, dict(lead.times)).fold_into(total, self.is_inferring())
             lead.times.clear()
         for stretch in (*self.steps.held, self._round):
             total.add_times(stretch.times)

@@ -11,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
 import torch
 import torch._dynamo  # Every optimizer imports it, which takes a second.
 import torch.nn.functional as F
@@ -19,9 +20,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import explog
+from explog.logging_core import active
 from explog.logging_core.capture import run
 from explog.logging_core.capture.hooks import observer, shortcut
 from support.cases import run_cases
+from support.simulated_device import SimulatedDevice
 
 
 class FakeTime:
@@ -429,6 +432,34 @@ for has_loader in (False, True):
     for uses_shortcut in (False, True):
         case = functools.partial(irregular, has_loader, uses_shortcut)
         globals()[f"case_irregular_{has_loader}_{uses_shortcut}"] = case
+
+
+def case_simulated_gpu():
+    gpu = SimulatedDevice(now=lambda: clock.now / 1e9).install(pytest.MonkeyPatch())
+    torch.cuda.get_device_name = lambda: "simulated"
+
+    class OnGpu(nn.Parameter):
+        is_cuda, device = True, gpu.device
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = OnGpu(torch.ones(1))
+
+        def forward(self, x):
+            gpu.launch(0.020)
+            y = x.sum() * self.weight.sum()
+            y.register_hook(lambda _: gpu.launch(0.030) and None)
+            return y
+
+    model = Model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+    for number, (x, _) in enumerate(loader(40), 1):
+        model(x).backward()
+        optimizer.step()
+        explog.log(number=number)
+    with gpu.allowing_waits():
+        active.run.finish()
 
 
 def case_declared():
