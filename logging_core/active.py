@@ -1,11 +1,13 @@
 """`explog.log`, `timer`, `config` and `step`, which act on whatever log is open."""
 
+import functools
+import inspect
 import sys
-from collections.abc import Mapping
-from contextlib import ContextDecorator
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Iterator, Mapping
+from contextlib import ContextDecorator, closing
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from explog.logging_core.capture.patching import bookkeeping
+from explog.logging_core.capture.patching import F, bookkeeping
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import muted
 from explog.logging_core.values import plain_args
@@ -75,6 +77,25 @@ class timer(ContextDecorator):
             raise UsageError('explog.timer needs a name, as in explog.timer("augment")')
         self.name = name
         self._entered: list[Target | None] = []
+
+    def __call__(self, function: F) -> F:
+        """Time each call of a function, or each item of a generator."""
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError("explog.timer cannot decorate async code, whose waits overlap")
+        if not inspect.isgeneratorfunction(function):
+            return super().__call__(function)
+
+        @functools.wraps(function)
+        def timed(*args: Any, **kwargs: Any) -> Iterator[Any]:
+            with closing(function(*args, **kwargs)) as items:
+                while True:
+                    with self:
+                        item = next(items, items)
+                    if item is items:
+                        return
+                    yield item
+
+        return cast(F, timed)
 
     @bookkeeping
     def __enter__(self) -> None:

@@ -3,7 +3,6 @@
 import atexit
 import math
 import os
-import sys
 import time
 from collections.abc import Iterable, Mapping
 from logging import INFO, getLogger
@@ -15,11 +14,11 @@ from explog.logging_core import active
 from explog.logging_core.delivery import deliver, parse_specs
 from explog.logging_core.delivery.contained import check_sink
 from explog.logging_core.errors import UsageError
-from explog.logging_core.guard import muted
+from explog.logging_core.exiting import at_child_exit, ending_of, uncaught_error
+from explog.logging_core.guard import muted, say
 from explog.logging_core.logfile.format import encode_header, encode_text
 from explog.logging_core.logfile.writer import EMPTY
 from explog.logging_core.masking import scrub
-from explog.logging_core.recorder import ending_of, uncaught_error
 from explog.logging_core.standalone import StandaloneRun
 from explog.logging_core.timing import spans
 from explog.logging_core.timing.phases import NANOSECONDS, in_seconds
@@ -69,6 +68,8 @@ class ModelTrainerLog:
         self._writer = recorder.writer
         self.experiment_id: str = recorder.info.facts["experiment_id"]
         self.filename = str(self._writer.path)
+        if joined and (path or append) and not (active.run and active.run.settings.append):
+            say("ModelTrainerLog joins this run, so its file is set by --name and --append")
         self.last_input_count: int | float | None = None if recorder.resumed else 0
         self._logged = self._closed = False
         self._echoed_columns: tuple[str, ...] = ()
@@ -81,9 +82,7 @@ class ModelTrainerLog:
         self._last = self._started = perf_counter_ns()
         self._run.drain(self._last)
         atexit.register(self._close_at_exit)
-        if (mp := sys.modules.get("multiprocessing")) and mp.parent_process():
-            # A forked `Process` runs no atexit handlers.
-            mp.util.Finalize(None, lambda: self._close(sys.exc_info()[1]), exitpriority=0)
+        at_child_exit(self._close_at_exit)
 
     @property
     def headers(self) -> list[str] | None:

@@ -1,14 +1,13 @@
 """An open log in this process: it numbers rows, and passes them on to in-line sinks."""
 
 import os
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from explog.logging_core.delivery.contained import ContainedSink
 from explog.logging_core.external_logger import LogDict
-from explog.logging_core.guard import describe, muted
+from explog.logging_core.guard import muted
 from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.opening import Progress
 from explog.logging_core.logfile.writer import EMPTY, Counts, LogWriter
@@ -98,19 +97,3 @@ class Recorder:
         for sink in sinks:
             sink.set_status(ending["status"], ending["exit_code"])
             sink.close()
-
-
-def uncaught_error() -> BaseException | None:
-    """Return the exception that is ending this process. A prompt or notebook has none."""
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-
-
-def ending_of(error: BaseException | None) -> dict[str, Any]:
-    """Return the fields of an `end` event for a run that this exception, or none, has ended."""
-    if error is None:
-        return {"status": "finished", "exit_code": None}
-    if isinstance(error, SystemExit):
-        code = error.code if isinstance(error.code, int) else int(error.code is not None)
-        return {"status": "failed" if code else "finished", "exit_code": code}
-    status, code = ("killed", 130) if isinstance(error, KeyboardInterrupt) else ("failed", 1)
-    return {"status": status, "exit_code": code, "error": describe(error)}

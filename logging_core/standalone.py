@@ -23,8 +23,8 @@ class StandaloneRun:
 
     def __init__(self, expname: str, args: dict[str, Any], path: Path | None, append: bool) -> None:
         # As in Caffe2, the name may lead with a folder.
-        folder = (path or Path(expname)).absolute().parent
-        name = Path(expname).name
+        place, name = os.path.split(expname)
+        folder = (path.parent if path else Path(place)).absolute()
         check_folder(folder)
         experiment_id = new_experiment_id(name, folder)
         facts = {

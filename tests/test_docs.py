@@ -26,6 +26,8 @@ def pages_with(language):
 @pytest.fixture
 def _among_the_samples():
     shutil.copytree(SAMPLES, ".", dirs_exist_ok=True)
+    script = Path("train.py")
+    script.write_text(script.read_text().replace("default=160_000", "default=4_000"))
 
 
 @pages_with("python")
@@ -37,6 +39,8 @@ def test_python_examples_run(page):
 @pages_with("sh")
 @pytest.mark.usefixtures("_among_the_samples")
 def test_shell_examples_run(page):
+    if saved := re.search(r"Save it as `(.*?)`", page.read_text()):
+        write(saved[1], blocks(page, "python")[0])
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     result = execute("sh", "-ec", "\n".join(blocks(page, "sh")), env=os.environ | {"PATH": path})
     assert "Traceback" not in result.stderr

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from explog.logging_core.delivery.spec import SinkSpec
 
 _POLL_INTERVAL = 0.2
+_UNKNOWN = {"status": "incomplete", "exit_code": None}
 
 
 def reserve(log: Path, alone: bool) -> locks.Lock:
@@ -119,7 +120,7 @@ class Logs:
         """End what a sweep has finished with, so that its sinks' processes do not pile up."""
         for claim in self._claims.values():
             if claim.world_size == 1 and not locks.writer_lock(Path(claim.log)).is_held():
-                self._end(claim, {"status": "killed", "exit_code": None}, own_status=True)
+                self._end(claim, _UNKNOWN, own_status=True)
                 if delivery := self._deliveries.pop(claim.log, None):
                     delivery.finish()
 
@@ -137,6 +138,8 @@ class Logs:
             said = progress.info.exit or {}
             if own_status and said:
                 ending = ending | {"signal": None} | said
+            elif own_status and ending["status"] == "finished":
+                ending = ending | _UNKNOWN  # The sweep ended well, but this trial was cut off.
             elif "error" in said:
                 ending = ending | {"error": said["error"]}
             facts = progress.info.facts

@@ -10,9 +10,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.capture.launchers import find_rank, is_multiprocessing_child, job_key
+from explog.logging_core.capture.launchers import find_rank, job_key
 from explog.logging_core.capture.settings import Settings
 from explog.logging_core.errors import UsageError
+from explog.logging_core.exiting import is_multiprocessing_child
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile import names
 from explog.logging_core.logfile.locks import is_live

@@ -19,6 +19,7 @@ class JoinedRun:
 
     def __init__(self, run: "CapturedRun", recorder: Recorder) -> None:
         self.recorder = recorder
+        self.rows = 0
         self._run = run
         self._since_log = Stretch()
         self._step_at_log = 0
@@ -31,6 +32,7 @@ class JoinedRun:
 
     def drain(self, now: int) -> Times:
         rounds = self._run.rounds
+        self.rows += 1
         self._step_at_log = rounds.steps.count + 1 if rounds.started else 0
         self.recorder.waiting.update(
             read_values(rounds.take_values()) | self._run.rows.take_resources()

@@ -49,11 +49,6 @@ def launcher_rank(environment: Mapping[str, str]) -> tuple[int, int]:
     return 0, 1
 
 
-def is_multiprocessing_child() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing")
-    return multiprocessing is not None and multiprocessing.parent_process() is not None
-
-
 def job_key(world_size: int) -> str | None:
     """Return a digest of what the launcher tells all ranks alike. A rerun may have the same."""
     if world_size == 1:

@@ -11,12 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.capture.claims import open_own_log, read_claims
-from explog.logging_core.capture.launchers import is_multiprocessing_child
 from explog.logging_core.capture.settings import Settings
+from explog.logging_core.exiting import (
+    at_child_exit,
+    ending_of,
+    is_multiprocessing_child,
+    uncaught_error,
+)
 from explog.logging_core.logfile.locks import supervisor_lock
 from explog.logging_core.logfile.opening import Progress
 from explog.logging_core.logfile.writer import guest_writer
-from explog.logging_core.recorder import Recorder, ending_of, uncaught_error
+from explog.logging_core.recorder import Recorder
 from explog.logging_core.timing.phases import NANOSECONDS
 
 
@@ -42,10 +47,7 @@ class ProcessLog:
                 self.recorder = Recorder(writer, self.opened_at, started)
                 if self._facts:
                     writer.event("facts", **self._facts)
-                # A child that multiprocessing has forked runs no `atexit` function.
-                if is_multiprocessing_child():
-                    util = sys.modules["multiprocessing.util"]
-                    util.Finalize(None, self._at_exit, exitpriority=-100)
+                at_child_exit(self._at_exit, last=True)
             return self.recorder
 
     def add_args(self, args: dict[str, Any]) -> None:
@@ -74,11 +76,17 @@ class ProcessLog:
         """Add values to the parent's log if this is its forked child or DataLoader worker."""
         if self.recorder is not None or (self._parents is None and not is_loader_worker()):
             return False
-        self._for_parent.append(values)  # Workers start before the first step opens that log.
+        self._for_parent.append(values)
+        # Workers start before the first step opens that log, and may log nothing after it.
+        if not self._flush_to_parent() and len(self._for_parent) == 1:
+            at_child_exit(self._flush_to_parent)
+        return True
+
+    def _flush_to_parent(self) -> bool:
         self._parents = parents = self._parents or self._find_parents()
         while parents is not None and self._for_parent:
             parents.write_values(self._for_parent.pop(0), parents.step)
-        return True
+        return parents is not None
 
     def restart_after_fork(self) -> None:
         self._parents, self.recorder = self.recorder or self._parents, None

@@ -85,7 +85,7 @@ def _update_values(updates: list[Update]) -> dict[str, Any]:
         if update.lr is not None:
             values[f"lr{suffix}"] = read(update.lr)
         if update.losses:
-            key, loss = f"loss{suffix}", sum(map(read, update.losses)) / update.passes
+            key, loss = f"loss{suffix}", sum(map(read, update.losses)) / update.weight
             count = counts[key] = counts.get(key, 0) + 1
             values[key] = loss if count == 1 else (values[key] * (count - 1) + loss) / count
     return values

@@ -14,8 +14,8 @@ from explog.logging_core.capture.rows import StepRows, apart_from_captured
 from explog.logging_core.capture.settings import Settings
 from explog.logging_core.capture.untrained import Untrained
 from explog.logging_core.capture.watcher import Watcher
+from explog.logging_core.exiting import uncaught_error
 from explog.logging_core.guard import Guard
-from explog.logging_core.recorder import uncaught_error
 from explog.logging_core.timing import spans
 from explog.logging_core.timing.side_timers import SideTimers
 from explog.logging_core.values import plain_number
@@ -49,13 +49,15 @@ class CapturedRun:
 
     def begin_training(self) -> None:
         """Open the log: now it is sure that this is no launcher, and its rank is known."""
+        self.log.open().has_steps = True
+        self._watch()
+
+    def _watch(self) -> None:
         if self._watcher is None:
-            recorder = self.log.open()
-            recorder.has_steps = True
             if self.settings.printed:
                 printed.watch_reopened()
             self._untrained.flush(trained=True)
-            self._watcher = Watcher(self, recorder)
+            self._watcher = Watcher(self, self.log.open())
             self._watcher.start()
 
     def write_steps(self) -> None:
@@ -134,9 +136,12 @@ class CapturedRun:
         if self.joined is not None or is_loader_worker():
             return None
         self.log.add_args(args)
+        if self.rounds.started:
+            self.events.finish(perf_counter_ns())
+            self.write_steps()
         self.log.tell(joined=True, clock="host")
         self.joined = JoinedRun(self, self.log.open())
-        self._untrained.flush(trained=True)
+        self._watch()
         self.events = self.rounds  # Its rows are written at once, so they cannot wait for a GPU.
         return self.joined
 

@@ -65,9 +65,10 @@ class Watcher:
     def look(self) -> None:
         rounds = self._run.rounds
         self._looks += 1
-        if rounds.steps.count != self._steps:
+        steps = max(rounds.steps.count, self._run.joined.rows - 1 if self._run.joined else 0)
+        if steps != self._steps:
             # Only now is it known that what was seen lay inside a step, not after the training.
-            self._steps = rounds.steps.count
+            self._steps = steps
             if self._in_step:
                 self._keep_places()
         if rounds.phase == "other" and not rounds.is_evaluating():

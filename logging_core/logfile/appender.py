@@ -161,8 +161,10 @@ class Appender:
             os.close(fd)
 
     def _sync(self) -> None:
+        if (fd := self._fd) < 0:  # Writes are failing, or none was ever made.
+            return
         try:
-            os.fsync(self._fd)
+            os.fsync(fd)
         except OSError as error:
             if error.errno not in _NOTHING_TO_SYNC:
                 self._warn("cannot sync {}; its latest rows may not have reached the disk", error)

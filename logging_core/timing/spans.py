@@ -64,7 +64,8 @@ class Span:
         """Block until the GPU has reached a span that has stopped."""
         with _lock:
             for mark in self._marks:
-                self.clock.wait(mark)
+                if not self.clock.is_done(mark):
+                    self.clock.wait(mark)
             poll()
             self._settle()
 

@@ -34,7 +34,7 @@ def step(gpu, rounds, loss, data=0.001):
     rounds.call(gpu.now_ns(), Call((1, True), True, 8))
     gpu.launch(0.020)
     rounds.leave(gpu.now_ns())
-    rounds.backward(gpu.now_ns(), rounds.clock.read_later(gpu.tensor(loss)), False)
+    rounds.backward(gpu.now_ns(), rounds.clock.read_later(gpu.tensor(loss)))
     gpu.launch(0.030)
     rounds.leave(gpu.now_ns())
     rounds.update(gpu.now_ns())

@@ -46,6 +46,9 @@ def expected(logs, case):
         "sequence_first": [10] * 2,
         "transposed_inside": [8] * 2,
         "sequence_first_loader": [10, 3],
+        "separate_layers": [10] * 2,
+        "concatenated": [16, 4],
+        "loader_error": [4] * 3,
         "mask": [2] * 2,
         "shapes_of_inputs": [5] * 5,
         "shapes_of_batches": [5] * 5,
@@ -85,6 +88,8 @@ def test_tokens(logs, case, tokens):
         "last_batch",
         "accumulation",
         "undivided_accumulation",
+        "accumulation_of_parts",
+        "accumulation_of_sums",
         "scaler",
         "compiled_model",
         "compiled_step",
@@ -115,7 +120,9 @@ def test_validation_with_its_loading_is_eval_and_a_look_at_the_data_is_nothing(l
     assert milliseconds(logs["validation"], "data") == [0] * 10
 
 
-@pytest.mark.parametrize(("case", "forward"), [("teacher", 12), ("roll_outs", 17)])
+@pytest.mark.parametrize(
+    ("case", "forward"), [("teacher", 12), ("roll_outs", 17), ("acting_in_evaluation_mode", 17)]
+)
 def test_help_under_no_grad_is_forward(logs, case, forward):
     assert milliseconds(logs[case], "forward") == [forward] * 5
     assert milliseconds(logs[case], "eval") == [None] * 5
@@ -194,6 +201,10 @@ def test_a_model_on_a_gpu_is_timed_by_its_clock(logs):
     assert milliseconds(log, "backward") == approx([30] * 5, abs=0.01)
     explicit = [row for row in rows(log) if "number" in row]
     assert [row["cumulative_batch_count"] for row in explicit] == [1, 2, 3, 4, 5]
+
+
+def test_loader_workers_log_to_their_parents_file(logs):
+    assert [row["collated"] for row in rows(logs["logging_workers"]) if "collated" in row] == [8, 8]
 
 
 def test_explicit_values_join_the_step_in_progress(logs):

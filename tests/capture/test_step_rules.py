@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from explog.logging_core.capture.loop.stretch import Division
 from support.loop import SECOND, Loop, seconds, steps_of
 
 STEP = "D Z F L B U "
@@ -52,6 +53,18 @@ VALIDATION = "i d E L . d E L . x "
         pytest.param("E E " + "F B U E E " * 2, 1, [8] * 2, id="evaluation first"),
         pytest.param("I " + STEP + "i d F d F x " + STEP, 1, [8] * 2, id="validation with grad"),
         pytest.param("I " + STEP + "D F", 1, [8], id="crash in forward"),
+        pytest.param("I i " + "D56 d F56 F B U " * 2, 1, [64] * 2, id="two loaders"),
+        pytest.param("I i " + "D d24 F B F24 B U " * 2, 1, [32] * 2, id="two loaders in turn"),
+        pytest.param("I " + "D D D F F F B U " * 2, 1, [24] * 2, id="three batches, one backward"),
+        pytest.param("I D " + "D F F B U " * 2 + "X F F B U", 1, [8] * 3, id="siamese, one ahead"),
+        pytest.param("F1 F1 F32 B U " * 2, 1, [32] * 2, id="acting with gradients on"),
+        pytest.param("F1 F1 G32 B U " * 2, 1, [32] * 2, id="an actor, then a critic"),
+        pytest.param("F1 F1 F1 B U " * 2, 1, [3] * 2, id="one sample a call"),
+        pytest.param("F B U F100 " * 2 + "F B U", 1, [8] * 3, id="careless validation, no loader"),
+        pytest.param("F B U " + "F B Z F B U " * 2, 1, [8] * 3, id="an attack, no loader"),
+        pytest.param("U " + "F B U " * 2, 1, [8] * 2, id="an update before the loop"),
+        pytest.param("I " + STEP + "i d Z A B d Z A B x", 1, [8], id="saliency afterwards"),
+        pytest.param("I " + STEP + "D Z A B U " * 2, 1, [8] * 3, id="left in evaluation mode"),
         pytest.param("i d E d E x", 1, [], id="inference only"),
     ],
 )
@@ -94,6 +107,22 @@ def test_calls_without_gradients_are_forward_only_if_they_serve_a_step(words, ex
     assert {p: times[p] for p in ("forward", "eval", "other") if p in times} == expected
 
 
+@pytest.mark.parametrize(
+    ("division", "losses"),
+    [
+        pytest.param(Division(4), [4.0, 4.0], id="by the accumulation, also in a short window"),
+        pytest.param(Division(4, is_factor=True), [4.0, 4.0], id="times its inverse"),
+        pytest.param(Division(8), [1.0, 1.0], id="by the batch size"),
+        pytest.param(Division(2.5, is_factor=True), [1.0, 1.0], id="times a weight"),
+        pytest.param(Division(1000), [4.0, 3.0], id="by the tokens of the window"),
+        pytest.param(Division(None), [4.0, 3.0], id="by what cannot be seen"),
+    ],
+)
+def test_the_loss_of_an_accumulation_is_the_mean(division, losses):
+    steps = Loop(division=division).play("I " + "D F B " * 4 + "U " + "D F B " * 3 + "U").finish()
+    assert [sum(step.updates[0].losses) / step.updates[0].weight for step in steps] == losses
+
+
 def test_a_step_that_an_error_cut_short_is_none():
     loop = Loop().play(f"I {STEP} D F B")
     loop.rounds.finish(loop.now, interrupted=True)
@@ -117,12 +146,15 @@ def test_a_look_at_the_data_is_in_no_step():
     [
         pytest.param("I D F B1 D F B3 U", [2.0], id="undivided micro-batches are averaged"),
         pytest.param("I D F B1 G F B3 U F B5 V", [4.0, 5.0], id="parts of one loss are summed"),
+        pytest.param("I D F B1 G F B2 F B4 U", [7.0], id="a penalty on the same batch is added"),
+        pytest.param("I D F4 B1 F4 B3 U", [2.0], id="chunks of a batch are averaged"),
+        pytest.param("I D F B9 Z F B3 U", [3.0], id="cleared gradients are no part of it"),
         pytest.param("[ F B3 F B1 ]", [3.0], id="a closure gives its first"),
     ],
 )
 def test_each_optimizer_has_its_loss(words, losses):
     (step,) = steps_of(words, optimizers=len(losses))
-    assert [sum(update.losses) / update.passes for update in step.updates] == losses
+    assert [sum(update.losses) / update.weight for update in step.updates] == losses
 
 
 @pytest.mark.parametrize(

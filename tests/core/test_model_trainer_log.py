@@ -411,3 +411,34 @@ def test_a_column_with_a_line_end_keeps_its_name_when_read():
         log.log(4, 1, {"a,b\n": 0.5, "text": "1_0"})
     frame = explog.read("e.log").frame
     assert (frame["a,b\n"][0], frame["text"][0]) == (0.5, "1_0")
+
+
+def test_a_timer_on_a_generator_times_each_item():
+    @explog.timer("data")
+    def batches():
+        for batch in "ab":
+            time.sleep(0.02)
+            yield batch
+
+    with explog.ModelTrainerLog("", {}) as log:
+        for step, _ in enumerate(batches(), 1):
+            log.log(step, step)
+    assert Path(log.filename).parent == Path.cwd()
+    assert [row["time_data"] >= 0.02 for row in rows(log.filename)] == [True, True]
+
+
+def test_a_disk_that_stays_full_to_the_end_costs_rows_and_nothing_else():
+    script = """
+        import explog, resource, signal, time
+        from explog.logging_core.logfile import appender
+        appender.SYNC_INTERVAL = 0.01
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        with explog.ModelTrainerLog("e", {}, filename="e.log") as log:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+            for step in range(100):
+                log.log(step, step)
+                time.sleep(0.002)
+    """
+    stderr = python(write("t.py", script)).stderr
+    assert [line.split()[0] for line in stderr.splitlines()] == ["explog:"] * 2
+    assert f"up to {100 - len(rows('e.log'))} rows are lost" in stderr

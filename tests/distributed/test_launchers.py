@@ -1,6 +1,7 @@
 """Real gloo ranks on loopback, under each launcher."""
 
 import os
+import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -74,7 +75,7 @@ def test_the_rank_that_was_killed_is_named():
     assert [events(log, "end")[0]["order"] for log in logs()] == [1, 0]
     assert not events("e.rank1.log", "exit")
     assert summary("e.log")["status"] == "failed"
-    assert "rank 1 stopped first" in " ".join(result.stderr.lower().split())
+    assert re.search(r"Rank 1 on \S+ stopped first", " ".join(result.stderr.split()))
 
 
 def test_a_restart_adds_a_segment_and_loses_nothing():

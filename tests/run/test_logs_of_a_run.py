@@ -209,3 +209,20 @@ def test_a_log_of_the_parent_of_ranks_is_not_taken_for_rank_zero():
     )
     explog("run", "t.py", "--name", "e")
     assert sorted(p.name for p in Path().glob("*.log")) == ["e-2.log", "e-2.rank1.log", "e.log"]
+
+
+def test_a_stall_is_seen_where_a_model_trainer_log_makes_the_steps():
+    write(
+        "t.py",
+        """
+        import explog, pathlib, time
+        log = explog.ModelTrainerLog("e", {}, filename="own.log", append=True)
+        for step in range(1, 1001):
+            log.log(step, step)
+        while '"stall"' not in pathlib.Path("e.log").read_text():
+            time.sleep(0.05)
+        """,
+    )
+    stderr = explog("run", "--stall-after", "0.3", "t.py", "--name", "e").stderr
+    assert events("e.log", "stall")[0]["step"] == 1000
+    assert "its file is set by --name and --append" in stderr

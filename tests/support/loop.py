@@ -2,6 +2,7 @@
 
     I D X    open an iterator, fetch a batch, find it exhausted. Lower case: the validation loader
     F G      call the model, or a second one, for training
+    A        call the model in evaluation mode, with gradients
     N E T    call the model under no_grad, the same in evaluation mode, or a teacher
     L B Z S  a loss module, backward, zero_grad, save
     U V      update with the first optimizer, or the second. `[` and `]` put a closure inside U
@@ -19,6 +20,7 @@ SECOND = 10**9
 _CALLS = {
     "F": ((1, True), True),
     "G": ((2, True), True),
+    "A": ((1, False), True),
     "N": ((1, True), False),
     "E": ((1, False), False),
     "T": ((3, False), False),
@@ -26,7 +28,8 @@ _CALLS = {
 
 
 class Loop:
-    def __init__(self, optimizers=1):
+    def __init__(self, optimizers=1, division=None):
+        self.division = division
         self.now = self.prints = 0
         self.rounds = Rounds(0)
         self.rounds.set_optimizers(0, optimizers)
@@ -75,7 +78,7 @@ class Loop:
             case "L":
                 rounds.call_plain(self.now, "loss")
             case "B":
-                rounds.backward(self.now, number or 1.0, divided=False)
+                rounds.backward(self.now, number or 1.0, self.division)
             case "S":
                 rounds.save(self.now)
             case _:

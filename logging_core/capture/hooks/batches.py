@@ -17,33 +17,32 @@ class BatchSizes:
     """Measures the batches of one pass over a DataLoader."""
 
     def __init__(self, loader: Any) -> None:
-        self._size: int | None = loader.batch_size
-        self._sampler = loader.sampler
-        self._seen = 0
+        # The sampler knows how many samples it gives, however they are collated.
+        self._size: int = loader.batch_size or 0
+        self._left = len(loader.sampler) if self._size and isinstance(loader.sampler, Sized) else -1
 
     def full_size(self, batch: Any) -> int | None:
         """Measure a batch if it plainly has the loader's batch size."""
         first = batch[0] if type(batch) is list and batch else batch
         if type(first) is not Tensor:
             first = next(tensors(batch, 0), None)
-        if first is None or first.is_nested or not first.dim() or first.shape[0] != self._size:
+        if first is None or first.is_nested or not first.dim() or 0 < self._left < self._size:
             return None
-        self._seen += first.shape[0]
+        if first.shape[0] != self._size or not self._size:
+            return None
+        self._left -= self._size
         return self._size
 
     def measure(self, batch: Any) -> Sizes:
         if (size := self.full_size(batch)) is not None:
             return (size,)
-        expected = self._size
         sizes = tuple(dict.fromkeys(candidates(batch, 0)))
-        if not expected:
+        if not self._size:
             return sizes
-        # The sampler knows how many samples it gave, however they were collated.
-        if isinstance(self._sampler, Sized):
-            expected = min(expected, len(self._sampler) - self._seen)
-        self._seen += expected
-        fewer = tuple(size for size in sizes if size <= expected)
-        return (expected,) if expected in sizes or not fewer else fewer
+        expected = self._left if 0 < self._left < self._size else self._size
+        self._left -= expected
+        # A collate function may drop samples, and an iterable dataset may end with few.
+        return sizes if sizes and expected not in sizes and sizes[0] < expected else (expected,)
 
 
 def _fields(value: Any) -> list[Any]:

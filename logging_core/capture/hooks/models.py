@@ -57,6 +57,7 @@ class Model:
         self.embeds = any(isinstance(layer, nn.Embedding) for layer in layers)
         flags = (layer.batch_first for layer in layers if is_sequence_layer(layer))
         sequence_first = not next(flags, True)
+        self.ordered = any(map(is_sequence_layer, layers))
         self.axis = int(sequence_first)
         self.unsure = sequence_first
         """A sequence-first layer may get a transposed input, so one call must be looked into."""
@@ -92,6 +93,8 @@ class Model:
             if isinstance(mask, Tensor) and mask.dim() == ids.dim() and mask.numel() == ids.numel():
                 if name in _PADDING_MASKS:
                     return (mask == 0).sum()
+                if name in _KEEP_MASKS and mask.is_floating_point():
+                    return (mask == mask.max()).sum()  # An additive mask keeps with 0.
                 if name in _KEEP_MASKS or mask.dtype in _ID_TYPES:
                     return mask.count_nonzero()
                 if ids.shape[0] != ids.shape[1]:  # A square one is a causal mask.

@@ -5,6 +5,7 @@ matching `end_` method gets the result.
 """
 
 import io
+import sys
 import threading
 from threading import get_ident
 from time import perf_counter_ns
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from explog.logging_core.capture.hooks.batches import BatchSizes
+from explog.logging_core.capture.hooks.division import division_of
 from explog.logging_core.capture.hooks.models import Model, Roles, is_sequence_layer
 from explog.logging_core.capture.hooks.optimizers import Optimizers
 from explog.logging_core.capture.hooks.shortcut import Shortcut
@@ -32,9 +34,6 @@ Kwargs = dict[str, Any]
 FAILED: Any = object()
 """The result of a call that raised."""
 
-# The last operation of a loss that the script has divided for accumulation. In compiled code it
-# cannot be seen.
-_DIVISIONS = ("Div", "Mul", "Compiled")
 # After a shortcut that gave way before its first row, try one only every so many steps.
 _SHORTCUT_RETRY = 16
 
@@ -58,6 +57,7 @@ class Observer:
         self.count_input = self._count_guard.wrap(self._count)
         self.count_full_batch = self._count_guard.wrap(BatchSizes.full_size)
         self._count_batch = self._count_guard.wrap(BatchSizes.measure)
+        self._division_of = Guard("accumulated losses are taken as undivided").wrap(division_of)
         run.read_later = self._read_value = Guard("loss and lr are not logged").wrap(self._read)
 
     def restart_after_fork(self) -> None:
@@ -88,6 +88,9 @@ class Observer:
     def end_next(self, args: Args, batch: Any) -> None:
         now, key = perf_counter_ns(), id(args[0])
         sizes: Sizes | None = None
+        if batch is FAILED and not isinstance(sys.exc_info()[1], StopIteration):
+            self.run.events.leave(now)  # The script may catch the error and fetch again.
+            return
         if batch is FAILED:
             self.batches.pop(key, None)
         else:
@@ -109,8 +112,10 @@ class Observer:
             run.events.call_plain(perf_counter_ns(), role)
             return True
         call = Call((id(module), module.training), grad)
-        if grad:
+        if grad or not (module.training or role.embeds):
             self.count_input(role, call, args[1:], kwargs)
+        if not grad and call.samples == 1:
+            call.mode = id(module), True  # A policy that acts is not evaluated, whatever its mode.
         run.events.call(perf_counter_ns(), call)
         if run.events.steps.done:
             self._write_steps()
@@ -130,9 +135,9 @@ class Observer:
             loss = scaled[1]
         if not self._has_begun:
             self._begin_training(loss)
-        divided = type(getattr(loss, "grad_fn", None)).__name__.startswith(_DIVISIONS)
+        division = self._division_of(loss) if run.rounds.accumulates() else None
         reading = self._read_value(loss)
-        run.events.backward(perf_counter_ns(), reading, divided)
+        run.events.backward(perf_counter_ns(), reading, division)
         if run.events.steps.done:
             self._write_steps()
         return True
@@ -159,9 +164,9 @@ class Observer:
         if result is FAILED:
             run.events.leave(perf_counter_ns())
             return
-        if not self._has_begun:
-            self._begin_training(None)
         run.events.updated(perf_counter_ns(), *self.update)
+        if not self._has_begun and run.rounds.started:
+            self._begin_training(None)
         if run.events.steps.done:
             self._write_steps()
         self._try_shortcut(args[0])
@@ -208,6 +213,10 @@ class Observer:
 
     def _count(self, model: Model, call: Call, inputs: Args, kwargs: Kwargs) -> None:
         call.samples = model.samples(inputs, kwargs)
+        if not call.grad:
+            return
+        call.ordered = model.ordered
+        call.chained = any(getattr(x, "grad_fn", None) is not None for x in inputs)
         if model.embeds:
             call.tokens = self._read(model.tokens(inputs, kwargs))
         if model.unsure:
@@ -250,7 +259,8 @@ class Observer:
         clock = "host" if run.events is run.rounds else "cuda"
         run.log.tell(clock=clock, versions=facts["versions"], hardware=facts["hardware"])
         run.begin_training()
-        run.events.leave(perf_counter_ns())
+        run.events.skip(now := perf_counter_ns())
+        run.events.leave(now)
 
     def _write_steps(self) -> None:
         self.run.write_steps()

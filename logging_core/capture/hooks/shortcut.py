@@ -159,7 +159,7 @@ class Shortcut:
                 case "loss", "begin":
                     rounds.call_plain(now, "loss")
                 case "backward", "begin":
-                    rounds.backward(now, step.loss, divided=False)
+                    rounds.backward(now, step.loss)
                 case "optimizer", "begin":
                     rounds.update(now)
                 case "optimizer", "end":

@@ -25,6 +25,10 @@ class Call:
     grad: bool
     samples: int | None = None
     tokens: Reading | None = None
+    chained: bool = False
+    """Whether it is given the output of an earlier call, as a recurrent cell is."""
+    ordered: bool = False
+    """Whether the module has a sequence layer, which tells the batch dimension for certain."""
 
 
 @dataclass(slots=True, eq=False)
@@ -38,26 +42,55 @@ class Source:
     evaluated: bool = False
     exhausted: bool = False
 
-    def take(self, samples: int | None) -> int | None:
+    def take(self, batch: "Batch") -> int | None:
         """Give up the waiting batch that fits the model's input, or else the oldest."""
         self.feeds = True
+        # Two could be one batch that was fetched ahead, and two passes over the one before it.
+        if len(self.waiting) > 2 and batch.total == sum(s[0] for s in self.waiting if s):
+            self.waiting.clear()
+            return batch.total
         for sizes in self.waiting:
-            if samples in sizes:
+            if batch.samples in sizes:
                 self.waiting.remove(sizes)
-                return samples
+                return batch.samples
         sizes = self.waiting.popleft()
-        return sizes[0] if sizes else samples
+        return sizes[0] if sizes else batch.samples
 
 
 @dataclass(slots=True)
 class Batch:
-    """What the model was given since the last fetch."""
+    """What the model was given, with gradients on, since the last fetch."""
 
-    source: Source | None
-    """Set if a fetch has come since the batch before."""
+    sources: tuple[Source, ...]
+    """Those that were fetched from since the batch before."""
     call: Call | None = None
-    """The first, if the forward pass could be seen."""
+    """The call that shows the number of samples, if the forward pass could be seen."""
+    earlier: int = 0
+    """The samples of earlier calls of the same module."""
+    singly: bool = True
+    """Whether each of those had one sample."""
     tokens: tuple[Reading, ...] = ()
+
+    @property
+    def total(self) -> int:
+        return self.earlier + (self.call.samples or 0) if self.call else 0
+
+    @property
+    def samples(self) -> int | None:
+        """Those of the last call: earlier ones chose actions, or saw other views of the batch."""
+        samples = self.call.samples if self.call else None
+        return self.total if samples == 1 and self.singly else samples
+
+    def add(self, call: Call) -> None:
+        last = self.call
+        is_again = last is not None and last.mode == call.mode
+        if call.tokens is not None and (is_again or not self.tokens):
+            self.tokens += (call.tokens,)
+        if last is None or (call.ordered and not last.ordered):
+            self.call = call
+        elif not call.chained and (is_again or (last.samples == 1 and (call.samples or 0) > 1)):
+            self.call, self.earlier = call, self.total if is_again else 0
+            self.singly &= last.samples == 1
 
 
 @dataclass(slots=True)

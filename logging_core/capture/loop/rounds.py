@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from explog.logging_core.capture.loop.lead import Call, Lead, Mode, Sizes, Source
 from explog.logging_core.capture.loop.passes import Passes
 from explog.logging_core.capture.loop.steps import Steps
-from explog.logging_core.capture.loop.stretch import BY_HAND, Loader, Reading, Stretch
+from explog.logging_core.capture.loop.stretch import BY_HAND, Division, Loader, Reading, Stretch
 from explog.logging_core.timing.phases import Phases, Times
 
 
@@ -36,7 +36,7 @@ class Rounds(Phases):
         self._trained: set[Mode] = set()
         self._helpers: set[Mode | str] = set()  # Teachers, roll-outs and timers that lead a step.
         self._passes = Passes()
-        self._cleared = self._updated = self._in_closure = False
+        self._cleared = self._updated = self._in_closure = self._only_probes = False
 
     # Events. Each of `fetch`, `call`, `backward`, `update`, `save` and `time` opens a phase.
 
@@ -56,7 +56,9 @@ class Rounds(Phases):
         source, lead = self._sources.get(iterator), self._lead
         if source is None or lead is None:
             return
-        lead.source = self._passes.fresh = source
+        lead.source = source
+        if source not in self._passes.fresh:
+            self._passes.fresh += (source,)
         if lead.inferred:  # They would have been folded if they were evaluation.
             self._helpers.update(lead.inferred)
             lead.inferred.clear()
@@ -91,16 +93,19 @@ class Rounds(Phases):
         """Call a loss, or a module without parameters. On its own it is part of no pass."""
         self.enter(now, phase if self._lead or self._passes.pending else self.phase)
 
-    def backward(self, now: int, loss: Reading | None, divided: bool) -> None:
-        """Begin a backward pass, and say whether the script has divided its loss."""
+    def backward(self, now: int, loss: Reading | None, division: Division | None = None) -> None:
         lead = self._lead or Lead(now)
         if not lead.learning and lead.batches and (call := lead.batches[0].call):
             self._trained.add(call.mode)  # This model is trained in evaluation mode.
             lead.inferred.discard(call.mode)
+        if lead.batches and (call := lead.batches[0].call):
+            self._only_probes = not call.mode[1] and (call.mode[0], True) in self._trained
         self._charge(now)
         self._adopt(lead)
         if not self._in_closure:
-            self._passes.add_pass(self._round, lead, loss, divided)
+            if self._cleared and self._passes.pending and self.steps.optimizers == 1:
+                self._passes.discard(self._round)
+            self._passes.add_pass(self._round, lead, loss, division)
         # An optimizer such as LBFGS calls its closure again and again on the same batch.
         self._in_closure = self.phase == "optimizer"
         self._cleared = False
@@ -114,9 +119,12 @@ class Rounds(Phases):
 
     def updated(self, now: int, optimizer: int, lr: Reading | None) -> None:
         self.leave(now)
-        if (lead := self._lead) is not None:
+        if (lead := self._lead) is not None and not self.started and lead.first is None:
+            self._fold(evaluation=False)  # It only quiets a scheduler's warning.
+            return
+        if lead is not None:
             again = any(update.optimizer == optimizer for update in self._round.updates)
-            if self._passes.pending or not (again or lead.first or lead.source or not self.started):
+            if self._passes.pending or not (again or lead.first or lead.source):
                 self._fold(evaluation=False)
             else:
                 self._adopt(lead)
@@ -159,6 +167,10 @@ class Rounds(Phases):
         self._charge(now)
         self._end_round(now, new_batch=True)
 
+    def skip(self, now: int) -> None:
+        """Leave the time since the last event, which explog's own set-up took, out of the step."""
+        self.last = now
+
     def excuse(self, now: int) -> None:
         """Charge the time since the last event, which explog itself took, to `other`."""
         self._times["other"] = self._times.get("other", 0) + now - self.last
@@ -198,7 +210,7 @@ class Rounds(Phases):
         iterator = next((key for key, known in self._sources.items() if known is source), None)
         if (
             self._lead or self._outer or passes.pending or passes.fresh
-            or steps.held or steps.declared or steps.optimizers > 1
+            or passes.accumulation > 1 or steps.held or steps.declared or steps.optimizers > 1
             or [update.optimizer for update in this.updates] != [0]
             or passes.first is None or (passes.first, True) not in self._trained
             or (source is not None and (iterator is None or source.waiting))
@@ -206,6 +218,10 @@ class Rounds(Phases):
             return None
         phases = ("data",) * bool(source) + ("forward",) + ("loss",) * ("loss" in this.times)
         return PlainStep((*phases, "backward", "optimizer"), iterator, passes.first)
+
+    def accumulates(self) -> bool:
+        """Tell whether the division of a loss that is given to backward now could matter."""
+        return self._passes.pending or self._passes.accumulation > 1
 
     def is_training(self) -> bool:
         """Tell whether training has begun, if only with its first forward pass."""
@@ -300,7 +316,7 @@ class Rounds(Phases):
         source = lead.source
         if source is not None and (evaluation or source.exhausted or not self.started):
             source.evaluated |= evaluation
-            self._passes.fresh = None
+            self._passes.fresh = ()
             if evaluation:
                 source.waiting.clear()
 
@@ -320,7 +336,7 @@ class Rounds(Phases):
         self._lead, self._times = None, this.times
 
     def _end_round_before(self, lead: Lead) -> None:
-        new_batch = self._passes.fresh is not None or any(batch.source for batch in lead.batches)
+        new_batch = bool(self._passes.fresh) or any(batch.sources for batch in lead.batches)
         if self._is_over(new_batch):
             self._end_round(lead.start, new_batch)
 
@@ -328,6 +344,8 @@ class Rounds(Phases):
         if self._passes.pending:
             self._round.updates.append(self._passes.close(BY_HAND, None))
             self._in_closure = False
+            # Gradients of a model that was put in evaluation mode, and no update: a saliency map.
+            self._round.trained &= not (self._only_probes and self._updated)
         ended, self._round = self._round, Stretch()
         ended.end = end
         self.steps.add(ended, new_batch)

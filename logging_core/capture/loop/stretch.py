@@ -23,6 +23,15 @@ class Loader(NamedTuple):
     persistent_workers: bool = False
 
 
+class Division(NamedTuple):
+    """The last operation of a loss, if it scaled that loss."""
+
+    by: float | None
+    """None if it cannot be seen."""
+    is_factor: bool = False
+    """Whether it was written as a multiplication."""
+
+
 @dataclass(slots=True)
 class Update:
     """One optimizer's update, with the losses that were backpropagated for it."""
@@ -31,7 +40,7 @@ class Update:
     """Its number from 0, or `BY_HAND`."""
     lr: Reading | None
     losses: list[Reading]
-    passes: int
+    weight: float
     """The sum of `losses` is divided by this: by 1 if the script has divided them already."""
 
 

@@ -1,5 +1,6 @@
 """Training loops whose steps, samples and losses are known by construction."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -125,13 +126,13 @@ def case_workers():
             train(model, optimizer, *batch)
 
 
-def accumulate(name, divisor):
+def accumulate(name, scale):
     model, losses = Net(), []
     optimizer = sgd(model)
     for index, (x, y) in enumerate(loader(96), 1):
         loss = F.mse_loss(model(x), y)
         losses.append(loss.item())
-        (loss / divisor if divisor else loss).backward()
+        scale(loss).backward()
         if index % 4 == 0:
             optimizer.step()
             optimizer.zero_grad()
@@ -139,11 +140,19 @@ def accumulate(name, divisor):
 
 
 def case_accumulation():
-    accumulate("accumulation", 4)
+    accumulate("accumulation", lambda loss: loss / 4)
+
+
+def case_accumulation_of_parts():
+    accumulate("accumulation_of_parts", lambda loss: loss * 0.5 / 4 + loss * 0.5 / 4)
+
+
+def case_accumulation_of_sums():
+    accumulate("accumulation_of_sums", lambda loss: loss.expand(8).sum() / 8)
 
 
 def case_undivided_accumulation():
-    accumulate("undivided_accumulation", None)
+    accumulate("undivided_accumulation", lambda loss: loss)
 
 
 def case_scaler():
@@ -191,6 +200,15 @@ def case_roll_outs():
         with torch.no_grad():
             actions = [policy(torch.randn(4)) for _ in range(16)]
         train(policy, optimizer, torch.randn(16, 4), torch.stack(actions))
+
+
+def case_acting_in_evaluation_mode():
+    policy = Net(forward=1)
+    optimizer = sgd(policy)
+    for _ in range(5):
+        with torch.no_grad():
+            actions = [policy.eval()(torch.randn(1, 4))[0] for _ in range(16)]
+        train(policy.train(), optimizer, torch.randn(16, 4), torch.stack(actions))
 
 
 def gan(critic_updates):
@@ -284,6 +302,39 @@ def case_transposed_inside():
 def case_sequence_first_loader():
     data = TensorDataset(torch.randint(20, (13, 8)))
     fit(Recurrent(), DataLoader(data, 10, collate_fn=lambda b: [torch.stack([x for (x,) in b], 1)]))
+
+
+def case_separate_layers():
+    model = Recurrent()
+    optimizer = sgd(model)
+    for _ in range(2):
+        model.forward(torch.randint(20, (8, 10))).backward()
+        optimizer.step()
+
+
+def case_concatenated():
+    clouds = [torch.zeros(50, 3)] * 20
+    fit(Anything(), DataLoader(clouds, 16, collate_fn=lambda batch: [torch.cat(batch)]))
+
+
+def case_loader_error():
+    model, batches = Net(), iter(DataLoader([torch.ones(4)] * 8 + [None] + [torch.ones(4)] * 7, 4))
+    optimizer = sgd(model)
+    for _ in range(4):
+        with contextlib.suppress(TypeError):
+            x = next(batches).repeat(2, 1)
+            train(model, optimizer, x, x[:, :1])
+
+
+def case_logging_workers():
+    def collate(batch):
+        explog.log(collated=len(batch))
+        return torch.utils.data.default_collate(batch)
+
+    model = Net()
+    optimizer = sgd(model)
+    for batch in loader(16, num_workers=2, collate_fn=collate):
+        train(model, optimizer, *batch)
 
 
 def case_mask():

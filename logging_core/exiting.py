@@ -1,0 +1,45 @@
+"""How this process ends."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from explog.logging_core.guard import describe
+
+_bootstrap: FrameType | None = None
+
+
+def is_multiprocessing_child() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+def at_child_exit(function: Callable[[], object], last: bool = False) -> None:
+    """In a child of multiprocessing, which may run no `atexit` function, call one at its end."""
+    global _bootstrap
+    if is_multiprocessing_child():
+        sys.modules["multiprocessing.util"].Finalize(None, function, exitpriority=-last)
+        # multiprocessing catches the child's exception. Only this frame keeps a trace of it.
+        _bootstrap = sys._getframe()
+        while _bootstrap and _bootstrap.f_code.co_name != "_bootstrap":
+            _bootstrap = _bootstrap.f_back
+
+
+def uncaught_error() -> BaseException | None:
+    """Return the exception that is ending this process. A prompt or notebook has none."""
+    if _bootstrap is not None:
+        code = _bootstrap.f_locals.get("exitcode")
+        return sys.exc_info()[1] or (SystemExit(code) if code else None)
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def ending_of(error: BaseException | None) -> dict[str, Any]:
+    """Return the fields of an `end` event for a run that this exception, or none, has ended."""
+    if error is None:
+        return {"status": "finished", "exit_code": None}
+    if isinstance(error, SystemExit):
+        code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        return {"status": "failed" if code else "finished", "exit_code": code}
+    status, code = ("killed", 130) if isinstance(error, KeyboardInterrupt) else ("failed", 1)
+    return {"status": status, "exit_code": code, "error": describe(error)}
