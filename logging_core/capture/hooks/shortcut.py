@@ -17,7 +17,8 @@ from torch.compiler import is_compiling
 
 from explog.logging_core.capture.hooks.models import Model
 from explog.logging_core.capture.loop.lead import Call
-from explog.logging_core.capture.loop.rounds import PlainStep, Rounds
+from explog.logging_core.capture.loop.rounds import Rounds
+from explog.logging_core.capture.loop.stretch import PlainStep
 from explog.logging_core.capture.rows import read, read_values
 from explog.logging_core.guard import muted
 from explog.logging_core.logfile.format import TOKENS

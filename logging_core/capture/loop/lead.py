@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from explog.logging_core.capture.loop.stretch import Loader, Reading, Stretch
+from explog.logging_core.capture.loop.stretch import Loader, Reading, Stretch, summed
 from explog.logging_core.timing.phases import Times
 
 Sizes = tuple[int, ...]
@@ -85,7 +85,7 @@ class Batch:
         last = self.call
         is_again = last is not None and last.mode == call.mode
         if call.tokens is not None and (is_again or not self.tokens):
-            self.tokens += (call.tokens,)
+            self.tokens = summed(self.tokens, (call.tokens,))
         if last is None or (call.ordered and not last.ordered):
             self.call = call
         elif not call.chained and (is_again or (last.samples == 1 and (call.samples or 0) > 1)):

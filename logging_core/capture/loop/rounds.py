@@ -7,21 +7,20 @@ one, the lead was evaluation and trails the round before. docs/capture.md states
 Each event takes the moment at which it happened. Nothing here knows torch.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from explog.logging_core.capture.loop.lead import Call, Lead, Mode, Sizes, Source
 from explog.logging_core.capture.loop.passes import Passes
 from explog.logging_core.capture.loop.steps import Steps
-from explog.logging_core.capture.loop.stretch import BY_HAND, Division, Loader, Reading, Stretch
+from explog.logging_core.capture.loop.stretch import (
+    BY_HAND,
+    Division,
+    Loader,
+    PlainStep,
+    Reading,
+    Stretch,
+)
 from explog.logging_core.timing.phases import Phases, Times
-
-
-class PlainStep(NamedTuple):
-    """What a step looks like that has one batch, one model and one optimizer."""
-
-    phases: tuple[str, ...]
-    iterator: int | None
-    module: int
 
 
 class Rounds(Phases):
@@ -205,16 +204,17 @@ class Rounds(Phases):
 
     def plain_step(self) -> PlainStep | None:
         """Just after an update, describe the step if nothing but its end is still undecided."""
-        this, passes, steps = self._round, self._passes, self.steps
+        this, passes = self._round, self._passes
+        is_settled = not (self._lead or self._outer or passes.pending or passes.fresh)
+        if not (is_settled and self.steps.are_rounds and passes.accumulation == 1):
+            return None
+        if [update.optimizer for update in this.updates] != [0]:
+            return None
+        if passes.first is None or (passes.first, True) not in self._trained:
+            return None
         source = passes.feeding if this.loader else None
         iterator = next((key for key, known in self._sources.items() if known is source), None)
-        if (
-            self._lead or self._outer or passes.pending or passes.fresh
-            or passes.accumulation > 1 or steps.held or steps.declared or steps.optimizers > 1
-            or [update.optimizer for update in this.updates] != [0]
-            or passes.first is None or (passes.first, True) not in self._trained
-            or (source is not None and (iterator is None or source.waiting))
-        ):  # fmt: skip
+        if source is not None and (iterator is None or source.waiting):
             return None
         phases = ("data",) * bool(source) + ("forward",) + ("loss",) * ("loss" in this.times)
         return PlainStep((*phases, "backward", "optimizer"), iterator, passes.first)
@@ -260,15 +260,12 @@ class Rounds(Phases):
         """Tell whether the inference in `lead` was evaluation, rather than help for a step."""
         if lead.source is not None:
             return lead.source.evaluated and not lead.source.feeds
+        is_between_steps = self.started and not self._passes.pending
         for module, training in lead.inferred:
             is_trained = module == trained_next or (module, True) in self._trained
             if is_trained and not training:
                 return True
-            if (
-                self.started
-                and not self._passes.pending
-                and (module, training) not in self._helpers
-            ):
+            if is_between_steps and (module, training) not in self._helpers:
                 return True
         return not self.started and trained_next is None and not any(t for _, t in lead.inferred)
 

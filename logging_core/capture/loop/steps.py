@@ -23,6 +23,11 @@ class Steps:
         self._alone: int | None = None
         self._last_was_trained = False
 
+    @property
+    def are_rounds(self) -> bool:
+        """Whether each round is a step."""
+        return self.optimizers <= 1 and not self.held and self.declared is None
+
     def add(self, ended: Stretch, new_batch: bool) -> None:
         """Take a round that has ended, and whether the next one has a new batch."""
         if self.declared is not None:

@@ -23,6 +23,14 @@ class Loader(NamedTuple):
     persistent_workers: bool = False
 
 
+class PlainStep(NamedTuple):
+    """What a step looks like that has one batch, one model and one optimizer."""
+
+    phases: tuple[str, ...]
+    iterator: int | None
+    module: int
+
+
 class Division(NamedTuple):
     """The last operation of a loss, if it scaled that loss."""
 
@@ -68,7 +76,7 @@ class Stretch:
     def add_samples(self, samples: int | None, tokens: tuple[Reading, ...]) -> None:
         if samples is not None:
             self.samples = (self.samples or 0) + samples
-        self.tokens += tokens
+        self.tokens = summed(self.tokens, tokens)
 
     def extend(self, later: "Stretch") -> None:
         """Take in the time, values and updates of the stretch that follows, but not its samples."""
@@ -77,3 +85,10 @@ class Stretch:
         self.values.update(later.values)
         self.trained |= later.trained
         self.updates += later.updates
+
+
+def summed(readings: tuple[Reading, ...], more: tuple[Reading, ...]) -> tuple[Reading, ...]:
+    """Join the terms of a sum. Numbers are added at once, so that it stays short."""
+    if len(readings) == len(more) == 1 and not (callable(readings[0]) or callable(more[0])):
+        return (readings[0] + more[0],)
+    return readings + more
