@@ -14,10 +14,10 @@ from explog.logging_core.analysis.summary import as_json
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
 
-_GATE_HELP = "Exit 1 if steady throughput is surely more than PERCENT lower, or cannot be judged."
+_GATE_HELP = "Exit 1 if steady throughput is clearly more than PERCENT lower, or cannot be judged."
 _GATE_MESSAGES = {
     "passed": "the gate passed: {0.name} is at most {1:g}% lower in throughput",
-    "failed": "the gate failed: {0.name} is surely more than {1:g}% lower in throughput",
+    "failed": "the gate failed: {0.name} is more than {1:g}% lower in throughput",
     "unclear": "the gate passed, but {0.name} may be over {1:g}% lower; longer runs would tell",
     "unjudged": "the gate cannot be judged, and so fails. {0.sentence}",
 }

@@ -20,6 +20,8 @@ _BLOCK_STEPS = 10
 _TOO_SHORT = "is too short to tell, which takes 30 steps in 3 rows after the warm-up"
 # Without any noise, the rounding of sums must not pass for a difference.
 _LEAST_MARGIN = 1e-9
+# However wide the interval, noise is no excuse for a throughput of less than this share.
+_GROSS = 0.75
 _CAUSES = {"data": "data wait", "other": "untimed code"}
 
 
@@ -30,6 +32,8 @@ class Rate:
     per_sec: float
     error: float | None
     blocks: int
+    capped: tuple[tuple[float, float], ...] = field(default=(), repr=False)
+    """Throughput and error as they are, and with ever more of the slow blocks cut down."""
 
 
 @dataclass(frozen=True)
@@ -74,15 +78,25 @@ def compare(runs: Iterable[Run]) -> tuple[list[Side], list[Change]]:
 def rate(amounts: pl.Series, seconds: pl.Series, steps: float) -> Rate | None:
     """Return a total over its time, with the error that shows between consecutive blocks."""
     seconds, amounts = seconds.filter(amounts.is_not_null()), amounts.drop_nulls()
-    work, time = float(amounts.sum()), float(seconds.sum())
-    if not (per_sec := ratio(work, time)) or per_sec < 0:
+    if not (per_sec := ratio(float(amounts.sum()), float(seconds.sum()))) or per_sec < 0:
         return None
     count = min(max(_STUDENTS_T_BY_BLOCKS), len(amounts), int(steps // _BLOCK_STEPS))
     if count not in _STUDENTS_T_BY_BLOCKS:
         return Rate(per_sec, None, count)
-    blocks = zip(windows(amounts, count), windows(seconds, count), strict=True)
-    squares = sum((float(a.sum()) / work - float(s.sum()) / time) ** 2 for a, s in blocks)
-    return Rate(per_sec, math.sqrt(squares * count / (count - 1)), count)
+    works, times = ([float(w.sum()) for w in windows(each, count)] for each in (amounts, seconds))
+    blocks = list(zip(works, times, strict=True))
+    paces = sorted((time / work for work, time in blocks if min(work, time) > 0), reverse=True)
+    capped = [_measured(blocks)] + [
+        _measured([(work, min(time, work * pace)) for work, time in blocks])
+        for pace in paces[1 : count // 2]
+    ]
+    return Rate(per_sec, capped[0][1], count, tuple(capped))
+
+
+def _measured(blocks: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    work, time = map(sum, zip(*blocks, strict=True))
+    squares = sum((a / work - s / time) ** 2 for a, s in blocks)
+    return work / time, math.sqrt(squares * len(blocks) / (len(blocks) - 1))
 
 
 def interval(base: Rate, other: Rate) -> tuple[float, float] | None:
@@ -91,8 +105,13 @@ def interval(base: Rate, other: Rate) -> tuple[float, float] | None:
         return None
     # One run's degrees of freedom, not both's, leave room for correlation between blocks.
     t = _STUDENTS_T_BY_BLOCKS[min(base.blocks, other.blocks)]
-    spread = math.exp(max(t * math.hypot(base.error, other.error), _LEAST_MARGIN))
-    return other.per_sec / base.per_sec / spread, other.per_sec / base.per_sec * spread
+
+    def at_most(run: Rate, per_sec: float, error: float) -> float:
+        # A slow block widens the error, but cannot make a run faster than it would be without.
+        margins = ((r, max(t * math.hypot(error, e), _LEAST_MARGIN)) for r, e in run.capped)
+        return min(capped / per_sec * math.exp(margin) for capped, margin in margins)
+
+    return 1 / at_most(base, other.per_sec, other.error), at_most(other, base.per_sec, base.error)
 
 
 def gate(change: Change, percent: float) -> str:
@@ -100,7 +119,8 @@ def gate(change: Change, percent: float) -> str:
     if change.interval is None:
         return "unjudged"
     (low, high), limit = change.interval, 1 - percent / 100
-    return "failed" if high < limit else "passed" if low >= limit else "unclear"
+    is_gross = (change.speedup or high) < _GROSS * limit
+    return "failed" if high < limit or is_gross else "passed" if low >= limit else "unclear"
 
 
 def _side(run: Run) -> Side:
@@ -161,6 +181,9 @@ def _sentence(
     times, low, high = (f"{figure:.{decimals}f}" for figure in figures)
     rest = f"{base}{'' if unit == 'samples' else f' in {unit}/s'} (95%: {low} to {high})"
     if verdict == "same":
-        return f"{name} is {times}x as fast as {rest}: no clear difference."
+        doubt = (
+            "no clear difference" if _GROSS < figures[0] < 1 / _GROSS else "too uneven to be sure"
+        )
+        return f"{name} is {times}x as fast as {rest}: {doubt}."
     why = f", mostly {_CAUSES.get(cause, cause)}" if cause else ""
     return f"{name} is {times}x {verdict} than {rest}{why}."

@@ -167,3 +167,18 @@ def test_namesakes_go_by_their_paths():
 )
 def test_the_gate_goes_by_the_whole_interval(bounds, result):
     assert gate(Change("new", "slower", "", interval=bounds), 5) == result
+
+
+@pytest.mark.parametrize(("slower", "result"), [(0.0, "unclear"), (0.01, "failed")])
+def test_a_hiccup_neither_fails_an_equal_run_nor_saves_a_slower_one(slower, result):
+    rows = steps(400, lambda n: {"forward": 0.03 + slower + 8 * (n == 180)})
+    change = change_of(steps(400), rows)
+    assert gate(change, 5) == result
+    assert change.interval[1] == pytest.approx(0.1 / (0.1 + slower))
+    assert change_of(rows, steps(400)).interval[0] == pytest.approx(1 + 10 * slower)
+
+
+def test_unevenness_does_not_excuse_half_the_throughput():
+    change = change_of(steps(400), steps(400, lambda n: {"data": 0.002 + (n > 360)}))
+    assert gate(change, 5) == "failed"
+    assert change.sentence.endswith("too uneven to be sure.")

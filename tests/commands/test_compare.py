@@ -45,7 +45,7 @@ def test_a_failed_gate_exits_1_and_leaves_stdout_strict_json():
     assert found["gates"] == ["passed", "failed"]
     assert found["changes"][1]["interval"] == pytest.approx([0.8, 0.8])
     assert [run["args"] for run in found["runs"]] == [{"lr": 0.1}, {"lr": 0.1}, {"lr": 0.2}]
-    assert "the gate failed: slow is surely more than 5% lower" in result.stderr
+    assert "the gate failed: slow is more than 5% lower" in result.stderr
 
 
 def test_the_gate_allows_the_given_percentage():
