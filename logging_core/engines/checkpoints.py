@@ -1,5 +1,6 @@
 """The keys of a checkpoint, and its file."""
 
+import copy
 import os
 import pickle
 import uuid
@@ -7,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -53,12 +55,23 @@ def save(checkpoint: Mapping[str, Any], path: FilePath) -> None:
     draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         with draft.open("xb") as file:
-            torch.save(checkpoint, file)
+            torch.save(_plain(checkpoint), file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _plain(value: Any) -> Any:
+    """Turn NumPy's scalars, which `weights_only` refuses, into Python's."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, dict):
+        value = copy.copy(value)  # A state dict has attributes too.
+        for key in list(value):
+            value[key] = _plain(value[key])
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def load(path: FilePath, weights_only: bool) -> Any:

@@ -177,6 +177,15 @@ def test_a_failed_save_leaves_the_old_checkpoint_and_no_draft():
     assert CPU.load_checkpoint("c.pt") == {"epoch": 1}
 
 
+def test_numpy_scalars_come_back_as_plain_numbers():
+    packed = CPU.pack_checkpoint(torch.nn.Linear(1, 1), best=np.mean([0.5]), seen=[(np.int64(3),)])
+    CPU.save_checkpoint(packed, "c.pt")
+    loaded = CPU.load_checkpoint("c.pt")
+    assert (loaded["best"], loaded["seen"]) == (0.5, [(3,)])
+    assert loaded["model_state_dict"]._metadata == packed["model_state_dict"]._metadata
+    assert type(packed["best"]) is np.float64
+
+
 def test_objects_are_loaded_only_on_request():
     CPU.save_checkpoint({"data": Path("x")}, "c.pt")
     with pytest.raises(UsageError, match="weights_only=False"):
