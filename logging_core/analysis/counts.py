@@ -7,6 +7,7 @@ import polars as pl
 from explog.logging_core.analysis.series import finite, median
 from explog.logging_core.analysis.table import Table, empty_cells
 from explog.logging_core.logfile import format as fmt
+from explog.logging_core.readers.skim import loss_column
 
 TIMER_PREFIX = "timer/"
 
@@ -24,7 +25,7 @@ def straighten(
         steps = rows.numbers(fmt.STEP).cast(pl.Int64, strict=False).forward_fill().fill_null(0)
     # Rows that only carry values may be out of order, so they say nothing about restarts.
     anchors = rows[fmt.TIME].is_not_null()
-    keep, firsts, notes = _not_redone(steps, anchors, segment_rows)
+    steps, keep, firsts, notes = _not_redone(rows, steps, anchors, segment_rows)
     rows = rows.filter(keep)
     if not keep.all():
         steps, anchors = steps.filter(keep), anchors.filter(keep)
@@ -67,25 +68,49 @@ def is_amount(column: str) -> bool:
 
 
 def _not_redone(
-    steps: pl.Series, anchors: pl.Series, segment_rows: list[int]
-) -> tuple[pl.Series, list[int], list[str]]:
-    """Return which rows to keep, the first anchor row of each segment, and notes."""
+    rows: Table, steps: pl.Series, anchors: pl.Series, segment_rows: list[int]
+) -> tuple[pl.Series, pl.Series, list[int], list[str]]:
+    """Return the steps, which rows to keep, the first anchor row of each segment, and notes."""
     keep = pl.repeat(True, len(steps), eager=True)
-    firsts, notes, reached = [], [], None
+    firsts: list[int] = []
+    notes = []
     for start, stop in pairwise([*segment_rows, len(steps)]):
-        segment = anchors[start:stop]
-        if not segment.any():
+        if not anchors[start:stop].any():
             continue
-        firsts.append(start + (segment.arg_max() or 0))
-        first = steps[firsts[-1]]
-        if reached is not None and first <= reached:
-            keep &= (steps[:start] < first).append(keep[start:])
+        firsts.append(row := start + (anchors[start:stop].arg_max() or 0))
+        earlier, first = (anchors & keep)[:start], steps[row]
+        if not earlier.any():
+            continue
+        reached = steps[earlier.arg_true()[-1]]
+        redone = _redone(rows, steps, earlier, row)
+        if (redone & earlier).any():
+            keep &= (~redone).append(keep[start:])
+            # Values ahead of a segment's first step were numbered from where the last one ended.
+            stale = (steps[start:row] > first).arg_true() + start
+            steps = steps.clone().scatter(stale, max(first - 1, 0))
             notes.append(
                 f"The run went back from step {reached:,} to {first:,}; "
                 f"only the later values are shown."
             )
-        reached = steps[stop - 1 - (segment.reverse().arg_max() or 0)]
-    return keep, firsts, notes[-1:]
+    return steps, keep, firsts, notes[-1:]
+
+
+def _redone(rows: Table, steps: pl.Series, earlier: pl.Series, row: int) -> pl.Series:
+    """Return which rows before a segment it does again, given its first anchor and theirs."""
+    places, totals, end = steps, rows.counts(fmt.TOTAL_INPUTS), len(earlier)
+    counted, seen = steps[:end].filter(earlier), totals[:end].filter(earlier).drop_nulls()
+    rising = totals[row] is not None and len(seen) > 0 and seen.is_sorted()
+    # Where the step count starts again each epoch, only the samples can tell.
+    if not counted.is_sorted() or (rising and steps[row] <= counted[0] and totals[row] > seen[-1]):
+        if not rising:
+            return earlier & False
+        places = totals.forward_fill().fill_null(0)
+    same: pl.Series = places[:end] == places[row]
+    later: pl.Series = places[:end] > places[row]
+    # A first row without the loss that its step had, such as an evaluation, only adds to it.
+    if same.any() and (loss := loss_column(rows.names)):
+        same &= rows[loss][row] is not None or not rows[loss][:end].filter(same & earlier).count()
+    return same | later
 
 
 def _carry_steps(steps: pl.Series, anchors: pl.Series) -> pl.Series:

@@ -156,7 +156,8 @@ def _all_clear(run: Run, phases: dict[str, Phase]) -> str:
         length = counted(rows, "row") if steps > rows + _FEWEST_STEPS else counted(steps, "step")
         return f"With {length}, the run is too short to tell where its time goes."
     if not phases:
-        return "No problem found, but phases were not timed; `explog run` times them."
+        remedy = "" if run.info.facts.get("supervisor") else "; `explog run` times them"
+        return f"No problem found, but phases were not timed{remedy}."
     return "No bottleneck found."
 
 

@@ -1,4 +1,4 @@
-"""Takes a run's totals from the two ends of its log, in a time that does not grow with the log.
+"""Takes a run's totals from the two ends of its log, without parsing the rows between them.
 
 This is the fast path of `explog ls`. It gives up on any log whose totals need all of its rows.
 """
@@ -22,7 +22,12 @@ END_BYTES = 32 * 2**10
 _UNEVEN_FACTOR = 1.5
 # A first row with this many times the samples of the next may count work from before the log.
 _INHERITED_FACTOR = 5
-_HELD_OUT = re.compile("val|test", re.IGNORECASE)
+_SEARCH_BYTES = 2**18
+
+LOSS = re.compile(r"(?!.*(best|min_loss|loss_scale|loss_weight)).*loss", re.IGNORECASE)
+HELD_OUT = re.compile("val|test|dev", re.IGNORECASE)
+_WHOLE = re.compile(r"(printed|train(ing)?|total|loss|[\W_])+", re.IGNORECASE)
+_MAIN = re.compile("train|total", re.IGNORECASE)
 
 _Timed = list[tuple[float, float, float, float, float]]
 """The first five cells of timed rows."""
@@ -41,9 +46,19 @@ class Skimmed:
 
 
 def loss_column(names: Iterable[str]) -> str | None:
-    """Return `loss`, or else the plainest name of a training loss, or else that of any loss."""
-    losses = [name for name in names if "loss" in name.lower() and not fmt.is_builtin(name)]
-    return min(losses, key=lambda name: (bool(_HELD_OUT.search(name)), len(name)), default=None)
+    """Return the name that says most plainly that it is the whole training loss, or any loss."""
+
+    def rank(name: str) -> tuple[int, ...]:
+        is_part = not _WHOLE.fullmatch(name)
+        return (
+            bool(HELD_OUT.search(name)),
+            is_part + (is_part and not _MAIN.search(name)),
+            len(name),
+        )
+
+    return min(
+        (n for n in names if LOSS.match(n) and not fmt.is_builtin(n)), key=rank, default=None
+    )
 
 
 def skim(path: Path) -> Skimmed | None:
@@ -54,6 +69,11 @@ def skim(path: Path) -> Skimmed | None:
         head = list(scanner.read(io.BytesIO(file.read(END_BYTES))))
         head_end = scanner.offset
         if size > 2 * END_BYTES:
+            file.seek(head_end)
+            # A segment may redo steps, and its start-up is in the cumulative time.
+            while chunk := file.read(_SEARCH_BYTES) + file.readline():
+                if b"#" in chunk and b'"segment"' in chunk:
+                    return None
             scanner.offset = file.seek(size - END_BYTES) + len(file.readline())
         skipped = scanner.offset - head_end
         tail = list(scanner.read(file))

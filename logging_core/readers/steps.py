@@ -14,28 +14,30 @@ def metrics_of(row: Row) -> list[str]:
 
 
 def merged(rows: Iterable[Row]) -> list[Row]:
-    """Join neighbouring rows of one step, unless they have a metric in common."""
+    """Join neighbouring rows of one step, unless they have a metric or a time in common."""
     result: list[Row] = []
     for row in rows:
-        if result and result[-1][STEP] == row[STEP] and not result[-1].keys() & metrics_of(row):
+        own = {*metrics_of(row), *row.keys() & {TIME}}
+        if result and result[-1][STEP] == row[STEP] and not result[-1].keys() & own:
             result[-1].update(row)
         else:
             result.append(row)
     return result
 
 
-def join_passes(rows: list[Row], notes: list[str]) -> None:
+def join_passes(rows: list[Row], notes: list[str], epoch: str = "") -> None:
     """Number on where the count starts afresh; where it steps back, keep the later values.
 
     A row that is left without values is emptied. Each metric is followed by itself, because
-    tools often count validation apart from training.
+    tools often count validation apart from training. A count that goes back while the column
+    `epoch` goes on has started afresh.
     """
     history: dict[str, list[tuple[int, Row]]] = {}
     restarts = replaced = repeated = offset = top = 0
     for row in rows:
         step, names = row[STEP], metrics_of(row)
         known = [history[name] for name in names if name in history]
-        if known and all(step <= past[0][0] and step < past[-1][0] for past in known):
+        if known and all(_is_afresh(row, past, epoch) for past in known):
             restarts, offset = restarts + 1, top + (step == 0)
             history.clear()
         for name in names:
@@ -65,6 +67,12 @@ def join_passes(rows: list[Row], notes: list[str]) -> None:
         )
 
 
+def _is_afresh(row: Row, past: list[tuple[int, Row]], epoch: str) -> bool:
+    step, (last, before) = row[STEP], past[-1]
+    is_later = epoch in row and epoch in before and row[epoch] > before[epoch]
+    return bool(step <= last if is_later else step <= past[0][0] and step < last)
+
+
 def add_times(rows: Iterable[Row]) -> None:
     """Give each row that moves both the step and the clock on the time since the last such row."""
     step, since, latest, offset = 0, 0.0, 0.0, 0.0
@@ -75,6 +83,6 @@ def add_times(rows: Iterable[Row]) -> None:
             offset = latest
         row[ELAPSED] = latest = row[ELAPSED] + offset
         if row[STEP] > step and latest > since:
-            row[TIME] = latest - since
+            row.setdefault(TIME, latest - since)
         if TIME in row or not step:
             step, since = row[STEP], latest

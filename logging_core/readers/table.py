@@ -144,9 +144,10 @@ def _in_steps(rows: dict[int, Row], names: list[str], notes: list[str]) -> list[
         row[STEP] = step
     if unnumbered:
         notes.append(f"{count_of(unnumbered, 'row')} without a step went to the step before.")
+    epoch = next((name for name in _named(names, "epoch") if _rises(ordered, name)), "")
     if len({row[STEP] for row in ordered}) == len(ordered):  # Someone may have sorted the table.
-        ordered.sort(key=lambda row: row[STEP])
-    join_passes(ordered, notes)
+        ordered.sort(key=lambda row: (row.get(epoch, 0), row[STEP]))
+    join_passes(ordered, notes, epoch)
     return sorted(filter(None, ordered), key=lambda row: row[STEP])
 
 
@@ -160,6 +161,11 @@ def _counts(rows: list[Row], name: str) -> bool:
     pairs = list(itertools.pairwise(counted))
     repeats = sum(a[name] == b[name] and metrics_of(a) == metrics_of(b) for a, b in pairs)
     return 2 * (repeats + sum(a[name] > b[name] for a, b in pairs)) < len(pairs)
+
+
+def _rises(rows: list[Row], name: str) -> bool:
+    cells = [row.get(name, "") for row in rows]
+    return not any(isinstance(cell, str) for cell in cells) and cells == sorted(cells)
 
 
 def _is_count(value: object) -> bool:

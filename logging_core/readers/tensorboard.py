@@ -8,7 +8,7 @@ from typing import Any
 
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.entries import Damage, Entry
-from explog.logging_core.logfile.format import ELAPSED, STEP, is_builtin
+from explog.logging_core.logfile.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin
 from explog.logging_core.logfile.scanner import CUT_OFF
 from explog.logging_core.readers.converted import Item, convert
 from explog.logging_core.readers.steps import Row, add_times, join_passes, merged
@@ -107,7 +107,7 @@ def _read_file(path: Path, prefix: str, found: _Found) -> None:
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 
-    times = []
+    times, is_ours = [], path.suffix == ".explog"
     for record in _records(path):
         if isinstance(record, Damage):
             found.damage.append(record)
@@ -121,8 +121,10 @@ def _read_file(path: Path, prefix: str, found: _Found) -> None:
             times.append(event.wall_time)
         for value in event.summary.value:
             name = prefix + value.tag
+            if is_ours and name in (ELAPSED, TOTAL_INPUTS):
+                continue  # 32 bits are too few for totals, which the rows give anyway.
             if (number := _scalar(value)) is not None:
-                name = f"user/{name}" if is_builtin(name) else name
+                name = f"user/{name}" if is_builtin(name) and not is_ours else name
                 found.rows.append({STEP: event.step, ELAPSED: event.wall_time, name: number})
             elif value.metadata.plugin_data.plugin_name == "hparams":
                 found.args.update(_hparams(value.metadata.plugin_data.content))

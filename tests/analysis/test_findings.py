@@ -6,6 +6,7 @@ import random
 import pytest
 from pytest import approx
 
+from explog.logging_core.logfile.format import FIXED_COLUMNS
 from support.synthetic import FINISHED, kinds, steps, summary_of
 
 TINY = {"data": 4e-4, "forward": 5e-5, "backward": 1e-4, "optimizer": 5e-5, "other": 3e-4}
@@ -159,6 +160,9 @@ def test_memory_must_keep_growing(column, memory, found):
         ("minibatch_loss", [math.inf, 1.0, 1.0], ["non_finite"]),
         ("grad_norm", [1.0, math.nan, math.nan], ["non_finite"]),
         ("grad_norm", [1.0, math.inf, 1.0], []),
+        ("val_loss", [math.nan, 1.0, math.nan], []),
+        ("val_loss", [math.nan] * 3, ["non_finite"]),
+        ("loss", [math.nan, 1.0, math.nan], ["non_finite"]),
         ("best_loss", [math.inf, math.inf, 1.0], []),
     ],
 )
@@ -201,3 +205,26 @@ def test_a_stall_is_reported_unless_it_was_evaluation_or_came_after_training(pha
     stall = {"event": "stall", "step": 6, "seconds": 90, "phase": phase, "location": PLACE}
     findings = summary_of([*steps(5), stall], end=end).findings
     assert [(f.kind, f.step, f.location.line) for f in findings] == [("stall", 6, 12)] * found
+
+
+@pytest.mark.parametrize(
+    ("main", "part"),
+    [("train_loss", "kl_loss"), ("train/total_loss", "train/kl_loss"), ("train_ce_loss", "z_loss")],
+)
+def test_an_auxiliary_loss_does_not_hide_the_training_loss(main, part):
+    items = steps(100, values=lambda step: {part: 0.1, main: 1 / step if step < 50 else 1e6})
+    assert [(f.kind, f.metric) for f in summary_of(items).findings] == [("diverged", main)]
+
+
+def test_a_stall_gives_its_length_as_a_lower_bound():
+    stall = {"event": "stall", "step": 2, "seconds": 2, "phase": "other"}
+    [found] = summary_of([*steps(5), stall]).findings
+    assert "made no step for at least 2.00 s, outside the timed phases." in found.evidence
+
+
+@pytest.mark.parametrize("facts", [{}, {"supervisor": "s"}])
+def test_explog_run_is_recommended_only_where_it_was_not_used(facts):
+    items = [{name: row[name] for name in FIXED_COLUMNS} for row in steps(30)]
+    verdict = summary_of(items, **facts).verdict
+    assert "not timed" in verdict
+    assert ("explog run" in verdict) == (not facts)

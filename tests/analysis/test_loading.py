@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from explog.logging_core.analysis import rank_log, table
 from explog.logging_core.analysis.load import combine, load
 from explog.logging_core.analysis.run import steady_frame, step_frame
 from explog.logging_core.analysis.summary import as_json, summarize
+from explog.logging_core.errors import LogError
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile import scanner
 from explog.logging_core.logfile.follower import Follower
@@ -269,3 +271,33 @@ def test_the_steady_frame_holds_what_steady_throughput_is_made_of():
     assert frame["step"].to_list() == list(range(2, 31))
     assert frame["seconds"].to_list() == pytest.approx([0.1] * 29)
     assert frame["inputs"].sum() / frame["seconds"].sum() == summarize(run).steady_inputs_per_sec
+
+
+def test_a_pipe_is_refused_without_waiting_for_a_writer():
+    os.mkfifo("pipe.log")
+    with pytest.raises(LogError, match="is a pipe"):
+        load(Path("pipe.log"))
+
+
+@pytest.mark.parametrize(("done", "first"), [(30, 31), (10, 11), (30, 21), (30, 1)])
+def test_where_steps_start_again_each_epoch_the_samples_tell_what_is_redone(done, first):
+    items = [*steps(done, values={"x": 1}), SEGMENT, *steps(61 - first, None, {"x": 2}, first)]
+    items = [row | {fmt.STEP: (row[fmt.STEP] - 1) % 10 + 1} if "x" in row else row for row in items]
+    run = explog.read(write_log("e.log", items))
+    assert run.frame["x"].to_list() == [1] * (first - 1) + [2] * (61 - first)
+    assert (run.summary.steps, run.summary.inputs) == (60, 60 * 32)
+
+
+def test_a_value_ahead_of_a_segment_that_goes_back_belongs_to_its_checkpoint():
+    items = [*steps(150), SEGMENT, values_at(150, val=5), *steps(20, first=101)]
+    frame = explog.read(write_log("e.log", items)).frame
+    assert frame[fmt.STEP].to_list() == list(range(1, 121))
+    assert frame["val"][99] == 5
+
+
+@pytest.mark.parametrize("step", [100, 150])
+def test_an_evaluation_on_resuming_keeps_the_training_row_of_its_step(step):
+    items = [*steps(150, values={"loss": 1}), SEGMENT, *steps(1, None, {"val": 5}, first=step)]
+    summary = summary_of(items)
+    assert (summary.metrics["loss"].count, summary.metrics["val"].last) == (step, 5)
+    assert ("went back" in summary.notes[0]) == (step < 150)

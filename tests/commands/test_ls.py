@@ -83,6 +83,9 @@ SHAPES = {
     "inherited count": lambda n: write("a.log", rows([10**6], batch=3200) + rows(upto(n))),
     "count restarts": lambda n: write("a.log", rows([*upto(n), *upto(n)])),
     "resumed": lambda n: write("a.log", rows(upto(n)) + SEGMENT + rows(range(n - 5, n + 5))),
+    "redone midway": lambda n: write(
+        "a.log", rows(upto(n)) + SEGMENT + rows(range(n - n // 4, 2 * n), elapsed=n / 10)
+    ),
     "wider header": lambda n: write(
         "a.log", rows(upto(n)) + rows(range(n + 1, 2 * n), columns=("acc", "loss"))
     ),
@@ -103,7 +106,7 @@ def test_the_figures_are_those_of_the_summary(shape, steps):
     assert run["loss"] == pytest.approx(loss and loss.last)
 
 
-def test_the_middle_of_a_big_log_is_not_read():
+def test_the_middle_of_a_big_log_is_not_parsed():
     path = write("a.log", rows(upto(BIG)))
     whole, data = skim(path), path.read_bytes()
     margin = END_BYTES + 1

@@ -179,3 +179,16 @@ def test_the_id_tells_runs_apart_and_stays_as_a_file_grows():
     assert len(set(ids)) == 3
     assert read(paths[0], "acc,loss,step\n,0.5,1\n1,0.4,2\n").start["experiment_id"] == ids[0]
     assert read(paths[0], "step,loss\n1,0.7\n").start["experiment_id"] != ids[0]
+
+
+@pytest.mark.parametrize(
+    ("counts", "steps"),
+    [
+        ([0, 50, 16, 66, 32, 82], [0, 50, 66, 116, 148, 198]),
+        ([1, 100, 50, 100, 50, 100], [1, 100, 150, 200, 250, 300]),
+        ([1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6]),
+    ],
+)
+def test_under_a_rising_epoch_rows_keep_their_order_and_none_is_redone(counts, steps):
+    log = table("epoch,step,loss", *(f"{n // 2},{count},{n}" for n, count in enumerate(counts)))
+    assert (log.steps, log.column("loss")) == (steps, list(range(6)))

@@ -1,9 +1,12 @@
+import itertools
 import math
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from explog import ModelTrainerLog
+from explog import ModelTrainerLog, read
+from explog import log as log_values
 from explog.logging_core.external_logger import LogDict
 from explog.sinks import TensorBoardSink
 from explog.testing import check_sink
@@ -96,3 +99,65 @@ def test_it_never_imports_torch():
         """,
     )
     assert python("t.py").stderr == ""
+
+
+def shown(tag):
+    [run] = Path("runs").iterdir()
+    return tensorboard_scalars(run, tag)
+
+
+@pytest.fixture(params=["in line", "after each segment", "at the end"])
+def segment(request):
+    """Return a way to append a segment, and to have TensorBoard's files after the `last`."""
+
+    @contextmanager
+    def opened(last=False):
+        sinks = [TensorBoardSink()] * (request.param == "in line")
+        with ModelTrainerLog("e", {}, sinks, filename="e.log", append=True) as log:
+            yield log
+        if not sinks and (last or request.param == "after each segment"):
+            explog("sync", "e.log", "--sink", "tensorboard")
+
+    return opened
+
+
+def test_shared_steps_and_counts_that_start_again_erase_nothing(segment):
+    for epochs in ([0, 1], [2, 3], [3]):
+        with segment(last=epochs == [3]) as log:
+            for epoch, batch in itertools.product(epochs, (1, 2, 3)):
+                step = epoch * 3 + batch
+                log.log(step * 8, batch, {"loss": step})
+                log.log(step * 8, batch, {"acc": -step})
+    assert shown("loss") == [(step, step) for step in range(1, 13)]
+    assert shown("acc") == [(step, -step) for step in range(1, 13)]
+
+
+def test_an_evaluation_on_resuming_neither_erases_nor_is_erased(segment):
+    with segment() as log:
+        for step in range(1, 6):
+            log.log(step * 8, step, {"loss": 1})
+    with segment() as log:
+        log.log(32, 4, {"acc": 7})
+    with segment(last=True) as log:
+        log_values(val=5)
+        log.log(32, 4, {"top": 1})
+    assert shown("loss") == [(step, 1) for step in range(1, 5)]
+    assert (shown("acc"), shown("val")) == ([(4, 7)], [(4, 5)])
+
+
+def test_values_ahead_of_a_segment_that_goes_back_move_to_its_start():
+    log = Log().steps(1, 5).event("segment", elapsed=0, start_time=START_TIME + 100)
+    log.values(5, val=5).steps(3, 3).end()
+    for again in ([], ["--again"]):
+        explog("sync", "e.log", "--sink", "tensorboard", *again)
+        assert (shown("val"), shown("loss")) == ([(2, 5)], [(1, 1), (2, 2), (3, 3)])
+
+
+def test_its_files_read_back_with_times_and_samples_and_no_false_metrics():
+    with ModelTrainerLog("e", {}, [TensorBoardSink()], filename="e.log") as log:
+        for step in range(1, 6):
+            log.log(step * 8, step, {"loss": 1})
+            log.log(step * 8, step, {"acc": 1})
+    ours, back = (read(path).summary for path in ("e.log", f"runs/{log.experiment_id}"))
+    assert (list(back.metrics), back.steps, back.inputs) == (["loss", "acc"], 5, 40)
+    assert back.inputs_per_sec == pytest.approx(ours.inputs_per_sec)

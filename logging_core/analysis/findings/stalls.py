@@ -45,11 +45,12 @@ def stalls(run: Run) -> Iterator[Finding]:
     stall = min(seen, key=lambda s: (places[s.location], s.phase == "backward"))
     who = f"Rank {stall.rank.number}" if len(run.ranks) > 1 else "The script"
     where = f", at {stall.location}" if stall.location else ""
+    doing = "outside the timed phases" if stall.phase == "other" else f"in the {stall.phase} phase"
     outcome = "It went on afterwards." if stall.passed else "It has not gone on."
     yield Finding(
         "stall",
         f"Training stalled at step {stall.step:,}{where}.",
-        f"{who} was in {stall.phase} after {duration(stall.seconds)} without a step. {outcome}",
+        f"{who} made no step for at least {duration(stall.seconds)}, {doing}. {outcome}",
         "Look there for a blocked read, a lock, or a collective that not every rank joins.",
         rank=stall.rank.number,
         host=stall.rank.host,

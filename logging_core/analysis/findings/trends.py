@@ -1,7 +1,6 @@
 """What gets worse as the run goes on: its speed, its memory and its loss."""
 
 import math
-import re
 import statistics
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -16,6 +15,7 @@ from explog.logging_core.analysis.series import mean, median, windows
 from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.units import duration, factor, figure, size
 from explog.logging_core.logfile.format import INPUTS, STEP, TOKENS
+from explog.logging_core.readers.skim import HELD_OUT, LOSS, loss_column
 
 # Trends are read from the medians of stretches, which single slow steps or bad batches leave be.
 _STRETCHES = 20
@@ -36,9 +36,6 @@ _BACK_AT_START = 0.9
 _NOISE_FACTOR = 4
 # A few values this far above the start need no whole stretch to bear them out.
 _EXPLODED = 10
-
-_LOSS = re.compile(r"(?!.*(best|min_loss|loss_scale|loss_weight)).*loss", re.IGNORECASE)
-_HELD_OUT = re.compile(r"val|test|dev", re.IGNORECASE)
 
 
 def slowdown(run: Run) -> Iterator[Finding]:
@@ -91,11 +88,14 @@ def memory_growth(run: Run) -> Iterator[Finding]:
 
 def non_finite(metrics: Mapping[str, Metric]) -> Iterator[Finding]:
     """Report a loss that ever was NaN or infinite, or another metric that became and stayed so."""
+    training = _training_loss(metrics)
     spoiled = [
-        (metric.first_non_finite_step, not _LOSS.match(name), name)
+        (metric.first_non_finite_step, not LOSS.match(name), name)
         for name, metric in metrics.items()
         if metric.first_non_finite_step is not None
-        and (_LOSS.match(name) or (math.isfinite(metric.first) and not math.isfinite(metric.last)))
+        and (LOSS.match(name) or (math.isfinite(metric.first) and not math.isfinite(metric.last)))
+        # NaN from the start, with numbers later, only stands for "not evaluated in this step".
+        and not (math.isnan(metric.first) and metric.mean is not None and name != training)
     ]
     if spoiled:
         step, _, name = min(spoiled)
@@ -112,10 +112,8 @@ def non_finite(metrics: Mapping[str, Metric]) -> Iterator[Finding]:
 
 
 def diverged(run: Run, metrics: Mapping[str, Metric]) -> Iterator[Finding]:
-    names = [name for name in metrics if _LOSS.match(name) and not _HELD_OUT.search(name)]
-    if not names:
+    if (name := _training_loss(metrics)) is None:
         return
-    name = min(names, key=len)
     cells = run.values.numbers(name)
     losses = cells.drop_nulls()
     stretches = windows(losses, _STRETCHES, _SHORTEST)
@@ -143,6 +141,10 @@ def diverged(run: Run, metrics: Mapping[str, Metric]) -> Iterator[Finding]:
         step=step,
         metric=name,
     )
+
+
+def _training_loss(metrics: Mapping[str, Metric]) -> str | None:
+    return loss_column(name for name in metrics if not HELD_OUT.search(name))
 
 
 def _onset(values: pl.Series, level: float, start: int = 0) -> int:
