@@ -84,7 +84,8 @@ class _Tail:
     """The recent rows of one rank, and curves of all its rows."""
 
     def __init__(self, path: Path) -> None:
-        self.follower, self.info, self.status, self._step = Follower(path), RunInfo(), "running", 0
+        self.follower, self.info, self.status = Follower(path), RunInfo(), "running"
+        self._step = self._offset = self._segment = 0
         self.recent: deque[Event | Cells | Damage] = deque(maxlen=RECENT_ROWS)
         self.curves: dict[str, Curve] = defaultdict(Curve)
 
@@ -96,10 +97,14 @@ class _Tail:
         if with_curves and isinstance(entry, dict):
             self._draw(int(number(entry.get(fmt.STEP)) or 0), entry)
 
-    def _draw(self, step: int, row: Cells) -> None:
+    def _draw(self, count: int, row: Cells) -> None:
+        step = count + self._offset
         if seconds := number(row.get(fmt.TIME)):
+            if step < self._step and (self._offset or self._segment == self.info.segments):
+                self._offset, step = self._step, self._step + count  # It starts again each epoch.
             for curve in self.curves.values() if step < self._step else ():  # Steps are redone.
                 curve.points = {at: point for at, point in curve.points.items() if at < step}
+            self._segment = self.info.segments
             if self._step and seconds > 0 and (rate := number(row.get(fmt.RATE))):
                 self.curves[fmt.RATE].add(step, rate, seconds)  # The first row is warm-up.
             self._step = step

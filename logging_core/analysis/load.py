@@ -22,7 +22,7 @@ def load(path: Path, progress: Callable[[int, int], None] | None = None) -> Run:
 
     `progress(done, total)` is called after each rank's file.
     """
-    files = run_files(path) if path.is_file() else {0: path}  # Opening a pipe would block.
+    files = run_files(path)
 
     def logs() -> Iterator[tuple[int, RankLog]]:
         for done, (rank, file) in enumerate(files.items(), 1):

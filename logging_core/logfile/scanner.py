@@ -153,6 +153,8 @@ def encode_damage(damage: Damage) -> bytes:
 def read_start(path: Path) -> Event | None:
     """Return line 1 of a format 1 log, or None for any other file."""
     try:
+        if not path.is_file():  # Opening a pipe would block.
+            return None
         with path.open("rb") as file:
             return start_of(file)
     except OSError:

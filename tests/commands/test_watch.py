@@ -14,6 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 import explog
+from explog import ModelTrainerLog
 from explog.cli import watch
 from explog.cli.views.live import CURVE_POINTS, Curve, live_lines
 from explog.logging_core.errors import LogError
@@ -166,6 +167,13 @@ def test_steps_that_are_redone_show_their_later_values():
     frame = next(frames(write_log("e.log", [*steps(9, values={"loss": 1}), *again])))
     assert frame.curves["loss"].points == {1: (1, 1), 2: (1, 1), 3: (2, 1), 4: (2, 1)}
     assert frame.summary.steps == 4
+
+
+def test_a_count_that_starts_again_each_epoch_is_drawn_on():
+    with ModelTrainerLog("e", {}, filename="e.log") as log:
+        for index in range(9):
+            log.log(index, index % 3 + 1, {"loss": index})
+    assert sorted(next(frames(Path("e.log"), 60)).curves["loss"].points) == list(range(1, 10))
 
 
 def test_ranks_that_appear_late_and_lag_count_in_full():
