@@ -1,5 +1,6 @@
 """Looks after the logs of one `explog run`, from before its command starts until they are ended."""
 
+import math
 import os
 import shutil
 import signal
@@ -71,9 +72,11 @@ class Logs:
             with Guard("no log could be written"):
                 open_own_log(self._settings, self._settings.args)[0].close(finished=False)
             self._look()
-        claims = sorted(self._claims.values(), key=lambda c: self._released.get(c, float("inf")))
+        claims = list(self._claims.values())
+        moments = [self._released.get(claim, math.inf) for claim in claims]
         is_sweep = sum(claim.rank == 0 for claim in claims) > 1
-        for order, claim in enumerate(claims):
+        for claim, moment in zip(claims, moments, strict=True):
+            order = sum(other < moment for other in moments)
             ranked = {"order": order} if claim.world_size > 1 else {}
             self._end(claim, _ending(status) | ranked, own_status=is_sweep)
         self.close()
@@ -113,7 +116,10 @@ class Logs:
                 threading.Thread(target=self._await_release, args=[claim], daemon=True).start()
 
     def _await_release(self, claim: Claim) -> None:
-        if not locks.writer_lock(Path(claim.log)).is_held(wait=True):
+        lock = locks.writer_lock(Path(claim.log))
+        if not lock.is_held():
+            self._released[claim] = 0.0  # Ranks that were gone at the first look are in no order.
+        elif not lock.is_held(wait=True):
             self._released[claim] = time.monotonic()
 
     def _end_past_trials(self) -> None:

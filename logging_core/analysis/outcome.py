@@ -45,9 +45,12 @@ def sentence(run: Run) -> str | None:
 
 def first_to_stop(run: Run) -> Rank:
     stopped = [rank for rank in run.ranks if rank.status not in ("running", "finished")]
-    return min(
-        stopped or run.ranks, key=lambda rank: (number(rank.ending.get("order")) or 0, rank.steps)
-    )
+
+    def earliness(rank: Rank) -> tuple[float, int, bool]:
+        # With no order, as between nodes, a rank that was killed precedes those that it failed.
+        return number(rank.ending.get("order")) or 0, rank.steps, rank.info.exit is not None
+
+    return min(stopped or run.ranks, key=earliness)
 
 
 def notes(run: Run) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import signal
+import time
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,7 @@ def train(rank, options):
         loss = 0 * model(x).sum() + x.mean()  # It is the rank's number, from 1.
         first_attempt = os.getenv("TORCHELASTIC_RESTART_COUNT") == "0"
         if (rank, step) == (1, options.dies_at) and first_attempt:
+            time.sleep(2)  # The supervisor orders the ends of the ranks that it has seen alive.
             os.kill(os.getpid(), signal.SIGKILL)
         loss.backward()
         optimizer.step()
