@@ -86,7 +86,7 @@ class Store:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         buffer = io.BytesIO()
-        column.to_frame("cells").write_ipc_stream(buffer, compression="lz4")
+        column.to_frame("cells").write_ipc_stream(buffer)
         offset, size = self._file.tell(), buffer.tell()
         if self._file.write(buffer.getbuffer()) != size:
             raise OSError("the temporary file is full")
