@@ -42,7 +42,7 @@ def texts():
 
 
 def test_csv_on_stdout_has_one_row_per_step_and_exact_numbers(log):
-    frame = pd.read_csv(io.StringIO(export(log).stdout), float_precision="round_trip")
+    frame = pd.read_csv(io.StringIO(export(log).stdout), converters={"loss": float})
     assert frame["cumulative_batch_count"].tolist() == [1, 2, 3]
     assert frame["loss"].tolist() == [0.1 + 0.2, -1e-300, math.inf]
     assert frame["val_acc"].dropna().tolist() == [0.75]
