@@ -59,20 +59,23 @@ class Guard:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, Exception):
             return False
+        self.contain(error)
+        return True
+
+    def contain(self, error: Exception) -> None:
+        """Take what a hook has caught: in each step, `try` is free where `with` makes two calls."""
         if not self.failed:
             self.failed = True
             say(f"{self.consequence} ({describe(error)})")
-        return True
 
     def wrap(self, function: Callable[P, T]) -> Callable[P, T | None]:
         """Return `function`, made to return None from the guard's first fault on."""
 
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
-            try:  # Hooks run in every step, and `try` is free where `with` makes two calls.
+            try:
                 return None if self.failed else function(*args, **kwargs)
-            except Exception:
-                with self:
-                    raise
+            except Exception as error:  # noqa: BLE001
+                self.contain(error)
             return None
 
         return guarded

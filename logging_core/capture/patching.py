@@ -26,6 +26,10 @@ def bookkeeping(function: F) -> F:
     return _hide(function, callees=True)
 
 
+shield: Callable[[F], F] = bookkeeping
+"""Does as `bookkeeping` for a hook. For an older torch it is replaced by a slower way."""
+
+
 def when_imported(name: str, patch: Patch) -> None:
     """Call `patch(module)` as soon as the module `name` has been imported. It must not raise."""
     if name in sys.modules:
@@ -37,9 +41,10 @@ def when_imported(name: str, patch: Patch) -> None:
 
 
 def _hide(function: F, callees: bool) -> F:
-    hidden[function.__code__] = callees
-    if hide_now is not None:
-        hide_now(function.__code__, callees)
+    if function.__code__ not in hidden:
+        hidden[function.__code__] = callees
+        if hide_now is not None:
+            hide_now(function.__code__, callees)
     return function
 
 

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from explog.logging_core.capture.loop.stretch import BY_HAND, Reading, Stretch, Update
 from explog.logging_core.capture.process_log import ProcessLog
-from explog.logging_core.logfile.format import TOKENS
+from explog.logging_core.logfile.format import FIXED_COLUMNS, TOKENS, phase_column
 from explog.logging_core.logfile.writer import EMPTY, Count
 from explog.logging_core.timing.phases import NANOSECONDS, Times
 
+_PLAIN_PHASES = ("data", "forward", "loss", "backward", "optimizer")
 _CAPTURED = re.compile(rf"(?:loss|lr)(?:_\d+)?|{TOKENS}")
 
 
@@ -19,11 +21,12 @@ class StepRows:
     def __init__(self, log: ProcessLog) -> None:
         self.resources: dict[str, float] = {}
         """The latest reading, for the next row to take."""
-        self._log = log
-        self._inputs = 0
+        self.inputs = 0
+        """The samples of this process's rows."""
+        self.log = log
 
     def write(self, step: Stretch) -> None:
-        log = self._log
+        log = self.log
         if not step.number:
             if step.values:
                 log.open().write_values(read_values(step.values), log.open().step)
@@ -39,7 +42,7 @@ class StepRows:
     def write_row(
         self, number: int, end: int, times: Times, samples: int | None, values: dict[str, Any]
     ) -> None:
-        log = self._log
+        log = self.log
         recorder = log.recorder or log.open()
         if recorder.waiting or self.resources:
             values.update(recorder.take_waiting() | self.take_resources())
@@ -49,8 +52,8 @@ class StepRows:
         total: Count = EMPTY
         rate: Count = EMPTY
         if samples is not None:
-            self._inputs += samples
-            inputs, total = samples, log.opened_at.inputs + self._inputs
+            self.inputs += samples
+            inputs, total = samples, log.opened_at.inputs + self.inputs
             if seconds:
                 rate = samples / seconds
         step = recorder.step = log.opened_at.step + number
@@ -61,6 +64,61 @@ class StepRows:
     def take_resources(self) -> dict[str, float]:
         reading, self.resources = self.resources, {}
         return reading
+
+
+class PlainRows:
+    """Writes the row of a step that has only its phases, samples, `lr` and `loss`.
+
+    It gives what `StepRows` gives. Sums are spelled out, since each loop or call costs a
+    microsecond when the caches are cold.
+    """
+
+    def __init__(self, rows: StepRows, phases: tuple[str, ...]) -> None:
+        self._rows, self._recorder, self._opened_at = rows, rows.log.open(), rows.log.opened_at
+        timed = (phase_column(phase) if phase in phases else None for phase in _PLAIN_PHASES)
+        self._columns = (*FIXED_COLUMNS, *timed, phase_column("other"), "lr", "loss")
+        # A phase that these steps lack ends at the stamp at which it begins.
+        places = {phase: (2 * index, 2 * index + 1) for index, phase in enumerate(phases)}
+        self._edges = itemgetter(*(at for p in _PLAIN_PHASES for at in places.get(p, (0, 0))))
+
+    def write(
+        self,
+        number: int,
+        start: int,
+        stamps: list[int],
+        end: int,
+        samples: int,
+        lr: float,
+        loss: float,
+    ) -> bool:
+        """`stamps` begin and end each phase. Return False for a row that `StepRows` must write."""
+        rows, recorder = self._rows, self._recorder
+        if recorder.waiting or rows.resources or end == start:
+            return False
+        d0, d1, f0, f1, l0, l1, b0, b1, u0, u1 = self._edges(stamps)
+        data, forward, criterion, backward, update = d1 - d0, f1 - f0, l1 - l0, b1 - b0, u1 - u0
+        seconds, step = (end - start) / NANOSECONDS, self._opened_at.step + number
+        numbers = (
+            seconds,
+            (end - recorder.origin) / NANOSECONDS,
+            samples,
+            self._opened_at.inputs + rows.inputs + samples,
+            step,
+            samples / seconds,
+            data / NANOSECONDS,
+            forward / NANOSECONDS,
+            criterion / NANOSECONDS,
+            backward / NANOSECONDS,
+            update / NANOSECONDS,
+            (end - start - data - forward - criterion - backward - update) / NANOSECONDS,
+            lr,
+            loss,
+            EMPTY,
+        )
+        if written := recorder.writer.write_numbers(self._columns, numbers):
+            rows.inputs += samples
+            recorder.step = step
+        return written
 
 
 def read(reading: Reading) -> float:

@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,10 @@ class LogWriter:
         self._guest = self._busy = False
         self._close_due: tuple[bool] | None = None
         self._refused: set[str] = set()
+        self.columns: tuple[str, ...]
+        self._known: frozenset[str]
+        self._arranged: object
+        """The `columns` of `write_numbers` that `_arrange` is for."""
         self._set_columns(fmt.ordered_columns(columns))
         self._header_due = self.columns != columns
         self._headed = bool(columns)
@@ -101,6 +106,32 @@ class LogWriter:
             self._busy = self._guest
             if self._close_due:
                 self.close(*self._close_due)
+
+    def write_numbers(self, columns: tuple[str | None, ...], numbers: tuple[Count, ...]) -> bool:
+        """Write a row of Python numbers if the header has its columns and all are finite.
+
+        `numbers` has one for each of `columns`, where None leaves it out, and then `EMPTY`. Their
+        places in the header are looked up only when `columns` is another object than last time.
+        """
+        with self.lock:
+            if self._busy or self._header_due:
+                return False
+            try:
+                self._busy = True
+                if columns is not self._arranged:
+                    if not self._known.issuperset(filter(None, columns)):
+                        return False
+                    places = (columns.index(n) if n in columns else -1 for n in self.columns)
+                    self._arrange, self._arranged = itemgetter(*places), columns
+                line = dumps(self._arrange(numbers))
+                if _L in line:
+                    return False
+                self._appender.append(line[1:-1] + b"\n")
+                return True
+            finally:
+                self._busy = self._guest
+                if self._close_due:
+                    self.close(*self._close_due)
 
     def cells(
         self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None
@@ -213,6 +244,7 @@ class LogWriter:
         phases = (phase for phase in map(fmt.column_phase, rest) if phase is not None)
         no_phases: Any = dict.fromkeys(phases, EMPTY)
         no_values: Any = dict.fromkeys(rest[len(no_phases) :], EMPTY)
+        self._arranged = None
         # One assignment, so that a Ctrl-C cannot leave them at odds.
         layout = columns, frozenset(columns), len(columns), no_phases, no_values
         self.columns, self._known, self._width, self._no_phases, self._no_values = layout

@@ -184,10 +184,11 @@ def test_the_log_says_how_it_counted(logs, case, steps_by, samples_by):
     )
 
 
+@pytest.mark.parametrize("has_loss_module", [False, True])
 @pytest.mark.parametrize("has_loader", [False, True])
-def test_the_shortcut_gives_the_rows_that_the_rules_give(logs, has_loader):
+def test_the_shortcut_gives_the_rows_that_the_rules_give(logs, has_loader, has_loss_module):
     def cells(uses_shortcut):
-        found = rows(logs[f"irregular_{has_loader}_{uses_shortcut}"])
+        found = rows(logs[f"irregular_{has_loader}_{has_loss_module}_{uses_shortcut}"])
         real_time = ("sys/", "cumulative_time_spent")
         return [{k: v for k, v in row.items() if not k.startswith(real_time)} for row in found]
 

@@ -18,28 +18,29 @@ class BatchSizes:
 
     def __init__(self, loader: Any) -> None:
         # The sampler knows how many samples it gives, however they are collated.
-        self._size: int = loader.batch_size or 0
-        self._left = len(loader.sampler) if self._size and isinstance(loader.sampler, Sized) else -1
+        self.size: int = loader.batch_size or 0
+        self._left = len(loader.sampler) if self.size and isinstance(loader.sampler, Sized) else -1
 
-    def full_size(self, batch: Any) -> int | None:
-        """Measure a batch if it plainly has the loader's batch size."""
+    def take_if_full(self, batch: Any) -> bool:
+        """Count a batch if it plainly has the loader's batch size."""
         first = batch[0] if type(batch) is list and batch else batch
-        if type(first) is not Tensor:
-            first = next(tensors(batch, 0), None)
-        if first is None or first.is_nested or not first.dim() or 0 < self._left < self._size:
-            return None
-        if first.shape[0] != self._size or not self._size:
-            return None
-        self._left -= self._size
-        return self._size
+        if type(first) is not Tensor and (first := next(tensors(batch, 0), None)) is None:
+            return False
+        size = self.size
+        if first.is_nested or not (shape := first.shape) or shape[0] != size:
+            return False
+        if 0 < self._left < size or not size:
+            return False
+        self._left -= size
+        return True
 
     def measure(self, batch: Any) -> Sizes:
-        if (size := self.full_size(batch)) is not None:
-            return (size,)
+        if self.take_if_full(batch):
+            return (self.size,)
         sizes = tuple(dict.fromkeys(candidates(batch, 0)))
-        if not self._size:
+        if not self.size:
             return sizes
-        expected = self._left if 0 < self._left < self._size else self._size
+        expected = self._left if 0 < self._left < self.size else self.size
         self._left -= expected
         # A collate function may drop samples, and an iterable dataset may end with few.
         return sizes if sizes and expected not in sizes and sizes[0] < expected else (expected,)

@@ -53,6 +53,7 @@ class Model:
     """Measures what one model is called with."""
 
     def __init__(self, model: nn.Module) -> None:
+        self.module = weakref.ref(model)
         layers = list(model.modules())
         self.embeds = any(isinstance(layer, nn.Embedding) for layer in layers)
         flags = (layer.batch_first for layer in layers if is_sequence_layer(layer))

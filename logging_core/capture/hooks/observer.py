@@ -13,12 +13,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_compiling
 
 from explog.logging_core.capture.hooks.batches import BatchSizes
 from explog.logging_core.capture.hooks.division import division_of
 from explog.logging_core.capture.hooks.models import Model, Roles, is_sequence_layer
 from explog.logging_core.capture.hooks.optimizers import Optimizers
 from explog.logging_core.capture.hooks.shortcut import Shortcut
+from explog.logging_core.capture.hooks.wrappers import FAILED, Args, Hook, Kwargs
 from explog.logging_core.capture.loop.device import DeviceRounds
 from explog.logging_core.capture.loop.lead import Call, Sizes
 from explog.logging_core.capture.loop.rounds import Rounds
@@ -27,12 +29,6 @@ from explog.logging_core.capture.run import CapturedRun
 from explog.logging_core.guard import Guard, muted
 from explog.logging_core.provenance import host_facts
 from explog.logging_core.timing.clocks import CudaClock
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-
-FAILED: Any = object()
-"""The result of a call that raised."""
 
 # After a shortcut that gave way before its first row, try one only every so many steps.
 _SHORTCUT_RETRY = 16
@@ -55,13 +51,22 @@ class Observer:
         self._has_backward = self._has_begun = False
         self._count_guard = Guard("samples and tokens are not counted")
         self.count_input = self._count_guard.wrap(self._count)
-        self.count_full_batch = self._count_guard.wrap(BatchSizes.full_size)
         self._count_batch = self._count_guard.wrap(BatchSizes.measure)
         self._division_of = Guard("accumulated losses are taken as undivided").wrap(division_of)
         run.read_later = self._read_value = Guard("loss and lr are not logged").wrap(self._read)
+        # The hooks that a shortcut takes over.
+        self.fetch = Hook(self.begin_next, self.end_next)
+        self.call = Hook(self.begin_call, self.end)
+        self.backward = Hook(self.begin_backward, self.end_backward)
+        self.step = Hook(self.begin_update, self.end_update)
+
+    def leave_shortcut(self) -> None:
+        self.shortcut = None
+        for hook in (self.fetch, self.call, self.backward, self.step):
+            hook.restore()
 
     def restart_after_fork(self) -> None:
-        self.shortcut = None
+        self.leave_shortcut()
         self._has_backward = self._has_begun = False
         self.run.events.set_optimizers(0, self._optimizers.count())
 
@@ -99,6 +104,8 @@ class Observer:
 
     def begin_call(self, args: Args, kwargs: Kwargs) -> bool:
         module, run = args[0], self.run
+        if is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return False
         if self.span == "forward":
             self._look_into(module, args[1:])
             return False
@@ -123,7 +130,7 @@ class Observer:
 
     def begin_backward(self, args: Args, kwargs: Kwargs) -> bool:
         run, accumulates, creates_graph = self.run, kwargs.get("accumulate_grad", True), args[3]
-        if not self._is_training_thread(trains=accumulates):
+        if is_compiling() or not self._is_training_thread(trains=accumulates):
             return False
         # `autograd.grad` serves a penalty or an attack, unless it is all that the script has.
         if not accumulates and (self._has_backward or creates_graph or run.rounds.steps.optimizers):

@@ -4,33 +4,18 @@ Hooks on modules would be pickled with them, and torch.compile would trace them.
 themselves are wrapped, and the wrappers are hidden from torch.compile.
 """
 
-import functools
 import os
-from collections.abc import Callable, Container
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling
 
 from explog.logging_core.capture import patching
-from explog.logging_core.capture.hooks.observer import FAILED, Args, Kwargs, Observer
+from explog.logging_core.capture.hooks.observer import Observer
+from explog.logging_core.capture.hooks.wrappers import End, Function, Hook, noticed, timed
 from explog.logging_core.capture.run import CapturedRun
 from explog.logging_core.guard import Guard
 
-Function = Callable[..., Any]
-Begin = Callable[[Args, Kwargs], bool]
-End = Callable[[Args, Any], None]
-
-# What a call may be inside of, and still be a phase of its own. Closures run inside an update, and
-# Lightning under DDP runs whole steps inside a forward pass.
-_WITHIN = {
-    "data": {"", "forward", "optimizer"},
-    "forward": {"", "forward", "optimizer"},
-    "backward": {"", "forward", "optimizer"},
-    "optimizer": {"", "forward"},
-    "checkpoint": {"", "forward", "optimizer"},
-}
 _OTHER_SAVERS = {"safetensors.torch": "save_file", "torch.distributed.checkpoint": "save"}
 
 _explog_call: Function
@@ -38,31 +23,26 @@ _explog_call: Function
 
 
 def install(run: CapturedRun) -> None:
-    observer = Observer(run)
-    os.register_at_fork(after_in_child=observer.restart_after_fork)
-
-    def time(owner: Any, name: str, span: str, begin: Begin, end: End, guard: Guard) -> None:
-        setattr(owner, name, _timed(getattr(owner, name), observer, span, begin, end, guard))
-
     with Guard("this torch cannot hide explog from torch.compile, which may break more graphs"):
         _hide_from_dynamo()
 
+    observer = Observer(run)
+    os.register_at_fork(after_in_child=observer.restart_after_fork)
+
+    def time(owner: Any, name: str, span: str, hook: Hook, guard: Guard) -> None:
+        setattr(owner, name, timed(getattr(owner, name), observer, span, hook, guard))
+
     with (guard := Guard("data loading is not timed")):
         loading = torch.utils.data.dataloader
-        base = loading._BaseDataLoaderIter
-        time(loading.DataLoader, "__iter__", "data", observer.begin_iter, observer.end_iter, guard)
-        time(base, "__next__", "data", observer.begin_next, observer.end_next, guard)
+        time(loading._BaseDataLoaderIter, "__next__", "data", observer.fetch, guard)
+        hook = Hook(observer.begin_iter, observer.end_iter)
+        time(loading.DataLoader, "__iter__", "data", hook, guard)
 
     with (guard := Guard("forward passes are not timed")):
         _patch_module_call(observer, guard)
 
     with (guard := Guard("backward passes are not timed, and the loss is not logged")):
-
-        def begin(args: Args, kwargs: Kwargs) -> bool:
-            return not is_compiling() and observer.begin_backward(args, kwargs)
-
-        end = observer.end_backward
-        time(torch.autograd, "_engine_run_backward", "backward", begin, end, guard)
+        time(torch.autograd, "_engine_run_backward", "backward", observer.backward, guard)
 
     with (guard := Guard("updates are not timed, so each backward pass is a step")):
         _patch_optimizers(observer, guard)
@@ -70,14 +50,15 @@ def install(run: CapturedRun) -> None:
     with (guard := Guard("the loss may include GradScaler's scale")):
         scaler = torch.amp.GradScaler
         _notice(scaler, "scale", observer.scaled_loss, guard)
-        time(scaler, "step", "optimizer", observer.begin_scaled_update, observer.end_update, guard)
+        hook = Hook(observer.begin_scaled_update, observer.end_update)
+        time(scaler, "step", "optimizer", hook, guard)
 
     saving = Guard("checkpoints are not timed")
 
     def time_saver(module: ModuleType) -> None:
         with saving:
             name = _OTHER_SAVERS.get(module.__name__, "save")
-            time(module, name, "checkpoint", observer.begin_save, observer.end, saving)
+            time(module, name, "checkpoint", Hook(observer.begin_save, observer.end), saving)
 
     time_saver(torch.serialization)
     torch.save = torch.serialization.save
@@ -98,26 +79,25 @@ def _hide_from_dynamo() -> None:
         def hide(code: CodeType, callees: bool) -> None:
             frames.skip_code(code)
 
+    if hasattr(frames, "skip_code"):
+        patching.shield = _with_dynamo_off
     for code, callees in patching.hidden.items():
         hide(code, callees)
     patching.hide_now = hide
 
 
-def _unseen(function: patching.F) -> patching.F:
-    """Keep torch.compile out of `function` and all that it calls."""
-    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    if not hasattr(frames, "skip_code"):
-        return patching.bookkeeping(function)
+def _with_dynamo_off(function: patching.F) -> patching.F:
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
     @patching.passes_through
-    def with_dynamo_off(*args: Any) -> Any:
-        callback = frames.set_eval_frame(None)
+    def shielded(*args: Any) -> Any:
+        callback = set_eval_frame(None)
         try:
             return function(*args)
         finally:
-            frames.set_eval_frame(callback)
+            set_eval_frame(callback)
 
-    return cast(patching.F, with_dynamo_off)
+    return cast(patching.F, shielded)
 
 
 def _patch_module_call(observer: Observer, guard: Guard) -> None:
@@ -126,16 +106,12 @@ def _patch_module_call(observer: Observer, guard: Guard) -> None:
     Submodules then run stock torch, so a deep model costs no more than a single layer.
     """
     call: Any = torch.nn.Module.__call__
-    stock, stub, is_tracing = call.__code__, _call_stub.__code__, torch._C._is_tracing
+    stock, stub = call.__code__, _call_stub.__code__
     if call.__closure__ or call.__module__ != torch.nn.Module.__module__:
         raise RuntimeError("another tool has replaced Module.__call__")
-
-    def begin(args: Args, kwargs: Kwargs) -> bool:
-        return not is_compiling() and not is_tracing() and observer.begin_call(args, kwargs)
-
     original, swap = FunctionType(stock, call.__globals__), (call, stock, stub)
-    timed = _timed(original, observer, "forward", begin, observer.end, guard, swap)
-    call.__globals__["_explog_call"] = timed
+    wrapper = timed(original, observer, "forward", observer.call, guard, swap)
+    call.__globals__["_explog_call"] = wrapper
     call.__code__ = stub
 
 
@@ -153,8 +129,7 @@ def _patch_optimizers(observer: Observer, guard: Guard) -> None:
     profiled = base.profile_hook_step  # torch passes each optimizer class's `step` through it.
 
     def profile_hook_step(step: Function) -> Function:
-        begin, end = observer.begin_update, observer.end_update
-        return _timed(profiled(step), observer, "optimizer", begin, end, guard)
+        return timed(profiled(step), observer, "optimizer", observer.step, guard)
 
     base.profile_hook_step = staticmethod(profile_hook_step)
     _notice(base, "__init__", observer.made_optimizer, guard)
@@ -162,71 +137,5 @@ def _patch_optimizers(observer: Observer, guard: Guard) -> None:
         _notice(owner, "zero_grad", observer.cleared_gradients, guard)
 
 
-def _timed(
-    original: Function,
-    observer: Observer,
-    span: str,
-    begin: Begin,
-    end: End,
-    guard: Guard,
-    swap: tuple[Any, CodeType, CodeType] | None = None,
-) -> Function:
-    def before(args: Args, kwargs: Kwargs) -> bool:
-        try:
-            if observer.shortcut and observer.shortcut.begin(span, args, kwargs):
-                return True
-            return not guard.failed and begin(args, kwargs)
-        except Exception:
-            with guard:
-                raise
-        return False
-
-    def after(args: Args, result: Any) -> None:
-        try:
-            if result is FAILED or not observer.shortcut or not observer.shortcut.end(result):
-                end(args, result)
-        except Exception:
-            with guard:
-                raise
-
-    before, after = _unseen(before), _unseen(after)
-    within: Container[str] = _WITHIN[span]
-    call, stock, stub = swap or (None, None, None)
-
-    @patching.passes_through
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(*args, **kwargs)
-        outer, result = observer.span, FAILED
-        if watched := outer in within and before(args, kwargs):
-            observer.span = span
-            if call and observer.looking_into is None:
-                call.__code__ = stock
-        try:
-            result = original(*args, **kwargs)
-            return result
-        except BaseException as error:
-            # Leaves this frame out of the script's tracebacks, from Python 3.11 on.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-            raise
-        finally:
-            if watched:
-                observer.span = outer
-                if call:
-                    call.__code__, observer.looking_into = stub, None
-                after(args, result)
-
-    return functools.wraps(original)(wrapper)
-
-
 def _notice(owner: Any, name: str, notice: End, guard: Guard) -> None:
-    original, after = getattr(owner, name), _unseen(guard.wrap(notice))
-
-    @patching.passes_through
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if not is_dynamo_compiling():
-            after(args, result)
-        return result
-
-    setattr(owner, name, functools.wraps(original)(wrapper))
+    setattr(owner, name, noticed(getattr(owner, name), notice, guard))

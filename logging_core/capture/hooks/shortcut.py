@@ -1,12 +1,11 @@
 """The fast path, for steps of the plainest kind: fetch, forward, loss, backward, update.
 
 Between two calls into torch, little of explog's code is still in the CPU's caches, so a step costs
-by how much code it touches. A `Shortcut` only notes times, and writes each row itself. At the first
-thing that it does not expect, it replays its notes into `Rounds` and gives way. A test holds
-the two to the same rows.
+by how many instructions it runs. A `Shortcut` takes over the hooks, only notes times, and writes
+each row itself. At the first thing that it does not expect, it replays its notes into `Rounds` and
+gives way. A test holds the two to the same rows.
 """
 
-from dataclasses import dataclass
 from operator import sub
 from threading import get_ident
 from time import perf_counter_ns
@@ -16,27 +15,15 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from explog.logging_core.capture.hooks.models import Model
+from explog.logging_core.capture.hooks.wrappers import Args, Kwargs
 from explog.logging_core.capture.loop.lead import Call
 from explog.logging_core.capture.loop.rounds import Rounds
 from explog.logging_core.capture.loop.stretch import PlainStep
-from explog.logging_core.capture.rows import read, read_values
-from explog.logging_core.guard import muted
+from explog.logging_core.capture.rows import PlainRows, read, read_values
 from explog.logging_core.logfile.format import TOKENS
 
 if TYPE_CHECKING:
     from explog.logging_core.capture.hooks.observer import Observer
-
-
-@dataclass(slots=True)
-class _Notes:
-    start: int
-    call: Call
-    stamps: list[int]
-    """The moments at which each phase began and ended."""
-    values: dict[str, Any]
-    batch: int | None = None
-    loss: float = 0.0
-    lr: float = 0.0
 
 
 class Shortcut:
@@ -44,130 +31,168 @@ class Shortcut:
         self, observer: "Observer", plain: PlainStep, model: Model, optimizer: int
     ) -> None:
         self._observer, self._run, self.rounds = observer, observer.run, observer.run.rounds
-        self._steps = self.rounds.steps
+        self._steps, self._thread = self.rounds.steps, self._run.thread
+        self._model, self._optimizer = model, optimizer
+        self._iterator = plain.iterator or 0
+        self._batch_size = observer.batches[plain.iterator].size if plain.iterator else 0
+        self._measures_input = model.embeds or not plain.iterator
         self.rows = 0
-        self._plain, self._model, self._optimizer = plain, model, optimizer
+        self._plain_rows = PlainRows(self._run.rows, plain.phases)
+
         self.phases, self._length = plain.phases, 2 * len(plain.phases)
+        self.stamps: list[int] = []
+        """When each phase began and ended. A step's stay until the next has begun its forward."""
+        places = {phase: 2 * index for index, phase in enumerate(plain.phases)}
+        self._at_forward, self._at_loss = places["forward"], places.get("loss")
+        self._at_backward, self._at_update = places["backward"], places["optimizer"]
         self._call = Call((plain.module, True), grad=True)
-        self._measures_input = model.embeds or plain.iterator is None
-        self.step: _Notes | None = None
-        self._before: _Notes | None = None
+        self._loss = self._lr = 0.0
+        self.values: dict[int, dict[str, Any]] = {}
+        """What the script has reported, by the number of rows before its own."""
         self.cleared = False
+
         observer.shortcut = self
         self._run.rounds = self._run.events = cast(Rounds, _StandIn(self))
-
-    def begin(self, span: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Note that a call begins, if it is the next one of a plain step."""
-        step = self.step
-        index = len(step.stamps) % self._length if step else 0
-        if index & 1 or get_ident() != self._run.thread or muted.depth:
-            return False
-        phase, owner = self.phases[index >> 1], args[0]
-        if span != phase and (span, phase) != ("forward", "loss"):
-            return False
-        if step is None or not index:
-            step = _Notes(perf_counter_ns(), self._call, [], {})
-        if phase == "data":
-            expected = id(owner) == self._plain.iterator
-        elif phase == "forward":
-            expected = self._begin_forward(step, owner, args, kwargs)
-        elif phase == "loss":
-            expected = self._observer.roles.of(owner, args) == "loss"
-        elif phase == "backward":
-            loss = owner[0]
-            expected = type(loss) is Tensor and loss.is_cpu and not loss.dim()
-            expected = expected and kwargs["accumulate_grad"] and not self._observer.scaled
-            if expected:
-                step.loss, self.cleared = loss.item(), False
-        else:
-            lr = owner.param_groups[0].get("lr") if id(owner) == self._optimizer else None
-            if expected := type(lr) is float:
-                step.lr, self._observer.update = lr, (0, lr)
-        if not expected:
-            return False
-        if step is not self.step:
-            self._before, self.step = self.step, step
-        if phase == "forward":
-            self._write_step_before(step.start)
-        step.stamps.append(perf_counter_ns() if index or phase == "forward" else step.start)
-        return True
-
-    def end(self, result: Any) -> bool:
-        """Note that the call has returned, if it did as in a plain step."""
-        now, step = perf_counter_ns(), self.step
-        if step is None or not len(step.stamps) & 1:
-            return False
-        if len(step.stamps) == 1 and (iterator := self._plain.iterator) is not None:
-            step.batch = self._observer.count_full_batch(self._observer.batches[iterator], result)
-            if step.batch is None:
-                return False
-        step.stamps.append(now)
-        return True
+        if plain.iterator:
+            observer.fetch.divert(self._begin_fetch, self._end_fetch)
+        observer.call.divert(self._begin_call, self._end)
+        observer.backward.divert(self._begin_backward, self._end)
+        observer.step.divert(self._begin_update, self._end)
 
     def give_way(self) -> None:
-        if self._observer.shortcut is not self:
+        observer = self._observer
+        if observer.shortcut is not self:
             return
-        self._observer.shortcut = None
+        observer.leave_shortcut()
         self._run.rounds = self._run.events = self.rounds
-        for step in filter(None, (self._before, self.step)):
-            self._replay(step)
+        if len(self.stamps) == self._at_update + 1:
+            observer.update = 0, self._lr
+        self._replay(self.stamps[: self._length], self.rows)
+        self._replay(self.stamps[self._length :], self.rows + 1)
         if self.cleared:
             self.rounds.clear_gradients(0)
 
-    def _begin_forward(self, step: _Notes, module: Any, args: Any, kwargs: Any) -> bool:
-        model = self._model
-        if self._observer.roles.of(module, args) is not model or self._steps.optimizers > 1:
-            return False
-        if not (module.training and is_grad_enabled()):
-            return False
-        if self._measures_input:
-            if is_compiling() or model.unsure:
-                return False
-            step.call = Call(self._call.mode, grad=True)
-            self._observer.count_input(model, step.call, args[1:], kwargs)
+    # Each of these leaves a call that is not the next of a plain step to the observer.
+
+    def _begin_fetch(self, args: Args, kwargs: Kwargs) -> bool:
+        if (
+            len(self.stamps) % self._length
+            or id(args[0]) != self._iterator
+            or get_ident() != self._thread
+        ):
+            return self._observer.begin_next(args, kwargs)
+        self.stamps.append(perf_counter_ns())
         return True
 
+    def _end_fetch(self, args: Args, batch: Any) -> None:
+        now = perf_counter_ns()
+        try:
+            is_full = self._observer.batches[self._iterator].take_if_full(batch)
+        except Exception:  # noqa: BLE001 - the observer tries again, under its guard
+            is_full = False
+        if is_full:
+            self.stamps.append(now)
+        else:
+            self._observer.end_next(args, batch)
+
+    def _begin_call(self, args: Args, kwargs: Kwargs) -> bool:
+        stamps, module = self.stamps, args[0]
+        place = len(stamps) % self._length if get_ident() == self._thread else -1
+        if place == self._at_loss and self._observer.roles.of(module, args) == "loss":
+            stamps.append(perf_counter_ns())
+            return True
+        if not (
+            place == self._at_forward
+            and module.training
+            and module is self._model.module()
+            and is_grad_enabled()
+            and self._steps.optimizers <= 1
+            and not (self._measures_input and (self._model.unsure or is_compiling()))
+        ):
+            return self._observer.begin_call(args, kwargs)
+        self._write_step_before(stamps[-2] if place else perf_counter_ns())
+        if self._measures_input:
+            self._call = Call(self._call.mode, grad=True)
+            self._observer.count_input(self._model, self._call, args[1:], kwargs)
+        self.stamps.append(perf_counter_ns())
+        return True
+
+    def _begin_backward(self, args: Args, kwargs: Kwargs) -> bool:
+        loss = args[0][0]
+        if (
+            len(self.stamps) != self._at_backward
+            or get_ident() != self._thread
+            or not (type(loss) is Tensor and loss.is_cpu and not loss.ndim)
+            or not kwargs["accumulate_grad"]
+            or self._observer.scaled
+        ):
+            return self._observer.begin_backward(args, kwargs)
+        self._loss, self.cleared = loss.item(), False
+        self.stamps.append(perf_counter_ns())
+        return True
+
+    def _begin_update(self, args: Args, kwargs: Kwargs) -> bool:
+        if (
+            len(self.stamps) != self._at_update
+            or id(args[0]) != self._optimizer
+            or get_ident() != self._thread
+            or type(lr := args[0].param_groups[0].get("lr")) is not float
+        ):
+            return self._observer.begin_update(args, kwargs)
+        self._lr = lr
+        self.stamps.append(perf_counter_ns())
+        return True
+
+    def _end(self, args: Args, result: Any) -> None:
+        self.stamps.append(perf_counter_ns())
+
     def _write_step_before(self, end: int) -> None:
-        step, self._before = self._before, None
-        if step is None:  # It is the last step that `Rounds` has seen.
+        stamps, length = self.stamps, self._length
+        if len(stamps) < length:  # It is the last step that `Rounds` has seen.
             self.rounds.end_step(end)
             self._run.write_steps()
             return
-        durations = map(sub, step.stamps[1::2], step.stamps[::2])
-        times = dict(zip(self.phases, durations))  # noqa: B905
-        times["other"] = end - step.start - sum(times.values())
-        values = {"lr": step.lr, "loss": step.loss}
-        if step.call.tokens is not None:
-            values[TOKENS] = int(read(step.call.tokens))
-        if step.values:
-            values.update(read_values(step.values))
-        self.rounds.last = end
+        self.stamps = stamps[length:]
+        start, self.rounds.last = self.rounds.last, end
         self.rows += 1
-        self._steps.count += 1
-        samples = step.call.samples if step.batch is None else step.batch
-        self._run.rows.write_row(self._steps.count, end, times, samples, values)
+        self._steps.count = number = self._steps.count + 1
+        samples = self._batch_size or self._call.samples
+        if (
+            samples
+            and not self.values
+            and self._call.tokens is None
+            and self._plain_rows.write(number, start, stamps, end, samples, self._lr, self._loss)
+        ):
+            return
+        times = dict(zip(self.phases, map(sub, stamps[1::2], stamps[::2]), strict=False))
+        times["other"] = end - start - sum(times.values())
+        values = {"lr": self._lr, "loss": self._loss}
+        if self._call.tokens is not None:
+            values[TOKENS] = int(read(self._call.tokens))
+        values.update(read_values(self.values.pop(self.rows - 1, {})))
+        self._run.rows.write_row(number, end, times, samples, values)
 
-    def _replay(self, step: _Notes) -> None:
-        rounds, iterator = self.rounds, self._plain.iterator or 0
-        for index, now in enumerate(step.stamps):
+    def _replay(self, stamps: list[int], row: int) -> None:
+        rounds, iterator = self.rounds, self._iterator
+        for index, now in enumerate(stamps):
             match self.phases[index >> 1], "end" if index & 1 else "begin":
                 case "data", "begin":
                     rounds.fetch(now, iterator)
                 case "data", "end":
-                    rounds.fetched(now, iterator, (step.batch or 0,))
+                    rounds.fetched(now, iterator, (self._batch_size,))
                 case "forward", "begin":
-                    rounds.call(now, step.call)
+                    rounds.call(now, self._call)
                 case "loss", "begin":
                     rounds.call_plain(now, "loss")
                 case "backward", "begin":
-                    rounds.backward(now, step.loss)
+                    rounds.backward(now, self._loss)
                 case "optimizer", "begin":
                     rounds.update(now)
                 case "optimizer", "end":
-                    rounds.updated(now, 0, step.lr)
+                    rounds.updated(now, 0, self._lr)
                 case _:
                     rounds.leave(now)
-        rounds.note(0, step.values)
+        rounds.note(0, self.values.get(row, {}))
 
 
 class _StandIn:
@@ -182,10 +207,12 @@ class _StandIn:
         self.set_optimizers = shortcut.rounds.set_optimizers
 
     def note(self, now: int, values: dict[str, Any]) -> None:
-        if (step := self._shortcut.step) is None:
-            self._shortcut.rounds.note(now, values)
+        shortcut = self._shortcut
+        if not shortcut.stamps:
+            shortcut.rounds.note(now, values)
         else:
-            step.values.update(values)
+            is_ahead = len(shortcut.stamps) > 2 * len(shortcut.phases)
+            shortcut.values.setdefault(shortcut.rows + is_ahead, {}).update(values)
 
     def clear_gradients(self, now: int) -> None:
         self._shortcut.cleared = True
@@ -199,23 +226,21 @@ class _StandIn:
     is_inferring = is_evaluating
 
     def step_in_progress(self) -> int:
-        has_only_fetched = self._shortcut.phases[0] == "data" and len(self._stamps()) == 2
-        return self.steps.count + 1 + has_only_fetched
+        return self.steps.count + 1 + (self._shortcut.phases[0] == "data" and self._place() == 2)
 
     @property
     def phase(self) -> str:
-        count = len(self._stamps())
-        return self._shortcut.phases[count >> 1] if count & 1 else "other"
+        place = self._place()
+        return self._shortcut.phases[place >> 1] if place & 1 else "other"
 
     @property
     def last(self) -> int:
-        return max(self._stamps(), default=self._shortcut.rounds.last)
+        return max(self._shortcut.stamps, default=self._shortcut.rounds.last)
 
     def __getattr__(self, name: str) -> Any:
         """Anything else is for `Rounds`."""
         self._shortcut.give_way()
         return getattr(self._shortcut.rounds, name)
 
-    def _stamps(self) -> list[int]:
-        step = self._shortcut.step
-        return step.stamps if step else []
+    def _place(self) -> int:
+        return len(self._shortcut.stamps) % (2 * len(self._shortcut.phases))

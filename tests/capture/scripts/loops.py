@@ -4,7 +4,9 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import json
+import math
 import pickle
 import queue
 import random
@@ -22,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import explog
 from explog.logging_core import active
-from explog.logging_core.capture import run
+from explog.logging_core.capture import rows, run
 from explog.logging_core.capture.hooks import observer, shortcut
 from support.cases import run_cases
 from support.simulated_device import SimulatedDevice
@@ -428,14 +430,15 @@ def case_compiled_step():
     expect("compiled_step", [step(model, optimizer, *batch) for batch in loader(24)])
 
 
-def irregular(has_loader, uses_shortcut):
+def irregular(has_loader, has_loss_module, uses_shortcut):
     """Plain steps, which now and then do something else at a random place."""
-    written, write = [], shortcut.Shortcut._write_step_before
-    shortcut.Shortcut._write_step_before = lambda *args: written.append(write(*args))
+    written, write = [], rows.PlainRows.write
+    rows.PlainRows.write = lambda *args: written.append(write(*args)) or written[-1]
     if not uses_shortcut:
         observer.Observer._try_shortcut = lambda *_: None
     observer._SHORTCUT_RETRY = 1
-    chance, model, criterion = random.Random(0), Net(forward=2, backward=3), nn.MSELoss()
+    chance, model = random.Random(0), Net(forward=2, backward=3)
+    criterion = nn.MSELoss() if has_loss_module else nn.functional.mse_loss
     optimizer = sgd(model)
 
     def evaluate():
@@ -451,6 +454,7 @@ def irregular(has_loader, uses_shortcut):
         evaluate,
         timed,
         optimizer.zero_grad,
+        lambda: active.run.add_duration("side", 0.5),
         lambda: explog.log(value=chance.random()),
         lambda: print(f"loss {chance.random():.3f}"),
         lambda: torch.save({}, "irregular.pt"),
@@ -463,26 +467,28 @@ def irregular(has_loader, uses_shortcut):
             chance.choice(others)()
 
     model.inner.register_forward_hook(lambda *_: (chance.random() < 0.02 and timed()) or None)
-    for _ in range(12):
+    optimizer.register_step_post_hook(lambda *_: chance.random() < 0.02 and timed())
+    for epoch in range(12):
+        optimizer.param_groups[0]["lr"] = 0.01 / (1 + epoch)
         batches = loader(8 * 40 + 3, cost=1)
         for x, y in batches if has_loader else [(torch.randn(5, 4), torch.randn(5, 1))] * 40:
             perhaps()
             output = model(x)
             perhaps()
             loss = criterion(output, y)
+            if chance.random() < 0.02:
+                loss = loss + math.inf
             perhaps()
             loss.backward()
             perhaps()
             if chance.random() > 0.02:
                 optimizer.step()
             perhaps(optimizer.zero_grad())
-    assert (len(written) > 200) == uses_shortcut
+    assert (sum(written) > 200) == uses_shortcut
 
 
-for has_loader in (False, True):
-    for uses_shortcut in (False, True):
-        case = functools.partial(irregular, has_loader, uses_shortcut)
-        globals()[f"case_irregular_{has_loader}_{uses_shortcut}"] = case
+for flags in itertools.product((False, True), repeat=3):
+    globals()["case_irregular_{}_{}_{}".format(*flags)] = functools.partial(irregular, *flags)
 
 
 def case_simulated_gpu():
