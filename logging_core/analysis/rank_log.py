@@ -13,7 +13,7 @@ from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.scanner import CUT_OFF
 
 # Small blocks are joined up to this size, because each call to polars has a fixed cost.
-_BLOCK_BYTES = 4 * 2**20
+_BLOCK_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,12 @@ class Table:
         return Table(dict.fromkeys([*self.names, *columns]), self.height, fetch)
 
     def filter(self, keep: pl.Series) -> "Table":
-        if keep.all():
+        height = int(keep.sum())
+        if (dropped := self.height - height) == 0:
             return self
-        return Table(self.names, int(keep.sum()), lambda name: self[name].filter(keep))
+        if not keep[:dropped].any():  # Only a warm-up goes, and a slice copies nothing.
+            return Table(self.names, height, lambda name: self[name][dropped:])
+        return Table(self.names, height, lambda name: self[name].filter(keep))
 
 
 class Store:
