@@ -16,31 +16,34 @@ from figures import (
     Target,
     Variant,
     check_recorded,
+    cost_of,
     crashed,
     minus,
     over,
     scratch_folder,
 )
-from summarize import PANDAS, POLARS, measure, write_run
+from generated import write_run
 
 import explog
 
 IN_FOLDER = ["sh", "-c", 'cd "$0" && exec "$@" </dev/null >output 2>&1']
 MILLION = 10**6
+PANDAS = "import sys, pandas; print(pandas.read_csv(sys.argv[1], comment='#').describe().to_csv())"
+POLARS = "import sys, polars; print(polars.read_csv(sys.argv[1], comment_prefix='#'))"
 
 
 def start_and_end(options):
     tools = {"python": steps.python, "explog": steps.explog_run, "train-doctor": steps.train_doctor}
     variants = {name: (tool("tiny", "--steps", "50"), 50) for name, tool in tools.items()}
-    seconds, _ = _alternate(variants, 9, options)
+    seconds, _ = _alternate(variants, 15, options)
     added = minus(seconds["explog"], seconds["python"])
     return Result("A run of 50 steps", seconds, [Target("added", added, 0.35, "s")], "s")
 
 
 def summarize(options):
     log = write_run(Path.cwd() / "million.log", MILLION)
-    pandas = [sys.executable, "-c", f"{PANDAS}.to_csv(sys.stdout)", log]
-    polars = [sys.executable, "-c", f"{POLARS}.pipe(print)", log]
+    pandas = [sys.executable, "-c", PANDAS, log]
+    polars = [sys.executable, "-c", POLARS, log]
     variants = {
         "explog": _summarize(log, MILLION),
         "pandas": (Variant(pandas, _printed(r"count,(\d+)")), MILLION),
@@ -57,7 +60,7 @@ def summarize_long(options):
         name: _summarize(write_run(Path.cwd() / f"rows{rows}.log", rows), rows)
         for name, rows in sizes.items()
     }
-    seconds, peaks = _alternate(variants, 2, options)
+    seconds, peaks = _alternate(variants, 4, options)
     targets = [
         Target("of a million", over(seconds["ten million"], seconds["a million"]), 12, "x"),
         Target("peak memory", [peaks["ten million"]], 1e9, "GB"),
@@ -117,16 +120,16 @@ def _alternate(variants, repeats, options):
     seconds, peaks = {name: [] for name in variants}, dict.fromkeys(variants, 0)
     for repeat in range(1 if options.quick else repeats):
         for name in reversed(variants) if repeat % 2 else variants:
-            cost = _run(name, *variants[name])
-            seconds[name].append(cost.seconds)
-            peaks[name] = max(peaks[name], cost.peak_bytes)
+            spent, peak = _run(name, *variants[name])
+            seconds[name].append(spent)
+            peaks[name] = max(peaks[name], peak)
     return seconds, peaks
 
 
 def _run(name, variant, expected):
     folder = scratch_folder()
     try:
-        cost = measure({name: [*IN_FOLDER, folder, *variant.command]}, repeats=1)[name]
+        cost = cost_of([*IN_FOLDER, folder, *variant.command])
     except CalledProcessError as error:
         raise crashed(name, error.returncode, folder) from None
     check_recorded(name, variant, folder, expected)

@@ -1,8 +1,11 @@
 """What the rows of the table share: variants, the proof of their work, and results."""
 
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +40,18 @@ class Result:
     seconds: dict[str, list[float]]
     targets: list[Target]
     unit: str = "µs"
+
+
+def cost_of(command):
+    """Run a command. Return its seconds, and the most bytes of memory that it took."""
+    started = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return time.perf_counter() - started, usage.ru_maxrss * unit
 
 
 def scratch_folder():

@@ -18,7 +18,11 @@ def python(*args):
 
 
 def one_write(*args):
-    return python(*args, "--write")
+    return python(*args, "--tracer=write")
+
+
+def bare_wrappers(*args):
+    return python(*args, "--tracer=bare")
 
 
 def explog_run(*args):
@@ -35,7 +39,7 @@ def traceml(*args):
     # It drops all but 2,048 steps in each interval, which by default is two seconds.
     options = ["--interval=1", f"--master-port={_free_port()}", f"--aggregator-port={_free_port()}"]
     tool = [BIN / "traceml", "run", *options]
-    return Variant([*tool, TRAIN, "--args", *args, "--traceml"], recorded.traceml)
+    return Variant([*tool, TRAIN, "--args", *args, "--tracer=traceml"], recorded.traceml)
 
 
 def _free_port():
@@ -44,7 +48,7 @@ def _free_port():
 
 
 PEERS = {"train-doctor": train_doctor, "TraceML": traceml}
-FLOOR = {"os.write (the floor)": one_write}
+FLOORS = {"os.write (a floor)": one_write, "bare wrappers (a floor)": bare_wrappers}
 
 
 def _added(model, tools, plan, options):
@@ -57,7 +61,7 @@ def _added(model, tools, plan, options):
 
 def tiny_step(options):
     peers = PEERS if options.peers else {}
-    seconds = _added("tiny", FLOOR | peers, Plan(block=200, samples=4, launches=4), options)
+    seconds = _added("tiny", FLOORS | peers, Plan(block=200, samples=2, launches=8), options)
     targets = []
     for peer, limit in zip(peers, (1 / 2, 1 / 6), strict=False):
         # Not pair by pair: noise can bring one sample of a difference close to zero.
@@ -69,8 +73,8 @@ def tiny_step(options):
 def long_step(options):
     seconds = _added(
         "long",
-        FLOOR | (PEERS if options.peers else {}),
-        Plan(block=4, samples=4, launches=3),
+        FLOORS | (PEERS if options.peers else {}),
+        Plan(block=4, samples=3, launches=6),
         options,
     )
     seconds["python"] = [rest + BALLAST_SECONDS for rest in seconds["python"]]
@@ -79,6 +83,6 @@ def long_step(options):
 
 
 def deep_step(options):
-    seconds = _added("deep", {}, Plan(block=2, samples=3, launches=6), options)
+    seconds = _added("deep", {}, Plan(block=2, samples=1, launches=20), options)
     shares = over(seconds["+ explog"], seconds["python"])
     return Result("A step of 1,000 submodules", seconds, [Target("added", shares, 0.01, "%")])

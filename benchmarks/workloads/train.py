@@ -2,10 +2,11 @@
 
 import argparse
 import itertools
-import os
+import threading
 import time
 from contextlib import nullcontext
 
+import floors
 import torch
 from blocks import off_the_clock, serve
 from torch import nn
@@ -50,18 +51,6 @@ MODELS = {
 }
 
 
-def one_write():
-    """Do the least that a logger must, if a step's row is to survive a kill."""
-    descriptor, nothing = os.open("rows", os.O_WRONLY | os.O_CREAT | os.O_APPEND), nullcontext()
-    row = b"0.123456789," * 15 + b"\n"
-
-    def tracer(model):
-        os.write(descriptor, row)
-        return nothing
-
-    return tracer
-
-
 def train(model, loader, tracer):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     while True:
@@ -77,20 +66,26 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--traceml", action="store_true")
-    parser.add_argument("--write", action="store_true")
+    parser.add_argument("--tracer", choices=("write", "bare", "traceml"))
     args = parser.parse_args()
-    tracer = one_write() if args.write else nullcontext
-    if args.traceml:
+    # Real training has threads. Until the first starts, glibc skips its locks, which saves 1.5%.
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+    torch.manual_seed(0)
+    torch.set_flush_denormal(True)  # Gradients vanish in `deep`, and denormals are slow.
+    model, tracer = nn.Sequential(*MODELS[args.model]()), nullcontext
+    if args.tracer == "write":
+        tracer = floors.one_write()
+    elif args.tracer == "bare":
+        tracer = floors.bare_wrappers(model)
+    elif args.tracer == "traceml":
         import traceml_ai
 
         traceml_ai.init(mode="auto")
         tracer = traceml_ai.trace_step
 
-    torch.manual_seed(0)
-    torch.set_flush_denormal(True)  # Gradients vanish in `deep`, and denormals are slow.
     data = TensorDataset(torch.randn(4096, WIDTH), torch.randn(4096, WIDTH))
-    steps = train(nn.Sequential(*MODELS[args.model]()), DataLoader(data, BATCH_SIZE), tracer)
+    steps = train(model, DataLoader(data, BATCH_SIZE), tracer)
     if args.steps is None:
         serve(steps.__next__)
     for _ in range(args.steps or 0):

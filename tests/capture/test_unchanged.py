@@ -41,6 +41,23 @@ def test_planted_sleeps_show_in_their_phases(captured):
         assert sum(phases) == pytest.approx(2 * row["time_spent"])
 
 
+def test_submodules_run_none_of_explogs_code():
+    write(
+        "t.py",
+        """
+        import sys, torch
+        model, calls = torch.nn.Sequential(*[torch.nn.Linear(2, 2)] * 9), []
+        sys.setprofile(lambda frame, *_: calls.append(frame.f_globals["__name__"]))
+        model(torch.ones(1, 2))
+        sys.setprofile(None)
+        layers = [at for at, name in enumerate(calls) if name == "torch.nn.modules.linear"]
+        for part in (calls[: layers[0]], calls[layers[0] : layers[-1]]):
+            print(any(name.startswith("explog") for name in part))
+        """,
+    )
+    assert explog("run", "t.py").stdout.split() == ["True", "False"]
+
+
 def test_a_moved_name_or_a_fault_turns_one_measurement_off():
     write(
         "t.py",
