@@ -7,12 +7,13 @@ from pathlib import Path
 import click
 
 from explog.cli.views.comparison import comparison_lines
-from explog.cli.views.terminal import console_for, plain, show
+from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis.comparison import compare, gate
-from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import as_json
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
+from explog.logging_core.logfile.format import printable
 
 _GATE_HELP = "Exit 1 if steady throughput is clearly more than PERCENT lower, or cannot be judged."
 _GATE_MESSAGES = {
@@ -41,5 +42,5 @@ def command(base: Path, other: tuple[Path, ...], json_output: bool, percent: flo
         console = console_for(sys.stdout)
         show(console, comparison_lines(runs, changes, console.width))
     for change, result in zip(changes, gates, strict=False):
-        say(plain(_GATE_MESSAGES[result].format(change, percent)))
+        say(printable(_GATE_MESSAGES[result].format(change, percent)))
     sys.exit(int("failed" in gates or "unjudged" in gates))

@@ -9,14 +9,13 @@ import click
 import polars as pl
 
 from explog.cli.views.progress import rank_progress
-from explog.cli.views.terminal import plain
 from explog.logging_core.analysis import outcome
-from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.run import Run, step_frame
 from explog.logging_core.analysis.units import counted
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.format import HEADER_START, TIME, encode_header
+from explog.logging_core.logfile.format import HEADER_START, TIME, encode_header, printable
 
 _ENDINGS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 # How each kind of export begins. No log does, so these are the only files that are replaced.
@@ -53,7 +52,7 @@ def command(log: Path, output: Path, kind: str | None) -> None:
     with rank_progress() as progress:
         run = load(log, progress)
     for note in outcome.notes(run):
-        say(plain(note))
+        say(printable(note))
     with click.open_file(output, "wb") as file:
         for chunk in _chunks(run, kind):
             file.write(_harmless(chunk) if file.isatty() else chunk)
@@ -92,4 +91,4 @@ def _chunks(run: Run, kind: str) -> Iterator[bytes]:
 
 
 def _harmless(chunk: bytes) -> bytes:
-    return "\n".join(map(plain, chunk.decode(errors="replace").split("\n"))).encode()
+    return "\n".join(map(printable, chunk.decode(errors="replace").split("\n"))).encode()

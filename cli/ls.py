@@ -9,9 +9,10 @@ from pathlib import Path
 import click
 
 from explog.cli.views.listing import listing_lines
-from explog.cli.views.terminal import console_for, plain, show
+from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis.listing import Listed, list_runs
 from explog.logging_core.guard import say
+from explog.logging_core.logfile.format import printable
 
 # Each order by its field, and whether the largest comes first.
 _ORDERS = {
@@ -49,9 +50,10 @@ def command(folder: Path, sort: str, reverse: bool, json_output: bool) -> None:
         console = console_for(sys.stdout)
         show(console, listing_lines(runs, folder, now, console.width))
     else:
-        say(f"no runs in {plain(folder.resolve())}; name another folder, or start with explog run")
+        where = printable(folder.resolve())
+        say(f"no runs in {where}; name another folder, or start with explog run")
     for problem in problems:
-        say(f"left out: {plain(problem)}")
+        say(f"left out: {printable(problem)}")
 
 
 def _in_order(runs: list[Listed], sort: str, reverse: bool) -> list[Listed]:

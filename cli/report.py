@@ -9,7 +9,7 @@ from explog.cli.views.progress import rank_progress
 from explog.cli.views.report.page import BEGINNING, page
 from explog.cli.views.report.plots import plots_of
 from explog.cli.views.report.sections import Shown
-from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.units import counted, size
 from explog.logging_core.errors import UsageError

@@ -10,7 +10,7 @@ import click
 from explog.cli.views.progress import rank_progress
 from explog.cli.views.summary import summary_lines
 from explog.cli.views.terminal import console_for, show
-from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import Summary, as_json, summarize
 
 

@@ -16,17 +16,18 @@ from rich.console import Console
 
 from explog.cli.summarize import print_summary
 from explog.cli.views.live import Curve, Frame, live_lines
-from explog.cli.views.terminal import console_for, plain, show
+from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis import stats
-from explog.logging_core.analysis.load import combine
+from explog.logging_core.analysis.loading.load import combine
+from explog.logging_core.analysis.loading.rank_log import RankLoader, RankLog
 from explog.logging_core.analysis.pace import pace_of
-from explog.logging_core.analysis.rank_log import RankLoader, RankLog
 from explog.logging_core.analysis.series import number
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.guard import say
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Cells, Damage, Event
 from explog.logging_core.logfile.follower import Follower
+from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.names import run_files
 from explog.logging_core.readers import is_as_written
@@ -47,7 +48,7 @@ def command(log: Path) -> None:
     deadline = time.monotonic() + (math.inf if live else PIPE_PATIENCE)
     with suppress(KeyboardInterrupt):
         if not log.exists():
-            say(f"waiting for {plain(log)}; a run opens its log at its first step")
+            say(f"waiting for {printable(log)}; a run opens its log at its first step")
         while not (log.exists() and log.stat().st_size) and time.monotonic() < deadline:
             time.sleep(REFRESH_SECONDS / 2)
         if not is_as_written(log):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core import active
+from explog.logging_core.logfile.meanings import TIMER_PREFIX
 from explog.logging_core.logfile.names import new_experiment_id
 from explog.logging_core.logfile.opening import check_folder, open_log
 from explog.logging_core.masking import mask_args, mask_command
@@ -65,7 +66,7 @@ class StandaloneRun:
         self.recorder.add_args(args)
 
     def add_duration(self, name: str, seconds: float) -> None:
-        self.recorder.add_value(f"timer/{name}", seconds, self.recorder.step)
+        self.recorder.add_value(f"{TIMER_PREFIX}{name}", seconds, self.recorder.step)
 
     def enter(self, phase: str) -> None:
         if threading.get_ident() == self._thread:

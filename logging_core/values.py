@@ -69,6 +69,15 @@ def plain_args(args: Any) -> dict[str, Any]:
     return mask_args(_jsonable(fields, ()))
 
 
+def dotted(args: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested arguments as single ones, under names such as `optimizer.lr`."""
+    flat: dict[str, Any] = {}
+    for key, value in args.items():
+        is_nested = isinstance(value, Mapping) and value
+        flat |= dotted(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
+    return flat
+
+
 def _flatten(
     values: Mapping[Any, Any],
     prefix: str,

@@ -10,6 +10,7 @@ from typing import Any
 
 from explog.logging_core.errors import UsageError
 from explog.logging_core.logfile.format import FIXED_COLUMNS, STEP, encodable
+from explog.logging_core.values import dotted
 
 
 def split_row(log_dict: Mapping[str, Any]) -> tuple[int, float, dict[str, Any]]:
@@ -29,20 +30,17 @@ def as_float(number: int | float) -> float:
         return math.inf if number > 0 else -math.inf
 
 
-def flat_args(args: Mapping[str, Any], prefix: str = "") -> dict[str, bool | int | float | str]:
+def flat_args(args: Mapping[str, Any]) -> dict[str, bool | int | float | str]:
     """Return arguments as single values under dotted names. Lists and None become JSON text."""
-    flat: dict[str, bool | int | float | str] = {}
-    for key, value in args.items():
-        name = encodable(f"{prefix}{key}")
-        if isinstance(value, Mapping) and value:
-            flat |= flat_args(value, f"{name}.")
-        elif isinstance(value, int | float) and abs(value) < 2**53:  # False for NaN too.
-            flat[name] = value
-        elif isinstance(value, str | os.PathLike):
-            flat[name] = encodable(str(value))
-        else:
-            flat[name] = encodable(json.dumps(value, default=str, ensure_ascii=False))
-    return flat
+    return {encodable(name): _single(value) for name, value in dotted(args).items()}
+
+
+def _single(value: Any) -> bool | int | float | str:
+    if isinstance(value, int | float) and abs(value) < 2**53:  # False for NaN too.
+        return value
+    if isinstance(value, str | os.PathLike):
+        return encodable(str(value))
+    return encodable(json.dumps(value, default=str, ensure_ascii=False))
 
 
 def writable_folder(folder: str | os.PathLike[str], option: str) -> Path:

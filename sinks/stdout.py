@@ -10,7 +10,8 @@ from typing import Any
 
 from explog.logging_core.errors import UsageError
 from explog.logging_core.external_logger import ExternalLogger, LogDict
-from explog.logging_core.logfile.format import RATE, TOKENS, is_builtin
+from explog.logging_core.logfile.format import RATE, printable
+from explog.logging_core.logfile.meanings import TIMER_PREFIX, is_metric
 from explog.sinks.common import as_float, split_row
 
 # Most numbers fit in this, so columns seldom have to widen.
@@ -41,7 +42,7 @@ class StdoutSink(ExternalLogger):
         return f"stdout {self._every:g} {self._patterns}"
 
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
-        _write(f"run {_printable(str(runtime_args.get('experiment_id')))}")
+        _write(f"run {printable(str(runtime_args.get('experiment_id')))}")
 
     def log(self, log_dict: LogDict) -> None:
         self._step, wall_time, cells = split_row(log_dict)
@@ -57,10 +58,10 @@ class StdoutSink(ExternalLogger):
     def _shows(self, key: str) -> bool:
         if self._patterns:
             return any(fnmatchcase(key, pattern) for pattern in self._patterns)
-        return key == RATE or not (is_builtin(key) or key == TOKENS or key.startswith("sys/"))
+        return key == RATE or is_metric(key) or key.startswith(TIMER_PREFIX)
 
     def _print(self) -> None:
-        texts = {_printable(k): _format(v) for k, v in self._waiting.items() if self._shows(k)}
+        texts = {printable(k): _format(v) for k, v in self._waiting.items() if self._shows(k)}
         self._waiting = {}
         for key, text in texts.items():
             self._widths[key] = max(self._widths.get(key, _VALUE_WIDTH), len(text))
@@ -81,15 +82,11 @@ class StdoutSink(ExternalLogger):
 
 def _format(value: Any) -> str:
     if isinstance(value, str):
-        return _printable(value if len(value) <= _MAX_TEXT else f"{value[:_MAX_TEXT]}...")
+        return printable(value if len(value) <= _MAX_TEXT else f"{value[:_MAX_TEXT]}...")
     if isinstance(value, int) and abs(value) < 10**15:
         return str(value)
     number = as_float(value)
     return f"{number:.0f}" if 1e4 <= abs(number) < 1e7 else f"{number:.4g}"
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _write(text: str) -> None:

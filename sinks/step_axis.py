@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from explog.logging_core.logfile.format import ELAPSED, TOTAL_INPUTS
-from explog.logging_core.readers.skim import loss_column
+from explog.logging_core.logfile.meanings import loss_column
 
 # The rows of a segment agree on the Unix time at which the elapsed time was 0, but for rounding.
 _ORIGIN_ROUNDING = 1e-4

@@ -1,13 +1,8 @@
-"""Rows as a TensorBoard run.
-
-Records are framed here: TensorBoard's own writer computes its checksums in Python and is far
-slower, and `SummaryWriter` imports torch.
-"""
+"""Rows as a TensorBoard run. `SummaryWriter` is not used: it is slow, and imports torch."""
 
 import itertools
 import json
 import os
-import struct
 import time
 from contextlib import suppress
 from functools import lru_cache
@@ -15,6 +10,7 @@ from typing import Any, BinaryIO
 
 from explog.logging_core.external_logger import ExternalLogger, LogDict
 from explog.logging_core.logfile.format import TIME, encodable
+from explog.logging_core.readers import tfrecords
 from explog.sinks.common import as_float, flat_args, split_row, writable_folder
 from explog.sinks.step_axis import StepAxis
 
@@ -23,8 +19,6 @@ _AXIS = "steps.json"
 # Rows come in a few sets of keys.
 _MAX_TEMPLATES = 64
 _BUFFER_BYTES = 2**18
-_CRC_MASK = 0xA282EAD8
-_pack_length, _pack_crc = struct.Struct("<Q").pack, struct.Struct("<I").pack
 
 
 class TensorBoardSink(ExternalLogger):
@@ -40,7 +34,6 @@ class TensorBoardSink(ExternalLogger):
         self._axis = StepAxis()
         self._early: dict[str, Any] = {}
         self._buffers = self._stepped = False
-        self._head = lru_cache(_MAX_TEMPLATES)(self._checked_length)
         self._template = lru_cache(_MAX_TEMPLATES)(_template)
 
     @property
@@ -48,10 +41,9 @@ class TensorBoardSink(ExternalLogger):
         return f"tensorboard {self._root}"
 
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
-        from google_crc32c import value
         from tensorboard.compat.proto import event_pb2
 
-        self._crc, self._proto = value, event_pb2
+        self._proto = event_pb2
         self._folder = self._root / str(runtime_args["experiment_id"]).replace("/", "_")
         self._folder.mkdir(parents=True, exist_ok=True)
         self._axis, self._stepped = StepAxis(), False
@@ -71,7 +63,7 @@ class TensorBoardSink(ExternalLogger):
         hparams = self._proto.Event(wall_time=time.time(), summary=summary)
         draft = self._folder / "hparams.draft"
         # The first restart mark of a run is ignored, so that is spent here.
-        draft.write_bytes(self._version() + self._restart(0) + self._record(hparams))
+        draft.write_bytes(self._version() + self._restart(0) + _record(hparams))
         draft.replace(self._folder / _FILE.format(0))
 
     def log(self, log_dict: LogDict) -> None:
@@ -83,7 +75,7 @@ class TensorBoardSink(ExternalLogger):
                 # The mark also drops what this segment has logged ahead of its first step.
                 early = _event_of_any(self._early)
                 early.step, early.wall_time = max(redone - 1, 0), wall_time
-                self._write(self._restart(redone) + self._record(early), flush=False)
+                self._write(self._restart(redone) + _record(early), flush=False)
             self._early, self._stepped = {}, True
         elif (
             not same_segment
@@ -98,7 +90,7 @@ class TensorBoardSink(ExternalLogger):
         except (TypeError, OverflowError, ValueError):
             event = _event_of_any(cells)
         event.step, event.wall_time = step + self._axis.offset, wall_time
-        self._write(self._record(event), flush=not self._buffers)
+        self._write(_record(event), flush=not self._buffers)
 
     def flush(self) -> None:
         """Rows are written one by one until a caller shows, by calling this, that it flushes."""
@@ -125,23 +117,16 @@ class TensorBoardSink(ExternalLogger):
             raise
 
     def _version(self) -> bytes:
-        return self._record(self._proto.Event(wall_time=time.time(), file_version="brain.Event:2"))
+        return _record(self._proto.Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def _restart(self, step: int) -> bytes:
         """Return the mark that makes TensorBoard drop what it has from `step` on."""
         start = self._proto.SessionLog(status=self._proto.SessionLog.START)
-        return self._record(self._proto.Event(wall_time=time.time(), step=step, session_log=start))
+        return _record(self._proto.Event(wall_time=time.time(), step=step, session_log=start))
 
-    def _record(self, event: Any) -> bytes:
-        data: bytes = event.SerializeToString()
-        return self._head(len(data)) + data + self._checksum(data)
 
-    def _checked_length(self, length: int) -> bytes:
-        return _pack_length(length) + self._checksum(_pack_length(length))
-
-    def _checksum(self, data: bytes) -> bytes:
-        crc = self._crc(data)
-        return _pack_crc((((crc >> 15) | (crc << 17)) + _CRC_MASK) & 0xFFFFFFFF)
+def _record(event: Any) -> bytes:
+    return tfrecords.record(event.SerializeToString())
 
 
 def _template(tags: tuple[str, ...]) -> tuple[Any, list[Any]]:

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
-from explog.cli.views.terminal import grid, plain
+from explog.cli.views.terminal import grid
 from explog.logging_core.analysis.stats import Phase
 from explog.logging_core.analysis.units import duration
+from explog.logging_core.logfile.format import printable
 
 PHASE_COLORS = {
     "data": "yellow",
@@ -57,7 +58,7 @@ def percentages(shares: Sequence[float]) -> list[str]:
 
 def phase_bars(phases: Mapping[str, Phase], width: int) -> list[Text]:
     shares = percentages([phase.share for phase in phases.values()])
-    room = width - _PHASE_FIGURES - min(max(max(len(plain(n)) for n in phases) - 10, 0), 10)
+    room = width - _PHASE_FIGURES - min(max(max(len(printable(n)) for n in phases) - 10, 0), 10)
     rows: list[list[str | Text]] = [
         [
             name.ljust(10),

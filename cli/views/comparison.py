@@ -5,13 +5,14 @@ from os.path import commonprefix
 
 from rich.text import Text
 
-from explog.cli.views.terminal import grid, paragraph, plain, shorten
+from explog.cli.views.terminal import grid, paragraph, shorten
 from explog.logging_core.analysis.comparison import Change, Side
 from explog.logging_core.analysis.units import UNKNOWN, duration, figure, quantity
+from explog.logging_core.logfile.format import printable
+from explog.logging_core.logfile.meanings import is_metric
 
 _COLORS = {"faster": "green", "slower": "red"}
 _CAVEAT = "Intervals cover the noise within runs. One run each cannot show the noise between runs."
-_NO_METRICS = ("sys/", "timer/", "token_count")
 # Beside the base and a column of names, this many runs fit in 80 columns.
 _RUNS_ABREAST, _NAME_WIDTH = 3, 18
 
@@ -51,7 +52,7 @@ def _rows(runs: Sequence[Side], changes: Sequence[Change], room: int) -> list[li
         shifts = (f"{round(100 * c.phases[name]):+}%" if name in c.phases else "" for c in changes)
         rows.append([name, base, *map("{} {:>5}".format, others, shifts)])
     lasts = [{name: metric.last for name, metric in run.summary.metrics.items()} for run in runs]
-    metrics = [name for last in lasts for name in last if not name.startswith(_NO_METRICS)]
+    metrics = [name for last in lasts for name in last if is_metric(name)]
     metrics.sort(key=lambda name: sum(name not in last for last in lasts))
     for name in section("Last value", metrics):
         rows.append([name, *(figure(last.get(name)) for last in lasts)])
@@ -60,6 +61,6 @@ def _rows(runs: Sequence[Side], changes: Sequence[Change], room: int) -> list[li
 
 def _told_apart(texts: Sequence[str], room: int) -> list[str]:
     """Shorten texts, first by what they all begin with, so that the difference stays in sight."""
-    texts = [plain(text) for text in texts]
+    texts = [printable(text) for text in texts]
     cut = min(len(commonprefix(texts)), max(map(len, texts)) - room + 1)  # noqa: RUF071
     return [shorten(f"…{text[cut:]}" if cut > 1 else text, room) for text in texts]

@@ -10,11 +10,12 @@ from rich.text import Text
 from explog.cli.views.charts import phase_bars
 from explog.cli.views.summary import headline
 from explog.cli.views.tables import rank_table
-from explog.cli.views.terminal import plain, shorten
+from explog.cli.views.terminal import shorten
 from explog.logging_core.analysis.series import number, ratio
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import counted, duration, figure, quantity
-from explog.logging_core.logfile.format import RATE, TOKENS
+from explog.logging_core.logfile.format import RATE, TOKENS, printable
+from explog.logging_core.logfile.meanings import RESOURCE_PREFIX
 
 CURVE_POINTS = 256  # Even just after a merge, that is a point for each column of a wide chart.
 _CHART_WIDTH, _CHART_HEIGHT, _LABEL_WIDTH = 36, 7, 8
@@ -78,10 +79,11 @@ def live_lines(frame: Frame, width: int, height: int) -> list[Text]:
 
 def _charts(frame: Frame, width: int, height: int) -> list[Text]:
     """Draw as many curves as fit, the most telling first, and list the last values of the rest."""
-    names = [n for n, c in frame.curves.items() if c.points and n != TOKENS and n[:4] != "sys/"]
+    names = [name for name, curve in frame.curves.items() if curve.points and name != TOKENS]
+    names = [name for name in names if not name.startswith(RESOURCE_PREFIX)]
     names.sort(key=lambda n: (n != "loss", n != RATE, "loss" not in n, "acc" not in n))
     whose = f", rank {frame.summary.ranks[0].rank}" if frame.summary.world_size > 1 else ""
-    named = {name: f"{plain(name)} {figure(frame.curves[name].value)}" for name in names}
+    named = {name: f"{printable(name)} {figure(frame.curves[name].value)}" for name in names}
     titles = ["samples/s" if name == RATE else named[name] for name in names]
     abreast, lines = 2 if width >= 2 * _CHART_WIDTH else 1, []
     tiers = min(max(height // _CHART_HEIGHT, 1), math.ceil(len(names) / abreast))

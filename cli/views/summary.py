@@ -6,9 +6,10 @@ from rich.text import Text
 
 from explog.cli.views import tables
 from explog.cli.views.charts import phase_bars
-from explog.cli.views.terminal import MEASURE, paragraph, plain, shorten
+from explog.cli.views.terminal import MEASURE, paragraph, shorten
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import counted, duration, factor, quantity, size
+from explog.logging_core.logfile.format import printable
 
 STATUS_COLORS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
 _SPOILS_THE_RESULT = ("non_finite", "diverged", "stall")
@@ -33,7 +34,7 @@ def summary_lines(summary: Summary, width: int, everything: bool = False) -> lis
 def headline(summary: Summary, width: int) -> list[Text]:
     # Another tool's log does not say how its run ended.
     foreign = summary.source and summary.status == "incomplete"
-    state = plain(summary.source) if foreign else summary.status
+    state = printable(summary.source) if foreign else summary.status
     parts = [counted(summary.steps, "step")]
     if summary.inputs is not None:
         parts.append(counted(summary.inputs, "sample"))
@@ -42,7 +43,7 @@ def headline(summary: Summary, width: int) -> list[Text]:
     if summary.wall_time is not None:
         parts.append(duration(summary.wall_time))
     color = "" if foreign else STATUS_COLORS.get(state, "yellow")
-    name = Text(shorten(plain(summary.name), width), "bold")
+    name = Text(shorten(printable(summary.name), width), "bold")
     rest = Text.assemble((state, color), *(f" · {part}" for part in parts))
     title = name + " · " + rest
     lines = [title] if title.cell_len <= width else [name, *rest.wrap(MEASURE, width)]

@@ -9,13 +9,12 @@ from collections.abc import Mapping, Sequence
 from rich.text import Text
 
 from explog.cli.views.charts import sparkline
-from explog.cli.views.terminal import grid, plain, shorten
-from explog.logging_core.analysis.counts import TIMER_PREFIX
-from explog.logging_core.analysis.rank import RESOURCE_PREFIX
+from explog.cli.views.terminal import grid, shorten
 from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.summary import RankSummary
 from explog.logging_core.analysis.units import UNKNOWN, counted, duration, figure, quantity
-from explog.logging_core.logfile.format import TOKENS
+from explog.logging_core.logfile.format import printable
+from explog.logging_core.logfile.meanings import TIMER_PREFIX, is_metric
 
 # More rows than these would push the verdict off the screen.
 _MOST_METRICS = 12
@@ -26,9 +25,7 @@ _TELLING = re.compile("loss|acc|val|eval|test|map|top1|reward", re.IGNORECASE)
 
 
 def metric_table(metrics: Mapping[str, Metric], width: int, everything: bool) -> list[Text]:
-    names = [
-        n for n in metrics if n != TOKENS and not n.startswith((TIMER_PREFIX, RESOURCE_PREFIX))
-    ]
+    names = list(filter(is_metric, metrics))
     names.sort(key=lambda name: (name != "loss", not _TELLING.search(name)))
     rows: list[list[str | Text]] = []
     for name in names:
@@ -68,7 +65,7 @@ def rank_table(ranks: Sequence[RankSummary], width: int) -> list[Text]:
         shown = list({rank.rank: rank for rank in (*odd, *slowest)}.values())[: _MOST_RANKS - 1]
         rows.append(_rank_row("median", counted(len(ranks), "rank"), middle))
     for rank in shown:
-        host = shorten(plain(rank.host or UNKNOWN), width - _RANK_FIGURES)
+        host = shorten(printable(rank.host or UNKNOWN), width - _RANK_FIGURES)
         rows.append(_rank_row(str(rank.rank), host, figures[rank.rank]))
     heads = ["Rank", "host", "steps", "samples", "data", "compute", "waiting"]
     return grid(heads, rows, width, left=[1])

@@ -8,6 +8,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from explog.logging_core.logfile.format import printable
+
 WIDTH = 80
 _NARROWEST = 70
 MEASURE = Console(width=WIDTH)
@@ -36,11 +38,6 @@ def show(console: Console, lines: Iterable[Text]) -> None:
     print(rendered.get(), end="", file=console.file, flush=True)
 
 
-def plain(value: object) -> str:
-    """Return text from a log with every control character spelled out, and so harmless."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
-
-
 def shorten(text: str, width: int) -> str:
     """Cut the middle out of a long name, since names often differ only at an end."""
     kept = min(len(text), width)
@@ -54,7 +51,7 @@ def shorten(text: str, width: int) -> str:
 def paragraph(text: str, width: int, lead: Text | None = None, style: str = "") -> list[Text]:
     """Wrap text from a log, hanging from `lead`."""
     lead = lead or Text()
-    lines = Text(plain(text), style).wrap(MEASURE, width - lead.cell_len)
+    lines = Text(printable(text), style).wrap(MEASURE, width - lead.cell_len)
     for line in lines:
         line.rstrip()
     indent = Text(" " * lead.cell_len)
@@ -68,7 +65,9 @@ def grid(
 
     Cells stand to the right, except the names and the columns in `left`.
     """
-    table = [[Text(plain(c)) if isinstance(c, str) else c for c in row] for row in (heads, *rows)]
+    table = [
+        [Text(printable(c)) if isinstance(c, str) else c for c in row] for row in (heads, *rows)
+    ]
     widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
     widths[0] = min(widths[0], max(width - sum(widths[1:]) - 2 * len(widths[1:]), 6))
     to_left = {0, *left}

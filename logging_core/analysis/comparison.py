@@ -1,7 +1,7 @@
 """Everything that `explog compare` says about runs. See docs/compare.md."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.series import ratio, windows
 from explog.logging_core.analysis.summary import Summary, summarize
 from explog.logging_core.logfile.format import INPUTS, TOKENS
+from explog.logging_core.values import dotted
 
 # Few and long blocks, because noise that outlasts a block would pass for a difference.
 _STUDENTS_T_BY_BLOCKS = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365}
@@ -129,13 +130,7 @@ def _side(run: Run) -> Side:
     counts["steps"] = steady.spans
     rates = {unit: r for unit, each in counts.items() if (r := rate(each, seconds, steady.steps))}
     phases = {name: phase.mean for name, phase in stats.phases(steady).items() if phase.mean}
-    return Side(run.name, str(run.ranks[0].path), dict(_flat(summary.args)), rates, phases, summary)
-
-
-def _flat(args: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in args.items():
-        nested = isinstance(value, dict) and value
-        yield from _flat(value, f"{prefix}{name}.") if nested else [(prefix + name, value)]
+    return Side(run.name, str(run.ranks[0].path), dotted(summary.args), rates, phases, summary)
 
 
 def _differ(one: object, other: object) -> bool:

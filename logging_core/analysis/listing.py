@@ -11,10 +11,11 @@ from typing import Any
 
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.format import HEADER_START
+from explog.logging_core.logfile.meanings import loss_column
 from explog.logging_core.logfile.names import rank_path, run_files
 from explog.logging_core.readers import is_as_written
 from explog.logging_core.readers.converted import COMMON_FILES
-from explog.logging_core.readers.skim import loss_column, skim
+from explog.logging_core.readers.skim import skim
 from explog.logging_core.readers.tensorboard import event_files
 
 # Line 1 of a log, ours or another tool's. Console output and data sets are never read further.
@@ -124,7 +125,7 @@ def _skimmed(files: list[Path]) -> Listed | None:
 
 def _loaded(path: Path) -> Listed:
     # Imported late: polars takes longer to load than hundreds of logs take to skim.
-    from explog.logging_core.analysis.load import load
+    from explog.logging_core.analysis.loading.load import load
     from explog.logging_core.analysis.summary import summarize
 
     run = load(path)

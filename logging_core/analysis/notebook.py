@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.run import step_frame
 from explog.logging_core.analysis.summary import Summary, summarize
 

@@ -9,15 +9,14 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.analysis import stats
-from explog.logging_core.analysis.counts import TIMER_PREFIX
+from explog.logging_core.analysis.loading.rank_log import RankLog
 from explog.logging_core.analysis.pace import Pace, pace_of
-from explog.logging_core.analysis.rank_log import RankLog
 from explog.logging_core.analysis.series import mean, number, windows
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.logfile.meanings import RESOURCE_PREFIX, TIMER_PREFIX
 
-RESOURCE_PREFIX = "sys/"
 MEMORY_COLUMNS = ("sys/rss_bytes", "sys/gpu_memory_bytes")
 # Enough to see a trend, and little for a thousand ranks.
 _MEMORY_SAMPLES = 100

@@ -5,15 +5,13 @@ from functools import cached_property
 
 import polars as pl
 
-from explog.logging_core.analysis.blocks import as_floats
 from explog.logging_core.analysis.pace import Pace, pace_of
 from explog.logging_core.analysis.rank import Rank
 from explog.logging_core.analysis.series import number
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.info import RunInfo
-
-_COUNTS = (fmt.INPUTS, fmt.TOTAL_INPUTS, fmt.TOKENS)
+from explog.logging_core.logfile.meanings import COUNTS
 
 
 @dataclass(frozen=True)
@@ -65,30 +63,12 @@ def step_frame(run: Run) -> pl.DataFrame:
     return pl.DataFrame({fmt.encodable(name): _readable(run.steps, name) for name in names})
 
 
-def steady_frame(run: Run) -> pl.DataFrame:
-    """Return the rows behind steady throughput.
-
-    The columns are `step`, `steps` (how many the row covers), `seconds` (without evaluation and
-    checkpoints), `inputs` and `tokens`.
-    """
-    steady = run.steady
-    return pl.DataFrame(
-        {
-            "step": steady.rows[fmt.STEP],
-            "steps": as_floats(steady.spans),
-            "seconds": steady.training_seconds(),
-            "inputs": steady.rows.numbers(fmt.INPUTS),
-            "tokens": steady.rows.numbers(fmt.TOKENS),
-        }
-    )
-
-
 def _readable(steps: Table, name: str) -> pl.Series:
     cells = steps[name]
-    if name in _COUNTS and cells.dtype.is_float():
+    if name in COUNTS and cells.dtype.is_float():
         integers = cells.cast(pl.Int64, strict=False)
         return integers if integers.eq_missing(cells).all() else cells
-    if name not in _COUNTS and name != fmt.STEP and fmt.is_builtin(name):
+    if name not in COUNTS and name != fmt.STEP and fmt.is_builtin(name):
         return steps.numbers(name)
     if cells.dtype == pl.String and len(marked := cells.filter(cells.str.starts_with("'"))):
         return cells.replace({cell: fmt.encodable(fmt.unescape(cell)) for cell in marked.unique()})

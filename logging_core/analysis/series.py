@@ -60,3 +60,10 @@ def windows(values: pl.Series, most: int, shortest: int = 1) -> list[pl.Series]:
     count = min(most, len(values) // shortest)
     edges = [len(values) * index // count for index in range(count + 1)] if count else []
     return [values.slice(start, stop - start) for start, stop in pairwise(edges)]
+
+
+def as_floats(column: pl.Series) -> pl.Series:
+    """Return a column's numbers, with empty cells where it has text."""
+    if column.dtype == pl.String:
+        column = column.str.strip_chars()
+    return column if column.dtype == pl.Float64 else column.cast(pl.Float64, strict=False)

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import polars as pl
 
-from explog.logging_core.analysis.blocks import as_floats
 from explog.logging_core.analysis.pace import Pace
-from explog.logging_core.analysis.series import finite, number, quantile, ratio, windows
+from explog.logging_core.analysis.series import as_floats, finite, number, quantile, ratio, windows
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile.format import STEP
 

@@ -1,10 +1,10 @@
 """Chooses the file of a process that has begun to log, and tells the supervisor of it."""
 
-import itertools
 import json
 import os
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,6 +21,9 @@ from explog.logging_core.logfile.opening import Progress, move_aside, open_log
 from explog.logging_core.logfile.scanner import read_start
 from explog.logging_core.logfile.writer import LogWriter
 from explog.logging_core.provenance import host_facts
+
+# Names that are all refused mean that something else is wrong.
+_MAX_REFUSALS = 100
 
 
 @dataclass(frozen=True)
@@ -81,37 +84,42 @@ def _before_restart(settings: Settings) -> Path | None:
 
 
 def _open_first_free(settings: Settings, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
+    logs, refusals = _claim_free_logs(settings, facts), 0
+    while True:
+        try:
+            return _open(next(logs), settings.append, facts)
+        except UsageError as error:
+            if (refusals := refusals + 1) > _MAX_REFUSALS:
+                raise
+            say(f"{str(error).partition(';')[0]}; logging under a numbered name")
+
+
+def _claim_free_logs(settings: Settings, facts: dict[str, Any]) -> Iterator[Path]:
+    """Yield rank 0's path of each run whose file for this rank it claims, with `facts` to match."""
     first, rank = Path(settings.log), facts["rank"]
-    logs = (first.with_name(f"{stem}.log") for stem in names.numbered(first.stem, "-"))
     # The parent of `mp.spawn` is no rank, so a log that it has opened is not its workers' rank 0.
     claims = read_claims(settings) if is_multiprocessing_child() else []
     parents = {Path(claim.log) for claim in claims if claim.pid == os.getppid()}
-    free = (
-        log
-        for log in logs
-        if log not in parents and not _marker(settings, names.rank_path(log, rank)).exists()
-    )
-    for attempt in itertools.count():
-        log = next(free)
+    must_agree = facts["world_size"] > 1
+    for stem in names.numbered(first.stem, "-"):
+        log = first.with_name(f"{stem}.log")
+        if log in parents or _marker(settings, names.rank_path(log, rank)).exists():
+            continue
         if log != first:
             facts["experiment_id"] = names.new_experiment_id(settings.name, first.parent)
-        if attempt == 0 and facts["world_size"] > 1:
-            log = first.with_name(_agree(log.name, facts))
-        path = names.rank_path(log, rank)
-        if not names.claim(_marker(settings, path)):
-            continue
-        try:
-            if settings.append:
-                return _continue(path, log if log.exists() else path, facts)
-            opened = open_log(path, facts, append=False)
-        except UsageError as error:
-            if attempt > 100:
-                raise
-            say(f"{str(error).partition(';')[0]}; logging under a numbered name")
-            continue
-        if rank == 0:
-            move_ranks_aside(log, first_rank=facts["world_size"])
-        break
+        if must_agree:
+            log, must_agree = first.with_name(_agree(log.name, facts)), False
+        if names.claim(_marker(settings, names.rank_path(log, rank))):
+            yield log
+
+
+def _open(log: Path, append: bool, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
+    path = names.rank_path(log, facts["rank"])
+    if append:
+        return _continue(path, log if log.exists() else path, facts)
+    opened = open_log(path, facts, append=False)
+    if facts["rank"] == 0:
+        move_ranks_aside(log, first_rank=facts["world_size"])
     return opened
 
 

@@ -8,11 +8,12 @@ from typing import Any
 from explog.logging_core.capture.loop.stretch import BY_HAND, Reading, Stretch, Update
 from explog.logging_core.capture.process_log import ProcessLog
 from explog.logging_core.logfile.format import FIXED_COLUMNS, TOKENS, phase_column
+from explog.logging_core.logfile.meanings import CAPTURED_LOSS
 from explog.logging_core.logfile.writer import EMPTY, Count
 from explog.logging_core.timing.phases import NANOSECONDS, Times
 
 _PLAIN_PHASES = ("data", "forward", "loss", "backward", "optimizer")
-_CAPTURED = re.compile(rf"(?:loss|lr)(?:_\d+)?|{TOKENS}")
+_CAPTURED = re.compile(rf"{CAPTURED_LOSS.pattern}|lr(?:_\d+)?|{TOKENS}")
 
 
 class StepRows:

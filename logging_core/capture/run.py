@@ -16,6 +16,7 @@ from explog.logging_core.capture.untrained import Untrained
 from explog.logging_core.capture.watcher import Watcher
 from explog.logging_core.exiting import uncaught_error
 from explog.logging_core.guard import Guard
+from explog.logging_core.logfile.meanings import TIMER_PREFIX
 from explog.logging_core.timing import spans
 from explog.logging_core.timing.side_timers import SideTimers
 from explog.logging_core.values import plain_number
@@ -104,8 +105,8 @@ class CapturedRun:
     @bookkeeping
     def add_duration(self, name: str, seconds: float) -> None:
         with self._guard:
-            if not self.log.pass_to_parent({f"timer/{name}": seconds}):
-                self.log.open().add_value(f"timer/{name}", seconds, self.step_in_progress())
+            if not self.log.pass_to_parent({f"{TIMER_PREFIX}{name}": seconds}):
+                self.log.open().add_value(f"{TIMER_PREFIX}{name}", seconds, self.step_in_progress())
 
     @bookkeeping
     def enter(self, phase: str) -> None:

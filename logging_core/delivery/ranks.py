@@ -1,7 +1,6 @@
 """Makes rank 0's rows global: counts are summed over the ranks, and losses are averaged."""
 
 import heapq
-import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,13 +12,13 @@ from explog.logging_core.logfile.follower import Follower
 from explog.logging_core.logfile.format import INPUTS, RATE, STEP, TIME, TOKENS, TOTAL_INPUTS
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.locks import is_live
+from explog.logging_core.logfile.meanings import CAPTURED_LOSS
 from explog.logging_core.logfile.names import run_files
 
 SCOPE = "throughput_of"
 """The runtime argument that tells a sink whose figures it gets."""
 # How long a rank's file or next row is waited for. A network file system shows them late.
 PATIENCE = 20.0
-_LOSS = re.compile(r"loss(_\d+)?")
 
 Place = tuple[int, int, float]
 """Orders the timed rows of a file: the segment, how often its steps began again, the step."""
@@ -152,7 +151,7 @@ class Ranks:
             if name == TOTAL_INPUTS:
                 tally.growth += value - peer.total
                 peer.total = value
-            elif name in (INPUTS, TOKENS) or (name.startswith("loss") and _LOSS.fullmatch(name)):
+            elif name in (INPUTS, TOKENS) or CAPTURED_LOSS.fullmatch(name):
                 total, count = tally.sums.get(name, (0, 0))
                 tally.sums[name] = (total + value, count + 1)
 

@@ -115,6 +115,11 @@ def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def printable(value: object) -> str:
+    """Return text from a log with every control character spelled out, and so harmless."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
 def _escape(text: str, mark: bool) -> str:
     if _NOT_CSV.search(text):
         return "'\\" + json.dumps(text)

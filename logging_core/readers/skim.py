@@ -7,14 +7,13 @@ import io
 import math
 import operator
 import os
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Damage, Entry, Event, Rows
 from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.logfile.meanings import loss_column
 from explog.logging_core.logfile.scanner import Scanner
 
 END_BYTES = 32 * 2**10
@@ -24,10 +23,6 @@ _UNEVEN_FACTOR = 1.5
 _INHERITED_FACTOR = 5
 _SEARCH_BYTES = 2**18
 
-LOSS = re.compile(r"(?!.*(best|min_loss|loss_scale|loss_weight)).*loss", re.IGNORECASE)
-HELD_OUT = re.compile("val|test|dev", re.IGNORECASE)
-_WHOLE = re.compile(r"(printed|train(ing)?|total|loss|[\W_])+", re.IGNORECASE)
-_MAIN = re.compile("train|total", re.IGNORECASE)
 
 _Timed = list[tuple[float, float, float, float, float]]
 """The first five cells of timed rows."""
@@ -43,22 +38,6 @@ class Skimmed:
     loss_name: str | None
     loss: float | None
     loss_step: int | None
-
-
-def loss_column(names: Iterable[str]) -> str | None:
-    """Return the name that says most plainly that it is the whole training loss, or any loss."""
-
-    def rank(name: str) -> tuple[int, ...]:
-        is_part = not _WHOLE.fullmatch(name)
-        return (
-            bool(HELD_OUT.search(name)),
-            is_part + (is_part and not _MAIN.search(name)),
-            len(name),
-        )
-
-    return min(
-        (n for n in names if LOSS.match(n) and not fmt.is_builtin(n)), key=rank, default=None
-    )
 
 
 def skim(path: Path) -> Skimmed | None:

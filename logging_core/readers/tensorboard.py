@@ -9,14 +9,11 @@ from typing import Any
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.entries import Damage, Entry
 from explog.logging_core.logfile.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin
-from explog.logging_core.logfile.scanner import CUT_OFF
+from explog.logging_core.readers import tfrecords
 from explog.logging_core.readers.converted import Item, convert
 from explog.logging_core.readers.steps import Row, add_times, join_passes, merged
 from explog.logging_core.values import plain_args
 
-# A record is its length, the length's checksum, an Event, and the Event's checksum.
-_FRAME = struct.Struct("<QI")
-_CHECKSUM = struct.Struct("<I")
 # Keras keeps the two halves of one run in folders of these names.
 _HALVES = {"train", "validation"}
 # TensorFlow's numeric types: where a tensor lists its values, and how it packs them otherwise.
@@ -108,7 +105,7 @@ def _read_file(path: Path, prefix: str, found: _Found) -> None:
     from tensorboard.compat.proto.event_pb2 import Event
 
     times, is_ours = [], path.suffix == ".explog"
-    for record in _records(path):
+    for record in tfrecords.read(path):
         if isinstance(record, Damage):
             found.damage.append(record)
             continue
@@ -132,28 +129,6 @@ def _read_file(path: Path, prefix: str, found: _Found) -> None:
                 found.other_tags.add(name)
     if times:
         found.spans.append((min(times), max(times)))
-
-
-def _records(path: Path) -> Iterator[bytes | Damage]:
-    import google_crc32c
-
-    def checksum(data: bytes) -> int:
-        crc = int(google_crc32c.value(data))
-        return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-    with path.open("rb") as file:
-        while frame := file.read(_FRAME.size):
-            length, expected = _FRAME.unpack(frame.ljust(_FRAME.size))
-            if len(frame) == _FRAME.size and checksum(frame[:8]) != expected:
-                yield Damage(f"corrupt, as is all of {path.name} from there on", b"")
-                return
-            record = file.read(length) if len(frame) == _FRAME.size else b""
-            if len(ending := file.read(_CHECKSUM.size)) < _CHECKSUM.size:
-                yield Damage(CUT_OFF, b"")
-            elif ending != _CHECKSUM.pack(checksum(record)):
-                yield Damage(f"corrupt, in {path.name}", b"")
-            else:
-                yield record
 
 
 def _scalar(value: Any) -> float | None:

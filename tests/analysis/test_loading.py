@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 import explog
 from explog.cli.views.summary import summary_lines
-from explog.logging_core.analysis import rank_log, table
-from explog.logging_core.analysis.load import combine, load
-from explog.logging_core.analysis.run import steady_frame, step_frame
+from explog.logging_core.analysis import table
+from explog.logging_core.analysis.loading import rank_log, store
+from explog.logging_core.analysis.loading.load import combine, load
+from explog.logging_core.analysis.run import step_frame
 from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile import format as fmt
@@ -35,6 +36,7 @@ def tiny_blocks(monkeypatch):
         monkeypatch.setattr(scanner, "CHUNK_BYTES", 1024)
         monkeypatch.setattr(rank_log, "_BLOCK_BYTES", 512)
         monkeypatch.setattr(table, "MEMORY_CELLS", 100)
+        monkeypatch.setattr(store, "MEMORY_CELLS", 100)
 
     return shrink
 
@@ -265,12 +267,12 @@ def test_a_garbled_log_agrees_with_the_row_by_row_reader():
         assert run.values.height == len(rows("e.log")), garbled
 
 
-def test_the_steady_frame_holds_what_steady_throughput_is_made_of():
+def test_steady_throughput_leaves_out_the_first_step_and_evaluation():
     run = load(write_log("e.log", steps(30, lambda step: {"eval": 1.0 if step == 9 else None})))
-    frame = steady_frame(run)
-    assert frame["step"].to_list() == list(range(2, 31))
-    assert frame["seconds"].to_list() == pytest.approx([0.1] * 29)
-    assert frame["inputs"].sum() / frame["seconds"].sum() == summarize(run).steady_inputs_per_sec
+    steady, seconds = run.steady.rows, run.steady.training_seconds()
+    assert steady["cumulative_batch_count"].to_list() == list(range(2, 31))
+    assert seconds.to_list() == pytest.approx([0.1] * 29)
+    assert steady["input_count"].sum() / seconds.sum() == summarize(run).steady_inputs_per_sec
 
 
 def test_a_pipe_is_refused_without_waiting_for_a_writer():

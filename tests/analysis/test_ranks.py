@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 import explog
-from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.logfile import format as fmt
 from support.synthetic import HEALTHY, kinds, steps, values_at, write_rank
 

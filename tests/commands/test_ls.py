@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import explog
 from explog.cli.ls import command
-from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.readers.skim import END_BYTES, skim

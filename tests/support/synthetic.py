@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from explog.logging_core.analysis.load import load
+from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.logfile import format as fmt
 

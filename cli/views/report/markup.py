@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from explog.cli.views.terminal import plain
+from explog.logging_core.logfile.format import printable
 
 
 class Markup(str):
@@ -15,7 +15,9 @@ def tag(selector: str, *children: str | None, style: str = "") -> Markup:
     name, *classes = selector.split(".")
     attributes = {"class": " ".join(classes), "style": style}
     opening = "".join(f' {key}="{escape(text)}"' for key, text in attributes.items() if text)
-    inner = (c if isinstance(c, Markup) else escape(plain(c)) for c in children if c is not None)
+    inner = (
+        c if isinstance(c, Markup) else escape(printable(c)) for c in children if c is not None
+    )
     return Markup(f"<{name}{opening}>{''.join(inner)}</{name}>")
 
 

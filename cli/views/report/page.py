@@ -11,7 +11,7 @@ from plotly.offline import get_plotlyjs
 from explog.cli.views.report import sections
 from explog.cli.views.report.markup import tag
 from explog.cli.views.report.sections import Shown
-from explog.cli.views.terminal import plain
+from explog.logging_core.logfile.format import printable
 
 BEGINNING = "<!doctype html>\n<!-- explog report -->\n"
 _SETUP = ("experiment_id", "command", "host", "git", "versions", "hardware", "loader", "clock")
@@ -48,7 +48,7 @@ def _labels(runs: Sequence[Shown]) -> list[str]:
     """Name each run, and tell those of one name apart by their paths."""
     uses = Counter(run.summary.name for run in runs)
     names = ((run.summary.name, run.path) for run in runs)
-    return [plain(name if uses[name] == 1 else f"{name} ({path})") for name, path in names]
+    return [printable(name if uses[name] == 1 else f"{name} ({path})") for name, path in names]
 
 
 def _asset(name: str) -> str:

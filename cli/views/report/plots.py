@@ -6,17 +6,15 @@ from typing import Any
 
 import polars as pl
 
-from explog.cli.views.terminal import plain
-from explog.logging_core.analysis.blocks import as_floats
-from explog.logging_core.analysis.counts import TIMER_PREFIX
 from explog.logging_core.analysis.pace import Pace
-from explog.logging_core.analysis.rank import RESOURCE_PREFIX
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import finite, windows
+from explog.logging_core.analysis.series import as_floats, finite, windows
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.thinning import landmarks, means
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.logfile import format as fmt
+from explog.logging_core.logfile.format import printable
+from explog.logging_core.logfile.meanings import RESOURCE_PREFIX, TIMER_PREFIX
 
 # A stretch takes up to 110 bytes, and plotly.js takes half of the page's 10 MB.
 _PAGE_STRETCHES = 32_000
@@ -38,16 +36,18 @@ def plots_of(run: Run, summary: Summary, runs: int) -> dict[str, Any]:
     for name in names:
         cells = run.values[fmt.STEP], as_floats(run.values[name])
         curves.append(_curve(*cells, None, fine if name in losses else stretches) | _kind(name))
-    marks = [(f.step, f.metric and plain(f.metric)) for f in summary.findings if f.step is not None]
+    marks = [
+        (f.step, f.metric and printable(f.metric)) for f in summary.findings if f.step is not None
+    ]
     phases = _phases(pace, min(stretches, _MEAN_STRETCHES))
     return {"curves": [c for c in curves if c["steps"]], "phases": phases, "marks": marks}
 
 
 def _kind(name: str) -> dict[str, str]:
     if name.startswith(RESOURCE_PREFIX):
-        return {"name": plain(name), "kind": "resource", "unit": "B" * name.endswith("_bytes")}
+        return {"name": printable(name), "kind": "resource", "unit": "B" * name.endswith("_bytes")}
     kind, unit = ("timer", "s") if name.startswith(TIMER_PREFIX) else ("metric", "")
-    return {"name": plain(name), "kind": kind, "unit": unit}
+    return {"name": printable(name), "kind": kind, "unit": unit}
 
 
 def _speeds(pace: Pace, stretches: int) -> Iterator[dict[str, Any]]:
@@ -88,5 +88,7 @@ def _phases(pace: Pace, stretches: int) -> dict[str, Any]:
     return {
         "ends": [part[-1] for part in windows(pace.rows[fmt.STEP], stretches)],
         "spans": [part.sum() for part in windows(pace.spans, stretches)],
-        "seconds": [(plain(name), means(s, pace.spans, stretches)) for name, s in parts.items()],
+        "seconds": [
+            (printable(name), means(s, pace.spans, stretches)) for name, s in parts.items()
+        ],
     }

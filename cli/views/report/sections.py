@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from explog.logging_core.analysis.findings.finding import Finding
 from explog.logging_core.analysis.summary import RankSummary, Summary
 from explog.logging_core.analysis.units import UNKNOWN, counted, duration, factor, quantity
 from explog.logging_core.logfile.format import PHASES
+from explog.logging_core.values import dotted
 
 _MOST_RANKS = 8
 _RANKS_NOTE = "After the median come the ranks that stopped early, then those that wait least."
@@ -117,7 +119,8 @@ def ranks(title: Markup, run: Summary) -> Markup:
 
 def settings(titles: Sequence[Markup], runs: Sequence[Mapping[str, Any]]) -> str:
     """Set the runs' arguments or facts side by side, with those that differ first and marked."""
-    columns = [dict(_flat(run)) for run in runs]
+    spell = partial(json.dumps, ensure_ascii=False, default=str)
+    columns = [{name: spell(value) for name, value in dotted(run).items()} for run in runs]
     names = dict.fromkeys(name for column in columns for name in column)
     texts = {name: [column.get(name, UNKNOWN) for column in columns] for name in names}
     rows = []
@@ -125,11 +128,3 @@ def settings(titles: Sequence[Markup], runs: Sequence[Mapping[str, Any]]) -> str
         selector = "tr.differs" if len(set(cells)) > 1 else "tr"
         rows.append(row(name, (shorten(cell, _LONGEST_TEXT) for cell in cells), selector))
     return tag("div.card", table("settings", ["", *titles], rows)) if rows else ""
-
-
-def _flat(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in fields.items():
-        if isinstance(value, dict) and value:
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False, default=str)

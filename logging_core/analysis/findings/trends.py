@@ -15,7 +15,7 @@ from explog.logging_core.analysis.series import mean, median, windows
 from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.units import duration, factor, figure, size
 from explog.logging_core.logfile.format import INPUTS, STEP, TOKENS
-from explog.logging_core.readers.skim import HELD_OUT, LOSS, loss_column
+from explog.logging_core.logfile.meanings import HELD_OUT, LOSS, loss_column
 
 # Trends are read from the medians of stretches, which single slow steps or bad batches leave be.
 _STRETCHES = 20

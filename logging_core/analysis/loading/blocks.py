@@ -6,7 +6,7 @@ from itertools import islice
 
 import polars as pl
 
-from explog.logging_core.analysis.series import EXACT_INTEGERS, finite, is_huge
+from explog.logging_core.analysis.series import EXACT_INTEGERS, as_floats, finite, is_huge
 from explog.logging_core.logfile.entries import Rows
 from explog.logging_core.logfile.format import FIXED_COLUMNS, split_cells
 
@@ -93,10 +93,3 @@ def _narrowed(cells: pl.Series) -> pl.Series:
     floats = as_floats(cells)
     rounded = (floats.abs() >= EXACT_INTEGERS) & cells.str.contains(r"^-?\d+$")
     return floats if floats.null_count() == cells.null_count() and not rounded.any() else cells
-
-
-def as_floats(column: pl.Series) -> pl.Series:
-    """Return a column's numbers, with empty cells where it has text."""
-    if column.dtype == pl.String:
-        column = column.str.strip_chars()
-    return column if column.dtype == pl.Float64 else column.cast(pl.Float64, strict=False)

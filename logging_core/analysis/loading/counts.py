@@ -7,9 +7,7 @@ import polars as pl
 from explog.logging_core.analysis.series import finite, median
 from explog.logging_core.analysis.table import Table, empty_cells
 from explog.logging_core.logfile import format as fmt
-from explog.logging_core.readers.skim import loss_column
-
-TIMER_PREFIX = "timer/"
+from explog.logging_core.logfile.meanings import is_amount, loss_column
 
 
 def straighten(
@@ -56,15 +54,6 @@ def by_step(rows: Table) -> Table:
 
     merged = Table(rows.names, height, merge)
     return merged
-
-
-def is_amount(column: str) -> bool:
-    """Tell whether a column holds seconds or items that belong to its row alone."""
-    return (
-        column in (fmt.TIME, fmt.INPUTS, fmt.TOKENS)
-        or column.startswith(TIMER_PREFIX)
-        or fmt.column_phase(column) is not None
-    )
 
 
 def _not_redone(

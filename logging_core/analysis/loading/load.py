@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from explog.logging_core.analysis.merging import Merger, aligned
+from explog.logging_core.analysis.loading.merging import Merger, aligned
+from explog.logging_core.analysis.loading.rank_log import RankLoader, RankLog
 from explog.logging_core.analysis.pace import PAUSES
 from explog.logging_core.analysis.rank import Rank, rank_of
-from explog.logging_core.analysis.rank_log import RankLoader, RankLog
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt

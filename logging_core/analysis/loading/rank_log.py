@@ -5,8 +5,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from explog.logging_core.analysis import blocks, counts
-from explog.logging_core.analysis.table import Store, Table
+from explog.logging_core.analysis.loading import blocks, counts
+from explog.logging_core.analysis.loading.store import Store
+from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event, Rows
 from explog.logging_core.logfile.format import encode_row
 from explog.logging_core.logfile.info import RunInfo

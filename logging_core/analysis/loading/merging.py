@@ -2,12 +2,10 @@
 
 import polars as pl
 
-from explog.logging_core.analysis.blocks import as_floats
-from explog.logging_core.analysis.series import finite, increments, zeroed
+from explog.logging_core.analysis.series import as_floats, finite, increments, zeroed
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
-
-_SUMMED = (fmt.INPUTS, fmt.TOTAL_INPUTS, fmt.TOKENS)
+from explog.logging_core.logfile.meanings import COUNTS
 
 
 class Merger:
@@ -42,7 +40,7 @@ class Merger:
 
     def _add(self, name: str, values: pl.Series) -> None:
         present = values.is_not_null().cast(pl.UInt32)
-        if not (name in _SUMMED or fmt.is_builtin(name)):
+        if not (name in COUNTS or fmt.is_builtin(name)):
             self._bases[name] = _either(self._bases.get(name), finite(values))
             values = values - zeroed(self._bases[name])
         if name in self._sums:
@@ -58,7 +56,7 @@ class Merger:
             values = values.cum_sum()
         elif fmt.column_phase(name) is not None and fmt.TIME in self._counts:
             values = values / self._counts[fmt.TIME]  # So that the phases add up to the step.
-        elif name not in _SUMMED:
+        elif name not in COUNTS:
             values = values / counts
         if name in self._bases:
             values = values + zeroed(self._bases[name])

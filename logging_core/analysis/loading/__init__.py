@@ -1,0 +1,1 @@
+"""Makes a `Run`: blocks are parsed and stored, counts straightened, and ranks merged."""

@@ -1,0 +1,51 @@
+"""What the name of a column says about its values."""
+
+import re
+from collections.abc import Iterable
+
+from explog.logging_core.logfile import format as fmt
+
+TIMER_PREFIX = "timer/"
+RESOURCE_PREFIX = "sys/"
+COUNTS = (fmt.INPUTS, fmt.TOTAL_INPUTS, fmt.TOKENS)
+"""Whole numbers, which add up over ranks."""
+
+CAPTURED_LOSS = re.compile(r"loss(?:_\d+)?")
+LOSS = re.compile(r"(?!.*(best|min_loss|loss_scale|loss_weight)).*loss", re.IGNORECASE)
+HELD_OUT = re.compile("val|test|dev", re.IGNORECASE)
+_WHOLE = re.compile(r"(printed|train(ing)?|total|loss|[\W_])+", re.IGNORECASE)
+_MAIN = re.compile("train|total", re.IGNORECASE)
+
+
+def is_metric(column: str) -> bool:
+    """Tell whether a column says something about the model, rather than about time or machine."""
+    return not (
+        fmt.is_builtin(column)
+        or column == fmt.TOKENS
+        or column.startswith((TIMER_PREFIX, RESOURCE_PREFIX))
+    )
+
+
+def is_amount(column: str) -> bool:
+    """Tell whether a column holds seconds or items that belong to its row alone."""
+    return (
+        column in (fmt.TIME, fmt.INPUTS, fmt.TOKENS)
+        or column.startswith(TIMER_PREFIX)
+        or fmt.column_phase(column) is not None
+    )
+
+
+def loss_column(names: Iterable[str]) -> str | None:
+    """Return the name that says most plainly that it is the whole training loss, or any loss."""
+
+    def rank(name: str) -> tuple[int, ...]:
+        is_part = not _WHOLE.fullmatch(name)
+        return (
+            bool(HELD_OUT.search(name)),
+            is_part + (is_part and not _MAIN.search(name)),
+            len(name),
+        )
+
+    return min(
+        (n for n in names if LOSS.match(n) and not fmt.is_builtin(n)), key=rank, default=None
+    )

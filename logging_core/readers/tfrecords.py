@@ -1,0 +1,48 @@
+"""The records of a TensorBoard file: a length, its checksum, the data, and the data's checksum.
+
+TensorBoard's own code computes checksums in Python and is far slower.
+"""
+
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import google_crc32c
+
+from explog.logging_core.logfile.entries import Damage
+from explog.logging_core.logfile.scanner import CUT_OFF
+
+_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
+_HEAD_BYTES = _LENGTH.size + _CHECKSUM.size
+_MASK = 0xA282EAD8
+
+
+def record(data: bytes) -> bytes:
+    return _head(len(data)) + data + _checksum(data)
+
+
+def read(path: Path) -> Iterator[bytes | Damage]:
+    with path.open("rb") as file:
+        while head := file.read(_HEAD_BYTES):
+            length = _LENGTH.unpack_from(head)[0] if len(head) == _HEAD_BYTES else 0
+            if len(head) == _HEAD_BYTES and head != _head(length):
+                yield Damage(f"corrupt, as is all of {path.name} from there on", b"")
+                return
+            data = file.read(length)
+            if len(checksum := file.read(_CHECKSUM.size)) < _CHECKSUM.size:
+                yield Damage(CUT_OFF, b"")
+            elif checksum != _checksum(data):
+                yield Damage(f"corrupt, in {path.name}", b"")
+            else:
+                yield data
+
+
+@lru_cache
+def _head(length: int) -> bytes:
+    return _LENGTH.pack(length) + _checksum(_LENGTH.pack(length))
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF)
