@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
@@ -28,6 +29,12 @@ def bookkeeping(function: F) -> F:
 
 shield: Callable[[F], F] = bookkeeping
 """Does as `bookkeeping` for a hook. For an older torch it is replaced by a slower way."""
+
+
+def is_interruption() -> bool:
+    """Tell a hook whether it runs inside another, as it does in a signal handler now and then."""
+    frames = traceback.walk_stack(sys._getframe())
+    return sum(hidden.get(frame.f_code, False) for frame, _ in frames) > 1
 
 
 def when_imported(name: str, patch: Patch) -> None:

@@ -195,6 +195,13 @@ def test_the_shortcut_gives_the_rows_that_the_rules_give(logs, has_loader, has_l
     assert cells(uses_shortcut=True) == cells(uses_shortcut=False)
 
 
+def test_a_signal_handler_that_saves_inside_a_hook_changes_no_step(logs):
+    log = logs["saves_from_a_signal_handler"]
+    assert column(log, "input_count") == [8] * 200
+    assert milliseconds(log, "backward") == [3] * 200
+    assert milliseconds(log, "other")[:-1] == [1] * 199
+
+
 def test_a_model_on_a_gpu_is_timed_by_its_clock(logs):
     log = logs["simulated_gpu"]
     assert events(log, "facts")[0]["clock"] == "cuda"

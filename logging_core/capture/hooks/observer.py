@@ -25,6 +25,7 @@ from explog.logging_core.capture.loop.device import DeviceRounds
 from explog.logging_core.capture.loop.lead import Call, Sizes
 from explog.logging_core.capture.loop.rounds import Rounds
 from explog.logging_core.capture.loop.stretch import Loader, Reading
+from explog.logging_core.capture.patching import is_interruption
 from explog.logging_core.capture.run import CapturedRun
 from explog.logging_core.guard import Guard, muted
 from explog.logging_core.provenance import host_facts
@@ -182,6 +183,8 @@ class Observer:
         # Pickling a tensor goes through `torch.save` too, in its old format and into memory.
         old_format = kwargs.get("_use_new_zipfile_serialization") is False
         if (old_format and isinstance(args[-1], io.BytesIO)) or not self._is_training_thread():
+            return False
+        if is_interruption():  # The hook that was interrupted may be halfway through an event.
             return False
         self.run.events.save(perf_counter_ns())
         return True

@@ -88,6 +88,7 @@ def _hide_from_dynamo() -> None:
 
 def _with_dynamo_off(function: patching.F) -> patching.F:
     set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    patching.bookkeeping(function)
 
     @patching.passes_through
     def shielded(*args: Any) -> Any:

@@ -4,12 +4,14 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import io
 import itertools
 import json
 import math
 import pickle
 import queue
 import random
+import sys
 import threading
 import time
 from pathlib import Path
@@ -489,6 +491,25 @@ def irregular(has_loader, has_loss_module, uses_shortcut):
 
 for flags in itertools.product((False, True), repeat=3):
     globals()["case_irregular_{}_{}_{}".format(*flags)] = functools.partial(irregular, *flags)
+
+
+def case_saves_from_a_signal_handler():
+    """A tracer stands in for the handler, to reach every line of the hooks."""
+    chance, model = random.Random(0), Net(forward=2, backward=3)
+    optimizer = sgd(model)
+
+    def handler(frame, event, _):
+        if "/hooks/" not in frame.f_code.co_filename or "wrappers" in frame.f_code.co_filename:
+            return None
+        if chance.random() < 0.01:
+            torch.save({}, io.BytesIO())
+        return handler
+
+    sys.settrace(handler)
+    for batch in loader(8 * 200):
+        train(model, optimizer, *batch)
+        clock.spend(1)
+    sys.settrace(None)
 
 
 def case_simulated_gpu():
