@@ -42,6 +42,21 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def raise_if_signalled(error: BaseException) -> None:
+    """Raise `error` again if a signal handler raised it, as for a time limit: it is the script's.
+
+    A handler is known by the frame that it interrupted, which it gets as an argument.
+    """
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        interrupted, trace = trace.tb_frame, trace.tb_next
+        code, variables = trace.tb_frame.f_code, trace.tb_frame.f_locals
+        # One name more than the named arguments takes in `*args`.
+        for value in map(variables.get, code.co_varnames[: code.co_argcount + 1]):
+            if any(each is interrupted for each in (value if type(value) is tuple else [value])):
+                raise error
+
+
 class Guard:
     """Contains exceptions, and says once what was lost by them.
 
@@ -56,7 +71,7 @@ class Guard:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         if not isinstance(error, Exception):
             return False
         self.contain(error)
@@ -64,6 +79,7 @@ class Guard:
 
     def contain(self, error: Exception) -> None:
         """Take what a hook has caught: in each step, `try` is free where `with` makes two calls."""
+        raise_if_signalled(error)
         if not self.failed:
             self.failed = True
             say(f"{self.consequence} ({describe(error)})")

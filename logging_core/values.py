@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from explog.logging_core.errors import UsageError
-from explog.logging_core.guard import Guard
+from explog.logging_core.guard import Guard, raise_if_signalled
 from explog.logging_core.logfile.format import (
     MAX_KEY_LENGTH,
     MAX_NESTING,
@@ -52,7 +52,8 @@ def plain_number(value: Any) -> int | float | None:
         if isinstance(number, int):
             return int(number)
         return None if isinstance(number, complex) else float(number.__float__())
-    except (AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
+    except (AttributeError, TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise_if_signalled(error)
         return None
 
 

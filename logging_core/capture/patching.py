@@ -2,10 +2,9 @@
 
 import importlib.util
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -15,6 +14,7 @@ hidden: dict[CodeType, bool] = {}
 """The code that torch.compile must skip, and whether it must skip all that the code calls too."""
 hide_now: Callable[[CodeType, bool], object] | None = None
 """Set once torch has been imported."""
+_bookkeeping: dict[int, CodeType] = {}  # By id, because hashing code is slow.
 
 
 def passes_through(function: F) -> F:
@@ -24,6 +24,7 @@ def passes_through(function: F) -> F:
 
 def bookkeeping(function: F) -> F:
     """Mark a function of ours: torch.compile skips it and all that it calls."""
+    _bookkeeping[id(function.__code__)] = function.__code__
     return _hide(function, callees=True)
 
 
@@ -33,8 +34,12 @@ shield: Callable[[F], F] = bookkeeping
 
 def is_interruption() -> bool:
     """Tell a hook whether it runs inside another, as it does in a signal handler now and then."""
-    frames = traceback.walk_stack(sys._getframe())
-    return sum(hidden.get(frame.f_code, False) for frame, _ in frames) > 1
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and id(frame.f_code) in _bookkeeping:
+        frame = frame.f_back
+    while frame is not None and id(frame.f_code) not in _bookkeeping:
+        frame = frame.f_back
+    return frame is not None
 
 
 def when_imported(name: str, patch: Patch) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from explog.logging_core.capture.joined import JoinedRun
 from explog.logging_core.capture.loop.rounds import Rounds
-from explog.logging_core.capture.patching import bookkeeping
+from explog.logging_core.capture.patching import bookkeeping, is_interruption
 from explog.logging_core.capture.process_log import ProcessLog, is_loader_worker
 from explog.logging_core.capture.reported import printed
 from explog.logging_core.capture.rows import StepRows, apart_from_captured
@@ -110,7 +110,7 @@ class CapturedRun:
 
     @bookkeeping
     def enter(self, phase: str) -> None:
-        if threading.get_ident() == self.thread:
+        if threading.get_ident() == self.thread and not is_interruption():
             self._has_timers = True
             self.events.time(perf_counter_ns(), phase)
         else:

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from explog.logging_core.guard import describe, say
+from explog.logging_core.guard import describe, raise_if_signalled, say
 from explog.logging_core.logfile.format import encode_event
 
 SYNC_INTERVAL = 2.0
@@ -50,7 +50,8 @@ class Appender:
         if not self._held:
             try:
                 written = os.write(self._fd, data)
-            except OSError:
+            except OSError as error:
+                raise_if_signalled(error)  # A `TimeoutError` is an `OSError` too.
                 written = 0
             self.size += written
             if written == len(data):
@@ -94,6 +95,7 @@ class Appender:
                     self._held += encode_event({"event": "lost", "rows": self._lost_rows})
                     self._held_rows, self._lost_rows = self._lost_rows, 0
         except OSError as error:
+            raise_if_signalled(error)
             self._close_fd()  # A stale handle never recovers, but a new one may.
             self._warn("cannot write {}; holding rows until it works", error)
             return False

@@ -202,6 +202,20 @@ def test_a_signal_handler_that_saves_inside_a_hook_changes_no_step(logs):
     assert milliseconds(log, "other")[:-1] == [1] * 199
 
 
+def test_batches_that_are_dropped_after_their_forward_pass_do_not_count(logs):
+    assert column(logs["dropped_batches"], "input_count") == [8] * 32
+    assert column(logs["dropped_batches"], "token_count") == [40] * 32
+    assert column(logs["summed_batches"], "input_count") == [8] + [16] * 10
+
+
+def test_an_optimizer_that_comes_late_has_columns_of_its_own(logs):
+    log = logs["late_optimizer"]
+    assert (column(log, "loss"), column(log, "lr")) == ([2] * 10, [0.1] * 10)
+    assert column(log, "loss_2") == [None] * 4 + [77] * 6
+    log = logs["late_optimizer_without_loader"]
+    assert (column(log, "loss")[-4:], column(log, "loss_2")[-4:]) == ([2] * 4, [77] * 4)
+
+
 def test_a_model_on_a_gpu_is_timed_by_its_clock(logs):
     log = logs["simulated_gpu"]
     assert events(log, "facts")[0]["clock"] == "cuda"

@@ -58,6 +58,48 @@ def test_submodules_run_none_of_explogs_code():
     assert explog("run", "t.py").stdout.split() == ["True", "False"]
 
 
+@pytest.mark.parametrize("error", ["Exception", "TimeoutError", "RuntimeError"])
+def test_what_a_signal_handler_raises_inside_explog_reaches_the_script(error):
+    write(
+        "t.py",
+        f"""
+        import os, signal, sys, torch, explog
+        def handler(*_):
+            raise {error}("time is up")
+        signal.signal(signal.SIGUSR1, handler)
+
+        def signalling(function):
+            def wrapper(*args):
+                result = function(*args)
+                if armed and sys._getframe(1).f_globals["__name__"].startswith("explog"):
+                    signal.raise_signal(armed.pop())
+                return result
+            return wrapper
+
+        model, caught, armed = torch.nn.Linear(2, 1), 0, []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for owner, name in ((os, "write"), (torch.Tensor, "item")):
+            setattr(owner, name, signalling(original := getattr(owner, name)))
+            for step in range(20):
+                try:
+                    armed[:] = [signal.SIGUSR1] * (step == 10)
+                    model(torch.ones(1, 2)).sum().backward()
+                    optimizer.step()
+                    armed[:] = [signal.SIGUSR1] * (step == 15)
+                    explog.log(value=torch.tensor(step))
+                except {error}:
+                    caught += 1
+            setattr(owner, name, original)
+        print(caught)
+        """,
+    )
+    result = explog("run", "t.py", "--name", "e")
+    assert result.stdout == "4\n"
+    assert result.stderr.count("explog: ") == 1
+    steps = [row["cumulative_batch_count"] for row in rows("e.log") if "time_spent" in row]
+    assert steps == list(range(1, 39))
+
+
 def test_a_moved_name_or_a_fault_turns_one_measurement_off():
     write(
         "t.py",

@@ -26,6 +26,7 @@ from explog.logging_core.capture.loop.lead import Call, Sizes
 from explog.logging_core.capture.loop.rounds import Rounds
 from explog.logging_core.capture.loop.stretch import Loader, Reading
 from explog.logging_core.capture.patching import is_interruption
+from explog.logging_core.capture.rows import read
 from explog.logging_core.capture.run import CapturedRun
 from explog.logging_core.guard import Guard, muted
 from explog.logging_core.provenance import host_facts
@@ -144,7 +145,7 @@ class Observer:
         if not self._has_begun:
             self._begin_training(loss)
         division = self._division_of(loss) if run.rounds.accumulates() else None
-        reading = self._read_value(loss)
+        reading = self._read_value(loss) if len(args[0]) == 1 else self._read_sum(args[0])
         run.events.backward(perf_counter_ns(), reading, division)
         if run.events.steps.done:
             self._write_steps()
@@ -159,7 +160,7 @@ class Observer:
             return False
         lr = args[0].param_groups[0].get("lr")
         reading = lr if type(lr) is float else self._read_value(lr)
-        self.update = self._optimizers.number(args[0]), reading
+        self.update = self._optimizers.number(args[0], self.run.rounds.steps.holds_batch), reading
         self.run.events.update(perf_counter_ns())
         return True
 
@@ -253,6 +254,10 @@ class Observer:
         if value.is_cuda and (self.run.joined or torch.cuda.is_current_stream_capturing()):
             return None
         return value.detach().clone().item if value.is_cuda or value.is_mps else None
+
+    def _read_sum(self, losses: Args) -> Reading | None:
+        readings = [found for found in map(self._read_value, losses) if found is not None]
+        return (lambda: sum(map(read, readings))) if len(readings) == len(losses) else None
 
     def _use_device(self, tensor: Any) -> None:
         run = self.run

@@ -33,16 +33,21 @@ class Optimizers:
     def count(self) -> int:
         return len({known.parameters for known in list(self._known.values())})
 
-    def number(self, optimizer: Any) -> int:
-        """Number an optimizer that updates. It inherits the number of one that it has replaced."""
+    def number(self, optimizer: Any, joins: bool) -> int:
+        """Number an optimizer that updates. It inherits the number of one that it has replaced.
+
+        It has replaced none if it `joins` another's batch, or once that one updates again.
+        """
         known = self._known.get(id(optimizer)) or self.add(optimizer)
+        others = [
+            each for each in list(self._known.values()) if each.parameters != known.parameters
+        ]
         if known.number is None:
-            taken = {
-                other.number
-                for other in list(self._known.values())
-                if other.updated > known.created and other.parameters != known.parameters
-            }
+            taken = {other.number for other in others if joins or other.updated > known.created}
             known.number = next(number for number in itertools.count() if number not in taken)
+        for other in others:
+            if other.number == known.number and other.created > known.created:
+                other.number = None
         known.updated = next(self._ticks)
         return known.number
 

@@ -20,6 +20,7 @@ from explog.logging_core.capture.loop.lead import Call
 from explog.logging_core.capture.loop.rounds import Rounds
 from explog.logging_core.capture.loop.stretch import PlainStep
 from explog.logging_core.capture.rows import PlainRows, read, read_values
+from explog.logging_core.guard import raise_if_signalled
 from explog.logging_core.logfile.format import TOKENS
 
 if TYPE_CHECKING:
@@ -88,7 +89,8 @@ class Shortcut:
         now = perf_counter_ns()
         try:
             is_full = self._observer.batches[self._iterator].take_if_full(batch)
-        except Exception:  # noqa: BLE001 - the observer tries again, under its guard
+        except Exception as error:  # noqa: BLE001 - the observer tries again, under its guard
+            raise_if_signalled(error)
             is_full = False
         if is_full:
             self.stamps.append(now)
@@ -121,6 +123,7 @@ class Shortcut:
         loss = args[0][0]
         if (
             len(self.stamps) != self._at_backward
+            or len(args[0]) > 1
             or get_ident() != self._thread
             or not (type(loss) is Tensor and loss.is_cpu and not loss.ndim)
             or not kwargs["accumulate_grad"]

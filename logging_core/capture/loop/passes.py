@@ -5,6 +5,9 @@ import math
 from explog.logging_core.capture.loop.lead import Batch, Call, Lead, Source
 from explog.logging_core.capture.loop.stretch import Division, Reading, Stretch, Update
 
+# What happens in at most one of this many steps is no habit of the loop.
+_RARELY = 3
+
 
 class Passes:
     """A pass that brings samples is a micro-batch. Any other only adds to the loss."""
@@ -23,6 +26,7 @@ class Passes:
         self._micro_batches = 0
         self._division: Division | None = None
         self._seen: int | None = None
+        self._repeating = 0
 
     def add_call(self, lead: Lead, call: Call) -> None:
         if self.fresh or not lead.batches:
@@ -41,6 +45,27 @@ class Passes:
         if loss is not None:
             self._losses.append(loss)
         self.pending = True
+
+    def drop_abandoned(self, lead: Lead, steps: int) -> None:
+        """Forget forward passes that the script has skipped, as it does for a loss of NaN.
+
+        A script that adds up the losses of several forward passes does so in most steps.
+        """
+        *earlier, last = lead.batches
+        abandoned = [batch for batch in earlier if batch.sources == last.sources]
+        if not (abandoned or last.earlier):
+            return
+        self._repeating += 1
+        if steps < _RARELY * self._repeating:
+            return
+        for batch in abandoned:
+            for source in batch.sources:
+                if source.waiting:
+                    source.take(batch)
+        if (call := last.call) and not last.sources:
+            last = Batch(())
+            last.add(call)
+        lead.batches = [*(batch for batch in earlier if batch.sources != last.sources), last]
 
     def discard(self, this: Stretch) -> None:
         """Forget the passes whose gradients were cleared, such as those of an attack."""

@@ -99,6 +99,7 @@ class Rounds(Phases):
             lead.inferred.discard(call.mode)
         if lead.batches and (call := lead.batches[0].call):
             self._only_probes = not call.mode[1] and (call.mode[0], True) in self._trained
+            self._passes.drop_abandoned(lead, self.steps.count)
         self._charge(now)
         self._adopt(lead)
         if not self._in_closure:

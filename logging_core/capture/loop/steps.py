@@ -28,6 +28,11 @@ class Steps:
         """Whether each round is a step."""
         return self.optimizers <= 1 and not self.held and self.declared is None
 
+    @property
+    def holds_batch(self) -> bool:
+        """Whether the step in progress has made an update on a DataLoader's batch."""
+        return bool(self.held) and self.held[0].loader is not None
+
     def add(self, ended: Stretch, new_batch: bool) -> None:
         """Take a round that has ended, and whether the next one has a new batch."""
         if self.declared is not None:

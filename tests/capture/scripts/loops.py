@@ -503,6 +503,9 @@ def case_saves_from_a_signal_handler():
             return None
         if chance.random() < 0.01:
             torch.save({}, io.BytesIO())
+        if chance.random() < 0.01:
+            with explog.timer("handler"):
+                pass
         return handler
 
     sys.settrace(handler)
@@ -510,6 +513,49 @@ def case_saves_from_a_signal_handler():
         train(model, optimizer, *batch)
         clock.spend(1)
     sys.settrace(None)
+
+
+def case_dropped_batches():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 1))
+    optimizer, ids = sgd(model), torch.randint(9, (160, 5))
+    for batches in (DataLoader(ids, 8), ids.split(8)):
+        for index, batch in enumerate(batches):
+            loss = model(batch).mean()
+            if index not in (8, 9, 10, 15):
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+
+
+def case_summed_batches():
+    model, loss = Net(), 0
+    optimizer = sgd(model)
+    for index, (x, _) in enumerate(loader(8 * 21)):
+        loss = loss + model(x).sum()
+        if index % 2 == 0:
+            loss.backward()
+            optimizer.step()
+            loss = 0
+
+
+def late_optimizer(batches):
+    first, second, late = Net(), Net(), None
+    optimizer = sgd(first)
+    for index, (x, _) in enumerate(batches):
+        torch.autograd.backward([first(x).sum() * 0 + 1, torch.ones((), requires_grad=True)])
+        optimizer.step()
+        if index >= 4:
+            late = late or sgd(second, 0.5)
+            (second(x).sum() * 0 + 77).backward()
+            late.step()
+
+
+def case_late_optimizer():
+    late_optimizer(loader(80))
+
+
+def case_late_optimizer_without_loader():
+    late_optimizer([(torch.randn(8, 4), None)] * 10)
 
 
 def case_simulated_gpu():
