@@ -202,10 +202,16 @@ def test_a_signal_handler_that_saves_inside_a_hook_changes_no_step(logs):
     assert milliseconds(log, "other")[:-1] == [1] * 199
 
 
+def test_phases_are_right_again_after_the_script_has_caught_a_ctrl_c(logs):
+    for phase, spent in {"data": 4, "forward": 2, "backward": 3, "other": 1}.items():
+        assert milliseconds(logs["caught_interrupts"], phase)[-7:-1] == [spent] * 6
+
+
 def test_batches_that_are_dropped_after_their_forward_pass_do_not_count(logs):
     assert column(logs["dropped_batches"], "input_count") == [8] * 32
     assert column(logs["dropped_batches"], "token_count") == [40] * 32
     assert column(logs["summed_batches"], "input_count") == [8] + [16] * 10
+    assert column(logs["summed_batches_in_a_later_stage"], "input_count")[-9:] == [16] * 9
 
 
 def test_an_optimizer_that_comes_late_has_columns_of_its_own(logs):

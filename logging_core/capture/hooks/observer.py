@@ -75,6 +75,13 @@ class Observer:
     def end(self, args: Args, result: Any) -> None:
         self.run.events.leave(perf_counter_ns())
 
+    def abandon(self, span: str) -> None:
+        """Close the phase that a hook may have left open when a fault or a Ctrl-C struck it."""
+        phase = self.run.rounds.phase
+        is_open = phase == span or (phase, span) == ("loss", "forward")
+        if is_open and self.span != span and get_ident() == self.run.thread:
+            self.run.events.leave(perf_counter_ns())
+
     def begin_iter(self, args: Args, kwargs: Kwargs) -> bool:
         if watched := self._is_training_thread():
             self.run.events.fetch(perf_counter_ns(), None)

@@ -62,7 +62,12 @@ def timed(
     """Wrap a function that is a phase. `swap` is a function, its stock code and our code for it."""
     within: Container[str] = _WITHIN[span]
     call, stock, stub = swap or (None, None, None)
-    contain = patching.shield(guard.contain)
+
+    @patching.shield
+    def recover(error: BaseException) -> None:
+        with guard:
+            observer.abandon(span)
+            raise error
 
     @patching.passes_through
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -74,8 +79,8 @@ def timed(
                 observer.span, end = span, hook.usual_end
                 if call and observer.looking_into is None:
                     call.__code__ = stock
-        except Exception as error:  # noqa: BLE001
-            contain(error)
+        except BaseException as error:  # noqa: BLE001
+            recover(error)
         try:
             result = original(*args, **kwargs)
             return result
@@ -90,8 +95,8 @@ def timed(
                     call.__code__, observer.looking_into = stub, None
                 try:
                     (end if result is FAILED else hook.end)(args, result)
-                except Exception as error:  # noqa: BLE001
-                    contain(error)
+                except BaseException as error:  # noqa: BLE001
+                    recover(error)
 
     return functools.wraps(original)(wrapper)
 

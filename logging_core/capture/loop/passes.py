@@ -26,7 +26,7 @@ class Passes:
         self._micro_batches = 0
         self._division: Division | None = None
         self._seen: int | None = None
-        self._repeating = 0
+        self._repeats = self._last_repeat = 0
 
     def add_call(self, lead: Lead, call: Call) -> None:
         if self.fresh or not lead.batches:
@@ -49,14 +49,15 @@ class Passes:
     def drop_abandoned(self, lead: Lead, steps: int) -> None:
         """Forget forward passes that the script has skipped, as it does for a loss of NaN.
 
-        A script that adds up the losses of several forward passes does so in most steps.
+        A script that adds up the losses of several forward passes does so step after step.
         """
         *earlier, last = lead.batches
         abandoned = [batch for batch in earlier if batch.sources == last.sources]
         if not (abandoned or last.earlier):
             return
-        self._repeating += 1
-        if steps < _RARELY * self._repeating:
+        since, self._last_repeat = steps - self._last_repeat, steps
+        self._repeats += 1
+        if since <= 1 or steps < _RARELY * self._repeats:
             return
         for batch in abandoned:
             for source in batch.sources:

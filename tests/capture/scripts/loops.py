@@ -39,7 +39,7 @@ class FakeTime:
         self.now = time.perf_counter_ns()
 
     def spend(self, milliseconds):
-        self.now += milliseconds * 1_000_000
+        self.now += round(milliseconds * 1_000_000)
 
 
 clock = FakeTime()
@@ -515,6 +515,23 @@ def case_saves_from_a_signal_handler():
     sys.settrace(None)
 
 
+def case_caught_interrupts():
+    chance, model = random.Random(0), Net(forward=2, backward=3)
+    optimizer = sgd(model)
+
+    def interrupt(frame, event, _):
+        if "/capture/" in frame.f_code.co_filename and chance.random() < 0.02:
+            raise KeyboardInterrupt
+
+    for tracer in [None] + [interrupt] * 200 + [None]:
+        with contextlib.suppress(KeyboardInterrupt):
+            for index, batch in enumerate(loader(8 * 10, cost=0.5)):
+                sys.settrace(tracer if index > 2 else None)
+                train(model, optimizer, *batch)
+                clock.spend(1)
+        sys.settrace(None)
+
+
 def case_dropped_batches():
     model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 1))
     optimizer, ids = sgd(model), torch.randint(9, (160, 5))
@@ -536,6 +553,14 @@ def case_summed_batches():
             loss.backward()
             optimizer.step()
             loss = 0
+
+
+def case_summed_batches_in_a_later_stage():
+    model = Net()
+    optimizer, batches = sgd(model), iter(loader(8 * 50))
+    for count in [1] * 30 + [2] * 10:
+        sum(model(next(batches)[0]).sum() for _ in range(count)).backward()
+        optimizer.step()
 
 
 def late_optimizer(batches):
