@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 
 from explog.logging_core.external_logger import ExternalLogger, LogDict
 from explog.logging_core.logfile.format import TIME, encodable
-from explog.logging_core.readers import tfrecords
 from explog.sinks.common import as_float, flat_args, split_row, writable_folder
 from explog.sinks.step_axis import StepAxis
 
@@ -43,7 +42,9 @@ class TensorBoardSink(ExternalLogger):
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         from tensorboard.compat.proto import event_pb2
 
-        self._proto = event_pb2
+        from explog.logging_core.readers import tfrecords
+
+        self._proto, self._frame = event_pb2, tfrecords.record
         self._folder = self._root / str(runtime_args["experiment_id"]).replace("/", "_")
         self._folder.mkdir(parents=True, exist_ok=True)
         self._axis, self._stepped = StepAxis(), False
@@ -63,7 +64,7 @@ class TensorBoardSink(ExternalLogger):
         hparams = self._proto.Event(wall_time=time.time(), summary=summary)
         draft = self._folder / "hparams.draft"
         # The first restart mark of a run is ignored, so that is spent here.
-        draft.write_bytes(self._version() + self._restart(0) + _record(hparams))
+        draft.write_bytes(self._version() + self._restart(0) + self._record(hparams))
         draft.replace(self._folder / _FILE.format(0))
 
     def log(self, log_dict: LogDict) -> None:
@@ -75,7 +76,7 @@ class TensorBoardSink(ExternalLogger):
                 # The mark also drops what this segment has logged ahead of its first step.
                 early = _event_of_any(self._early)
                 early.step, early.wall_time = max(redone - 1, 0), wall_time
-                self._write(self._restart(redone) + _record(early), flush=False)
+                self._write(self._restart(redone) + self._record(early), flush=False)
             self._early, self._stepped = {}, True
         elif (
             not same_segment
@@ -90,7 +91,7 @@ class TensorBoardSink(ExternalLogger):
         except (TypeError, OverflowError, ValueError):
             event = _event_of_any(cells)
         event.step, event.wall_time = step + self._axis.offset, wall_time
-        self._write(_record(event), flush=not self._buffers)
+        self._write(self._record(event), flush=not self._buffers)
 
     def flush(self) -> None:
         """Rows are written one by one until a caller shows, by calling this, that it flushes."""
@@ -117,16 +118,15 @@ class TensorBoardSink(ExternalLogger):
             raise
 
     def _version(self) -> bytes:
-        return _record(self._proto.Event(wall_time=time.time(), file_version="brain.Event:2"))
+        return self._record(self._proto.Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def _restart(self, step: int) -> bytes:
         """Return the mark that makes TensorBoard drop what it has from `step` on."""
         start = self._proto.SessionLog(status=self._proto.SessionLog.START)
-        return _record(self._proto.Event(wall_time=time.time(), step=step, session_log=start))
+        return self._record(self._proto.Event(wall_time=time.time(), step=step, session_log=start))
 
-
-def _record(event: Any) -> bytes:
-    return tfrecords.record(event.SerializeToString())
+    def _record(self, event: Any) -> bytes:
+        return self._frame(event.SerializeToString())
 
 
 def _template(tags: tuple[str, ...]) -> tuple[Any, list[Any]]:

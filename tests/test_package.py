@@ -71,3 +71,9 @@ def test_the_wheel_trains_the_sample_beside_a_users_own_cli_and_sinks(tmp_path):
 def test_the_sample_log_is_of_a_healthy_run_with_every_phase():
     found = summary(SAMPLES / "exp1.log")
     assert (found["status"], len(found["phases"]), found["findings"]) == ("finished", 8, [])
+
+
+def test_sinks_and_the_listing_load_no_back_end_until_it_is_used():
+    code = "import sys, explog.sinks, explog.cli.ls; print(*sys.modules)"
+    back_ends = {"google_crc32c", "tensorboard", "wandb", "mlflow", "torch"}
+    assert back_ends & set(python("-c", code).stdout.split()) == set()

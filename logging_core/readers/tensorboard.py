@@ -9,7 +9,6 @@ from typing import Any
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.entries import Damage, Entry
 from explog.logging_core.logfile.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin
-from explog.logging_core.readers import tfrecords
 from explog.logging_core.readers.converted import Item, convert
 from explog.logging_core.readers.steps import Row, add_times, join_passes, merged
 from explog.logging_core.values import plain_args
@@ -103,6 +102,8 @@ def _in_running_time(found: _Found) -> list[Row]:
 def _read_file(path: Path, prefix: str, found: _Found) -> None:
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
+
+    from explog.logging_core.readers import tfrecords
 
     times, is_ours = [], path.suffix == ".explog"
     for record in tfrecords.read(path):
