@@ -42,7 +42,7 @@ class StdoutSink(ExternalLogger):
         return f"stdout {self._every:g} {self._patterns}"
 
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
-        _write(f"run {printable(str(runtime_args.get('experiment_id')))}")
+        _write(f"run {printable(runtime_args.get('experiment_id'))}")
 
     def log(self, log_dict: LogDict) -> None:
         self._step, wall_time, cells = split_row(log_dict)

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from rich.text import Text
 
-from explog.cli.views.terminal import grid
+from explog.cli.views.terminal import grid, status_color
 from explog.logging_core.analysis.listing import Listed
 from explog.logging_core.analysis.units import UNKNOWN, figure, quantity
 from explog.logging_core.logfile.format import printable
 
-_COLORS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
 _UNITS = ((86400, "d"), (3600, "h"), (60, "m"))
 
 
@@ -38,7 +37,7 @@ def listing_lines(runs: Sequence[Listed], folder: Path, now: float, width: int) 
 def _status(run: Listed) -> Text:
     if run.source and run.status == "incomplete":  # Other tools do not say how a run ended.
         return Text(UNKNOWN)
-    return Text(printable(run.status), _COLORS.get(run.status, "yellow"))
+    return Text(printable(run.status), status_color(run.status))
 
 
 def _age(seconds: float) -> str:

@@ -6,12 +6,11 @@ from rich.text import Text
 
 from explog.cli.views import tables
 from explog.cli.views.charts import phase_bars
-from explog.cli.views.terminal import MEASURE, paragraph, shorten
+from explog.cli.views.terminal import MEASURE, paragraph, shorten, status_color
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import counted, duration, factor, quantity, size
 from explog.logging_core.logfile.format import printable
 
-STATUS_COLORS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
 _SPOILS_THE_RESULT = ("non_finite", "diverged", "stall")
 _LABEL_WIDTH = 12
 _LONGEST_ENDING = 400
@@ -42,7 +41,7 @@ def headline(summary: Summary, width: int) -> list[Text]:
         parts.append(counted(summary.world_size, "rank"))
     if summary.wall_time is not None:
         parts.append(duration(summary.wall_time))
-    color = "" if foreign else STATUS_COLORS.get(state, "yellow")
+    color = "" if foreign else status_color(state)
     name = Text(shorten(printable(summary.name), width), "bold")
     rest = Text.assemble((state, color), *(f" · {part}" for part in parts))
     title = name + " · " + rest

@@ -14,6 +14,7 @@ WIDTH = 80
 _NARROWEST = 70
 MEASURE = Console(width=WIDTH)
 """What rich needs in order to wrap text. Nothing is printed to it."""
+_STATUS_COLORS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
 # One character each, so that columns stay aligned.
 _ASCII = str.maketrans("▁▂▃▄▅▆▇█▏▎▍▌▋▊▉·µ…●", "_.,-~=*#||||###|u~*")
 
@@ -36,6 +37,10 @@ def show(console: Console, lines: Iterable[Text]) -> None:
     with console.capture() as rendered:
         console.print(text, soft_wrap=True)
     print(rendered.get(), end="", file=console.file, flush=True)
+
+
+def status_color(status: str) -> str:
+    return _STATUS_COLORS.get(status, "yellow")
 
 
 def shorten(text: str, width: int) -> str:

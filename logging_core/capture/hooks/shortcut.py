@@ -40,7 +40,7 @@ class Shortcut:
         self.rows = 0
         self._plain_rows = PlainRows(self._run.rows, plain.phases)
 
-        self.phases, self._length = plain.phases, 2 * len(plain.phases)
+        self.phases, self.length = plain.phases, 2 * len(plain.phases)
         self.stamps: list[int] = []
         """When each phase began and ended. A step's stay until the next has begun its forward."""
         places = {phase: 2 * index for index, phase in enumerate(plain.phases)}
@@ -68,8 +68,8 @@ class Shortcut:
         self._run.rounds = self._run.events = self.rounds
         if len(self.stamps) == self._at_update + 1:
             observer.update = 0, self._lr
-        self._replay(self.stamps[: self._length], self.rows)
-        self._replay(self.stamps[self._length :], self.rows + 1)
+        self._replay(self.stamps[: self.length], self.rows)
+        self._replay(self.stamps[self.length :], self.rows + 1)
         if self.cleared:
             self.rounds.clear_gradients(0)
 
@@ -77,7 +77,7 @@ class Shortcut:
 
     def _begin_fetch(self, args: Args, kwargs: Kwargs) -> bool:
         if (
-            len(self.stamps) % self._length
+            len(self.stamps) % self.length
             or id(args[0]) != self._iterator
             or get_ident() != self._thread
         ):
@@ -99,7 +99,7 @@ class Shortcut:
 
     def _begin_call(self, args: Args, kwargs: Kwargs) -> bool:
         stamps, module = self.stamps, args[0]
-        place = len(stamps) % self._length if get_ident() == self._thread else -1
+        place = len(stamps) % self.length if get_ident() == self._thread else -1
         if place == self._at_loss and self._observer.roles.of(module, args) == "loss":
             stamps.append(perf_counter_ns())
             return True
@@ -150,7 +150,7 @@ class Shortcut:
         self.stamps.append(perf_counter_ns())
 
     def _write_step_before(self, end: int) -> None:
-        stamps, length = self.stamps, self._length
+        stamps, length = self.stamps, self.length
         if len(stamps) < length:  # It is the last step that `Rounds` has seen.
             self.rounds.end_step(end)
             self._run.write_steps()
@@ -214,7 +214,7 @@ class _StandIn:
         if not shortcut.stamps:
             shortcut.rounds.note(now, values)
         else:
-            is_ahead = len(shortcut.stamps) > 2 * len(shortcut.phases)
+            is_ahead = len(shortcut.stamps) > shortcut.length
             shortcut.values.setdefault(shortcut.rows + is_ahead, {}).update(values)
 
     def clear_gradients(self, now: int) -> None:
@@ -246,4 +246,4 @@ class _StandIn:
         return getattr(self._shortcut.rounds, name)
 
     def _place(self) -> int:
-        return len(self._shortcut.stamps) % (2 * len(self._shortcut.phases))
+        return len(self._shortcut.stamps) % self._shortcut.length

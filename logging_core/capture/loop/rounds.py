@@ -94,10 +94,10 @@ class Rounds(Phases):
 
     def backward(self, now: int, loss: Reading | None, division: Division | None = None) -> None:
         lead = self._lead or Lead(now)
-        if not lead.learning and lead.batches and (call := lead.batches[0].call):
-            self._trained.add(call.mode)  # This model is trained in evaluation mode.
-            lead.inferred.discard(call.mode)
         if lead.batches and (call := lead.batches[0].call):
+            if not lead.learning:  # This model is trained in evaluation mode.
+                self._trained.add(call.mode)
+                lead.inferred.discard(call.mode)
             self._only_probes = not call.mode[1] and (call.mode[0], True) in self._trained
             self._passes.drop_abandoned(lead, self.steps.count)
         self._charge(now)
