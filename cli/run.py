@@ -6,20 +6,20 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
 from explog.cli.supervisor.child import Child
 from explog.cli.supervisor.command_line import launch_command, launch_script
 from explog.cli.supervisor.logs import Logs, exit_code, reserve
-from explog.cli.supervisor.preparing import STALL_AFTER, prepare
+from explog.cli.supervisor.preparing import prepare
 from explog.cli.supervisor.summaries import Summaries
 from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile.format import printable
-from explog.logging_core.runs.settings import Settings
+from explog.logging_core.runs.settings import STALL_AFTER, Settings
 
 
 class _Run(click.Command):
@@ -45,6 +45,9 @@ class _Run(click.Command):
     help="Log the named groups of this pattern from what the script prints.",
 )
 @click.option("--no-printed", is_flag=True, help="Take no metrics from what the script prints.")
+@click.option("--tag", "tags", metavar="TAG", multiple=True, help="Label the run; may be repeated.")
+@click.option("--no-snapshot", is_flag=True, help="Keep neither the sources nor the output.")
+@click.option("--profile", is_flag=True, help="Profile a few steps, by layer and by operator.")
 @click.option(
     "--stall-after",
     metavar="SECONDS",
@@ -61,11 +64,11 @@ def command(
     log_dir: Path,
     append: bool,
     python: str | None,
-    patterns: tuple[str, ...],
     no_printed: bool,
-    stall_after: float,
+    no_snapshot: bool,
     words: tuple[str, ...],
     is_command: bool,
+    **options: Any,
 ) -> None:
     """Run a training script as `python` would, and log every step.
 
@@ -78,13 +81,14 @@ def command(
     """
     if not words:
         raise UsageError("nothing to run; name a script, as in: explog run train.py --name exp1")
-    own = {"--log-dir", "--append", "--python", "--pattern", "--no-printed", "--stall-after"}
+    own = {option for parameter in command.params for option in parameter.opts if option[0] == "-"}
     launch = launch_command(words, python) if is_command else launch_script(words, own, python)
     name = dict(launch.taken).get("--name", name)
     if append and name is None:
         raise UsageError("--append needs --name, the log to continue")
     specs = parse_specs([*sinks, *(value for option, value in launch.taken if option == "--sink")])
-    settings = prepare(launch, name, log_dir, append, not no_printed, patterns, stall_after)
+    options |= {"printed": not no_printed, "snapshot": not no_snapshot}
+    settings = prepare(launch, name, log_dir, append, **options)
     reservation = reserve(Path(settings.log), settings.alone)
     try:
         status = _supervise(launch.command, settings, Logs(settings, specs))

@@ -3,8 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from explog.cli.supervisor.command_line import Launch
 from explog.logging_core.capture.reported.printed import check_pattern
@@ -15,21 +15,14 @@ from explog.logging_core.provenance import git_state
 from explog.logging_core.runs.launchers import may_span_nodes
 from explog.logging_core.runs.settings import Settings
 
-STALL_AFTER = 15.0
-
 
 def prepare(
-    launch: Launch,
-    name: str | None,
-    log_dir: Path,
-    append: bool,
-    printed: bool = True,
-    patterns: Sequence[str] = (),
-    stall_after: float = STALL_AFTER,
+    launch: Launch, name: str | None, log_dir: Path, append: bool, **options: Any
 ) -> Settings:
+    """`options` are the fields of `Settings` that have a default."""
     if name is not None:
         check_name(name)
-    for pattern in patterns:
+    for pattern in options.get("patterns", ()):
         check_pattern(pattern)
     folder = log_dir.absolute()
     check_folder(folder)
@@ -47,9 +40,7 @@ def prepare(
         python=sys.executable,
         taken=[option for option, _ in launch.taken],
         git=git_state(os.getcwd()),
-        printed=printed,
-        patterns=list(patterns),
-        stall_after=stall_after,
         start_time=time.time(),
         start_folder=os.getcwd(),
+        **options,
     )

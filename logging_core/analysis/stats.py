@@ -10,6 +10,7 @@ from explog.logging_core.analysis.pace import Pace
 from explog.logging_core.analysis.series import as_floats, finite, number, quantile, ratio, windows
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile.format import STEP
+from explog.logging_core.logfile.meanings import direction
 
 # Enough for a sparkline.
 CURVE_POINTS = 12
@@ -49,6 +50,9 @@ class Metric:
     mean: float | None
     variance: float | None
     stdev: float | None
+    best: float | None
+    """`min` or `max`, or None where the name does not tell which way is better."""
+    best_step: int | None
     non_finite: int
     first_non_finite_step: int | None
     curve: tuple[float, ...] = field(repr=False)
@@ -91,9 +95,12 @@ def metric(rows: Table, name: str) -> Metric | None:
         return None
     floats = as_floats(values)
     sound = finite(floats)
-    bad_step = None
-    if sound.has_nulls():
-        bad_step = rows[STEP].filter(cells.is_not_null())[sound.is_null().arg_max() or 0]
+
+    def step_of(index: int | None) -> int | None:
+        return None if index is None else rows[STEP].filter(cells.is_not_null())[index]
+
+    way = direction(name)
+    best_index = (sound.arg_max() if way > 0 else sound.arg_min()) if way else None
     variance = number(sound.var())
     exact = values if values.dtype.is_integer() else sound
     low, high = (end if isinstance(end, int) else number(end) for end in (exact.min(), exact.max()))
@@ -107,8 +114,10 @@ def metric(rows: Table, name: str) -> Metric | None:
         mean=number(sound.mean()),
         variance=variance,
         stdev=None if variance is None else math.sqrt(variance),
+        best=None if best_index is None else values[best_index],
+        best_step=step_of(best_index),
         non_finite=sound.null_count(),
-        first_non_finite_step=bad_step,
+        first_non_finite_step=step_of(sound.is_null().arg_max() if sound.has_nulls() else None),
         curve=tuple(math.nan if mean is None else mean for mean in means),
     )
 

@@ -23,6 +23,8 @@ class RunInfo:
     lost_rows: int = 0
     stalls: list[dict[str, Any]] = field(default_factory=list)
     hotspots: dict[str, Any] | None = None
+    checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The `path`, `step` and `bytes` of what was last saved under each path, the oldest first."""
 
     def add(self, event: Event) -> None:
         fields = dict(event.fields)
@@ -45,6 +47,16 @@ class RunInfo:
                 self.stalls.append(fields)
             case "hotspots":
                 self.hotspots = fields
+            case "checkpoint":
+                path = str(fields.get("path"))
+                for replaced in (path, str(fields.get("renamed_from", path))):
+                    self.checkpoints.pop(replaced, None)
+                self.checkpoints[path] = fields
+
+    @property
+    def tags(self) -> list[str]:
+        tags = self.facts.get("tags")
+        return list(map(str, tags)) if isinstance(tags, list) else []
 
     def status(self, path: Path) -> str:
         """Return `finished`, `failed`, `killed`, `running` or `incomplete`."""

@@ -15,7 +15,19 @@ COUNTS = (fmt.INPUTS, fmt.TOTAL_INPUTS, fmt.TOKENS)
 
 CAPTURED_LOSS = re.compile(r"loss(?:_\d+)?")
 LOSS = re.compile(r"(?!.*(best|min_loss|loss_scale|loss_weight)).*loss", re.IGNORECASE)
-HELD_OUT = re.compile("val|test|dev", re.IGNORECASE)
+HELD_OUT = re.compile(
+    r"(?<![a-z])(?:e?val(?:id(?:ation)?|uation)?|test(?:ing)?|dev)(?![a-z])", re.IGNORECASE
+)
+_TEST = re.compile("test", re.IGNORECASE)
+_LOWER_IS_BETTER = re.compile(
+    r"(?<![a-z])(?:err(?:or)?|ppl|perplexity|bp[bcd]|nll|r?mse|mae|[wc]er|fid)(?![a-z])",
+    re.IGNORECASE,
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"(?<![a-z])(?:acc(?:uracy)?|top|prec(?:ision)?|recall|f1|au(?:ro)?c|m?ap|m?iou|dice|bleu"
+    r"|rouge|psnr|ssim|ndcg|hr|mrr|rew(?:ard)?|return|score)s?(?![a-z])",
+    re.IGNORECASE,
+)
 _WHOLE = re.compile(r"(printed|train(ing)?|total|loss|[\W_])+", re.IGNORECASE)
 _MAIN = re.compile("train|total", re.IGNORECASE)
 
@@ -36,6 +48,26 @@ def is_amount(column: str) -> bool:
         or column.startswith(TIMER_PREFIX)
         or fmt.column_phase(column) is not None
     )
+
+
+def direction(column: str) -> int:
+    """Return 1 if higher values are better, -1 if lower ones are, or 0 if that is not known."""
+    if not is_metric(column):
+        return 0
+    if LOSS.match(column) or _LOWER_IS_BETTER.search(column):
+        return -1
+    return 1 if _HIGHER_IS_BETTER.search(column) else 0
+
+
+def result_column(names: Iterable[str]) -> str | None:
+    """Return the metric by which a run is best judged: a validation score, if it has one."""
+    names = list(filter(direction, names))
+    held_out = [name for name in names if HELD_OUT.search(name)]
+
+    def rank(name: str) -> tuple[bool, bool, int]:
+        return bool(_TEST.search(name)), bool(LOSS.match(name)), len(name)
+
+    return min(held_out, key=rank, default=None) or loss_column(names) or next(iter(names), None)
 
 
 def loss_column(names: Iterable[str]) -> str | None:

@@ -42,6 +42,11 @@ def new_experiment_id(name: str, folder: Path) -> str:
     return candidate
 
 
+def record_folder(log: Path, experiment_id: str) -> Path:
+    """Return where a run keeps what is too bulky for its log. The folder may not exist."""
+    return state_folder(log) / "runs" / Path(experiment_id).name
+
+
 def claim(marker: Path) -> bool:
     """Create an empty file. Return False only if someone else has created it before."""
     try:

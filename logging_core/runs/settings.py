@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from explog.logging_core.masking import mask_own_command
 from explog.logging_core.runs.guessed_args import guess_args
 
 VARIABLE = "EXPLOG_RUN"
+STALL_AFTER = 15.0
 BOOT_FOLDER = str(Path(__file__).parents[1] / "capture" / "boot")
 
 # The environment counts towards the system's limit on a command line, so a longer one goes by file.
@@ -43,9 +44,13 @@ class Settings:
     taken: list[str]
     """The options that explog took from among the script's arguments."""
     git: dict[str, Any] | None
-    printed: bool
-    patterns: list[str]
-    stall_after: float
+    printed: bool = True
+    patterns: Sequence[str] = ()
+    stall_after: float = STALL_AFTER
+    tags: Sequence[str] = ()
+    snapshot: bool = True
+    """Whether the sources and the console output are kept."""
+    profile: bool = False
 
     @property
     def folder(self) -> Path:
