@@ -24,7 +24,7 @@ def summary_lines(summary: Summary, width: int, everything: bool = False) -> lis
         list(figures(summary, width)),
         phase_bars(summary.phases, width) if summary.phases else [],
         tables.rank_table(summary.ranks, width),
-        tables.metric_table(summary.metrics, width, everything),
+        tables.metric_table(summary, width, everything),
         tables.timer_table(summary.metrics, width, everything),
         [line for note in summary.notes for line in _labelled("Note", note, width)],
     ]
@@ -42,6 +42,8 @@ def headline(summary: Summary, width: int) -> list[Text]:
         parts.append(counted(summary.world_size, "rank"))
     if summary.wall_time is not None:
         parts.append(duration(summary.wall_time))
+    if summary.tags:
+        parts.append(printable(", ".join(summary.tags)))
     color = "" if foreign else status_color(state)
     name = Text(shorten(printable(summary.name), width), "bold")
     rest = Text.assemble((state, color), *(f" · {part}" for part in parts))

@@ -1,38 +1,55 @@
 """The tables of a summary: metrics, timers and ranks."""
 
 import math
-import re
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 from rich.text import Text
 
 from explog.cli.views.charts import sparkline
 from explog.cli.views.terminal import grid, shorten
 from explog.logging_core.analysis.stats import Metric
-from explog.logging_core.analysis.summary import RankSummary
+from explog.logging_core.analysis.summary import RankSummary, Summary
 from explog.logging_core.analysis.units import UNKNOWN, counted, duration, figure, quantity
 from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.meanings import TIMER_PREFIX, is_metric
+from explog.logging_core.logfile.meanings import (
+    TIMER_PREFIX,
+    direction,
+    is_metric,
+    is_result,
+    loss_column,
+    result_column,
+)
 
 # More rows than these would push the verdict off the screen.
 _MOST_METRICS = 12
 _MOST_RANKS = 4
 # The width of the table of ranks without its hosts.
 _RANK_FIGURES = 60
-_TELLING = re.compile("loss|acc|val|eval|test|map|top1|reward", re.IGNORECASE)
 
 
-def metric_table(metrics: Mapping[str, Metric], width: int, everything: bool) -> list[Text]:
-    names = list(filter(is_metric, metrics))
-    names.sort(key=lambda name: (name != "loss", not _TELLING.search(name)))
-    rows: list[list[str | Text]] = []
-    for name in names:
-        metric = metrics[name]
-        figures = map(figure, (metric.first, metric.last, metric.min, metric.max))
-        rows.append([name.ljust(10), *figures, sparkline(metric.curve)])
-    return _limited(["Metric", "first", "last", "min", "max", ""], rows, width, everything)
+def metric_table(summary: Summary, width: int, everything: bool) -> list[Text]:
+    """Show the metrics that have a best value, results first, and then the range of the others."""
+    names = [
+        n for n in filter(is_metric, summary.metrics) if everything or n not in summary.repeats
+    ]
+    leading = result_column(names), loss_column(names)
+    names.sort(key=lambda name: (not direction(name), not is_result(name), name not in leading))
+    hidden = _hidden(len(names), everything)
+    rows: list[Sequence[str | Text]] = []
+    for is_judged, group in groupby(names[: len(names) - hidden], lambda n: bool(direction(n))):
+        heads = ["first", "last", *(("best", "at step") if is_judged else ("min", "max")), ""]
+        rows.append([Text(head, "dim") for head in ("" if rows else "Metric", *heads)])
+        for name in group:
+            metric = summary.metrics[name]
+            ends = (metric.best, metric.best_step) if is_judged else (metric.min, metric.max)
+            figures = map(figure, (metric.first, metric.last, *ends))
+            rows.append([name.ljust(10), *figures, sparkline(metric.curve)])
+    if not rows:
+        return []
+    return grid(rows[0], rows[1:], sys.maxsize if everything else width, left=[5]) + _more(hidden)
 
 
 def timer_table(metrics: Mapping[str, Metric], width: int, everything: bool) -> list[Text]:
@@ -48,7 +65,9 @@ def timer_table(metrics: Mapping[str, Metric], width: int, everything: bool) -> 
         if name.startswith(TIMER_PREFIX)
     ]
     heads = ["Timer", "count", "min", "max", "mean", "variance", "stdev"]
-    return _limited(heads, rows, width, everything)
+    hidden = _hidden(len(rows), everything)
+    lines = grid(heads, rows[: len(rows) - hidden], sys.maxsize if everything else width)
+    return lines + _more(hidden) if rows else []
 
 
 def rank_table(ranks: Sequence[RankSummary], width: int) -> list[Text]:
@@ -85,13 +104,10 @@ def _rank_row(name: str, host: str, figures: Sequence[float | None]) -> list[str
     return [name.ljust(10), host, *map(quantity, figures[:2]), *map(duration, figures[2:])]
 
 
-def _limited(
-    heads: list[str], rows: list[list[str | Text]], width: int, everything: bool
-) -> list[Text]:
-    if not rows:
-        return []
-    hidden = 0 if everything or len(rows) <= _MOST_METRICS else len(rows) - _MOST_METRICS + 1
-    charts = [index for index, head in enumerate(heads) if not head]
-    lines = grid(heads, rows[: len(rows) - hidden], sys.maxsize if everything else width, charts)
-    more = [Text(f"and {hidden:,} more; `explog summarize --all` shows them", "dim")]
-    return lines + more if hidden else lines
+def _hidden(rows: int, everything: bool) -> int:
+    return 0 if everything or rows <= _MOST_METRICS else rows - _MOST_METRICS + 1
+
+
+def _more(hidden: int) -> list[Text]:
+    note = Text(f"and {hidden:,} more; `explog summarize --all` shows them", "dim")
+    return [note] if hidden else []

@@ -64,7 +64,10 @@ def paragraph(text: str, width: int, lead: Text | None = None, style: str = "") 
 
 
 def grid(
-    heads: Sequence[str], rows: Sequence[Sequence[str | Text]], width: int, left: Iterable[int] = ()
+    heads: Sequence[str | Text],
+    rows: Sequence[Sequence[str | Text]],
+    width: int,
+    left: Iterable[int] = (),
 ) -> list[Text]:
     """Lay out a table. The first column holds names, and gives way if the table is too wide.
 

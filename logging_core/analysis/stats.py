@@ -14,6 +14,9 @@ from explog.logging_core.logfile.meanings import direction
 
 # Enough for a sparkline.
 CURVE_POINTS = 12
+# What printing a value to four digits can change.
+_SAME_WITHIN = 1e-3
+_MOST_DECIMALS = 9
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,16 @@ def metric(rows: Table, name: str) -> Metric | None:
         first_non_finite_step=step_of(sound.is_null().arg_max() if sound.has_nulls() else None),
         curve=tuple(math.nan if mean is None else mean for mean in means),
     )
+
+
+def is_repeat(steps: Table, name: str, of: str) -> bool:
+    """Tell whether each value of a column is that of another at the same step, perhaps rounded."""
+    copy = as_floats(steps[name])
+    copy, original = copy.drop_nulls(), as_floats(steps[of]).filter(copy.is_not_null())
+    decimals = next((d for d in range(1, _MOST_DECIMALS) if copy.round(d).equals(copy)), math.inf)
+    is_near = (copy - original).abs() <= original.abs() * _SAME_WITHIN + 0.5 * 10**-decimals
+    # polars takes NaN for equal to itself, and for greater than any number.
+    return bool(((copy == original) | (is_near & original.is_finite())).fill_null(False).all())
 
 
 def pooled(parts: Sequence[Metric]) -> Metric:

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any
 
 from explog.logging_core.analysis import outcome, stats
@@ -11,8 +12,10 @@ from explog.logging_core.analysis.findings.diagnosis import all_clear, findings_
 from explog.logging_core.analysis.findings.finding import Finding
 from explog.logging_core.analysis.findings.stragglers import waits
 from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.series import number
 from explog.logging_core.analysis.stats import Metric, Phase, StepTime
 from explog.logging_core.logfile import format as fmt
+from explog.logging_core.logfile.meanings import plain_name
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,13 @@ class RankSummary:
 
 
 @dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    step: int | None
+    bytes: int | None
+
+
+@dataclass(frozen=True)
 class Summary:
     """Times are in seconds, and None is what was not measured. See docs/summarize.md."""
 
@@ -36,10 +46,12 @@ class Summary:
     experiment_id: str | None
     source: str | None
     args: dict[str, Any]
+    tags: tuple[str, ...]
     status: str
     exit_code: int | None
     signal: str | None
     error: str | None
+    traceback: str | None
     ending: str | None
     """A sentence on how the run ended, unless it finished or is still going."""
     verdict: str
@@ -61,6 +73,9 @@ class Summary:
     step_time: StepTime
     phases: dict[str, Phase]
     metrics: dict[str, Metric]
+    repeats: frozenset[str] = field(repr=False)
+    """The metrics that only repeat another, as `printed/loss` may repeat `loss`."""
+    checkpoints: tuple[Checkpoint, ...]
     ranks: tuple[RankSummary, ...]
     findings: tuple[Finding, ...]
     notes: tuple[str, ...]
@@ -76,10 +91,12 @@ def summarize(run: Run) -> Summary:
         experiment_id=_text(facts.get("experiment_id")),
         source=_text(facts.get("source")),
         args=dict(run.info.args),
+        tags=tuple(run.ranks[0].info.tags),
         status=outcome.status(run),
         exit_code=code if isinstance(code, int) else None,
         signal=_text(ending.get("signal")),
         error=_text(ending.get("error")),
+        traceback=_text(outcome.first_to_stop(run).ending.get("traceback")),
         ending=outcome.sentence(run),
         verdict=findings[0].message if findings else all_clear(run, phases),
         steps=run.last_step,
@@ -99,6 +116,8 @@ def summarize(run: Run) -> Summary:
         step_time=stats.step_time(pace),
         phases=phases,
         metrics=metrics,
+        repeats=_repeats(run, metrics),
+        checkpoints=_checkpoints(run),
         ranks=_ranks(run, phases),
         findings=findings,
         notes=tuple(outcome.notes(run)),
@@ -108,7 +127,7 @@ def summarize(run: Run) -> Summary:
 def as_json(value: Any) -> Any:
     """Return a summary, or any part of one, as plain values that make strict JSON."""
     if dataclasses.is_dataclass(value):
-        shown = (field.name for field in dataclasses.fields(value) if field.repr)
+        shown = (part.name for part in dataclasses.fields(value) if part.repr)
         return {name: as_json(getattr(value, name)) for name in shown}
     if isinstance(value, Mapping):
         return {key: as_json(item) for key, item in value.items()}
@@ -125,6 +144,24 @@ def _metrics(run: Run) -> dict[str, Metric]:
         elif not fmt.is_builtin(name) and (metric := stats.metric(run.values, name)):
             metrics[name] = metric
     return metrics
+
+
+def _repeats(run: Run, names: Iterable[str]) -> frozenset[str]:
+    namesakes: dict[str, list[str]] = {}
+    for name in sorted(names, key=len):
+        namesakes.setdefault(plain_name(name), []).append(name)
+    pairs = (pair for group in namesakes.values() for pair in combinations(group, 2))
+    return frozenset(copy for name, copy in pairs if stats.is_repeat(run.steps, copy, of=name))
+
+
+def _checkpoints(run: Run) -> tuple[Checkpoint, ...]:
+    saved = {path: f for rank in reversed(run.ranks) for path, f in rank.info.checkpoints.items()}
+    found = (Checkpoint(p, _whole(f.get("step")), _whole(f.get("bytes"))) for p, f in saved.items())
+    return tuple(sorted(found, key=lambda checkpoint: checkpoint.step or 0))
+
+
+def _whole(value: object) -> int | None:
+    return None if (count := number(value)) is None else int(count)
 
 
 def _ranks(run: Run, phases: dict[str, Phase]) -> tuple[RankSummary, ...]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from explog.logging_core.logfile import format as fmt
 
@@ -15,19 +16,35 @@ COUNTS = (fmt.INPUTS, fmt.TOTAL_INPUTS, fmt.TOKENS)
 
 CAPTURED_LOSS = re.compile(r"loss(?:_\d+)?")
 LOSS = re.compile(r"(?!.*(best|min_loss|loss_scale|loss_weight)).*loss", re.IGNORECASE)
+# A word ends at anything but a letter, or where a capital follows, as in `valLoss`.
 HELD_OUT = re.compile(
-    r"(?<![a-z])(?:e?val(?:id(?:ation)?|uation)?|test(?:ing)?|dev)(?![a-z])", re.IGNORECASE
+    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:e?val(?:id(?:ation)?|uation)?|test(?:ing)?|(?<!std.)(?<!std)dev|h[eo]ld_?out)"
+    r"(?:(?![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=loss|acc))"
 )
-_TEST = re.compile("test", re.IGNORECASE)
-_LOWER_IS_BETTER = re.compile(
-    r"(?<![a-z])(?:err(?:or)?|ppl|perplexity|bp[bcd]|nll|r?mse|mae|[wc]er|fid)(?![a-z])",
-    re.IGNORECASE,
+SOURCE_PREFIXES = ("logged/", "printed/")
+"""What capture puts before a name that the script gave to another logger, or printed."""
+
+# Each of these is searched for in the words of a name, in lower case and set apart by spaces.
+_NO_QUALITY = (
+    r"std|var(iance)?|(run)?time|steps|count|num|scale|weight|coef|norm|lr|len(gth)?|values"
+    r"|(?<!cross )entropy|approx kl|clipfrac|rejected|thresh(old)?"
 )
-_HIGHER_IS_BETTER = re.compile(
-    r"(?<![a-z])(?:acc(?:uracy)?|top|prec(?:ision)?|recall|f1|au(?:ro)?c|m?ap|m?iou|dice|bleu"
-    r"|rouge|psnr|ssim|ndcg|hr|mrr|rew(?:ard)?|return|score)s?(?![a-z])",
-    re.IGNORECASE,
+_LOWER_IS_BETTER = (
+    r"err(or)?s?|ppl|perplexity|bp[bcd]|nll|r?msl?e|map?e|[wce]er|fid|lpips|b?ce|cross ?entropy"
 )
+# Scripts seldom compute these on training batches, so they judge a run even without `val`.
+_FINAL_SCORE = (
+    r"m? ?ap|(sacre)?bleu|rouge|meteor|cider|n ?dcg|hr|hits?|mrr|fid"
+    r"|rew(ard)?s?|returns?|success|win rate"
+)
+_HIGHER_IS_BETTER = (
+    rf"{_FINAL_SCORE}|(val|test|train)?acc(urac(y|ies))?|top \d+|prec(ision)?|recall|f 1|f?scores?"
+    r"|au(ro|pr)?c|m? ?io ?u|jaccard|dice|psnr|ssim|em|exact match|pearsonr?|spearmanr?|matthews"
+    r"|mcc|kappa|r 2"
+)
+_SECONDARY = r"best|step|batch|min|max|5|prec(ision)?(?! 1)|recall"
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+(?:\.\d+)?")
 _WHOLE = re.compile(r"(printed|train(ing)?|total|loss|[\W_])+", re.IGNORECASE)
 _MAIN = re.compile("train|total", re.IGNORECASE)
 
@@ -50,24 +67,42 @@ def is_amount(column: str) -> bool:
     )
 
 
+@lru_cache(maxsize=4096)
 def direction(column: str) -> int:
     """Return 1 if higher values are better, -1 if lower ones are, or 0 if that is not known."""
-    if not is_metric(column):
+    if not is_metric(column) or _says(column, _NO_QUALITY):
         return 0
-    if LOSS.match(column) or _LOWER_IS_BETTER.search(column):
+    if LOSS.match(column) or _says(column, _LOWER_IS_BETTER):
         return -1
-    return 1 if _HIGHER_IS_BETTER.search(column) else 0
+    return 1 if _says(column, _HIGHER_IS_BETTER) else 0
 
 
 def result_column(names: Iterable[str]) -> str | None:
     """Return the metric by which a run is best judged: a validation score, if it has one."""
     names = list(filter(direction, names))
-    held_out = [name for name in names if HELD_OUT.search(name)]
 
-    def rank(name: str) -> tuple[bool, bool, int]:
-        return bool(_TEST.search(name)), bool(LOSS.match(name)), len(name)
+    def rank(name: str) -> tuple[int, ...]:
+        is_loss = bool(LOSS.match(name))
+        is_test = "test" in name.lower()
+        return is_test, is_loss, not HELD_OUT.search(name), _says(name, _SECONDARY), len(name)
 
-    return min(held_out, key=rank, default=None) or loss_column(names) or next(iter(names), None)
+    results = filter(is_result, names)
+    return min(results, key=rank, default=None) or loss_column(names) or next(iter(names), None)
+
+
+def is_result(column: str) -> bool:
+    """Tell whether a column says how good the model is, beyond its fit to the training data."""
+    is_final = _says(column, _FINAL_SCORE) and not _says(column, "train(ing)?|loss")
+    return bool(direction(column) and (HELD_OUT.search(column) or is_final))
+
+
+def plain_name(column: str) -> str:
+    """Return a column's name as the script gave it."""
+    return column.partition("/")[2] if column.startswith(SOURCE_PREFIXES) else column
+
+
+def _says(column: str, words: str) -> bool:
+    return bool(re.search(f" (?:{words}) ", f" {' '.join(_WORD.findall(column))} ".lower()))
 
 
 def loss_column(names: Iterable[str]) -> str | None:

@@ -32,7 +32,7 @@ def screen(path="e.log", stream=None, **options):
 
 def write_usual_run():
     def values(step):
-        return {"loss": 2 / step, "timer/io": step / 1000, "sys/rss_bytes": 3e8}
+        return {"lr": step / 100, "loss": 2 / step, "timer/io": step / 1000, "sys/rss_bytes": 3e8}
 
     items = [*steps(50, {"data": 0.102}, values), values_at(50, val_acc=0.9)]
     facts = {"steps_by": "optimizer updates", "samples_by": "DataLoader batches"}
@@ -61,13 +61,36 @@ def test_the_screen():
         "optimizer    2.5%  ▊                                5.00 ms  5.00 ms  250 ms",
         "other        1.5%  ▌                                3.00 ms  3.00 ms  150 ms",
         "",
-        "Metric      first  last   min  max",
-        "loss            2  0.04  0.04    2  █▃▂▂▁▁▁▁▁▁▁▁",
-        "val_acc       0.9   0.9   0.9  0.9  ▁",
+        "Metric      first  last  best  at step",
+        "val_acc       0.9   0.9   0.9       50  ▁",
+        "loss            2  0.04  0.04       50  █▃▂▂▁▁▁▁▁▁▁▁",
+        "            first  last   min      max",
+        "lr           0.01   0.5  0.01      0.5  ▁▂▂▃▃▄▅▅▆▇▇█",
         "",
         "Timer       count      min      max     mean  variance    stdev",
         "io             50  1.00 ms  50.0 ms  25.5 ms  2.13e-04  14.6 ms",
     ]
+
+
+@pytest.mark.parametrize(
+    ("printed", "is_shown"),
+    [
+        (lambda loss: round(loss, 2), False),
+        (lambda loss: float(f"{loss:.3e}"), False),
+        (lambda loss: round(loss * 1.1, 2), True),
+        (lambda loss: math.nan, True),
+    ],
+)
+def test_a_loss_that_was_also_logged_and_printed_is_shown_once_if_they_agree(printed, is_shown):
+    def values(step):
+        loss = 7 / step
+        copies = {"logged/loss": loss, "printed/loss": printed(loss)} if step % 3 == 0 else {}
+        return {"loss": loss, **copies}
+
+    write_log("e.log", steps(30, values=values))
+    names = re.findall(r"^\S*loss(?=  )", screen(), re.MULTILINE)
+    assert names == ["loss", "printed/loss"][: 1 + is_shown]
+    assert "logged/loss" in screen(everything=True)
 
 
 def test_the_json_has_the_documented_keys_and_is_strict():

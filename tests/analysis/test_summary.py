@@ -7,6 +7,7 @@ import pytest
 from pytest import approx
 
 import explog
+from explog.logging_core.analysis.summary import as_json
 from explog.logging_core.logfile import format as fmt
 from support.synthetic import kinds, steps, summary_of, values_at
 
@@ -118,3 +119,18 @@ def test_the_ending_gives_the_last_step_and_the_cause(end, ending):
     summary = summary_of(steps(3), end={"event": "end", "elapsed": 7.0, **end})
     assert (summary.status, summary.exit_code) == (end["status"], end["exit_code"])
     assert (summary.ending, summary.wall_time) == (ending, 7)
+
+
+def test_checkpoints_tags_and_the_traceback_are_told():
+    def saved(path, step, **more):
+        return {"event": "checkpoint", "path": path, "step": step, "bytes": 7, **more}
+
+    events = [saved("last.pt", 1), saved("tmp", 2), saved("2.pt", 2, renamed_from="tmp")]
+    events += [saved("last.pt", 3), {"event": "exit", "status": "failed", "traceback": "in f"}]
+    end = {"event": "end", "status": "failed"}
+    found = as_json(summary_of([*steps(3), *events], end=end, tags=["best"]))
+    assert found["checkpoints"] == [
+        {"path": "2.pt", "step": 2, "bytes": 7},
+        {"path": "last.pt", "step": 3, "bytes": 7},
+    ]
+    assert (found["tags"], found["traceback"]) == (["best"], "in f")
