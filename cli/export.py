@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 import polars as pl
 
+from explog.cli.log_path import LOG
 from explog.cli.views.progress import rank_progress
 from explog.logging_core.analysis import outcome
 from explog.logging_core.analysis.loading.load import load
@@ -24,7 +25,7 @@ _SLICE_ROWS = 50_000
 
 
 @click.command()
-@click.argument("log", type=click.Path(path_type=Path, readable=False))
+@click.argument("log", type=LOG)
 @click.option(
     "-o",
     "--output",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from explog.cli.log_path import LOG
 from explog.cli.views.progress import rank_progress
 from explog.cli.views.report.page import BEGINNING, page
 from explog.cli.views.report.plots import plots_of
@@ -20,7 +21,7 @@ _PATH = click.Path(path_type=Path, readable=False)
 
 
 @click.command()
-@click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=_PATH)
+@click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=LOG)
 @click.option("-o", "--output", default="report.html", show_default=True, type=_PATH)
 def command(logs: tuple[Path, ...], output: Path) -> None:
     """Write one offline HTML page with the verdict, curves, phases, ranks and arguments of runs."""

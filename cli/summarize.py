@@ -7,6 +7,7 @@ from typing import TextIO
 
 import click
 
+from explog.cli.log_path import LOG
 from explog.cli.views.progress import rank_progress
 from explog.cli.views.summary import summary_lines
 from explog.cli.views.terminal import console_for, show
@@ -15,7 +16,7 @@ from explog.logging_core.analysis.summary import Summary, as_json, summarize
 
 
 @click.command()
-@click.argument("log", type=click.Path(path_type=Path, readable=False))
+@click.argument("log", type=LOG)
 @click.option("--json", "json_output", is_flag=True, help="Print strict JSON, for programs.")
 @click.option(
     "--all", "everything", is_flag=True, help="Show every metric and timer, by its whole name."

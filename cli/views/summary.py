@@ -35,6 +35,7 @@ def headline(summary: Summary, width: int) -> list[Text]:
     # Another tool's log does not say how its run ended.
     foreign = summary.source and summary.status == "incomplete"
     state = printable(summary.source) if foreign else summary.status
+    state = "stalled" if summary.stalled else state
     parts = [counted(summary.steps, "step")]
     if summary.inputs is not None:
         parts.append(counted(summary.inputs, "sample"))

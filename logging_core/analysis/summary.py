@@ -48,6 +48,8 @@ class Summary:
     args: dict[str, Any]
     tags: tuple[str, ...]
     status: str
+    stalled: bool
+    """Whether the run is live, and has made no step since its last stall."""
     exit_code: int | None
     signal: str | None
     error: str | None
@@ -93,6 +95,7 @@ def summarize(run: Run) -> Summary:
         args=dict(run.info.args),
         tags=tuple(run.ranks[0].info.tags),
         status=outcome.status(run),
+        stalled=is_stalled(run),
         exit_code=code if isinstance(code, int) else None,
         signal=_text(ending.get("signal")),
         error=_text(ending.get("error")),
@@ -122,6 +125,18 @@ def summarize(run: Run) -> Summary:
         findings=findings,
         notes=tuple(outcome.notes(run)),
     )
+
+
+def is_stalled(run: Run) -> bool:
+    live = (rank.info for rank in run.ranks if rank.status == "running")
+    # A stall of an earlier segment lies before the cumulative time at which this one began.
+    moments = [
+        moment
+        for info in live
+        for stall in info.stalls
+        if (moment := number(stall.get("elapsed")) or 0) > (number(info.facts.get("elapsed")) or 0)
+    ]
+    return bool(moments) and max(moments) > (number(run.pace.rows.numbers(fmt.ELAPSED).max()) or 0)
 
 
 def as_json(value: Any) -> Any:
