@@ -1,0 +1,220 @@
+"""Runs torch's profiler for a few steps after the warm-up, and writes what it saw to the log."""
+
+import functools
+import gzip
+import os
+import tempfile
+import threading
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any, Protocol
+
+import torch
+from torch.cuda import is_current_stream_capturing
+
+from explog.logging_core.capture import events as ev
+from explog.logging_core.capture.patching import Patches
+from explog.logging_core.capture.pipeline import Pipeline
+from explog.logging_core.capture.process_log import ProcessLog
+from explog.logging_core.capture.profiling import trace
+from explog.logging_core.capture.profiling.layers import LayerMarks
+from explog.logging_core.capture.steps.records import Step
+from explog.logging_core.dynamo import dynamo_skip_recursive
+from explog.logging_core.guard import Guard, muted
+from explog.logging_core.logfile.names import record_folder
+
+PEAK_VARIABLE = "EXPLOG_PEAK_TFLOPS"
+
+_WARM_UP = 10
+_STEPS = 5
+# A call of a layer makes about 10 kB of trace. Long or large steps are profiled in smaller numbers.
+_ENOUGH_CALLS = 4_000
+_MOST_CALLS = 20_000
+_ENOUGH_NANOSECONDS = 5_000_000_000
+_OWN_PROFILER = "the script runs a profiler of its own"
+
+
+class Profiled(Protocol):
+    """What a profiler needs of the run."""
+
+    log: ProcessLog
+    pipeline: Pipeline
+
+    def guard(self, consequence: str) -> Guard: ...
+    def step_in_progress(self) -> int: ...
+
+
+class Profiler:
+    """Decides when to profile. Only the first rank does."""
+
+    def __init__(self, run: Profiled, patches: Patches) -> None:
+        self._run, self._guard = run, run.guard("there is no profile")
+        self._window: _Window | None = None
+        self._steps = 0
+        self._is_over = False
+        self._obstacle = _OWN_PROFILER if os.getenv("NSYS_PROFILING_SESSION_ID") else ""
+        patches.at_fork("after_in_child", self._leave_to_parent)
+        # A process can have one profiler at a time. Each of torch's begins with one of these.
+        for name in ("_prepare_profiler", "_enable_profiler"):
+            begin = getattr(torch.autograd.profiler, name)
+            patches.set(torch.autograd.profiler, name, self._standing_back(begin))
+
+    def before_step(self) -> None:
+        """Start or stop. The training thread calls it after it has drained the pipeline."""
+        if self._is_over or (torch.cuda.is_initialized() and is_current_stream_capturing()):
+            return
+        self._run.pipeline.due = 0
+        before, self._steps = self._steps, self._run.pipeline.tracker.history.steps
+        if self._window is not None:
+            if self._window.has_enough():
+                self._stop("its steps could not be told apart")
+        elif self._steps >= _WARM_UP and (self._steps > before or self._steps > _WARM_UP):
+            self._start()
+
+    def finish(self, interrupted: bool) -> None:
+        if self._steps:
+            self._stop(f"it needs {_WARM_UP + 1} steps, and the run ended before", interrupted)
+
+    def _start(self) -> None:
+        if self._run.log.open().info.facts.get("rank"):
+            self._is_over = True
+        elif self._obstacle or torch.autograd._profiler_enabled():
+            self._stop(_OWN_PROFILER)
+        else:
+            self._is_over = True  # Unless it starts.
+            with self._guard, muted:
+                too_long = functools.partial(self._stop, "a step calls too many layers")
+                self._window, self._is_over = _Window(self._run, too_long), False
+
+    def _stop(self, excuse: str, interrupted: bool = False) -> None:
+        """Write the profile of the steps so far, or else the excuse for having none."""
+        window = self._window
+        # A profiler belongs to the thread that started it.
+        if self._is_over or (window is not None and window.thread != threading.get_ident()):
+            return
+        self._window, self._is_over = None, True
+        with self._guard, muted:
+            if window is None or not window.close(interrupted):
+                self._run.log.add_note(f"There is no profile: {excuse}.")
+
+    def _standing_back(self, begin: Callable[..., Any]) -> Callable[..., Any]:
+        @dynamo_skip_recursive
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not muted.depth:
+                self._obstacle = _OWN_PROFILER
+                if self._window is not None:
+                    self._stop(_OWN_PROFILER)
+            return begin(*args, **kwargs)
+
+        return wrapper
+
+    def _leave_to_parent(self) -> None:
+        """A DataLoader's worker would otherwise record for as long as it lives."""
+        if self._window is not None:
+            torch.autograd._enable_record_function(False)
+            self._window.marks.remove()
+            self._is_over = True
+
+
+class _Window:
+    """A profiler that is running, and the steps that have ended since it started."""
+
+    def __init__(self, run: Profiled, on_full: Callable[[], None]) -> None:
+        self.thread, self._run = threading.get_ident(), run
+        self._first, self._since = run.step_in_progress(), run.pipeline.tracker.last_time()
+        self._ended: dict[Step, Step] = {}
+        self._device = getattr(run.pipeline.gpu, "device", None)
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        if torch.cuda.is_initialized():
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
+        self._profile = torch.profiler.profile(activities=activities, record_shapes=True)
+        quiet = Patches()
+        quiet.set_variable("KINETO_LOG_LEVEL", os.getenv("KINETO_LOG_LEVEL", "6"))
+        self.marks = LayerMarks(_MOST_CALLS, on_full)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self._profile.start()
+        except BaseException:
+            self.marks.remove()
+            raise
+        finally:
+            quiet.undo()
+        self._marked: list[int] = []
+        for _ in range(3):  # A pause may come between a mark and its reading of the clock.
+            with torch._C._profiler._RecordFunctionFast(trace.CLOCK_MARK):
+                self._marked.append(perf_counter_ns())
+        run.pipeline.on_steps = self._keep
+
+    def has_enough(self) -> bool:
+        is_long = perf_counter_ns() - self._marked[0] > _ENOUGH_NANOSECONDS
+        return len(self._whole()) > (0 if is_long or self.marks.calls > _ENOUGH_CALLS else _STEPS)
+
+    def close(self, interrupted: bool) -> bool:
+        """Stop, and write the profile. Return False if no whole step was seen."""
+        run = self._run
+        self.marks.remove()
+        run.pipeline.on_steps = None
+        if interrupted:  # Stopping waits for the GPU, which may be what hangs.
+            self._profile.profiler.use_device = None  # type: ignore[union-attr]
+        with nullcontext() if self._device is None else torch.cuda.device(self._device):
+            self._profile.stop()
+        run.log.tell(profiled_steps=[self._first, run.step_in_progress()])
+        # The first step pays for the profiler's own warm-up.
+        if not (steps := self._whole()[1:] or self._whole()):
+            return False
+        with tempfile.TemporaryDirectory() as folder:
+            self._profile.export_chrome_trace(file := os.path.join(folder, "trace.json"))
+            text = Path(file).read_text(errors="replace")
+        del self._profile
+        spans = trace.read_spans(text)
+        profile = trace.figures(spans, self._phases(steps, spans), len(steps))
+        run.log.tell(profile=profile | self._device_facts() | {"trace": self._save(text)})
+        return True
+
+    def _keep(self, steps: list[Step]) -> None:
+        for step in steps:  # A GPU's times will take the place of the host's in the original.
+            self._ended.setdefault(step, replace(step))
+
+    def _whole(self) -> list[list[Step]]:
+        """Return the pieces of each step that did all its training inside the window."""
+        steps: list[list[Step]] = [[]]
+        for piece in list(self._ended.values()):
+            steps[-1].append(piece)
+            if piece.number:
+                steps.append([])
+
+        def began_before(piece: Step) -> bool:
+            return any(e[2] in (ev.CALL, ev.BACKWARD) and e[0] < self._since for e in piece.events)
+
+        return [step for step in steps[:-1] if not any(map(began_before, step))]
+
+    def _phases(
+        self, steps: list[list[Step]], spans: list[trace.Span]
+    ) -> Callable[[float], str | None]:
+        marks = (span.start for span in spans if span.name == trace.CLOCK_MARK)
+        offset = max(mark - time / 1000 for mark, time in zip(marks, self._marked, strict=True))
+        events = [e for step in steps for piece in step for e in piece.events if e[1] is not None]
+        starts = [time / 1000 + offset for time in (*(e[0] for e in events), steps[-1][-1].end)]
+        phases = [None, *(event[1] for event in events), None]
+        return lambda time: phases[bisect_right(starts, time)]
+
+    def _device_facts(self) -> dict[str, Any]:
+        name = torch.cuda.get_device_name(self._device) if torch.cuda.is_initialized() else None
+        return {"gpu": name, "peak_tflops": os.getenv(PEAK_VARIABLE)}
+
+    def _save(self, text: str) -> str | None:
+        """Return the trace's path from the log's folder."""
+        recorder = self._run.log.open()
+        log = recorder.writer.path
+        path = record_folder(log, recorder.info.facts["experiment_id"]) / "trace.json.gz"
+        with self._run.guard("the profiler's trace was not kept"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(gzip.compress(text.encode(), compresslevel=1))
+            return os.path.relpath(path, log.parent)
+        return None

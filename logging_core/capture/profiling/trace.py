@@ -1,0 +1,183 @@
+"""Adds up a profiler's trace by layer and by operator. It knows no torch.
+
+Time is the GPU's if the trace has kernels, and otherwise the host's. Each moment is charged once:
+to the innermost operator and layer, or for a backward pass to the layer that made its node.
+"""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from explog.logging_core.capture.profiling import flops
+
+CLOCK_MARK = "explog: start"
+"""An event whose time on the host's clock is known."""
+
+_LAYER = re.compile(r"(.*) \((\w+)\) \[layer\]")
+_BACKWARD = "autograd::engine::evaluate_function: "
+_ON_HOST = ("cpu_op", "user_annotation", "cuda_runtime", "cuda_driver")
+_ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+_COMPILED = re.compile(r"Torch-Compiled Region|## Call CompiledFxGraph|CompiledFunction")
+_TRANSFER = re.compile(r"Memcpy \w+|nccl\w*?Kernel_[A-Za-z]+|gloo:\w+")
+_NOT_TRAINING = (None, "data", "eval", "checkpoint")
+_MICROSECONDS = 1e6
+# The figures go into one line of the log. The trace has the rest.
+_MOST_LAYERS = 50
+_MOST_OPERATORS = 20
+
+
+def layer_mark(path: str, kind: str) -> str:
+    return f"{path} ({kind}) [layer]"
+
+
+@dataclass(slots=True, eq=False)
+class Span:
+    """One event of a trace. Times are in microseconds."""
+
+    name: str
+    category: str
+    thread: object
+    start: float
+    duration: float
+    node: int | None
+    """The number of the autograd node that it made or ran."""
+    launch: int | None
+    """The number that a launch on the host shares with its work on the GPU."""
+    flops: int | None
+    # These follow from the spans around it.
+    parent: "Span | None" = None
+    own_time: float = 0
+    operator: str = ""
+    layer: tuple[str, str] | None = None
+    is_backward: bool = False
+    is_recomputed: bool = False
+    """Whether it is part of a forward pass that activation checkpointing repeats."""
+
+
+def read_spans(text: str) -> list[Span]:
+    """Return the events of a trace in order of time, each before those inside it."""
+    spans = []
+
+    def keep(event: dict[str, Any]) -> dict[str, Any] | None:
+        if "ph" not in event:
+            return event
+        if event["ph"] == "X" and event.get("cat") in (*_ON_HOST, *_ON_GPU):
+            name, args = event["name"], event.get("args", {})
+            times = float(event["ts"]), float(event["dur"])
+            links = args.get("Sequence number"), args.get("correlation")
+            work = flops.count(name, args)
+            spans.append(Span(name, event["cat"], event["tid"], *times, *links, work))
+        return None  # Kept as dicts, the events would take many times the memory.
+
+    json.loads(text, object_hook=keep, strict=False)
+    return sorted(spans, key=lambda span: (span.start, -span.duration))
+
+
+def figures(
+    spans: Sequence[Span], phase_at: Callable[[float], str | None], steps: int
+) -> dict[str, Any]:
+    """Return the figures of a mean step. `phase_at` is None for a time outside the `steps`."""
+    on_host = [span for span in spans if span.category in _ON_HOST]
+    _nest(on_host)
+    on_host = [span for span in on_host if phase_at(span.start) not in _NOT_TRAINING]
+    launches = {span.launch: span for span in on_host if span.launch is not None}
+    on_gpu = [span for span in spans if span.category in _ON_GPU and span.launch in launches]
+    work = [(launches[span.launch], span.duration) for span in on_gpu]
+    work = work or [(span, span.own_time) for span in on_host]
+    scale = _MICROSECONDS * steps
+    # An optimizer's own products, as Muon's, and repeated passes are no part of a model's FLOPs.
+    of_model = [s for s in on_host if not s.is_recomputed and phase_at(s.start) != "optimizer"]
+    counted = sum(s.flops for s in of_model if s.flops and not any(p.flops for p in _around(s)))
+    calls = Counter(span.name for span in on_host)
+    return {
+        "steps": steps,
+        "clock": "cuda" if on_gpu else "host",
+        **_layers(work, scale),
+        "operators": _slowest([(span.operator, time) for span, time in work], scale, calls, steps),
+        "transfers": _transfers([*on_gpu, *on_host], scale, steps),
+        "flops_per_step": counted / steps or None,
+        "flops_missing": _uncounted(of_model, bool(on_gpu)),
+    }
+
+
+def _nest(spans: Sequence[Span]) -> None:
+    stacks: dict[object, list[Span]] = defaultdict(list)
+    makers: dict[int, tuple[str, str] | None] = {}
+    for span in spans:
+        stack, span.own_time = stacks[span.thread], span.duration
+        while stack and stack[-1].start + stack[-1].duration <= span.start:
+            stack.pop()
+        if stack:
+            span.parent = parent = stack[-1]
+            parent.own_time -= min(span.duration, parent.own_time)
+            span.operator, span.layer = parent.operator, parent.layer
+            span.is_backward, span.is_recomputed = parent.is_backward, parent.is_recomputed
+        stack.append(span)
+        if layer := _LAYER.fullmatch(span.name):
+            span.layer, span.is_recomputed = (layer[1], layer[2]), span.is_backward
+        elif span.name.startswith(_BACKWARD):
+            span.is_backward, span.is_recomputed = True, False
+            span.layer = None if span.node is None else makers.get(span.node)
+            continue
+        elif span.category == "cpu_op" and "::" not in span.operator:
+            span.operator = span.name  # What one of torch's operators calls is a part of it.
+        # Operators that make no node have the next one's number, so the last of them made it.
+        if span.node is not None and (span.is_recomputed or not span.is_backward):
+            makers[span.node] = span.layer
+
+
+def _around(span: Span) -> Iterator[Span]:
+    while span.parent is not None:
+        yield (span := span.parent)
+
+
+def _layers(work: Sequence[tuple[Span, float]], scale: float) -> dict[str, Any]:
+    times: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for span, time in work:
+        if span.layer:
+            times[span.layer][span.is_backward] += time / scale
+    # The model's own name says nothing, unless there are several models.
+    models = {path.partition(".")[0] for path, _ in times if "." in path}
+    prefix = f"{models.pop()}." if len(models) == 1 else ""
+    layers, kinds = [], defaultdict[str, float](float)
+    for (path, kind), (forward, backward) in sorted(times.items(), key=lambda x: -sum(x[1])):
+        name = path.removeprefix(prefix)
+        layers.append({"name": name, "type": kind, "forward": forward, "backward": backward})
+        kinds[kind] += forward + backward
+    return {"layers": layers[:_MOST_LAYERS], "layer_types": dict(Counter(kinds).most_common())}
+
+
+def _slowest(
+    work: Sequence[tuple[str, float]], scale: float, calls: Counter[str], steps: int
+) -> list[dict[str, Any]]:
+    times: dict[str, float] = defaultdict(float)
+    for name, time in work:
+        times[name] += time / scale
+    names = sorted(filter(None, times), key=lambda name: -times[name])[:_MOST_OPERATORS]
+    return [{"name": name, "seconds": times[name], "calls": calls[name] / steps} for name in names]
+
+
+def _transfers(spans: Sequence[Span], scale: float, steps: int) -> list[dict[str, Any]]:
+    work = [(found[0], span.duration) for span in spans if (found := _TRANSFER.match(span.name))]
+    return _slowest(work, scale, Counter(name for name, _ in work), steps)
+
+
+def _uncounted(spans: Sequence[Span], on_gpu: bool) -> list[str]:
+    """Name the work that may hold products of matrices which have not been counted."""
+    explained = {outer for span in spans if span.flops is not None for outer in _around(span)}
+    names = set()
+    for span in spans:
+        if span.flops is not None or any(outer.flops is not None for outer in _around(span)):
+            continue
+        if _COMPILED.match(span.name):
+            names.add("any products that torch.compile has fused")
+        elif "GraphLaunch" in span.name:
+            names.add("CUDA graphs")
+        elif flops.UNCOUNTED.match(span.name) and span not in explained:
+            names.add(span.operator)
+        elif "LaunchKernel" in span.name and on_gpu and "::" not in span.operator:
+            names.add(span.operator or "kernels launched outside an operator")
+    return sorted(names)
