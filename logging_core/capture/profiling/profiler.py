@@ -206,7 +206,10 @@ class _Window:
 
     def _device_facts(self) -> dict[str, Any]:
         name = torch.cuda.get_device_name(self._device) if torch.cuda.is_initialized() else None
-        return {"gpu": name, "peak_tflops": os.getenv(PEAK_VARIABLE)}
+        peak = None
+        with self._run.guard(f"{PEAK_VARIABLE} is left out, since it is no number"):
+            peak = float(os.getenv(PEAK_VARIABLE) or 0) or None
+        return {"gpu": name, "peak_tflops": peak}
 
     def _save(self, text: str) -> str | None:
         """Return the trace's path from the log's folder."""

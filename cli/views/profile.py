@@ -1,0 +1,91 @@
+"""A profile, for the terminal and for the report."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from explog.cli.views.report.markup import Markup, row, table, tag
+from explog.cli.views.terminal import grid, paragraph, shorten
+from explog.logging_core.analysis.profile import Operator, Profile
+from explog.logging_core.analysis.units import counted, duration, quantity
+from explog.logging_core.logfile.format import printable
+
+_ROWS_IN_TERMINAL = 5
+_ROWS_IN_REPORT = 12
+_MOST_TYPES = 4
+_LABEL_WIDTH = 12
+_LONGEST_TYPE = 22
+_GAP = "margin-top:12px"
+
+
+def profile_lines(profile: Profile | None, width: int, everything: bool = False) -> list[Text]:
+    if profile is None:
+        return []
+    lines = []
+    for label, text in _statements(profile):
+        lines += paragraph(text, width, Text(label.ljust(_LABEL_WIDTH), "dim"))
+    if profile.trace:  # It is not wrapped, so that it can be copied.
+        lines.append(Text.assemble(("Trace".ljust(_LABEL_WIDTH), "dim"), printable(profile.trace)))
+    for heads, rows in _tables(profile, None if everything else _ROWS_IN_TERMINAL):
+        lines += [Text(), *grid(heads, rows, width, left=[1] if heads[1] == "type" else [])]
+    return lines
+
+
+def profile_card(title: Markup, profile: Profile) -> Markup:
+    trace = [("Trace", f"{profile.trace}, for ui.perfetto.dev")] if profile.trace else []
+    statements = (tag("p", tag("b", k), f" {text}") for k, text in [*_statements(profile), *trace])
+    tables = (
+        tag("div", table("numbers", heads, (row(name, cells) for name, *cells in rows)), style=_GAP)
+        for heads, rows in _tables(profile, _ROWS_IN_REPORT)
+    )
+    return tag("article.card", tag("h3", title), *statements, *tables)
+
+
+def _statements(profile: Profile) -> Iterator[tuple[str, str]]:
+    clocks = {"cuda": "in the GPU's time", "host": "in the host's time"}
+    clock = clocks.get(profile.clock or "", "but the profiler did not see the device's time")
+    yield "Profile", f"a mean step of {counted(profile.steps, 'profiled step')}, {clock}"
+    parts = ["none were counted"]
+    if profile.flops_per_step:
+        bound = "at least " if profile.flops_missing else ""
+        parts = [f"{bound}{_flops(profile.flops_per_step)} a step"]
+    if profile.flops_per_sec:
+        parts.append(f"{_flops(profile.flops_per_sec)}/s")
+    if profile.mfu and profile.peak_flops_per_sec:
+        parts.append(f"MFU {profile.mfu:.1%} of {_flops(profile.peak_flops_per_sec)}/s")
+    elif profile.flops_per_sec and profile.clock == "cuda":
+        parts.append("for MFU, set EXPLOG_PEAK_TFLOPS")
+    yield "FLOPs", " · ".join(parts)
+    if profile.flops_missing:
+        yield "Not counted", ", ".join(profile.flops_missing)
+    if len(kinds := profile.layer_types) > 1 and (total := sum(kinds.values())):
+        shares = [f"{kind} {time / total:.0%}" for kind, time in kinds.items()]
+        yield "By type", " · ".join(shares[:_MOST_TYPES])
+
+
+def _tables(profile: Profile, most: int | None) -> Iterator[tuple[list[str], list[list[str]]]]:
+    if total := sum(profile.layer_types.values()):
+        rows = [
+            [
+                layer.name.ljust(_LABEL_WIDTH - 2),
+                shorten(layer.type, _LONGEST_TYPE),
+                f"{(layer.forward + layer.backward) / total:.1%}",
+                *map(duration, (layer.forward, layer.backward)),
+            ]
+            for layer in profile.layers[:most]
+        ]
+        yield ["Layer", "type", "share", "forward", "backward"], rows
+    for head, operators in (("Operator", profile.operators), ("Transfer", profile.transfers)):
+        if operators:
+            yield [head, "calls", "per step"], _operator_rows(operators[:most])
+
+
+def _operator_rows(operators: Sequence[Operator]) -> list[list[str]]:
+    return [[each.name, quantity(each.calls), duration(each.seconds)] for each in operators]
+
+
+def _flops(count: float) -> str:
+    for scale, prefix in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if count >= scale:
+            return f"{quantity(count / scale)} {prefix}FLOP"
+    return f"{quantity(count)} FLOP"
