@@ -52,6 +52,12 @@ class RunInfo:
                 for replaced in (path, str(fields.get("renamed_from", path))):
                     self.checkpoints.pop(replaced, None)
                 self.checkpoints[path] = fields
+            case "resume" if isinstance(step := fields.get("step"), int):
+                self.checkpoints = {
+                    path: saved
+                    for path, saved in self.checkpoints.items()
+                    if not (isinstance(saved.get("step"), int) and saved["step"] > step)
+                }
 
     @property
     def tags(self) -> list[str]:

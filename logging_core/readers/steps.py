@@ -1,9 +1,18 @@
 """Makes one run of another tool's rows, whose steps and clock may start again."""
 
-from collections.abc import Iterable
+import math
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import polars as pl
+
+from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.format import ELAPSED, FIXED_COLUMNS, STEP, TIME
+from explog.logging_core.logfile.meanings import loss_column
+from explog.logging_core.logfile.step_axis import StepAxis, final_step, metrics_among
 
 Row = dict[str, Any]
 
@@ -26,51 +35,200 @@ def merged(rows: Iterable[Row]) -> list[Row]:
 
 
 def join_passes(rows: list[Row], notes: list[str], epoch: str = "") -> None:
-    """Number on where the count starts afresh; where it steps back, keep the later values.
-
-    A row that is left without values is emptied. Each metric is followed by itself, because
-    tools often count validation apart from training. A count that goes back while the column
-    `epoch` goes on has started afresh.
-    """
-    history: dict[str, list[tuple[int, Row]]] = {}
-    restarts = replaced = repeated = offset = top = 0
-    for row in rows:
-        step, names = row[STEP], metrics_of(row)
-        known = [history[name] for name in names if name in history]
-        if known and all(_is_afresh(row, past, epoch) for past in known):
-            restarts, offset = restarts + 1, top + (step == 0)
-            history.clear()
-        for name in names:
-            past = history.setdefault(name, [])
-            stepped_back = bool(past) and step < past[-1][0]
-            while stepped_back and past and step <= past[-1][0]:
-                earlier = past.pop()[1]
-                del earlier[name]
-                replaced += 1
-                if not metrics_of(earlier):
-                    earlier.clear()
-            repeated += bool(past) and step == past[-1][0]
-            past.append((step, row))
-        row[STEP] = step + offset
-        top = max(top, step + offset)
-    if restarts:
-        times = "once" if restarts == 1 else f"{restarts:,} times"
-        notes.append(f"The count starts afresh {times}; the steps are numbered on.")
-    if replaced:
-        notes.append(
-            "The count steps back, as after a resume; later values replace "
-            f"{replaced:,} earlier ones."
-        )
-    if repeated:
+    """Do as `renumber` for a foreign log's rows, in place. A replaced row is emptied."""
+    axis = StepAxis(foreign=True)
+    steps = [axis.place(row[STEP], metrics_of(row), row.get(epoch, math.nan)) for row in rows]
+    for number, (row, step) in enumerate(zip(rows, steps, strict=True)):
+        row[STEP] = final_step(axis.rewinds, number, step)
+        if row[STEP] is None:
+            row.clear()
+    notes += _notes(axis, replaced=sum(not row for row in rows))
+    values = [(name, row[STEP]) for row in rows for name in metrics_of(row)]
+    if repeated := len(values) - len(set(values)):
         notes.append(
             f"{repeated:,} values repeat a metric within a step; a table of steps has the last."
         )
 
 
-def _is_afresh(row: Row, past: list[tuple[int, Row]], epoch: str) -> bool:
-    step, (last, before) = row[STEP], past[-1]
-    is_later = epoch in row and epoch in before and row[epoch] > before[epoch]
-    return bool(step <= last if is_later else step <= past[0][0] and step < last)
+def resolve_restarts(rows: pl.DataFrame, notes: list[str], epoch: str = "") -> pl.DataFrame:
+    """Put another tool's rows, in the order of its file, on one axis. `epoch` never falls."""
+    names = metrics_among(tuple(rows.columns))
+    counts = rows[STEP]
+    if not counts.is_sorted():
+        counts = _at_training_steps(rows, names, notes)
+    found = renumber(counts, names, rows.get_column, rows[epoch] if epoch else None)
+    notes += found.notes
+    rows = rows.with_columns(found.steps.alias(STEP))
+    rows = rows if found.keep.all() else rows.filter(found.keep)
+    if not (rows[STEP][1:] > rows[STEP][:-1]).all():
+        steps = (rows[STEP].filter(rows[name].is_not_null()) for name in names)
+        if repeated := sum(len(each) - each.n_unique() for each in steps):
+            notes.append(
+                f"{repeated:,} values repeat a metric within a step; a table of steps has the last."
+            )
+    return rows
+
+
+def _at_training_steps(rows: pl.DataFrame, names: Sequence[str], notes: list[str]) -> pl.Series:
+    """Return the counts, with the training's step for the metrics that have a count of their own.
+
+    Such a metric, like validation by epoch, gives a count that the training had passed before the
+    metric's previous value, and the training then goes on. An evaluation that only lags does not.
+    """
+    counts, loss = rows[STEP], loss_column(names)
+    if loss is None or not rows[loss].has_nulls():
+        return counts
+    others = rows[loss].is_null()
+    trained = counts.set(others, None)
+    before = trained.forward_fill()
+    goes_on = trained.backward_fill() > before
+    moved = []
+    for name in names:
+        own = others & rows[name].is_not_null()
+        passed = rows[STEP].filter(own) < before.filter(own).shift(1)
+        if (passed & (rows[STEP] < before).filter(own) & goes_on.filter(own)).any():
+            counts = before.fill_null(0).zip_with(own, counts)
+            moved.append(name)
+    if moved:
+        notes.append(f"{moved[0]} has a count of its own; it is at the step where it was logged.")
+    return counts
+
+
+@dataclass(frozen=True)
+class Renumbered:
+    """Each series has a cell for every row that was given."""
+
+    steps: pl.Series
+    keep: pl.Series
+    """False for the rows that later ones replace."""
+    behind: pl.Series
+    """True for the rows whose count was behind the training, such as validation by epoch."""
+    notes: list[str]
+
+
+def renumber(
+    counts: pl.Series,
+    names: Iterable[str],
+    column: Callable[[str], pl.Series],
+    progress: pl.Series | None = None,
+    timed: pl.Series | None = None,
+    events: Sequence[tuple[int, Event]] = (),
+) -> Renumbered:
+    """Give `StepAxis` the few rows of a table that it needs, and number the rest from those.
+
+    `counts` are integers in the order of the file, with no empty cell. Of each named `column`,
+    only which cells are empty matters. For another tool's log, give the epoch as `progress`, if it
+    never falls. For our own, give the samples, which rows are `timed`, and the `events`, each with
+    the number of rows before it.
+    """
+    everywhere = pl.repeat(True, len(counts), eager=True)
+    axis = StepAxis(foreign=timed is None)
+    rows = pl.DataFrame({"count": counts.cast(pl.Int64)}).with_row_index("row")
+    rows = rows.with_columns(progress=pl.lit(math.nan) if progress is None else progress)
+    if timed is not None and not timed.all():
+        rows = rows.filter(timed)
+    move = pl.col("count").diff()
+    turns = move < 0
+    if timed is None:
+        turns |= (move == 0) & (pl.col("progress").diff().fill_nan(0) > 0)
+    if not events and not rows.select(turns.any()).item():
+        return Renumbered(counts, everywhere, ~everywhere, [])
+
+    shapes, metrics = _shapes(len(counts), metrics_among(tuple(names)), column)
+    turns |= (
+        pl.lit(pl.Series([row for row, _ in events], dtype=pl.UInt32))
+        .search_sorted(pl.col("row"), side="right")
+        .diff()
+        > 0
+    )
+    rows = rows.with_columns(
+        pl.col("progress").cast(pl.Float64).fill_null(math.nan),
+        shape=shapes.gather(rows["row"]),
+        stretch=turns.fill_null(False).cum_sum(),
+    )
+    offsets, behind = _run_axis(axis, rows, metrics, events)
+    steps = counts + _spread(offsets, len(counts)).forward_fill().fill_null(0)
+    own = _spread(behind, len(counts))
+    steps, keep = own.fill_null(steps), everywhere
+    for rewind in axis.rewinds:
+        stays = steps[: rewind.kept_from] <= rewind.step
+        keep = keep & stays.append(everywhere[rewind.kept_from :])
+        early = range(rewind.kept_from, rewind.row)
+        moved = {row: rewind.apply(row, steps[row]) for row in early}
+        steps = _spread(moved, len(counts)).fill_null(steps) if moved else steps
+    return Renumbered(steps, keep, own.is_not_null(), _notes(axis, int((~keep).sum())))
+
+
+def _shapes(
+    height: int, names: Sequence[str], column: Callable[[str], pl.Series]
+) -> tuple[pl.Series, dict[int, list[str]]]:
+    """Return a number for each row's set of metrics, and the metrics of each such number."""
+    filled = {name: column(name).is_not_null() for name in names}
+    shapes = pl.repeat(0, height, dtype=pl.UInt64, eager=True)
+    for cells in filled.values():
+        shapes = shapes if cells.all() else (shapes ^ cells.cast(pl.UInt64)).hash()
+    firsts = shapes.arg_unique()
+    distinct = shapes.gather(firsts)
+    metrics: dict[int, list[str]] = {shape: [] for shape in distinct}
+    for name, cells in filled.items():
+        for shape in distinct.filter(cells.gather(firsts)):
+            metrics[shape].append(name)
+    return shapes, metrics
+
+
+def _run_axis(
+    axis: StepAxis,
+    rows: pl.DataFrame,
+    metrics: Mapping[int, list[str]],
+    events: Sequence[tuple[int, Event]],
+) -> tuple[dict[int, int], dict[int, int]]:
+    """Return the offset from each row on where it may change, and the step of each row behind.
+
+    Within a stretch the count does not fall. Once a row there has kept up with the training, so do
+    the rest, and the axis needs only the first and last of each shape, and the last two counts.
+    """
+    count = pl.col("count")
+    key = pl.struct("stretch", "shape", count == count.max().over("stretch"))
+    needed = rows.select(key.is_first_distinct() | key.is_last_distinct()).to_series().arg_true()
+    landmarks, due = [*needed.to_list(), len(rows)], deque(events)
+    numbers, counts, progress, shapes = (rows[n] for n in ("row", "count", "progress", "shape"))
+    offsets, behind, index = {}, {}, 0
+    while index < len(rows) or due:
+        if due and (index == len(rows) or due[0][0] <= numbers[index]):
+            axis.row, event = due.popleft()
+            axis.note(event)
+            offsets[axis.row] = axis.offset
+            continue
+        axis.row = row = numbers[index]
+        step = axis.place(counts[index], metrics[shapes[index]], progress[index])
+        offsets[row] = axis.offset
+        if axis.is_behind:
+            behind[row] = step
+        is_settled = not (axis.is_behind or axis.is_resuming)
+        index = landmarks[bisect_right(landmarks, index)] if is_settled else index + 1
+    return offsets, behind
+
+
+def _spread(cells: Mapping[int, int | None], height: int) -> pl.Series:
+    """Return a column that is empty except in the given rows."""
+    inside = {row: cell for row, cell in cells.items() if row < height}
+    column = pl.repeat(None, height, dtype=pl.Int64, eager=True)
+    return column.scatter(list(inside), list(inside.values())) if inside else column
+
+
+def _notes(axis: StepAxis, replaced: int) -> list[str]:
+    notes = []
+    if restarts := len(axis.restarts):
+        times = "once" if restarts == 1 else f"{restarts:,} times"
+        notes.append(f"The count starts afresh {times}; the steps are numbered on.")
+    if replaced:
+        last = max(axis.rewinds, key=lambda rewind: (rewind.reached > rewind.step, rewind.row))
+        notes.append(
+            f"The run went back from step {max(last.reached, last.step + 1):,} to "
+            f"{last.step + 1:,}; later values replace {replaced:,} earlier "
+            f"{'row' if replaced == 1 else 'rows'}."
+        )
+    return notes
 
 
 def add_times(rows: Iterable[Row]) -> None:

@@ -300,11 +300,11 @@ def test_a_value_ahead_of_a_segment_that_goes_back_belongs_to_its_checkpoint():
 
 
 @pytest.mark.parametrize("step", [100, 150])
-def test_an_evaluation_on_resuming_keeps_the_training_row_of_its_step(step):
+def test_an_evaluation_at_an_old_step_replaces_nothing(step):
     items = [*steps(150, values={"loss": 1}), SEGMENT, *steps(1, None, {"val": 5}, first=step)]
     summary = summary_of(items)
-    assert (summary.metrics["loss"].count, summary.metrics["val"].last) == (step, 5)
-    assert ("went back" in summary.notes[0]) == (step < 150)
+    assert (summary.metrics["loss"].count, summary.metrics["val"].last) == (150, 5)
+    assert (summary.steps, summary.notes) == (150, ())
 
 
 def test_a_header_for_each_row_is_parsed_in_one_call(monkeypatch):

@@ -1,1 +1,1 @@
-"""Makes a `Run`: blocks are parsed and stored, counts straightened, and ranks merged."""
+"""Makes a `Run`: blocks are parsed and stored, restarts resolved, and ranks merged."""

@@ -1,37 +1,45 @@
 """Makes a log's counts run one way, and merges the rows that share a step."""
 
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import polars as pl
 
-from explog.logging_core.analysis.series import finite, median
+from explog.logging_core.analysis.series import finite
 from explog.logging_core.analysis.table import Table, empty_cells
 from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.meanings import is_amount, loss_column
+from explog.logging_core.logfile.entries import Event
+from explog.logging_core.logfile.meanings import is_amount
+from explog.logging_core.readers.steps import renumber
 
 
-def straighten(
-    rows: Table, segment_rows: list[int]
+def resolve_restarts(
+    rows: Table, events: Sequence[tuple[int, Event]]
 ) -> tuple[Table, tuple[int, ...], tuple[str, ...]]:
     """Return the rows that count, the first step of each segment, and notes on what was done.
 
-    A segment that goes back redoes those steps, so their earlier rows are left out. A count that
-    goes back within a segment, as one does that starts again each epoch, is carried on.
+    `events` are those of `step_axis.EVENTS`, each with the number of rows before it.
     """
-    steps = rows[fmt.STEP]
-    if steps.dtype != pl.Int64 or steps.has_nulls():
-        steps = rows.numbers(fmt.STEP).cast(pl.Int64, strict=False).forward_fill().fill_null(0)
-    # Rows that only carry values may be out of order, so they say nothing about restarts.
-    anchors = rows[fmt.TIME].is_not_null()
-    steps, keep, firsts, notes = _not_redone(rows, steps, anchors, segment_rows)
-    rows = rows.filter(keep)
-    if not keep.all():
-        steps, anchors = steps.filter(keep), anchors.filter(keep)
-    if not steps.filter(anchors).is_sorted():
-        steps = _carry_steps(steps, anchors)
-        notes.append("The step count starts again within the log; steps are numbered straight on.")
-    starts = tuple(steps[int(keep[:row].sum())] for row in firsts if keep[row])
-    return rows.replace({fmt.STEP: steps, **_carry_inputs(rows)}), starts, tuple(notes)
+    counts = rows[fmt.STEP]
+    if counts.dtype != pl.Int64 or counts.has_nulls():
+        counts = rows.numbers(fmt.STEP).cast(pl.Int64, strict=False).forward_fill().fill_null(0)
+    timed, totals = rows[fmt.TIME].is_not_null(), rows.counts(fmt.TOTAL_INPUTS)
+    found = renumber(counts, rows.names, rows.__getitem__, totals, timed, events)
+    steps, notes = found.steps, found.notes
+    rows = rows.replace({fmt.STEP: steps})
+    if found.behind.any():
+        # Such rows trained on no samples. Those that a later job put at old steps took no time.
+        late = found.behind & (steps < steps.set(~(timed & found.keep), None).cum_max())
+        rows = _emptied(rows, (fmt.INPUTS, fmt.TOTAL_INPUTS, fmt.RATE), found.behind)
+        rows = _emptied(rows, filter(is_amount, rows.names), late.fill_null(False))
+        if (found.behind & ~late).any():
+            notes.append("Rows with a count of their own are at the step where they were logged.")
+    trains = timed & found.keep & ~found.behind
+    edges = [0, *(row for row, event in events if event.kind == "segment"), len(steps)]
+    spans = ((start, trains[start:stop]) for start, stop in pairwise(edges))
+    starts = tuple(steps[start + (span.arg_max() or 0)] for start, span in spans if span.any())
+    rows = rows.filter(found.keep)
+    return rows.replace(_carry_inputs(rows)), starts, tuple(notes)
 
 
 def by_step(rows: Table) -> Table:
@@ -56,56 +64,9 @@ def by_step(rows: Table) -> Table:
     return merged
 
 
-def _not_redone(
-    rows: Table, steps: pl.Series, anchors: pl.Series, segment_rows: list[int]
-) -> tuple[pl.Series, pl.Series, list[int], list[str]]:
-    """Return the steps, which rows to keep, the first anchor row of each segment, and notes."""
-    keep = pl.repeat(True, len(steps), eager=True)
-    firsts: list[int] = []
-    notes = []
-    for start, stop in pairwise([*segment_rows, len(steps)]):
-        if not anchors[start:stop].any():
-            continue
-        firsts.append(row := start + (anchors[start:stop].arg_max() or 0))
-        earlier, first = (anchors & keep)[:start], steps[row]
-        if not earlier.any():
-            continue
-        reached = steps[earlier.arg_true()[-1]]
-        redone = _redone(rows, steps, earlier, row)
-        if (redone & earlier).any():
-            keep &= (~redone).append(keep[start:])
-            # Values ahead of a segment's first step were numbered from where the last one ended.
-            stale = (steps[start:row] > first).arg_true() + start
-            steps = steps.clone().scatter(stale, max(first - 1, 0))
-            notes.append(
-                f"The run went back from step {reached:,} to {first:,}; "
-                f"only the later values are shown."
-            )
-    return steps, keep, firsts, notes[-1:]
-
-
-def _redone(rows: Table, steps: pl.Series, earlier: pl.Series, row: int) -> pl.Series:
-    """Return which rows before a segment it does again, given its first anchor and theirs."""
-    places, totals, end = steps, rows.counts(fmt.TOTAL_INPUTS), len(earlier)
-    counted, seen = steps[:end].filter(earlier), totals[:end].filter(earlier).drop_nulls()
-    rising = totals[row] is not None and len(seen) > 0 and seen.is_sorted()
-    # Where the step count starts again each epoch, only the samples can tell.
-    if not counted.is_sorted() or (rising and steps[row] <= counted[0] and totals[row] > seen[-1]):
-        if not rising:
-            return earlier & False
-        places = totals.forward_fill().fill_null(0)
-    same: pl.Series = places[:end] == places[row]
-    later: pl.Series = places[:end] > places[row]
-    # A first row without the loss that its step had, such as an evaluation, only adds to it.
-    if same.any() and (loss := loss_column(rows.names)):
-        same &= rows[loss][row] is not None or not rows[loss][:end].filter(same & earlier).count()
-    return same | later
-
-
-def _carry_steps(steps: pl.Series, anchors: pl.Series) -> pl.Series:
-    moves = steps.set(~anchors, None).forward_fill().diff().fill_null(0)
-    stride = max(round(median(moves.filter(moves > 0))), 1)
-    return steps + ((stride - moves) * (moves < 0)).cum_sum()
+def _emptied(rows: Table, names: Iterable[str], where: pl.Series) -> Table:
+    present = (name for name in names if name in rows.names)
+    return rows.replace({name: rows[name].set(where, None) for name in present})
 
 
 def _carry_inputs(rows: Table) -> dict[str, pl.Series]:

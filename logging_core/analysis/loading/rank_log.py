@@ -8,6 +8,7 @@ from pathlib import Path
 from explog.logging_core.analysis.loading import blocks, counts
 from explog.logging_core.analysis.loading.store import Store
 from explog.logging_core.analysis.table import Table
+from explog.logging_core.logfile import step_axis
 from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event, Rows
 from explog.logging_core.logfile.format import encode_row
 from explog.logging_core.logfile.info import RunInfo
@@ -43,7 +44,7 @@ class RankLoader:
         self._damage: Counter[str] = Counter()
         self._torn = False
         self._store = Store()
-        self._segment_rows = [0]
+        self._step_events: list[tuple[int, Event]] = []
         self._blocks: list[Rows] = []
         self._names: set[str] = set()
         self._depth = 0.0
@@ -57,9 +58,9 @@ class RankLoader:
         self._torn = isinstance(entry, Damage) and entry.reason == CUT_OFF
         if isinstance(entry, Event):
             self._info.add(entry)
-            if entry.kind == "segment":
+            if entry.kind in step_axis.EVENTS:
                 self._parse()
-                self._segment_rows.append(self._store.height)
+                self._step_events.append((self._store.height, entry))
         elif isinstance(entry, Damage):
             self._damage[entry.reason] += 1
         elif isinstance(entry, Rows):
@@ -75,7 +76,7 @@ class RankLoader:
             damage -= Counter([CUT_OFF])  # That row is being written.
         elif self._torn and status == "finished":
             status = "incomplete"
-        rows, starts, notes = counts.straighten(self._store.table(), self._segment_rows)
+        rows, starts, notes = counts.resolve_restarts(self._store.table(), self._step_events)
         return RankLog(self._path, info, status, damage, rows, counts.by_step(rows), starts, notes)
 
     def _add_rows(self, rows: Rows) -> None:
