@@ -304,7 +304,7 @@ def test_an_evaluation_at_an_old_step_replaces_nothing(step):
     items = [*steps(150, values={"loss": 1}), SEGMENT, *steps(1, None, {"val": 5}, first=step)]
     summary = summary_of(items)
     assert (summary.metrics["loss"].count, summary.metrics["val"].last) == (150, 5)
-    assert (summary.steps, summary.notes) == (150, ())
+    assert (summary.steps, summary.inputs) == (150, 150 * 32)
 
 
 def test_a_header_for_each_row_is_parsed_in_one_call(monkeypatch):
