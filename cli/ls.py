@@ -1,28 +1,21 @@
 """`explog ls`."""
 
 import json
-import math
 import sys
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
+from rich.text import Text
 
-from explog.cli.views.listing import listing_lines
+from explog.cli.views.listing import group_lines, head, table_lines
 from explog.cli.views.terminal import console_for, show
-from explog.logging_core.analysis.listing import Listed, list_runs
+from explog.logging_core.analysis import queries
+from explog.logging_core.analysis.listing import list_runs
+from explog.logging_core.analysis.results import ARGUMENT, Column, Results, as_number
+from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.format import printable
-
-# Each order by its field, and whether the largest comes first.
-_ORDERS = {
-    "age": ("start_time", True),
-    "name": ("path", False),
-    "status": ("status", False),
-    "steps": ("steps", True),
-    "throughput": ("inputs_per_sec", True),
-    "loss": ("loss", False),
-}
 
 
 @click.command()
@@ -32,46 +25,100 @@ _ORDERS = {
     default=".",
     type=click.Path(path_type=Path, exists=True, file_okay=False),
 )
-@click.option(
-    "--sort",
-    type=click.Choice(list(_ORDERS)),
-    default="age",
-    help="The newest, longest, fastest or lowest loss comes first.  [default: age]",
-)
+@click.option("--sort", metavar="KEY", help="Put the best or lowest first.  [default: age]")
 @click.option("-r", "--reverse", is_flag=True, help="Turn the order around.")
+@click.option(
+    "--where",
+    "conditions",
+    metavar="'KEY OP VALUE'",
+    multiple=True,
+    help="Keep the runs for which this holds, such as 'lr < 0.01'.",
+)
+@click.option(
+    "--group-by",
+    "grouping",
+    metavar="ARGUMENT",
+    multiple=True,
+    help="Pool the runs by this argument: the mean and spread of the result, or of --sort's KEY.",
+)
+@click.option("--show", "keys", metavar="KEY", multiple=True, help="Add a column.")
 @click.option("--json", "json_output", is_flag=True, help="Print strict JSON, for programs.")
-def command(folder: Path, sort: str, reverse: bool, json_output: bool) -> None:
-    """List the runs of a folder, by default the current one."""
+def command(
+    folder: Path,
+    sort: str | None,
+    reverse: bool,
+    conditions: tuple[str, ...],
+    grouping: tuple[str, ...],
+    keys: tuple[str, ...],
+    json_output: bool,
+) -> None:
+    """List the runs of a folder, with the arguments that differ and each run's best result.
+
+    A KEY is name, status, age, ranks, steps, throughput, loss, tag, an argument or a metric. An
+    ending that only one has will do, such as val_acc.
+    """
     runs, problems = list_runs(folder)
-    runs, now = _in_order(runs, sort, reverse), time.time()
-    if json_output:
-        click.echo(_as_json(runs, now))
-    elif runs:
-        console = console_for(sys.stdout)
-        show(console, listing_lines(runs, folder, now, console.width))
-    else:
-        where = printable(folder.resolve())
-        say(f"no runs in {where}; name another folder, or start with explog run")
     for problem in problems:
         say(f"left out: {printable(problem)}")
+    whole = Results(runs)
+    # Keys are looked up among all runs, so that a filter does not change what they mean.
+    tests = [queries.matching(whole, condition) for condition in conditions if runs]
+    wanted = [whole.column(key) for key in (sort, *keys) if key is not None and runs]
+    by = [whole.column(key, whole.arguments) for key in grouping if runs]
+    kept = [index for index in range(len(runs)) if all(index in held for _, held in tests)]
+    table = whole.of(kept) if tests else whole
+    if not table.runs:
+        where = printable(folder.resolve())
+        if json_output:
+            click.echo("[]")
+        elif runs:
+            say(f"no run in {where} meets --where; there are {len(runs):,} without it")
+        else:
+            say(f"no runs in {where}; name another folder, or start with explog run")
+        return
+    wanted, by = ([table.column(c.qualified) for c in columns] for columns in (wanted, by))
+    if by:
+        _print_groups(table, by, wanted, sort is not None, reverse, folder, json_output)
+        return
+    order = queries.in_order(table, table.basics["age"] if sort is None else wanted[0], reverse)
+    if json_output:
+        ages = table.basics["age"].values
+        click.echo(_strict([vars(table.runs[index]) | {"age": ages[index]} for index in order]))
+    else:
+        tested = (table.column(column.qualified) for column, _ in tests)
+        asked = [*wanted, *(c for c in tested if c.kind != ARGUMENT or c in table.differing)]
+        console = console_for(sys.stdout)
+        show(console, table_lines(table, order, asked, folder, console.width))
 
 
-def _in_order(runs: list[Listed], sort: str, reverse: bool) -> list[Listed]:
-    """Sort the runs, with those that lack the figure last in either direction."""
-    field, falling = _ORDERS[sort]
+def _print_groups(
+    table: Results,
+    by: Sequence[Column],
+    wanted: Sequence[Column],
+    is_sorted: bool,
+    reverse: bool,
+    folder: Path,
+    json_output: bool,
+) -> None:
+    """Print a table for the result, or for each figure that was asked for."""
+    figures = [column for column in wanted if column not in by] or [table.result]
+    order = queries.in_order(table, wanted[0]) if is_sorted and wanted[0] in by else None
+    console, records, lines = console_for(sys.stdout), [], []
+    for figure in figures:
+        if figure is not table.result and all(as_number(v) is None for v in figure.values):
+            raise UsageError(f"--group-by takes means, and {figure.name!r} holds no numbers")
+        groups = queries.groups(table, by, figure, order)[:: -1 if reverse else 1]
+        records += ({"key": figure.name} | vars(group) for group in groups)
+        title = "last loss" if figure.qualified == "loss" else head(table, figure)
+        shares = queries.influences(table, figure)
+        lines += [Text(), *group_lines(groups, title, shares, folder, console.width)]
+    if json_output:
+        click.echo(_strict(records))
+    else:
+        show(console, lines[1:])
 
-    def lacks(run: Listed) -> bool:
-        value = getattr(run, field)
-        return value is None or (isinstance(value, float) and math.isnan(value))
 
-    known = [run for run in runs if not lacks(run)]
-    known.sort(key=lambda run: getattr(run, field), reverse=falling != reverse)
-    return known + list(filter(lacks, runs))
-
-
-def _as_json(runs: list[Listed], now: float) -> str:
-    def strict(value: object) -> object:
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    records = (vars(run) | {"age": now - run.start_time} for run in runs)
-    return json.dumps([{k: strict(v) for k, v in record.items()} for record in records], indent=2)
+def _strict(records: Sequence[object]) -> str:
+    """Return JSON with a line for each record, and `null` for what is not finite."""
+    plain = json.loads(json.dumps(records), parse_constant=lambda _: None)
+    return "[\n" + ",\n".join(map(json.dumps, plain)) + "\n]"

@@ -11,8 +11,12 @@ from explog.cli.log_path import LOG
 from explog.cli.views.progress import rank_progress
 from explog.cli.views.summary import summary_lines
 from explog.cli.views.terminal import console_for, show
+from explog.logging_core.analysis.listing import listed, remember
+from explog.logging_core.analysis.listing_cache import stamp_of
 from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import Summary, as_json, summarize
+from explog.logging_core.logfile.locks import state_folder
+from explog.logging_core.logfile.names import rank_files, rank_path
 
 
 @click.command()
@@ -40,6 +44,14 @@ def print_summary(path: Path, stream: TextIO, everything: bool = False) -> None:
 
 
 def _summary_of(path: Path) -> Summary:
+    """Read a run. Since that is most of the work, also keep its figures for `explog ls`."""
+    files = (
+        list(rank_files(path).values()) if path.is_file() and state_folder(path).is_dir() else []
+    )
+    stamp = stamp_of(files)
     with rank_progress() as progress:
         run = load(path, progress)
-    return summarize(run)
+    summary = summarize(run)
+    if files == [rank.path for rank in run.ranks]:
+        remember(rank_path(path, 0), stamp, [listed(files[0], run, summary.metrics)])
+    return summary

@@ -1,9 +1,10 @@
-"""`explog.read`: a run for a notebook."""
+"""`explog.read` and `explog.runs`: a run, and the table of runs, for a notebook."""
 
 import io
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 from rich.console import Console
@@ -11,11 +12,16 @@ from rich.text import Text
 
 from explog.cli.views.summary import headline, summary_lines
 from explog.cli.views.terminal import WIDTH
+from explog.logging_core.analysis.listing import list_runs
 from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.results import Results, spelled
 from explog.logging_core.analysis.run import step_frame
 from explog.logging_core.analysis.summary import Summary, summarize
+from explog.logging_core.guard import say
+from explog.logging_core.logfile.format import encodable, printable
 
 _HTML = '<pre style="line-height: 1.25">{code}</pre>'
+_RUN_FIELDS = ("path", "name", "status", "start_time", "world_size", "steps", "inputs_per_sec")
 
 
 class ShownSummary(Summary):
@@ -48,3 +54,29 @@ def read(path: str | os.PathLike[str]) -> LoadedRun:
     """Read any log that `explog summarize` opens, together with the other ranks of its run."""
     run = load(Path(path).expanduser())
     return LoadedRun(run.name, step_frame(run), ShownSummary(**vars(summarize(run))))
+
+
+def runs(folder: str | os.PathLike[str] = ".") -> pl.DataFrame:
+    """Return the table of `explog ls` with all its columns, and a row for each run."""
+    found, problems = list_runs(Path(folder).expanduser())
+    for problem in problems:
+        say(f"left out: {printable(problem)}")
+    table = Results(found)
+    columns = {name: [getattr(run, name) for run in found] for name in _RUN_FIELDS}
+    for column in (*table.arguments, *table.metrics):
+        name = column.qualified if column.name in {*columns, "tags"} else column.name
+        columns[name] = column.values
+        for part in ("last", "best_step") if column.is_judged else ():
+            columns[f"{name}.{part}"] = table.parts(column.name, part)
+    tags = [list(map(encodable, run.tags)) for run in found]
+    frame = pl.DataFrame({encodable(name): _series(values) for name, values in columns.items()})
+    return frame.insert_column(len(_RUN_FIELDS), pl.Series("tags", tags, pl.List(pl.String)))
+
+
+def _series(values: list[Any]) -> pl.Series:
+    """Return numbers or truth values as they are, and a column of anything else as text."""
+    known = [value for value in values if value is not None]
+    kinds = set(map(type, known))
+    if kinds == {bool} or (kinds <= {int, float} and not any(abs(v) >= 2**63 for v in known)):
+        return pl.Series(values, dtype=pl.Float64 if float in kinds else None)
+    return pl.Series([None if value is None else encodable(spelled(value)) for value in values])

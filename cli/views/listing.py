@@ -1,45 +1,145 @@
-"""The table of `explog ls`."""
+"""The tables of `explog ls`. The report spells its heads and cells the same way."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from rich.cells import cell_len
 from rich.text import Text
 
-from explog.cli.views.terminal import grid, status_color
+from explog.cli.views.terminal import grid, paragraph, shorten, status_color
 from explog.logging_core.analysis.listing import Listed
+from explog.logging_core.analysis.queries import AGE_UNITS, Group
+from explog.logging_core.analysis.results import ARGUMENT, METRIC, Column, Results, spelled
 from explog.logging_core.analysis.units import UNKNOWN, figure, quantity
 from explog.logging_core.logfile.format import printable
+from explog.logging_core.logfile.meanings import plain_name
 
-_UNITS = ((86400, "d"), (3600, "h"), (60, "m"))
+# Longer ones are cut in the middle, as far as the width needs it.
+_LONGEST_LOG = 28
+_LONGEST_CELL = 20
+_MOST_NAMED = 5
 
 
 def listing_lines(runs: Sequence[Listed], folder: Path, now: float, width: int) -> list[Text]:
-    rows: list[list[str | Text]] = [
-        [
-            os.path.relpath(run.path, folder),
-            _status(run),
-            _age(now - run.start_time),
-            str(run.world_size),
-            quantity(run.steps),
-            quantity(run.inputs_per_sec),
-            figure(run.loss),
-        ]
-        for run in runs
-    ]
-    heads = ["Log", "status", "age", "ranks", "steps", "samples/s", "loss"]
-    if all(run.world_size == 1 for run in runs):
-        del heads[3]
-        rows = [row[:3] + row[4:] for row in rows]
-    return grid(heads, rows, width, left=[1])
+    return table_lines(Results(runs, now), range(len(runs)), [], folder, width)
 
 
-def _status(run: Listed) -> Text:
-    if run.source and run.status == "incomplete":  # Other tools do not say how a run ended.
-        return Text(UNKNOWN)
-    return Text(printable(run.status), status_color(run.status))
+def table_lines(
+    table: Results, order: Sequence[int], asked: Sequence[Column], folder: Path, width: int
+) -> list[Text]:
+    """Show the columns that were asked for, and of the usual ones as many as fit."""
+    basics = table.basics
+    needed = {c.qualified: c for c in (basics["status"], table.result, *asked)}
+    needed.pop("name", None)
+    logs = [printable(_relative(run.path, folder)) for run in table.runs]
+    room = width - min(max(map(cell_len, ["Log", *logs])), _LONGEST_LOG)
+    shown: dict[str, list[str]] = {}
+    for column in (*needed.values(), *_usual(table)):
+        if column.qualified not in shown:
+            texts = [head(table, column), *cells(table, column)]
+            if column not in asked:
+                texts[1:] = (shorten(text, _LONGEST_CELL) for text in texts[1:])
+            size = max(map(cell_len, texts)) + 2
+            if column.qualified in needed or size <= room:
+                shown[column.qualified], room = texts, room - size
+    places = (
+        basics["status"],
+        *table.differing,
+        *table.arguments,
+        *table.metrics,
+        *basics.values(),
+    )
+    keys = [key for key in dict.fromkeys(column.qualified for column in places) if key in shown]
+    rows: list[list[str | Text]] = []
+    for index in order:
+        status, *others = (shown[key][index + 1] for key in keys)
+        rows.append([logs[index], Text(status, status_color(status)), *others])
+    heads = ["Log", *(shown[key][0] for key in keys)]
+    lines = grid(heads, rows, width - min(room + _LONGEST_LOG // 2, 0), left=[1])
+    if left_out := [c.name for c in table.differing if c.qualified not in shown]:
+        more = f" and {len(left_out) - _MOST_NAMED:,} more" * (len(left_out) > _MOST_NAMED)
+        note = f"Also differing: {', '.join(left_out[:_MOST_NAMED])}{more} (see --show)"
+        lines += paragraph(note, width, style="dim")
+    return lines
+
+
+def group_lines(
+    groups: Sequence[Group], title: str, influences: Mapping[str, float], folder: Path, width: int
+) -> list[Text]:
+    """Show each group's statistics of the figure that `title` names."""
+    rows = []
+    for group in groups:
+        values = ", ".join(map(_argument, group.args.values()))
+        count = f"{group.count:,} of " * (group.count < group.runs) + f"{group.runs:,}"
+        figures = map(figure, (group.mean, group.stdev, group.min, group.max))
+        best = shorten(_relative(group.best_run, folder), _LONGEST_CELL) if group.best_run else ""
+        rows.append([values, count, *figures, best])
+    heads = [", ".join(groups[0].args), "runs", "mean", "stdev", "min", "max", "best run"]
+    lines = [*paragraph(title, width, style="bold"), *grid(heads, rows, width, left=[6])]
+    if shares := [f"{name} {share:.0%}" for name, share in influences.items()][:_MOST_NAMED]:
+        lines += paragraph(f"Variance explained by {' · '.join(shares)}", width, style="dim")
+    return lines
+
+
+def head(table: Results, column: Column) -> str:
+    """Return a short name, without leading parts that tell the column from no other."""
+    name = column.name
+    if column.kind == METRIC:
+        namesakes = sum(plain_name(other.name) == plain_name(name) for other in table.metrics)
+        name = f"{'best' if column.way else 'last'} {plain_name(name) if namesakes == 1 else name}"
+    elif column.kind == ARGUMENT:
+        others = [f".{other.name}" for other in table.differing if other is not column]
+        others += (f".{basic}" for basic in table.basics)
+        while len(name) > _LONGEST_CELL // 2 and (ending := name.partition(".")[2]):
+            if any(other.endswith(f".{ending}") for other in others):
+                break
+            name = ending
+        name = column.qualified if name in table.basics else name
+    elif name == "throughput":
+        name = "samples/s"
+    return shorten(printable(name), _LONGEST_LOG)
+
+
+def cells(table: Results, column: Column) -> list[str]:
+    if column.kind == ARGUMENT:
+        return list(map(_argument, column.values))
+    match column.qualified:
+        case "status":  # Other tools do not say how a run ended.
+            pairs = zip(column.values, table.runs, strict=True)
+            return [UNKNOWN if r.source and s == "incomplete" else printable(s) for s, r in pairs]
+        case "tag":
+            return [printable(",".join(tags or ())) for tags in column.values]
+        case "age":
+            return list(map(_age, column.values))
+        case "ranks" | "steps" | "throughput":
+            return list(map(quantity, column.values))
+    return list(map(figure, column.values))
+
+
+def _usual(table: Results) -> Iterator[Column]:
+    """Yield the columns that are shown if there is room, the most wanted first."""
+    basics = table.basics
+    if any(basics["tag"].values):
+        yield basics["tag"]
+    yield from (column for column in table.differing if not column.is_label)
+    yield from (basics[name] for name in ("age", "steps", "loss", "throughput"))
+    if any(run.world_size > 1 for run in table.runs):
+        yield basics["ranks"]
+    yield from table.differing
+
+
+def _argument(value: object) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:.6g}" if isinstance(value, float) else printable(spelled(value))
+
+
+def _relative(path: str, folder: Path) -> str:
+    parent, name = os.path.split(path)
+    return name if (parent or ".") == str(folder) else os.path.relpath(path, folder)
 
 
 def _age(seconds: float) -> str:
-    ages = (f"{seconds // size:.0f}{unit}" for size, unit in _UNITS if seconds >= size)
-    return next(ages, f"{max(seconds, 0):.0f}s")
+    ages = (f"{seconds // size:.0f}{unit}" for unit, size in AGE_UNITS.items() if seconds >= size)
+    return next(ages, "0s")

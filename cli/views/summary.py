@@ -6,6 +6,7 @@ from rich.text import Text
 
 from explog.cli.views import tables
 from explog.cli.views.charts import phase_bars
+from explog.cli.views.profile import profile_lines
 from explog.cli.views.terminal import MEASURE, paragraph, shorten, status_color
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import counted, duration, factor, quantity, size
@@ -24,6 +25,7 @@ def summary_lines(summary: Summary, width: int, everything: bool = False) -> lis
         list(figures(summary, width)),
         phase_bars(summary.phases, width) if summary.phases else [],
         tables.rank_table(summary.ranks, width),
+        profile_lines(summary.profile, width, everything),
         tables.metric_table(summary, width, everything),
         tables.timer_table(summary.metrics, width, everything),
         [line for note in summary.notes for line in _labelled("Note", note, width)],

@@ -6,7 +6,7 @@ from typing import Literal, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.text import Text
+from rich.text import Span, Text
 
 from explog.logging_core.logfile.format import printable
 
@@ -33,6 +33,9 @@ def show(console: Console, lines: Iterable[Text]) -> None:
     if not console.encoding.startswith("utf"):
         spelled = text.plain.translate(_ASCII)
         text.plain = spelled.encode(console.encoding, "replace").decode(console.encoding)
+    if console.color_system is None:  # Rendering is most of the time that a long table takes.
+        print(text.plain, file=console.file, flush=True)
+        return
     # Left to itself, rich would end the process at a closed pipe, and so lose a script's status.
     with console.capture() as rendered:
         console.print(text, soft_wrap=True)
@@ -73,18 +76,21 @@ def grid(
 
     Cells stand to the right, except the names and the columns in `left`.
     """
-    table = [
-        [Text(printable(c)) if isinstance(c, str) else c for c in row] for row in (heads, *rows)
-    ]
-    widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
+    table = [[printable(c) if isinstance(c, str) else c for c in row] for row in (heads, *rows)]
+    widths = [max(cell_len(str(cell)) for cell in column) for column in zip(*table, strict=True)]
     widths[0] = min(widths[0], max(width - sum(widths[1:]) - 2 * len(widths[1:]), 6))
-    to_left = {0, *left}
+    to_left, lines = {0, *left}, []
+    # Each line is put together as a string: a `Text` for each cell would slow a long table down.
     for row in table:
-        row[0] = Text(shorten(row[0].plain, widths[0]), row[0].style)
+        line, spans = "", []
         for index, cell in enumerate(row):
-            cell.align("left" if index in to_left else "right", widths[index])
-    lines = [Text("  ").join(row) for row in table]
-    for line in lines:
-        line.rstrip()
+            text = str(cell) if index else shorten(str(cell), widths[0])
+            padding = " " * (widths[index] - cell_len(text))
+            line += "" if index in to_left else padding
+            if isinstance(cell, Text):
+                own = [Span(0, len(text), cell.style), *cell.spans]
+                spans += [span.move(len(line)) for span in own if span.style]
+            line += f"{text}{padding if index in to_left else ''}  "
+        lines.append(Text(line.rstrip(), spans=spans))
     lines[0].stylize("dim")
     return lines

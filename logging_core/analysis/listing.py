@@ -1,22 +1,26 @@
 """The runs of a folder, each in a few figures."""
 
-import math
 import re
-import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
+from explog.logging_core.analysis.listing_cache import Stamp, keep, recall, stamp_of
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.format import HEADER_START
-from explog.logging_core.logfile.meanings import loss_column
+from explog.logging_core.logfile.format import HEADER_START, INPUTS, STEP
+from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.logfile.meanings import direction, is_metric, loss_column
 from explog.logging_core.logfile.names import rank_path, run_files
 from explog.logging_core.readers import is_as_written
 from explog.logging_core.readers.converted import COMMON_FILES
 from explog.logging_core.readers.skim import skim
 from explog.logging_core.readers.tensorboard import event_files
+
+if TYPE_CHECKING:
+    from explog.logging_core.analysis.run import Run
+    from explog.logging_core.analysis.stats import Metric
 
 # Line 1 of a log, ours or another tool's. Console output and data sets are never read further.
 _FIRST_LINE = re.compile(
@@ -25,8 +29,12 @@ _FIRST_LINE = re.compile(
     re.IGNORECASE,
 )
 _FIRST_LINE_BYTES = 4096
-# Live ranks are never at quite the same step. Within this share, no shown figure tells.
-_RANK_SPREAD = 0.001
+
+
+class Result(TypedDict):
+    last: float
+    best: float | None
+    best_step: int | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Listed:
     path: str
     name: str
     status: str
+    stalled: bool
     source: str | None
     start_time: float
     world_size: int
@@ -43,39 +52,73 @@ class Listed:
     inputs_per_sec: float | None
     loss_name: str | None
     loss: float | None
+    args: dict[str, Any]
+    tags: list[str]
+    metrics: dict[str, Result]
 
 
-def list_runs(folder: Path) -> tuple[list[Listed], list[str]]:
-    """Return the runs in `folder` and right below it, and why any log could not be read."""
-    runs, problems = [], []
-    for files in _runs(folder):
+def list_runs(folder: Path, only: Container[str] | None = None) -> tuple[list[Listed], list[str]]:
+    """Return the runs in `folder` and right below it, and why any log could not be read.
+
+    `only` names the files of rank 0 that are wanted.
+    """
+    runs: list[Listed] = []
+    problems = []
+    for first, files in _namesakes(folder).items():
         try:
-            runs.append(_skimmed(files) or _loaded(files[0]))
+            if only is None or first.name in only:
+                runs += _recalled(first, files) or _read(first, files)
         except (LogError, OSError) as error:
             problems.append(str(error))
     return runs, problems
 
 
-def _runs(folder: Path) -> Iterator[list[Path]]:
-    """Yield the files of each run, by rank."""
-    namesakes: dict[Path, list[Path]] = defaultdict(list)
-    for path in sorted(folder.iterdir()):
+def listed(path: Path, run: "Run", metrics: "Mapping[str, Metric] | None" = None) -> Listed:
+    """Return a loaded run's figures. `metrics` are those of its summary, if that has been made."""
+    # Imported late: polars takes longer to load than a thousand runs take to list.
+    from explog.logging_core.analysis import outcome, stats
+    from explog.logging_core.analysis.summary import is_stalled
+
+    results = {
+        name: Result(last=m.last, best=m.best, best_step=m.best_step)
+        for name in filter(is_metric, run.values.names)
+        if (m := metrics.get(name) if metrics else stats.metric(run.values, name))
+    }
+    return Listed(
+        **_told(path, run.info, results) | {"name": run.name, "tags": run.ranks[0].info.tags},
+        status=outcome.status(run),
+        stalled=is_stalled(run),
+        world_size=run.world_size,
+        steps=run.last_step,
+        inputs_per_sec=run.pace.rate(INPUTS, run.pace.seconds()),
+    )
+
+
+def remember(first: Path, stamp: Stamp, runs: Sequence[Listed]) -> None:
+    """Keep the runs of one name for later listings, unless they may change while their files don't.
+
+    A live run does so when its process dies, and another tool's when a file beside it changes.
+    """
+    if runs and not any(run.status == "running" or run.source for run in runs):
+        keep(first, stamp, [vars(run) | {"path": Path(run.path).name} for run in runs])
+
+
+def _namesakes(folder: Path) -> dict[Path, list[Path]]:
+    """Return what may be logs, under the name of rank 0."""
+    found: dict[Path, list[Path]] = defaultdict(list)
+    for path in sorted(folder.iterdir(), key=str):
         try:
             if path.is_dir():
                 tables = [path / name for name in COMMON_FILES if (path / name).is_file()]
                 if tables or event_files(path):
-                    yield tables[-1:] or [path]
+                    found[path] = tables[-1:] or [path]
+            elif "tfevents" in path.name:
+                found[folder] = [folder]
             elif _may_be_log(path):
-                namesakes[rank_path(path, 0)].append(path)
+                found[rank_path(path, 0) if ".rank" in path.name else path].append(path)
         except PermissionError:
             continue
-    if any(folder.glob("*tfevents*")):
-        yield [folder]
-    for paths in namesakes.values():
-        while paths:
-            files = list(run_files(paths[0]).values()) if len(paths) > 1 else paths
-            yield files
-            paths = [path for path in paths if path not in files]
+    return found
 
 
 def _may_be_log(path: Path) -> bool:
@@ -91,60 +134,68 @@ def _may_be_log(path: Path) -> bool:
     return path.name.endswith(COMMON_FILES) or bool(_FIRST_LINE.match(line))
 
 
+def _recalled(first: Path, files: list[Path]) -> list[Listed]:
+    try:
+        kept = recall(first, stamp_of(files))
+        return [Listed(**run | {"path": str(first.with_name(run["path"]))}) for run in kept]
+    except (OSError, ValueError, TypeError, LookupError):  # There is no entry, or a spoilt one.
+        return []
+
+
+def _read(first: Path, files: list[Path]) -> list[Listed]:
+    stamp = stamp_of(files)
+    runs = [_skimmed(own) or _loaded(own[0]) for own in _by_run(files)]
+    remember(first, stamp, runs)
+    return runs
+
+
+def _by_run(paths: list[Path]) -> Iterator[list[Path]]:
+    """Yield the files of each run by rank, since an earlier run may have left ranks behind."""
+    while paths:
+        files = list(run_files(paths[0]).values()) if len(paths) > 1 else paths
+        yield files
+        paths = [path for path in paths if path not in files]
+
+
 def _skimmed(files: list[Path]) -> Listed | None:
-    """Return a run from the ends of its files, provided that its ranks are alike."""
-    ranks = [rank for file in files if is_as_written(file) and (rank := skim(file))]
-    if len(ranks) < len(files):
+    path = files[0]
+    log = skim(path) if len(files) == 1 and is_as_written(path) else None
+    if log is None or log.info.facts.get("world_size", 1) != 1 or log.info.facts.get("rank"):
         return None
-    kinds = {
-        (r.info.status(file), r.loss_name, r.info.facts.get("joined"), math.isnan(r.inputs))
-        for r, file in zip(ranks, files, strict=True)
-    }
-    steps = max(rank.steps for rank in ranks)
-    if len(kinds) > 1 or any(rank.steps < steps * (1 - _RANK_SPREAD) for rank in ranks):
-        return None
-    status, loss_name, *_ = kinds.pop()
-    latest = max(rank.loss_step or 0 for rank in ranks)
-    losses = [rank.loss for rank in ranks if rank.loss is not None and rank.loss_step == latest]
-    seconds = statistics.fmean(rank.seconds for rank in ranks)
-    inputs = sum(rank.inputs for rank in ranks)
-    facts = ranks[0].info.facts
+    results = {}
+    for name in filter(is_metric, log.columns):
+        cells = log.columns[name]
+        if values := [cell for cell in cells if cell is not None]:
+            best = (max if way > 0 else min)(values) if (way := direction(name)) else None
+            step = None if best is None else log.columns[STEP][cells.index(best)]
+            results[name] = Result(last=values[-1], best=best, best_step=step)
     return Listed(
-        path=str(files[0]),
-        name=str(facts.get("name") or files[0].stem),
-        status=status,
-        source=None,
-        start_time=_start_time(files[0], facts),
-        world_size=max(facts.get("world_size", 1), len(files)),
-        steps=steps,
-        inputs_per_sec=inputs / seconds if seconds and not math.isnan(inputs) else None,
-        loss_name=loss_name,
-        loss=sum(losses) / len(losses) if losses else None,
+        **_told(path, log.info, results),
+        status=log.info.status(path),
+        stalled=False,
+        world_size=1,
+        steps=log.steps,
+        inputs_per_sec=log.inputs_per_sec,
     )
 
 
 def _loaded(path: Path) -> Listed:
-    # Imported late: polars takes longer to load than hundreds of logs take to skim.
     from explog.logging_core.analysis.loading.load import load
-    from explog.logging_core.analysis.summary import summarize
 
-    run = load(path)
-    summary = summarize(run)
-    loss_name = loss_column(summary.metrics)
-    return Listed(
-        path=str(path),
-        name=summary.name,
-        status=summary.status,
-        source=summary.source,
-        start_time=_start_time(path, run.info.facts),
-        world_size=summary.world_size,
-        steps=summary.steps,
-        inputs_per_sec=summary.inputs_per_sec,
-        loss_name=loss_name,
-        loss=summary.metrics[loss_name].last if loss_name else None,
-    )
+    return listed(path, load(path))
 
 
-def _start_time(path: Path, facts: dict[str, Any]) -> float:
-    start = facts.get("start_time")
-    return start if isinstance(start, int | float) else path.stat().st_mtime
+def _told(path: Path, info: RunInfo, results: dict[str, Result]) -> dict[str, Any]:
+    """Return the fields that come from a log's events and results."""
+    start, loss_name = info.facts.get("start_time"), loss_column(results)
+    return {
+        "path": str(path),
+        "name": str(info.facts.get("name") or path.stem),
+        "source": str(source) if (source := info.facts.get("source")) else None,
+        "start_time": start if isinstance(start, int | float) else path.stat().st_mtime,
+        "loss_name": loss_name,
+        "loss": results[loss_name]["last"] if loss_name else None,
+        "args": dict(info.args),
+        "tags": info.tags,
+        "metrics": results,
+    }

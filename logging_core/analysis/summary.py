@@ -11,6 +11,7 @@ from explog.logging_core.analysis import outcome, stats
 from explog.logging_core.analysis.findings.diagnosis import all_clear, findings_of
 from explog.logging_core.analysis.findings.finding import Finding
 from explog.logging_core.analysis.findings.stragglers import waits
+from explog.logging_core.analysis.profile import Profile, profile_of
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.series import number
 from explog.logging_core.analysis.stats import Metric, Phase, StepTime
@@ -79,6 +80,7 @@ class Summary:
     """The metrics that only repeat another, as `printed/loss` may repeat `loss`."""
     checkpoints: tuple[Checkpoint, ...]
     ranks: tuple[RankSummary, ...]
+    profile: Profile | None
     findings: tuple[Finding, ...]
     notes: tuple[str, ...]
 
@@ -122,6 +124,7 @@ def summarize(run: Run) -> Summary:
         repeats=_repeats(run, metrics),
         checkpoints=_checkpoints(run),
         ranks=_ranks(run, phases),
+        profile=profile_of(run),
         findings=findings,
         notes=tuple(outcome.notes(run)),
     )

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from explog.cli.notebook.capturing import capture
-    from explog.cli.notebook.reading import read
+    from explog.cli.notebook.reading import read, runs
     from explog.logging_core.api.calls import config, log, step, timer
     from explog.logging_core.api.model_trainer_log import ModelTrainerLog
     from explog.logging_core.delivery.external_logger import ExternalLogger
@@ -44,6 +44,7 @@ __all__ = [
     "config",
     "log",
     "read",
+    "runs",
     "step",
     "timer",
 ]
@@ -51,6 +52,7 @@ __all__ = [
 _HOMES = {
     "capture": "cli.notebook.capturing",
     "read": "cli.notebook.reading",
+    "runs": "cli.notebook.reading",
     "config": "logging_core.api.calls",
     "log": "logging_core.api.calls",
     "step": "logging_core.api.calls",

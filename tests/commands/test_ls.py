@@ -1,3 +1,4 @@
+import io
 import json
 import math
 import os
@@ -10,15 +11,18 @@ from click.testing import CliRunner
 
 import explog
 from explog.cli.ls import command
+from explog.cli.summarize import print_summary
+from explog.logging_core.analysis import listing
 from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.logfile import format as fmt
-from explog.logging_core.readers.skim import END_BYTES, skim
+from explog.logging_core.logfile.locks import writer_lock
+from explog.logging_core.readers.skim import skim
 from support import explog as run_explog
+from support import synthetic
+from support.synthetic import values_at, write_log
 
 FINISHED = fmt.encode_event({"event": "end", "status": "finished", "exit_code": 0})
-# Enough rows that the middle of a log is left unread.
-BIG = 4000
 
 
 def rows(steps, loss=None, elapsed=3.0, columns=("loss",), batch=32, seed=0):
@@ -47,11 +51,11 @@ def write(path, body, end=FINISHED, **start):
     return Path(path)
 
 
-def write_ranks(name, *steps):
-    for rank, last in enumerate(steps):
+def write_ranks(name, *lasts):
+    for rank, last in enumerate(lasts):
         path = f"{name}.rank{rank}.log" if rank else f"{name}.log"
         body = rows(upto(last), seed=rank)
-        write(path, body, rank=rank, world_size=len(steps), group={"job": name})
+        write(path, body, rank=rank, world_size=len(lasts), group={"job": name})
 
 
 def ls(*arguments):
@@ -78,6 +82,10 @@ SHAPES = {
     "no samples": lambda n: write("a.log", rows([]) + without_samples(upto(n))),
     "samples start late": lambda n: write("a.log", rows([]) + without_samples([1]) + rows([2, n])),
     "values only": lambda n: write("a.log", rows([]) + b",1,,,7,,0.5\n" * n),
+    "values go back": lambda n: write("a.log", rows([]) + b",1,,,7,,0.5\n,2,,,3,,0.7\n"),
+    "early value": lambda n: write("a.log", rows(upto(n)) + b",99,,,3,,1e-9\n"),
+    "short row": lambda n: write("a.log", rows(upto(n)) + b",99,,,30,0\n"),
+    "ties": lambda n: write("a.log", rows(upto(n), loss=1, columns=("val_acc", "loss", "lr"))),
     "late value": lambda n: write("a.log", rows(upto(n)) + b",99,,,%d,,0.125\n" % (n + 1)),
     "loss stops": lambda n: write("a.log", rows([1]) + rows(range(2, n), loss="", elapsed=3.1)),
     "inherited count": lambda n: write("a.log", rows([10**6], batch=3200) + rows(upto(n))),
@@ -94,11 +102,15 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("steps", [20, BIG])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_figures_are_those_of_the_summary(shape, steps):
-    SHAPES[shape](steps)
-    (run,), summary = listed(), summarize(load(Path("a.log")))
+def test_the_figures_are_those_of_the_summary(shape):
+    SHAPES[shape](20)
+    (run,), (again,), summary = listed(), listed(), summarize(load(Path("a.log")))
+    assert run | {"age": 0} == again | {"age": 0}
+    assert run["metrics"] == {
+        name: {"last": metric.last, "best": metric.best, "best_step": metric.best_step}
+        for name, metric in summary.metrics.items()
+    }
     for key in ("name", "status", "steps", "world_size"):
         assert run[key] == getattr(summary, key), key
     assert run["inputs_per_sec"] == pytest.approx(summary.inputs_per_sec)
@@ -106,13 +118,62 @@ def test_the_figures_are_those_of_the_summary(shape, steps):
     assert run["loss"] == pytest.approx(loss and loss.last)
 
 
-def test_the_middle_of_a_big_log_is_not_parsed():
-    path = write("a.log", rows(upto(BIG)))
-    whole, data = skim(path), path.read_bytes()
-    margin = END_BYTES + 1
-    path.write_bytes(data[:margin] + bytes(len(data) - 2 * margin) + data[-margin:])
-    assert skim(path) == whole
-    assert whole.steps == BIG
+def test_a_run_is_read_once_and_again_when_any_of_its_files_changes(monkeypatch):
+    write_ranks("a", 5, 5)
+    path = write("b.log", rows(upto(5), loss=0.25))
+    reads, read = [], listing._read
+    monkeypatch.setattr(
+        listing, "_read", lambda *given: reads.append(given[0].stem) or read(*given)
+    )
+
+    def losses():
+        reads.clear()
+        return [run["loss"] for run in listed("--sort", "name")], reads
+
+    before = losses()[0]
+    assert losses() == (before, [])
+    # The same size, inode and time of modification.
+    state = path.stat()
+    while path.stat().st_ctime_ns == state.st_ctime_ns:
+        path.write_bytes(path.read_bytes().replace(b",0.25\n", b",0.75\n"))
+        os.utime(path, ns=(state.st_atime_ns, state.st_mtime_ns))
+    assert losses() == ([before[0], 0.75], ["b"])
+    os.remove("a.rank1.log")
+    assert losses()[1] == ["a"]
+    for spoilt in (b"", b"[1", b"7", b"\xff"):
+        Path(".explog/b.log.listed").write_bytes(spoilt)
+        assert losses()[1] == ["b"]
+
+
+def test_the_summary_after_a_run_spares_the_first_listing_its_work(monkeypatch):
+    with explog.ModelTrainerLog("e", {}, filename="e.log") as log:
+        log.log(8, 1, {"val_acc": 0.5})
+    print_summary(Path("e.log"), io.StringIO())
+    monkeypatch.setattr(listing, "_read", None)
+    assert listed()[0]["metrics"]["val_acc"]["best"] == 0.5
+
+
+def test_a_folder_that_takes_no_entries_is_listed_all_the_same():
+    write("a.log", rows(upto(3)))
+    Path(".explog").touch()
+    assert paths() == paths() == ["a.log"]
+
+
+def test_a_live_run_is_stalled_until_it_makes_a_step():
+    stall = {"event": "stall", "step": 4, "elapsed": 0.35, "seconds": 60}
+    lock = writer_lock(Path("a.log"))
+    lock.acquire()
+    write_log(
+        "a.log", [*synthetic.steps(3), stall, values_at(3, **{"sys/cpu_percent": 0})], end=None
+    )
+    assert ls().stdout.splitlines()[1].split()[1] == "stalled"
+    assert [(r["status"], r["stalled"]) for r in listed("--where", "status=stalled")] == [
+        ("running", True)
+    ]
+    write_log("a.log", [*synthetic.steps(3), stall, synthetic.steps(4)[-1]], end=None)
+    assert ls().stdout.splitlines()[1].split()[1] == "running"
+    lock.release()
+    assert listed()[0]["status"] == "incomplete"
 
 
 def test_a_run_is_running_while_its_writer_lives():
@@ -168,7 +229,7 @@ def test_stray_and_broken_files_do_not_spoil_the_list():
 
 
 def test_the_table_fits_80_columns_and_shows_names_as_plain_text():
-    write("x" * 150 + ".log", rows([10**9], batch=10**9), start_time=time.time() - 7300)
+    write("x" * 150 + ".log", rows([10**6], batch=10**3), start_time=time.time() - 7300)
     write("[red]\x1b[2J.log", rows(upto(3), loss=0.5))
     write_ranks("pair", 4, 4)
     lines = ls("--sort", "name").stdout.splitlines()
@@ -183,14 +244,12 @@ def test_an_empty_folder_is_said_to_be_so():
     assert listed() == []
 
 
-def test_a_log_with_a_wide_header_is_skimmed():
-    path = write(
-        "a.log", rows(upto(40), loss=1, columns=["loss", *(f"{i:040}" for i in upto(999))])
-    )
-    assert (skim(path).steps, skim(path).loss) == (40, 1)
+def test_a_short_log_is_skimmed_with_or_without_timings():
+    assert skim(write("a.log", rows(upto(40)))).steps == 40
+    assert skim(write("b.log", rows([]) + b",1,,,7,,0.5\n")).columns["loss"] == (0.5,)
 
 
 def test_the_loss_is_not_read_under_an_earlier_header_of_the_same_width():
-    later = rows(range(BIG + 1, 2 * BIG), loss=9, elapsed=99, columns=["acc"])
-    write("a.log", rows(upto(BIG), loss=0.5) + later)
+    later = rows(range(21, 40), loss=9, elapsed=99, columns=["acc"])
+    write("a.log", rows(upto(20), loss=0.5) + later)
     assert listed()[0]["loss"] == 0.5
