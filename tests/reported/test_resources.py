@@ -40,9 +40,11 @@ def test_memory_follows_an_allocation():
 
 
 def test_cpu_use_is_left_out_until_there_is_an_interval_to_measure(monkeypatch):
-    monkeypatch.setattr(resources, "time", SimpleNamespace(monotonic=iter([0, 0.001, 1]).__next__))
-    probe = Resources()
+    now = 0
+    monkeypatch.setattr(resources, "time", SimpleNamespace(monotonic=lambda: now))
+    probe, now = Resources(), 0.001
     assert "sys/cpu_percent" not in probe.read()
+    now = 1
     sum(range(5_000_000))
     assert probe.read()["sys/cpu_percent"] > 0
 
@@ -70,5 +72,6 @@ def test_a_failing_probe_warns_once_and_spares_the_others(gpus, monkeypatch, cap
     monkeypatch.setattr(psutil.Process, "memory_info", refuse)
     probe = Resources()
     probe.read()
-    assert probe.read().keys() - {"sys/cpu_percent"} == {"sys/gpu_memory_bytes", "sys/gpu_percent"}
+    left = {column for column in probe.read() if "cpu" not in column}
+    assert left == {"sys/gpu_memory_bytes", "sys/gpu_percent"}
     assert capsys.readouterr().err.count("sys/rss_bytes is no longer measured") == 1

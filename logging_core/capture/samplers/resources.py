@@ -1,9 +1,11 @@
-"""What this process uses of the machine: the `sys/` columns."""
+"""What this process and its loader's workers use of the machine: the `sys/` columns."""
 
 import functools
 import importlib.util
 import os
+import re
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +18,8 @@ from explog.logging_core.logfile.meanings import GPU_MEMORY
 
 # The kernel counts CPU time in ticks of up to 10 ms, which would swamp a shorter interval.
 MIN_CPU_INTERVAL = 0.1
+_RARELY = 300
+_CGROUPS = "/sys/fs/cgroup"
 _STATISTICS = ("memory_allocated", "memory_reserved", "max_memory_allocated")
 _GPU_MEMORY = dict(zip(GPU_MEMORY, _STATISTICS, strict=True))
 
@@ -27,10 +31,15 @@ class Resources:
     the child with a lock that nobody will release.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, workers: Callable[[], tuple[float, int]] = lambda: (0, 0)) -> None:
+        """`workers` gives their CPU seconds since it was last called, and their memory."""
         self._probes: dict[str, Any] = {}
-        self._cpu_since = time.monotonic(), sum(os.times()[:2])
-        self._add("sys/cpu_percent", self._cpu_percent)
+        self._workers, self._workers_cpu = workers, 0.0
+        workers()
+        self._add("sys/cpu_percent", _percent(lambda: sum(os.times()[:2]) + self._workers_cpu))
+        scheduling = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
+        if scheduling.exists():
+            self._add("sys/cpu_wait_percent", _percent(lambda: _waited_for_cpu(scheduling)))
         with Guard("memory use is not measured"):
             self._add("sys/rss_bytes", _memory_probe())
 
@@ -45,18 +54,16 @@ class Resources:
 
     def read(self) -> dict[str, float]:
         """Return the columns that can be measured now. This may be slow, and never raises."""
+        seconds, memory = self._workers()
+        self._workers_cpu += seconds
         values = {column: probe() for column, probe in self._probes.items()}
+        if memory and values.get("sys/rss_bytes"):
+            values["sys/rss_bytes"] += memory
+            values["sys/worker_bytes"] = memory
         return {column: value for column, value in values.items() if value is not None}
 
     def _add(self, column: str, probe: Any) -> None:
         self._probes[column] = Guard(f"{column} is no longer measured").wrap(probe)
-
-    def _cpu_percent(self) -> float | None:
-        now, (since, used_before) = time.monotonic(), self._cpu_since
-        if now - since < MIN_CPU_INTERVAL:
-            return None
-        self._cpu_since = now, (used := sum(os.times()[:2]))
-        return round(100 * (used - used_before) / (now - since), 1)
 
     def _gpu_percent(self) -> float | None:
         handles = [self._handle(device) for device in self._reserved_by_device()]
@@ -88,6 +95,60 @@ class Resources:
                 handle = nvml.nvmlDeviceGetHandleByIndex(cuda._get_nvml_device_index(device))
             self._handles[device] = handle
         return self._handles[device]
+
+
+class PrivateMemory:
+    """The bytes that no other process shares. A forked worker's RSS would count its parent's."""
+
+    def __init__(self) -> None:
+        self._due, self._bytes = 0.0, 0
+
+    def read(self) -> int:
+        if time.monotonic() >= self._due:
+            began = time.thread_time()
+            with suppress(OSError):
+                text = Path("/proc/self/smaps_rollup").read_bytes()
+                self._bytes = 1024 * sum(map(int, re.findall(rb"Private_Dirty: +(\d+)", text)))
+            # The kernel walks all pages for it, which must stay a small part of the worker's time.
+            self._due = time.monotonic() + _RARELY * (time.thread_time() - began)
+        return self._bytes
+
+
+def memory_limit() -> int:
+    """Return the bytes at which the kernel kills: a container's or job's limit, or the host's."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with suppress(OSError):
+        groups = Path("/proc/self/cgroup").read_text()
+        for controller, group in re.findall(r"^\d+:(memory)?:(.*)", groups, re.MULTILINE):
+            name = "memory.limit_in_bytes" if controller else "memory.max"
+            for folder in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):  # It may say "max".
+                    limits.append(int(Path(f"{_CGROUPS}/{controller}{folder}/{name}").read_text()))
+    return min(limits)
+
+
+def _percent(seconds_so_far: Callable[[], float | None]) -> Callable[[], float | None]:
+    """Return a probe for how fast a count of seconds has grown since it was last read."""
+    last = time.monotonic(), seconds_so_far()
+
+    def probe() -> float | None:
+        nonlocal last
+        now, (since, before) = time.monotonic(), last
+        if now - since < MIN_CPU_INTERVAL:
+            return None
+        last = now, (used := seconds_so_far())
+        if used is None or before is None:
+            return None
+        return round(100 * (used - before) / (now - since), 1)
+
+    return probe
+
+
+def _waited_for_cpu(schedstat: Path) -> float | None:
+    """Return the seconds for which a thread could have run, but no CPU was free."""
+    with suppress(OSError):  # The thread may have ended.
+        return int(schedstat.read_bytes().split()[1]) / 1e9
+    return None
 
 
 def gpu_memory() -> dict[str, int | None]:

@@ -1,43 +1,33 @@
-"""Looks at the training thread from the side: where untimed time goes, stalls and resources."""
+"""Looks at the training thread from the side: where its time goes, stalls and resources."""
 
-import os
-import sys
-import sysconfig
-from collections.abc import Callable
 from contextlib import ExitStack
+from threading import get_ident
 from time import perf_counter_ns, sleep
-from types import FrameType
-from typing import Any, Protocol
+from typing import Protocol
 
-import explog
 from explog.logging_core.capture.events import STACK
 from explog.logging_core.capture.joined import JoinedRun
 from explog.logging_core.capture.pipeline import DRAIN_INTERVAL, Pipeline
-from explog.logging_core.capture.process_log import ProcessLog
-from explog.logging_core.capture.samplers.resources import Resources
-from explog.logging_core.guard import Guard, say
-from explog.logging_core.logfile.names import claim
+from explog.logging_core.capture.process_log import ProcessLog, is_loader_worker
+from explog.logging_core.capture.samplers import stacks
+from explog.logging_core.capture.samplers.heartbeat import Heartbeat, start_sampler
+from explog.logging_core.capture.samplers.places import Places, hotspots
+from explog.logging_core.capture.samplers.resources import Resources, memory_limit
+from explog.logging_core.capture.samplers.stalls import TRAINER, record_stall
+from explog.logging_core.capture.samplers.workers import Workers
+from explog.logging_core.guard import Guard
+from explog.logging_core.runs.launchers import find_rank
 from explog.logging_core.runs.settings import Settings
-from explog.logging_core.threads import start_hidden_thread
 from explog.logging_core.timing.phases import NANOSECONDS
 
-Place = tuple[str, int, str]
-
-# Waking a thread for a look costs about 0.2 ms of CPU time. Looks are more frequent until there are
-# enough to name a line. Odd intervals keep them out of step with a regular loop.
-_FIRST_INTERVAL = 0.053
-_LATER_INTERVAL = 0.251
-_FIRST_LOOKS = 100
 _RESOURCE_INTERVAL = 1.0
 # After so many nanoseconds without an event, the training thread is not about to poll the GPU.
 _GPU_PAUSE = 1_000_000_000
-_PLACES_KEPT = 5
+_BEAT_INTERVAL = 500_000_000
 # Places are written after so many samples, again each time these have doubled, and at the end.
 _FIRST_REPORT = 20
 # A pause is a stall when it is also this many times the mean step.
 _STALL_STEPS = 20
-
-_OWN_CODE = os.path.dirname(explog.__file__)
 
 
 class Watched(Protocol):
@@ -54,34 +44,63 @@ class Watched(Protocol):
 class Watcher:
     def __init__(self, run: Watched) -> None:
         self._run = run
-        self._stopped = False
-        self._folder = run.settings.start_folder + os.sep
-        self._libraries = (sysconfig.get_path("stdlib"), _OWN_CODE, "<")
+        self.sees_training = self._is_looking = self._stopped = False
+        self._places = Places(run.settings.start_folder)
+        self._workers = Workers(run.settings.folder, self._places)
+        self._heartbeat: Heartbeat | None = None
         self._rows = run.pipeline.rows
-        self._looks = self._reported = self._longest_stall = self._stalled_at = 0
-        self._began = self._last = perf_counter_ns()
-        """When the watcher began, and when the training thread was last seen to do something."""
+        self._looks = self._reported = self._longest_stall = self._stalled_at = self._beat_at = 0
+        self._began = self._last = self._looked_at = perf_counter_ns()
+        """When training began, was last seen to do something, and was last looked at."""
+
+    def start_early(self) -> None:
+        """Look for stalls from now on: a DataLoader may hang before the first step."""
+        if not (self._is_looking or is_loader_worker()):
+            self._is_looking = True
+            self._last = self._looked_at = perf_counter_ns()
+            start_sampler(self._wait_and_look, "stacks and stalls are not looked at")
 
     def start(self) -> None:
-        self._repeat(self.look, self._interval, "untimed lines and stalls are not looked for")
+        """Call it on the training thread, once the log is open."""
+        self.sees_training, self._began = True, perf_counter_ns()
         with Guard(lost := "resources are not sampled"):
-            probe = Resources()
+            self._places.add_enclosing(stacks.stack_of(stacks.frames_of(get_ident())))
+            self._heartbeat = Heartbeat(self._run.settings.folder, TRAINER)
+            self._run.log.tell(memory_limit=memory_limit())
+            probe = Resources(self._workers.usage)
 
-            def sample() -> None:
+            def sample() -> bool:
                 self._run.pipeline.rows.resources = probe.read()
+                sleep(_RESOURCE_INTERVAL)
+                return not self._stopped
 
-            self._repeat(sample, lambda: _RESOURCE_INTERVAL, lost)
+            start_sampler(sample, lost)
+        self.start_early()
 
     def stop(self) -> None:
         with self._run.pipeline.lock:
             self._stopped = True
 
+    def _wait_and_look(self) -> bool:
+        stacks.wait_for_look(self._looks)
+        if self._stopped:
+            if self._heartbeat is not None:
+                self._heartbeat.remove()
+            return False
+        self.look()
+        return True
+
     def look(self) -> None:
         pipeline, joined, now = self._run.pipeline, self._run.joined, perf_counter_ns()
-        timeline = pipeline.timeline
-        self._looks += 1
-        if timeline.phase in ("other", "optimizer"):  # A closure's own code is `other` too.
-            timeline.note(STACK, (now, self._place()))
+        if self.sees_training:
+            self._sample(now)
+        # This thread stood still too: the job was suspended, or the supervisor saw the GIL held.
+        if now - self._looked_at > max(self._run.settings.stall_after, 1) * NANOSECONDS:
+            self._last = now
+        self._looked_at = now
+        if not self.sees_training:
+            self._look_at_loading(now)
+            return
         if pipeline.gpu is not None and now - self._last > _GPU_PAUSE:
             pipeline.gpu.poll_from_the_side()
         # The training thread drains when a step begins. This is for when none does.
@@ -91,11 +110,40 @@ class Watcher:
             self._last = now
         if pipeline.rows is not self._rows:
             self._rows, self._reported, self._began = pipeline.rows, 0, now
-        if self._rows.places.total() >= 2 * self._reported + _FIRST_REPORT:
+        if self._rows.places.copy().total() >= 2 * self._reported + _FIRST_REPORT:
             self.report_places()
-        steps = max(pipeline.tracker.history.steps, joined.rows - 1 if joined else 0)
-        if steps and self._last != self._stalled_at:
-            self._check_for_stall(self._last, steps)
+        if steps := max(pipeline.tracker.history.steps, joined.rows - 1 if joined else 0):
+            self._check_for_stall(now, _STALL_STEPS * (self._last - self._began) / steps)
+        elif pipeline.timeline.span == "data":
+            self._check_for_stall(now)
+
+    def _sample(self, now: int) -> None:
+        timeline = self._run.pipeline.timeline
+        frames, span = stacks.frames_of(timeline.thread.ident), timeline.span
+        stack = stacks.stack_of(frames)
+        layer = stacks.layer_of(frames) if span == "forward" else None
+        del frames
+        self._looks += 1
+        functions = [function for _, _, function in stack]
+        if "_engine_run_backward" in functions:
+            self._places.add_enclosing(stack[functions.index("_engine_run_backward") :])
+        elif not span and "forward" in functions:  # The script calls `forward` itself.
+            span = "forward"
+        samples = [self._places.sample(stack)._replace(layer=layer, span=span)]
+        if span == "data" and "_get_data" in functions:  # It waits for the workers.
+            samples = self._workers.samples()
+        for sample in samples:
+            timeline.note(STACK, (now, sample))
+
+    def _look_at_loading(self, now: int) -> None:
+        """Before the first step only a fetch can stall. Setting up and compiling may take long."""
+        timeline = self._run.pipeline.timeline
+        if timeline.span != "data":
+            self._last = now
+        # The log is opened for a stall, which a helper that loads data must leave to the script.
+        elif self._run.settings.is_first_process() or find_rank()[1] > 1:
+            self._last = max(self._last, timeline.events[-1][0] if timeline.events else 0)
+            self._check_for_stall(now)
 
     def _drain(self) -> None:
         """Wait for neither lock, since the script's own calls take them in either order."""
@@ -107,65 +155,44 @@ class Watcher:
                 held.callback(lock.release)
             if not self._stopped:
                 joined.collect() if joined else pipeline.drain()
-                self._last = pipeline.tracker.last_time() or self._last
+                self._last = max(pipeline.tracker.last_time() or 0, self._last)
 
     def report_places(self) -> None:
-        places = self._run.pipeline.rows.places.copy()
-        if (total := places.total()) > self._reported:
+        samples = self._run.pipeline.rows.places.copy()
+        if (total := samples.total()) > self._reported:
             self._reported = total
-            common = places.most_common(_PLACES_KEPT)
-            top = [_location(place) | {"samples": count} for place, count in common if place]
-            self._run.log.open().writer.event("hotspots", samples=total, places=top)
+            self._run.log.open().writer.event("hotspots", **hotspots(samples))
 
-    def _check_for_stall(self, last_event: int, steps: int) -> None:
-        pause = perf_counter_ns() - last_event
-        usual = (last_event - self._began) / steps
-        limit = self._run.settings.stall_after * NANOSECONDS
-        if pause < max(limit, _STALL_STEPS * usual, 4 * self._longest_stall):
+    def _check_for_stall(self, now: int, usual: float = 0) -> None:
+        run, pause = self._run, now - self._last
+        limit = max(run.settings.stall_after * NANOSECONDS, usual, 4 * self._longest_stall)
+        if self._heartbeat is not None and now > self._beat_at + _BEAT_INTERVAL:
+            self._beat_at, recorder = now, run.log.open()
+            self._heartbeat.beat(
+                run.pipeline.timeline.thread.ident,
+                log=str(recorder.writer.path),
+                who=self._who(),
+                step=recorder.step + 1,
+                elapsed=recorder.elapsed(),
+                limit=limit / NANOSECONDS,
+            )
+        if pause < limit or self._last == self._stalled_at:
             return
-        self._stalled_at, self._longest_stall = last_event, pause
-        place, step, seconds = self._place(), self._run.step_in_progress(), pause / NANOSECONDS
-        pipeline, recorder = self._run.pipeline, self._run.log.open()
+        self._stalled_at, self._longest_stall = self._last, pause
+        timeline, recorder = run.pipeline.timeline, run.log.open()
         # Compiling a model for evaluation can take minutes, and is no stall.
-        is_eval = pipeline.timeline.phase == "forward" and pipeline.tracker.is_inferring()
-        phase = "eval" if is_eval else pipeline.timeline.phase
-        recorder.writer.event(
-            "stall",
-            step=step,
-            seconds=seconds,
-            elapsed=recorder.elapsed(),
-            phase=phase,
-            location=place and _location(place),
-        )
-        if claim(self._run.settings.folder / "stalled"):
-            rank = recorder.info.facts
-            who = f"rank {rank['rank']}" if rank["world_size"] > 1 else "the script"
-            where = f"at {place[0]}:{place[1]} in {place[2]}" if place else f"in {phase}"
-            say(f"training has stood still for {seconds:.0f} s at step {step}; {who} is {where}")
+        is_eval = timeline.phase == "forward" and run.pipeline.tracker.is_inferring()
+        stall = {
+            "step": max(run.step_in_progress(), run.log.opened_at.step + 1),
+            "seconds": pause / NANOSECONDS,
+            "elapsed": recorder.elapsed(),
+            "phase": "eval" if is_eval else timeline.phase,
+        }
+        place = self._places.standing_at(stacks.stack_of(stacks.frames_of(timeline.thread.ident)))
+        if timeline.span == "data" and (in_worker := self._workers.standing_at()):
+            place, stall["in_worker"] = in_worker, True
+        record_stall(run.settings, recorder.writer, self._who(), place, **stall)
 
-    def _place(self) -> Place | None:
-        """Return the innermost line of the training thread that is the user's own."""
-        thread = self._run.pipeline.timeline.thread.ident
-        frame: FrameType | None = sys._current_frames().get(thread or 0)
-        while frame is not None:
-            file = frame.f_code.co_filename
-            if not file.startswith(self._libraries) and "-packages" + os.sep not in file:
-                return file.removeprefix(self._folder), frame.f_lineno, frame.f_code.co_name
-            frame = frame.f_back
-        return None
-
-    def _interval(self) -> float:
-        return _FIRST_INTERVAL if self._looks < _FIRST_LOOKS else _LATER_INTERVAL
-
-    def _repeat(self, action: Callable[[], None], interval: Callable[[], float], lost: str) -> None:
-        def loop() -> None:
-            with Guard(lost):
-                while not self._stopped:
-                    action()
-                    sleep(interval())
-
-        start_hidden_thread(loop)
-
-
-def _location(place: Place) -> dict[str, Any]:
-    return dict(zip(("file", "line", "function"), place, strict=True))
+    def _who(self) -> str:
+        facts = self._run.log.open().info.facts
+        return f"rank {facts['rank']}" if facts["world_size"] > 1 else "the script"
