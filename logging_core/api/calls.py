@@ -10,7 +10,7 @@ from typing import Any, cast
 from explog.logging_core.dynamo import F, dynamo_skip_recursive
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import muted
-from explog.logging_core.logfile.values import plain_args
+from explog.logging_core.logfile.values import plain_args, plain_number
 from explog.logging_core.runs import active
 
 
@@ -34,10 +34,22 @@ def config(args: Any = None, /, **keywords: Any) -> None:
         open_log.add_args(plain_args(args) | plain_args(keywords))
 
 
-def step(samples: int | None = None, tokens: int | None = None) -> None:
-    """Say that a step begins here, and optionally its size. From now on only these calls do."""
-    if active.run and not muted.depth:
-        active.run.begin_step(samples, tokens)
+def step(
+    samples: int | None = None, tokens: int | None = None, *, number: int | None = None
+) -> None:
+    """Say that a step begins here, and optionally its size. From now on only these calls do.
+
+    After a resume, `number` says which step comes first, counting from 1. Given alone, it leaves
+    it to explog to find where steps begin.
+    """
+    first = None if number is None else plain_number(number)
+    if number is not None and not (isinstance(first, int) and first >= 0):
+        raise UsageError(f"explog.step takes a whole number of at least 0, not number={number!r}")
+    if (run := active.run) and not muted.depth:
+        if first is not None:
+            run.number_step(int(first))
+        if number is None or samples is not None or tokens is not None:
+            run.begin_step(samples, tokens)
 
 
 class timer(ContextDecorator):

@@ -82,6 +82,8 @@ class Optimizer(NamedTuple):
     """Those of them that have the same parameters."""
     related: bool = False
     """Whether its parameters have been trained before, or are copies of a model's."""
+    record: dict[str, list[dict[str, Any]]] | None = None
+    """For the log: its class and settings as `optimizers`, and what it trains as `models`."""
 
 
 class LossDivisor(NamedTuple):
@@ -142,6 +144,8 @@ class Update:
     group: int = 0
     """Identifies the first parameter group. Sharded optimizers take one step for each."""
     site: Site | None = None
+    grad_norm: Scalar | None = None
+    """The norm of its gradients before the script clipped them."""
 
 
 class Timestamps(Protocol):

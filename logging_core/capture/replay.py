@@ -38,7 +38,7 @@ def save(events: Iterable[ev.Event], path: Path) -> None:
             return {type(value).__name__: list(map(plain, value))}
         if isinstance(value, list | tuple):
             return list(map(plain, value))
-        if isinstance(value, str):
+        if isinstance(value, str | dict):
             return ""
         return value if value is None or isinstance(value, int) else float(f"{float(value):.5g}")
 

@@ -14,6 +14,8 @@ from explog.logging_core.logfile.meanings import CAPTURED_LOSS, GPU_IDLE, GPU_LE
 from explog.logging_core.logfile.writer import EMPTY, Count, Row
 from explog.logging_core.timing.phases import NANOSECONDS, Times
 
+GRAD_NORM = "grad_norm"
+
 _BALANCE = (GPU_LEAD, GPU_IDLE, GPU_SYNC)
 _CAPTURED = re.compile(rf"{CAPTURED_LOSS.pattern}|lr(?:_\d+)?|{TOKENS}")
 
@@ -29,6 +31,8 @@ class StepRows:
         """The lines that were sampled in the `other` time of finished steps."""
         self.shared: set[str] = set()
         """The counts that another rank has too, and that this one leaves empty."""
+        self.logs_grad_norm = True
+        """False once the script has logged a `grad_norm` of its own, which keeps that name."""
         self._inputs = 0
         self._carried: list[tuple[Times, dict[str, Any]]] = []
         self._counted: set[tuple[bool, bool]] = set()
@@ -71,7 +75,7 @@ class StepRows:
             self._counted.add((step.samples is None, not step.tokens))
             if step.number.bit_count() == 1:  # Now and then is enough.
                 self.log.tell(**_how_counted(step))
-        self._tell_doubts(steps[count - 1].history)
+        self._tell_history(steps[count - 1].history)
         with recorder.writer.lock:
             try:
                 recorder.writer.write_rows(rows)
@@ -84,7 +88,7 @@ class StepRows:
         values: dict[str, Any] = {}
         is_readable = gpu is None or gpu.has_reached(step.end)
         if is_readable:
-            values = _update_values(step.losses)
+            values = _update_values(step.losses, self.logs_grad_norm)
             if step.tokens and "tokens" not in self.shared:
                 values[TOKENS] = int(sum(map(float, step.tokens)))
         if gpu is not None and (balance := on_device(step, gpu.device_time)) and step.number:
@@ -100,14 +104,15 @@ class StepRows:
         reading, self.resources = self.resources, {}
         return reading
 
-    def _tell_doubts(self, history: History) -> None:
+    def _tell_history(self, history: History) -> None:
         for place, name in enumerate(("samples", "tokens")):
             if len({lacks[place] for lacks in self._counted}) > 1:
                 self.log.add_partial(name)
         for note in history.notes.values():
             self.log.add_note(note)
-        if len(history.names) > 1:
-            self.log.tell(losses={f"loss{_suffix(n)}": name for n, name in history.names.items()})
+        self.log.tell(**history.record)
+        if len(optimizers := history.optimizers) > 1:
+            self.log.tell(losses={f"loss{_suffix(n)}": each.name for n, each in optimizers.items()})
 
 
 def read_values(values: Mapping[str, Any], is_readable: bool = True) -> dict[str, float]:
@@ -124,14 +129,16 @@ def apart_from_captured(values: Mapping[Any, Any]) -> dict[Any, Any]:
     return {f"user/{k}" if _CAPTURED.fullmatch(str(k)) else k: v for k, v in values.items()}
 
 
-def _update_values(updates: Sequence[Loss]) -> dict[str, Any]:
+def _update_values(updates: Sequence[Loss], logs_grad_norm: bool) -> dict[str, Any]:
     """Return each optimizer's last `lr`, and its `loss`: the mean, if it made several updates."""
     values: dict[str, Any] = {}
     counts: dict[int, int] = {}
-    for column, lr, losses, divisor in updates:
+    for column, update, losses, divisor in updates:
         suffix = _suffix(column) if column else ""
-        if lr is not None:
-            values["lr" + suffix] = float(lr)
+        if update and update.lr is not None:
+            values["lr" + suffix] = float(update.lr)
+        if update and update.grad_norm is not None and logs_grad_norm:
+            values[GRAD_NORM + suffix] = float(update.grad_norm)
         if losses:
             key, loss = "loss" + suffix, sum(map(float, losses)) / divisor
             count = counts[column] = counts.get(column, 0) + 1

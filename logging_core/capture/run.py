@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from explog.logging_core.capture import events as ev
+from explog.logging_core.capture.checkpoints import Checkpoints
 from explog.logging_core.capture.events import Timeline
 from explog.logging_core.capture.joined import JoinedRun
 from explog.logging_core.capture.pipeline import Pipeline
 from explog.logging_core.capture.process_log import ProcessLog, is_loader_worker
 from explog.logging_core.capture.reported import printed
-from explog.logging_core.capture.rows import apart_from_captured
+from explog.logging_core.capture.resume import resume, resume_after
+from explog.logging_core.capture.rows import GRAD_NORM, apart_from_captured
 from explog.logging_core.capture.samplers.resources import gpu_memory
 from explog.logging_core.capture.samplers.watcher import Watcher
 from explog.logging_core.capture.steps.phases import charge
@@ -27,6 +29,7 @@ from explog.logging_core.timing import spans
 from explog.logging_core.timing.side_timers import SideTimers
 
 _OTHER_THREADS = "Several threads trained at once; only the first one's steps are logged."
+_NUMBERED_LATE = "`explog.step(number=N)` came after the first step, and so changed nothing."
 
 
 class _PerThread(threading.local):
@@ -51,6 +54,8 @@ class CapturedRun:
         self.started = self.is_learning = False
         self.joined: JoinedRun | None = None
         self._watcher: Watcher | None = None
+        self.checkpoints = Checkpoints(self.log)
+        self._is_numbered = False
         self._untrained = Untrained(self.log)
         self._timers: list[str] = []
         self._side_timers = SideTimers()
@@ -85,6 +90,9 @@ class CapturedRun:
         self.log.tell(clock=clock, versions=facts["versions"], hardware=facts["hardware"])
         self.log.open().has_steps = True
         self.pipeline.writes = self.joined is None
+        if self.joined is None and not self._is_numbered:
+            with self.guard("the steps are counted on from the log's last"):
+                resume(self.log, self.checkpoints)
         if values := self._untrained.take_first_step():
             self.report(values)
         self._watch()
@@ -123,6 +131,14 @@ class CapturedRun:
             self.pipeline.drain()
             return self.log.opened_at.step + self.pipeline.tracker.step_in_progress()
 
+    def steps_completed(self) -> int | None:
+        """Return the step that a checkpoint saved now holds, or None before any training."""
+        if not self.started or self.joined is not None:
+            return self.log.recorder.step if self.log.recorder and self.joined else None
+        with self.pipeline.lock:
+            self.pipeline.drain()
+            return self.log.opened_at.step + self.pipeline.tracker.steps_completed()
+
     def _watch(self) -> None:
         if self._watcher is None:
             if self.settings.printed:
@@ -142,6 +158,7 @@ class CapturedRun:
                 self.log.open().write_values(values, self.log.open().step_for_call())
             elif self.started:
                 step = self.step_in_progress()  # It may begin another run's log.
+                self.pipeline.rows.logs_grad_norm &= GRAD_NORM not in values
                 self.log.open().write_values(apart_from_captured(values), step)
             else:
                 self._untrained.log(values, self._time_in_timers())
@@ -189,6 +206,20 @@ class CapturedRun:
                     self.begin_training()
                 timeline.add(timeline.phase, ev.DECLARED, tuple(counts))
                 self.pipeline.drain()
+
+    @dynamo_skip_recursive
+    def number_step(self, number: int) -> None:
+        """Number the first step of this process. Later calls could only repeat that."""
+        if self._is_numbered or self.joined is not None or is_loader_worker():
+            return
+        self._is_numbered = True
+        with self._guard, self.pipeline.lock:
+            if self.started:
+                self.pipeline.drain()
+            if self.pipeline.tracker.steps_completed():
+                self.log.add_note(_NUMBERED_LATE)
+            elif self.log.open().resumed or number != 1:
+                resume_after(self.log, number - 1)
 
     def join(self, args: dict[str, Any]) -> JoinedRun | None:
         """Hand the run's log to a `ModelTrainerLog`, unless one has had it."""

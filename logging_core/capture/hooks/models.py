@@ -161,11 +161,15 @@ def _is_ids(array: Any) -> bool:
     return array.dtype in _ID_TYPES if isinstance(array, Tensor) else array.dtype.kind == "i"
 
 
-def _parameter_names(model: Any) -> list[str]:
-    # DistributedDataParallel and torch.compile wrap the model that names its arguments.
+def unwrapped(model: Any) -> Any:
+    """Return the script's own model from inside DistributedDataParallel or torch.compile."""
     while (inner := model._modules.get("module") or model._modules.get("_orig_mod")) is not None:
         model = inner
+    return model
+
+
+def _parameter_names(model: nn.Module) -> list[str]:
     try:
-        return list(inspect.signature(model.forward).parameters)
+        return list(inspect.signature(unwrapped(model).forward).parameters)
     except (TypeError, ValueError):
         return []

@@ -4,7 +4,7 @@ A `begin_` method gets the arguments of a call. If it opens a span, the matching
 the result, by when the wrapper has put the outer phase back.
 """
 
-import io
+import math
 import sys
 import threading
 from collections.abc import Collection, Sequence
@@ -27,11 +27,12 @@ from explog.logging_core.capture.hooks.autograd import (
 from explog.logging_core.capture.hooks.models import IGNORED, Model, is_sequence_layer
 from explog.logging_core.capture.hooks.process import Process
 from explog.logging_core.capture.hooks.wrappers import FAILED, Args, Kwargs
-from explog.logging_core.dynamo import dynamo_skip_recursive, is_interruption
+from explog.logging_core.dynamo import dynamo_skip_recursive
 from explog.logging_core.guard import muted
 
 # A loop that never calls backward must not fill the memory.
 _MAX_OPEN_CALLS = ev.MAX_EVENTS // 4
+_MAX_CLIPS = 10_000
 
 _is_tracing = torch._C._is_tracing
 _graph_task = torch._C._current_graph_task_id
@@ -56,6 +57,10 @@ class Observer:
         """The events of the CUDA graph that is being captured."""
         self.replayed: tuple[list[ev.Event], dict[Call, Call]] = [], {}
         """The events of the CUDA graph that is being replayed, and copies of its calls."""
+        self.saving: list[tuple[str, int] | None] = []
+        """The path and step of each save that is under way, if it is of a checkpoint."""
+        self._grad_norms: list[Scalar | None] = []
+        """What the script has clipped since the last update."""
         self._open: list[OpenCall] = []
         self._running: OpenCall | None = None
         self._looking_into: tuple[Model, Call, Args, Kwargs] | None = None
@@ -195,6 +200,8 @@ class Observer:
             timeline.add(timeline.phase)
             return
         update = process.describe_update(*updating)
+        if self._grad_norms:
+            update.grad_norm = self._take_grad_norm()
         self._last_passes, self._passes = passes, 0
         self._fetched = self._is_busy = False
         self._may_begin = True
@@ -202,16 +209,6 @@ class Observer:
             self._open, self._unscaled = [], {}
         if timeline.add(timeline.phase, ev.UPDATED, update) >= self.pipeline.due and not passes:
             self.run.drain(timeline)
-
-    def begin_save(self, args: Args, kwargs: Kwargs) -> None:
-        # Pickling a tensor goes through `torch.save` too, in its old format and into memory.
-        old_format = kwargs.get("_use_new_zipfile_serialization") is False
-        if (old_format and isinstance(args[-1], io.BytesIO)) or muted.depth:
-            return
-        if not is_interruption():  # The hook that was interrupted may be halfway through an event.
-            self.timeline.span = "checkpoint"
-            self.run.drain_at_checkpoint()
-            self.timeline.add("checkpoint")
 
     # Calls that are no phase.
 
@@ -225,7 +222,19 @@ class Observer:
     def cleared_gradients(self, args: Args, result: Any) -> None:
         if self._passes and not self._had_closure:
             self.timeline.note(ev.CLEARED, True)
+            if self.process.optimizers.count <= 1:
+                self._grad_norms = []
             self._last_passes, self._passes = max(self._last_passes, self._passes), 0
+
+    def clipped_gradients(self, args: Args, norm: Any) -> None:
+        if self._is_busy and len(self._grad_norms) < _MAX_CLIPS:
+            self._grad_norms.append(self.process.read(norm))
+
+    def _take_grad_norm(self) -> Scalar | None:
+        """Several optimizers take their norms in turn. A single one has clipped in parts."""
+        count = 1 if self.process.optimizers.count > 1 else len(self._grad_norms)
+        parts, self._grad_norms = self._grad_norms[:count], self._grad_norms[count:]
+        return None if any(part is None for part in parts) else _Norm(parts)
 
     def _describe(self, model: Model, args: Args, kwargs: Kwargs) -> Call:
         grad, process, inputs = is_grad_enabled(), self.process, args[1:]
@@ -295,6 +304,11 @@ class Observer:
 class _Sum(list[Scalar]):
     def __float__(self) -> float:
         return sum(map(float, self))
+
+
+class _Norm(list[Any]):
+    def __float__(self) -> float:
+        return math.hypot(*map(float, self))
 
 
 def _sum(scalars: Any) -> Scalar | None:

@@ -13,11 +13,13 @@ import torch
 from torch import nn
 
 from explog.logging_core.capture.events import Optimizer
-from explog.logging_core.capture.hooks.models import Models
+from explog.logging_core.capture.hooks.models import Models, unwrapped
 
 _OPTIMIZER_NAME = re.compile(r"Optimi[sz]er|Optim$|^(SGD|Adam\w*|RMS[pP]rop)$")
 _NAMED_MODELS = 3
 _MAX_COPIES = 100_000
+_MAX_GROUPS = 16
+_PLAIN = (bool, int, float, str, tuple, list)
 
 
 @dataclass(slots=True)
@@ -74,6 +76,12 @@ class Optimizers:
             tuple(each.key for each in others),
             tuple(each.key for each in others if each.first == known.first),
             related=own <= self._copies or not before.isdisjoint(used),
+            record={
+                "optimizers": [
+                    {"class": type(optimizer).__name__, "settings": _settings(optimizer)}
+                ],
+                "models": [_size(module) for model, module in trained if not model.was_updated],
+            },
         )
         self._copies.clear()
         for model, _ in trained:
@@ -110,6 +118,27 @@ def foreign_optimizers() -> Iterator[tuple[type, str]]:
 def _parameters(optimizer: Any) -> Iterator[Any]:
     groups = vars(optimizer).get("param_groups") or ()
     return (parameter for group in groups for parameter in group["params"])
+
+
+def _settings(optimizer: Any) -> dict[str, Any]:
+    """Return each setting as it was before any scheduler, or a list if the groups differ in it."""
+    groups, settings = vars(optimizer).get("param_groups") or [], {}
+    for name in vars(optimizer).get("defaults") or ():
+        values = [group.get(f"initial_{name}", group.get(name)) for group in groups]
+        # A tensor may be on a GPU, and reading it would wait.
+        if values and all(isinstance(value, _PLAIN) for value in values):
+            is_same = len(set(map(repr, values))) == 1
+            settings[name] = values[0] if is_same else values[:_MAX_GROUPS]
+    return settings
+
+
+def _size(module: nn.Module) -> dict[str, Any]:
+    parameters = list(nn.Module.parameters(module))
+    return {
+        "class": type(unwrapped(module)).__name__,
+        "parameters": sum(parameter.numel() for parameter in parameters),
+        "trainable": sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+    }
 
 
 def _names(modules: list[nn.Module]) -> str:

@@ -6,14 +6,17 @@ themselves are wrapped, and the wrappers are hidden from torch.compile.
 
 import functools
 import gc
+import os
+import shutil
 from collections.abc import Callable
+from pathlib import Path
 from types import CellType, CodeType, FunctionType
 from typing import Any, cast
 
 import torch
 
 from explog.logging_core import dynamo
-from explog.logging_core.capture.hooks import graphs
+from explog.logging_core.capture.hooks import graphs, saving
 from explog.logging_core.capture.hooks.batches import note_indices
 from explog.logging_core.capture.hooks.observer import Observer, Threads
 from explog.logging_core.capture.hooks.optimizers import foreign_optimizers
@@ -31,7 +34,13 @@ from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.run import CapturedRun
 from explog.logging_core.guard import Guard, muted
 
-_OTHER_SAVERS = {"safetensors.torch": "save_file", "torch.distributed.checkpoint": "save"}
+_OTHER_SAVERS = {
+    "safetensors.torch": ("save_file", "load_file"),
+    "torch.distributed.checkpoint": ("save", "load"),
+}
+# In Python 3.10, pathlib has its own references to the functions of `os`.
+_RENAMERS = ((os, "rename"), (os, "replace"), (Path, "rename"), (Path, "replace"), (shutil, "move"))
+_FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel"
 
 _explog_call: Function
 """A global of torch's own module, which `_call_stub` finds there."""
@@ -49,7 +58,8 @@ def install(run: CapturedRun) -> Callable[[], None]:
         (patches.backward, "backward passes are not timed, and the loss is not logged"),
         (patches.optimizers, "updates are not timed, so each backward pass is a step"),
         (patches.scalers, "the loss may include a scaler's scale"),
-        (patches.savers, "checkpoints are not timed"),
+        (patches.clipping, "grad_norm is not logged"),
+        (patches.savers, "checkpoints are neither timed nor logged"),
         (patches.graphs, "replays of CUDA graphs are not counted"),
         (patches.meshes, "ranks that share their samples are not told apart"),
     ):
@@ -174,15 +184,44 @@ class _Patches(Patches):
             patch_class(kind)
         self.when_imported("deepspeed.runtime.engine", guard.wrap(patch_deepspeed))
 
+    def clipping(self, guard: Guard) -> None:
+        def patch_fsdp(module: Any) -> None:
+            model = module.FullyShardedDataParallel
+            self._notice(model, "clip_grad_norm_", guard, Observer.clipped_gradients)
+
+        self._notice(torch.nn.utils, "clip_grad_norm_", guard, Observer.clipped_gradients)
+        self._notice(torch.nn.utils.clip_grad, "clip_grad_norm_", guard, Observer.clipped_gradients)
+        self.when_imported(_FSDP, guard.wrap(patch_fsdp))
+
     def savers(self, guard: Guard) -> None:
+        @functools.cache
+        def follow_renames() -> None:
+            """Wait for a save, so that no import takes a wrapper for the built-in function."""
+            for owner, name in _RENAMERS:
+                self._notice(owner, name, guard, saving.renamed)
+            self._notice(shutil, "copyfile", guard, saving.copied)
+
+        def end_save(*arguments: Any) -> None:
+            follow_renames()
+            saving.end_save(*arguments)
+
         def patch(module: Any) -> None:
-            name = _OTHER_SAVERS.get(module.__name__, "save")
-            self._time(module, name, "checkpoint", guard, Observer.begin_save)
+            save, load = _OTHER_SAVERS.get(module.__name__, ("save", "load"))
+            self._time(module, save, "checkpoint", guard, saving.begin_phase)
+            self._surround(module, save, guard, saving.begin_save, end_save)
+            self._surround(module, load, guard, saving.begin_load, _nothing)
+
+        def patch_lightning(module: Any) -> None:  # It has torch save into memory.
+            saver = module.TorchCheckpointIO
+            self._surround(saver, "save_checkpoint", guard, saving.begin_method_save, end_save)
 
         patch(torch.serialization)
         self.set(torch, "save", torch.serialization.save)
+        self.set(torch, "load", torch.serialization.load)
         for saver in _OTHER_SAVERS:
             self.when_imported(saver, guard.wrap(patch))
+        for package in ("lightning.fabric", "lightning_fabric"):
+            self.when_imported(f"{package}.plugins.io.torch_io", guard.wrap(patch_lightning))
 
     def graphs(self, guard: Guard) -> None:
         graph, original = torch.cuda.CUDAGraph, torch.cuda.make_graphed_callables

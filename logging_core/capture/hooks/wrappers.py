@@ -118,6 +118,9 @@ def surrounded(original: Function, hook: Hook) -> Function:
         try:
             result = original(*args, **kwargs)
             return result
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
         finally:
             with hook.guard:
                 hook.end(hook.threads.observer, args, result)

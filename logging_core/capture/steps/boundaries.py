@@ -55,10 +55,13 @@ class StepTracker:
         if len(self._tail.events) > ev.MAX_EVENTS:
             self._shorten_tail()
 
+    def steps_completed(self) -> int:
+        """Return how many steps the weights have behind them."""
+        return self._steps_ended() + self._is_complete()
+
     def step_in_progress(self) -> int:
         """Return the number of the step that a value logged now belongs to."""
         window, tail = self._window, self._tail
-        is_complete = not self._optimizers if window.unapplied else bool(window.updates)
         last = next((e for e in reversed(tail.events) if e[2] in (ev.BATCH, ev.CALL)), None)
         has_moved_on = self._is_for_training(tail.batch)
         if last is not None and last[2] == ev.CALL:
@@ -67,9 +70,8 @@ class StepTracker:
                 has_moved_on = tail.batch is not None or self._optimizers <= 1
             else:
                 has_moved_on &= mode in self.history.helpers
-        has_moved_on &= is_complete and not window.declared
-        ended = sum(held.loop not in self._loops.inner for held in self._held)
-        return self.history.steps + ended + 1 + has_moved_on
+        has_moved_on &= self._is_complete() and not window.declared
+        return self._steps_ended() + 1 + has_moved_on
 
     def last_time(self) -> int:
         events = chain(reversed(self._tail.events), reversed(self._window.events))
@@ -103,6 +105,12 @@ class StepTracker:
         window.gap, window.end = self._tail.events, now
         self.drop_step()
         self.done.append(windows.close_last(window, history))
+
+    def _steps_ended(self) -> int:
+        return self.history.steps + sum(held.loop not in self._loops.inner for held in self._held)
+
+    def _is_complete(self) -> bool:
+        return not self._optimizers if self._window.unapplied else bool(self._window.updates)
 
     def _on_batch(self, batch: Batch) -> None:
         if batch.sizes is not None or self._tail.batch is None:

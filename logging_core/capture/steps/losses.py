@@ -16,6 +16,9 @@ from explog.logging_core.capture.steps.records import History, Loss, Step
 Pass = tuple[Backward, bool]
 """A backward pass, and whether it was a micro-batch."""
 
+# Federated learning makes optimizers without end.
+_MAX_DESCRIBED = 8
+
 
 def find_losses(step: Step, micro_batches: list[bool], history: History) -> list[Loss]:
     losses: list[Loss] = []
@@ -37,7 +40,7 @@ def find_losses(step: Step, micro_batches: list[bool], history: History) -> list
             own, passes = passes, []
             if len(own) > 1 and len(history.columns) + len(optimizer.others) > 1:
                 own, passes = _split(own, optimizer, step, len(losses))
-            losses.append((column, fact.lr, *_mean(own, history)))
+            losses.append((column, fact, *_mean(own, history)))
             repeats = False
         elif kind == CLEARED:
             # A second pass at moved weights follows, as in SAM. The step's loss is the first's.
@@ -54,7 +57,9 @@ def _new_column(optimizer: Optimizer, step: Step, history: History) -> int:
     history.columns = {key: column for key, column in history.columns.items() if key in kept}
     taken = {c for key, c in history.columns.items() if key in beside or key not in optimizer.twins}
     column = next(number for number in itertools.count() if number not in taken)
-    history.columns[optimizer.key], history.names[column] = column, optimizer.name
+    history.columns[optimizer.key], history.optimizers[column] = column, optimizer
+    for kind, descriptions in (optimizer.record or {}).items():
+        history.record[kind] = [*history.record.get(kind, ()), *descriptions][:_MAX_DESCRIBED]
     return column
 
 

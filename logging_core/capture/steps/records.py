@@ -3,13 +3,22 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from explog.logging_core.capture.events import Batch, Event, Loader, Scalar, Source
+from explog.logging_core.capture.events import (
+    Batch,
+    Event,
+    Loader,
+    Optimizer,
+    Scalar,
+    Source,
+    Update,
+)
 
 Mode = tuple[int, bool]
 """A model, and whether it was in training mode."""
-Loss = tuple[int, Scalar | None, list[Scalar], float]
-"""An update's column number from 0, its learning rate, and losses with what divides their sum."""
+Loss = tuple[int, Update | None, list[Scalar], float]
+"""A column number from 0, the update if there was one, and losses with what divides their sum."""
 
 # More batches than any loop fetches ahead of training on them.
 _MAX_WAITING = 4096
@@ -80,7 +89,9 @@ class History:
     """Whether, in that step, the models were given as many rows as the batches had samples."""
     columns: dict[int, int] = field(default_factory=dict)
     """The column number of each optimizer, by its key."""
-    names: dict[int, str] = field(default_factory=dict)
-    """The models of each column number, in words."""
+    optimizers: dict[int, Optimizer] = field(default_factory=dict)
+    """The latest optimizer of each column number."""
+    record: dict[str, list[Any]] = field(default_factory=dict)
+    """The `optimizers` and `models` that have been seen, as the log describes them."""
     notes: dict[str, str] = field(default_factory=dict)
     """What had to be assumed, by topic, for the summary to say."""

@@ -1,0 +1,86 @@
+"""Calls that save, rename or load a checkpoint."""
+
+import io
+import os
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from explog.logging_core.capture.hooks.observer import Observer
+from explog.logging_core.capture.hooks.wrappers import FAILED, Args, Kwargs
+from explog.logging_core.dynamo import is_interruption
+from explog.logging_core.guard import muted
+
+# What the savers and loaders call the parameters for the contents, and for the place.
+_CONTENTS = ("obj", "tensors", "state_dict", "checkpoint")
+_PLACES = ("f", "filename", "path", "checkpoint_id", "storage_writer", "storage_reader")
+# Deep enough for an optimizer's state inside a dict of states.
+_MAX_DEPTH = 5
+_MAX_FIELDS = 32
+
+
+def begin_phase(observer: Observer, args: Args, kwargs: Kwargs) -> None:
+    # Pickling a tensor goes through `torch.save` too, in its old format and into memory.
+    old_format = kwargs.get("_use_new_zipfile_serialization") is False
+    if (old_format and isinstance(args[-1], io.BytesIO)) or muted.depth:
+        return
+    if not is_interruption():  # The hook that was interrupted may be halfway through an event.
+        observer.timeline.span = "checkpoint"
+        observer.run.drain_at_checkpoint()
+        observer.timeline.add("checkpoint")
+
+
+def begin_save(observer: Observer, args: Args, kwargs: Kwargs) -> None:
+    """Note the step now, since training goes on while another thread saves."""
+    observer.saving.append(None)
+    contents = next((kwargs[name] for name in _CONTENTS if name in kwargs), args and args[0])
+    path = _place(args[1:], kwargs)
+    if path and not muted.depth and not isinstance(contents, Tensor) and _holds_weights(contents):
+        step = observer.run.steps_completed()
+        observer.saving[-1] = (path, step) if step else None
+
+
+def begin_method_save(observer: Observer, args: Args, kwargs: Kwargs) -> None:
+    begin_save(observer, args[1:], kwargs)
+
+
+def end_save(observer: Observer, args: Args, result: Any) -> None:
+    if (saved := observer.saving.pop()) and result is not FAILED:
+        observer.run.checkpoints.saved(*saved)
+
+
+def begin_load(observer: Observer, args: Args, kwargs: Kwargs) -> None:
+    if not (observer.run.started or observer.timeline.span) and (path := _place(args, kwargs)):
+        observer.run.checkpoints.loaded(path)
+
+
+def renamed(observer: Observer, args: Args, result: Any, is_copy: bool = False) -> None:
+    """`shutil` returns the target, which may lie in the folder that it was given."""
+    source, target = _place(args, {}), _place((result, *args[1:2]), {})
+    if source and target:
+        observer.run.checkpoints.moved(source, target, is_copy)
+
+
+def copied(observer: Observer, args: Args, result: Any) -> None:
+    renamed(observer, args, result, is_copy=True)
+
+
+def _place(args: Args, kwargs: Kwargs) -> str | None:
+    """Return the path that a call names, as such, as an open file or as a storage."""
+    for place in (*args[:2], *(kwargs[name] for name in _PLACES if name in kwargs)):
+        for path in (place, getattr(place, "path", None), getattr(place, "name", None)):
+            if isinstance(path, str | os.PathLike):
+                return os.path.abspath(os.fsdecode(path))
+    return None
+
+
+def _holds_weights(value: Any, depth: int = 0) -> bool:
+    """Tell a checkpoint from saved arguments, a scheduler's state or a generator's."""
+    if isinstance(value, Tensor):
+        return value.is_floating_point()
+    if isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
+        fields = islice(value.values() if isinstance(value, Mapping) else value, _MAX_FIELDS)
+        return any(_holds_weights(field, depth + 1) for field in fields)
+    return hasattr(type(value), "state_dict")
