@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import deque
+from collections.abc import Callable
 from itertools import repeat
 from pathlib import Path
 from time import perf_counter_ns
@@ -11,6 +12,7 @@ from explog.logging_core.capture.events import Event, Timeline, Timestamps
 from explog.logging_core.capture.process_log import ProcessLog
 from explog.logging_core.capture.rows import StepRows
 from explog.logging_core.capture.steps.boundaries import StepTracker
+from explog.logging_core.capture.steps.records import Step
 from explog.logging_core.guard import Guard
 
 DRAIN_INTERVAL = 100_000_000
@@ -30,6 +32,8 @@ class Pipeline:
         """Whether steps become rows. Until then they wait in the tracker for someone to take."""
         self.due = 0
         """The moment after which the next step's beginning drains."""
+        self.on_steps: Callable[[list[Step]], None] | None = None
+        """Is shown the steps that have ended, perhaps more than once, before they are taken."""
         self.lock = threading.RLock()
         self._log, self._guard = log, guard
         self._is_draining = False
@@ -55,6 +59,7 @@ class Pipeline:
         with self.lock:
             self.drain()
             self.tracker.hand_over_time(perf_counter_ns(), self.timeline.phase)
+            self._write()
 
     def finish(self, interrupted: bool) -> None:
         with self.lock:
@@ -85,6 +90,8 @@ class Pipeline:
 
     def _write(self, everything: bool = False) -> None:
         done, gpu = self.tracker.done, self.gpu
+        if self.on_steps is not None:
+            self.on_steps(done)
         while done and self.writes:
             count = 0
             for step in done:

@@ -28,7 +28,7 @@ class StepRows:
         self.resources: dict[str, float] = {}
         """The latest reading, for the next row to take."""
         self.places: Counter[Any] = Counter()
-        """The lines that were sampled in the `other` time of finished steps."""
+        """The stack samples of finished steps, each with its phase."""
         self.shared: set[str] = set()
         """The counts that another rank has too, and that this one leaves empty."""
         self.logs_grad_norm = True
@@ -75,7 +75,11 @@ class StepRows:
             self._counted.add((step.samples is None, not step.tokens))
             if step.number.bit_count() == 1:  # Now and then is enough.
                 self.log.tell(**_how_counted(step))
-        self._tell_history(steps[count - 1].history)
+        history = steps[count - 1].history
+        for earlier, values in history.reports.take_earlier():
+            counts = (EMPTY, recorder.elapsed(), EMPTY, EMPTY, opened_at.step + earlier, EMPTY)
+            rows.append((counts, read_values(values, gpu is None or not gpu.failed), None))
+        self._tell_history(history)
         with recorder.writer.lock:
             try:
                 recorder.writer.write_rows(rows)

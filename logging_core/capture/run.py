@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.capture import events as ev
 from explog.logging_core.capture.checkpoints import Checkpoints
@@ -16,6 +16,7 @@ from explog.logging_core.capture.resume import resume, resume_after
 from explog.logging_core.capture.rows import GRAD_NORM, apart_from_captured
 from explog.logging_core.capture.samplers.resources import gpu_memory
 from explog.logging_core.capture.samplers.watcher import Watcher
+from explog.logging_core.capture.samplers.workers import watch_worker
 from explog.logging_core.capture.steps.phases import charge
 from explog.logging_core.capture.untrained import Untrained
 from explog.logging_core.dynamo import dynamo_skip_recursive, is_interruption
@@ -27,6 +28,9 @@ from explog.logging_core.provenance import host_facts
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.timing import spans
 from explog.logging_core.timing.side_timers import SideTimers
+
+if TYPE_CHECKING:
+    from explog.logging_core.capture.profiling.profiler import Profiler
 
 _OTHER_THREADS = "Several threads trained at once; only the first one's steps are logged."
 _NUMBERED_LATE = "`explog.step(number=N)` came after the first step, and so changed nothing."
@@ -43,6 +47,7 @@ class CapturedRun:
         self.log = ProcessLog(settings, self.finish)
         self.read_later: Callable[[Any], Any] = float
         """Reads a tensor without waiting for its device, once torch is there."""
+        self.profiler: Profiler | None = None
         self._start()
 
     def _start(self) -> None:
@@ -53,9 +58,9 @@ class CapturedRun:
         self.pipeline = Pipeline(self.log, self.timeline, self._guard)
         self.started = self.is_learning = False
         self.joined: JoinedRun | None = None
-        self._watcher: Watcher | None = None
+        self.watcher = Watcher(self)
         self.checkpoints = Checkpoints(self.log)
-        self._is_numbered = False
+        self._is_worker = self._is_numbered = False
         self._untrained = Untrained(self.log)
         self._timers: list[str] = []
         self._side_timers = SideTimers()
@@ -100,12 +105,15 @@ class CapturedRun:
     def drain(self, timeline: Timeline) -> None:
         """Write the steps before an event that may begin one. Hooks call it once it is `due`."""
         pipeline = self.pipeline
+        printed.watch_reopened()
         if self.started and timeline is self.timeline:
             phase = timeline.phase
             timeline.add(ev.OVERHEAD)
             if pipeline.gpu is not None:
                 pipeline.gpu.poll()
             pipeline.drain(wait=False)
+            if self.profiler is not None:
+                self.profiler.before_step()
             timeline.add(phase)
 
     def drain_at_checkpoint(self) -> None:
@@ -119,10 +127,10 @@ class CapturedRun:
         if not self.started and self.joined is None:
             self._untrained.report(values, self.is_learning)
             return
-        read = self.read_later
-        self.timeline.note(
-            ev.VALUES, {k: read(v) if hasattr(v, "device") else v for k, v in values.items()}
-        )
+        for key, value in values.items():  # In place, since the dict also says where it came from.
+            if hasattr(value, "device"):
+                values[key] = self.read_later(value)
+        self.timeline.note(ev.VALUES, values)
 
     def step_in_progress(self) -> int:
         if not self.started or self.joined is not None:
@@ -140,12 +148,15 @@ class CapturedRun:
             return self.log.opened_at.step + self.pipeline.tracker.steps_completed()
 
     def _watch(self) -> None:
-        if self._watcher is None:
-            if self.settings.printed:
-                printed.watch_reopened()
+        if not self.watcher.sees_training:
+            printed.watch_reopened()
             self._untrained.flush(trained=True)
-            self._watcher = Watcher(self)
-            self._watcher.start()
+            self.watcher.start()
+
+    def begin_as_worker(self) -> None:
+        """Take this process for a DataLoader's worker, whose timers overlap the training."""
+        self._is_worker = True
+        watch_worker(self.settings)
 
     # For the script's own calls.
 
@@ -183,7 +194,7 @@ class CapturedRun:
 
     @dynamo_skip_recursive
     def enter(self, phase: str) -> None:
-        if self.threads.timeline is self.timeline and not is_interruption():
+        if self.threads.timeline is self.timeline and not (self._is_worker or is_interruption()):
             self._has_timers = True
             self._timers.append(self.timeline.phase)
             self.timeline.add(phase, ev.TIMER)
@@ -264,21 +275,21 @@ class CapturedRun:
     @dynamo_skip_recursive
     def finish(self, error: BaseException | None = None) -> None:
         """End this process's part, on `error` or else on the exception that is ending it."""
+        self.watcher.stop()
         if not self.has_unwritten() or self.log.is_launcher():
             return
         self._finished, error = True, error or uncaught_error()
-        if self._watcher is not None:
-            self._watcher.stop()
         with Guard("the last steps could not be timed"):
             spans.finish()
             self.pipeline.finish(bool(error))
+            if self.profiler is not None:
+                self.profiler.finish(bool(error))
             if self.joined is not None:
                 self.joined.collect()
             if type(error).__name__ == "OutOfMemoryError":
                 self.log.tell(out_of_memory=gpu_memory())
         with Guard("the log could not be closed"):
             self._untrained.flush(trained=False)
-            if self._watcher is not None:
-                self._watcher.report_places()
+            self.watcher.report_places()
             if not self._untrained.is_helper():
                 self.log.close(error)

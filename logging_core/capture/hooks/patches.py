@@ -66,6 +66,11 @@ def install(run: CapturedRun) -> Callable[[], None]:
         with (guard := run.guard(consequence)):
             patches.guards.append(guard)
             patch(guard)
+    if run.settings.profile:
+        with run.guard("there is no profile"):
+            from explog.logging_core.capture.profiling.profiler import Profiler
+
+            run.profiler = Profiler(run, patches)
     return patches.undo
 
 
@@ -94,6 +99,12 @@ class _Patches(Patches):
         self._time(iterator, "__next__", "data", guard, begin, Observer.end_fetch)
         self._time(loading.DataLoader, "__iter__", "data", guard, begin)
         self._notice(iterator, "_next_index", guard, note_indices)
+        run, worker = self._process.run, torch.utils.data._utils.signal_handling
+        self._notice(
+            loading.DataLoader, "_get_iterator", guard, lambda *_: run.watcher.start_early()
+        )
+        # A worker calls this first of all.
+        self._notice(worker, "_set_worker_signal_handlers", guard, lambda *_: run.begin_as_worker())
 
     def modules(self, guard: Guard) -> None:
         """Swap the code of `Module.__call__`, and swap it back while the outermost call lasts.

@@ -18,6 +18,7 @@ from explog.logging_core.capture.events import (
     Event,
 )
 from explog.logging_core.capture.steps.records import Step
+from explog.logging_core.capture.steps.reports import Report
 from explog.logging_core.timing.phases import Times
 
 # With the host at most so many nanoseconds ahead, the GPU has nothing left to do.
@@ -50,11 +51,11 @@ def on_device(step: Step, device_time: Callable[[int], int]) -> tuple[int, int, 
 
 
 def charge(step: Step) -> tuple[Times, dict[str, Any], list[Any]]:
-    """Return a step's time by phase, its reported values, and the lines sampled in `other`."""
+    """Return a step's time by phase, its reported values, and the stack samples by phase."""
     if step.has_closure:
         _mark_closures(step.events)
     times: Times = defaultdict(int)
-    values: dict[str, Any] = {}
+    reports: list[Report] = []
     sampled: list[Any] = []
     phase, since = SETUP, 0
     for time, next_phase, kind, fact in step.events:
@@ -62,14 +63,16 @@ def charge(step: Step) -> tuple[Times, dict[str, Any], list[Any]]:
             times[phase] += time - since
             phase, since = next_phase, time
         elif kind == VALUES:
-            values.update(fact)
+            reports.append((fact, phase, "eval" in times))
         # While a GPU is still busy with earlier work, the host's line delays nothing.
-        elif kind == STACK and phase == "other" and since <= fact[0] <= step.end:
-            sampled.append(fact[1])
+        elif kind == STACK and since <= fact[0] <= step.end and phase not in (SETUP, OVERHEAD):
+            sampled.append((phase, fact[1]))
     times[phase] += step.end - since
     del times[SETUP]
     if OVERHEAD in times:
         times["other"] += times.pop(OVERHEAD)
+    history = step.history
+    values = history.reports.merge(reports, step.is_last * history.steps) if reports else {}
     return times, values, sampled
 
 

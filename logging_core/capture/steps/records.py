@@ -14,6 +14,7 @@ from explog.logging_core.capture.events import (
     Source,
     Update,
 )
+from explog.logging_core.capture.steps.reports import Reports
 
 Mode = tuple[int, bool]
 """A model, and whether it was in training mode."""
@@ -44,6 +45,8 @@ class Step:
     """Whether this is no step, but its time belongs to the next one."""
     is_part: bool = False
     """Whether it is a part of that step, so that its values belong there too."""
+    is_last: bool = False
+    """Whether no step of its run follows."""
     ends_run: bool = False
     """Whether the process goes on to train an unrelated model."""
 
@@ -93,5 +96,6 @@ class History:
     """The latest optimizer of each column number."""
     record: dict[str, list[Any]] = field(default_factory=dict)
     """The `optimizers` and `models` that have been seen, as the log describes them."""
+    reports: Reports = field(default_factory=Reports)
     notes: dict[str, str] = field(default_factory=dict)
     """What had to be assumed, by topic, for the summary to say."""

@@ -55,7 +55,9 @@ def close_last(window: Window, history: History) -> Step:
     mark_evaluation(events, window.end, history, is_last=True)
     has_no_activity = window.declared and not history.trained
     end = window.end if has_no_activity else max((event[0] for event in events), default=0)
-    return _step(window, events, end, history)
+    step = _step(window, events, end, history)
+    step.is_last = True
+    return step
 
 
 def piece(events: list[Event], end: int, window: Window, history: History) -> Step:
