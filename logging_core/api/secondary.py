@@ -7,7 +7,7 @@ from explog.logging_core.api.recorder import Recorder
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.opening import Progress
 from explog.logging_core.logfile.scanner import read_start
-from explog.logging_core.logfile.writer import guest_writer
+from explog.logging_core.logfile.writer import secondary_writer
 from explog.logging_core.timing.phases import NANOSECONDS, Times
 
 
@@ -22,7 +22,7 @@ class SecondaryRun:
             path = path.with_name(f"{experiment_id}.log")  # A later run has moved it aside.
         info = RunInfo({"experiment_id": experiment_id, "rank": 0})
         origin = time.perf_counter_ns() - round((time.time() - started) * NANOSECONDS)
-        self.recorder = Recorder(guest_writer(path), Progress(info, has_rows=True), origin)
+        self.recorder = Recorder(secondary_writer(path), Progress(info, has_rows=True), origin)
 
     def drain(self, now: int) -> Times:
         return {}

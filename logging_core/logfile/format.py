@@ -145,7 +145,9 @@ def encodable(text: str) -> str:
 
 def printable(value: object) -> str:
     """Return text from a log with every control character spelled out, and so harmless."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+    if (text := str(value)).isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _escape(text: str, mark: bool) -> str:

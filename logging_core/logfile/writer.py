@@ -38,7 +38,7 @@ class LogWriter:
     """The one writer of a log. A row is with the operating system when `write` returns.
 
     A forked child, a signal handler that interrupts `write`, and a caller after `close` cannot
-    know which header is in force. They write as guests: rows that name their own columns.
+    know which header is in force. They are secondary writers, whose rows name their columns.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class LogWriter:
         self._file_locks = [file_lock]
         appender.on_move = self._lock_new_path
         self._ragged = ragged
-        self._guest = self._busy = False
+        self._is_secondary = self._busy = False
         self._close_due: tuple[bool] | None = None
         self._refused: set[str] = set()
         self.all_columns = Columns([*earlier_columns, *columns], self.refuse)
@@ -80,7 +80,7 @@ class LogWriter:
         Where several threads write, the caller holds `lock`, as it must to number its rows.
         """
         if self._busy:
-            return self._write_as_guest(counts, values, phases)
+            return self._write_as_secondary(counts, values, phases)
         try:
             self._busy = True
             # The fast path, for finite numbers under known names: their JSON array is their
@@ -112,7 +112,7 @@ class LogWriter:
             self._appender.append(line)
             return line
         finally:
-            self._busy = self._guest
+            self._busy = self._is_secondary
             if self._close_due:
                 self.close(*self._close_due)
 
@@ -123,7 +123,7 @@ class LogWriter:
                 self._busy = True
                 self._appender.append(lines, len(rows))
             finally:
-                self._busy = self._guest
+                self._busy = self._is_secondary
                 if self._close_due:
                     self.close(*self._close_due)
         else:
@@ -173,7 +173,7 @@ class LogWriter:
                 self._busy = True
                 self._appender.append(lines, rows=0)
             finally:
-                self._busy = self._guest
+                self._busy = self._is_secondary
                 if self._close_due:
                     self.close(*self._close_due)
 
@@ -187,9 +187,9 @@ class LogWriter:
         """Let go of the log. If it is `finished`, first bring its rows under one header."""
         with self.lock:
             if self._busy:  # A signal handler leaves it to the call that it has interrupted.
-                self._close_due = None if self._guest else (finished,)
+                self._close_due = None if self._is_secondary else (finished,)
                 return
-            self._guest = self._busy = True
+            self._is_secondary = self._busy = True
             try:
                 if finished and not self._headed:
                     self._appender.append(fmt.encode_header(fmt.FIXED_COLUMNS), rows=0)
@@ -235,7 +235,7 @@ class LogWriter:
             self._appender.header, self._header_due = header, False
         return line
 
-    def _write_as_guest(
+    def _write_as_secondary(
         self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None
     ) -> bytes:
         row = self.cells(counts, values, phases)
@@ -260,8 +260,8 @@ class LogWriter:
         layout = columns, frozenset(columns), len(columns), no_phases, no_values
         self.columns, self._known, self._width, self._no_phases, self._no_values = layout
 
-    def _become_guest(self) -> None:
-        self._guest = self._busy = True
+    def _become_secondary(self) -> None:
+        self._is_secondary = self._busy = True
         self.lock = threading.RLock()  # Another thread may have held the old one at the fork.
         self._appender.abandon()
 
@@ -272,18 +272,20 @@ def _raise_interruption(error: TypeError) -> None:
         raise error.__cause__ from None
 
 
-def guest_writer(path: Path) -> LogWriter:
+def secondary_writer(path: Path) -> LogWriter:
     """Return a writer that adds to a log which another process owns."""
     appender = Appender(path)
     appender.close()
     writer = LogWriter(appender, Lock(path))
-    writer._become_guest()
+    writer._become_secondary()
     return writer
 
 
 def _after_fork() -> None:
     for writer in list(_open_writers):
-        writer._become_guest()
+        writer._become_secondary()
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+guest_writer = secondary_writer

@@ -50,50 +50,6 @@ def join_passes(rows: list[Row], notes: list[str], epoch: str = "") -> None:
         )
 
 
-def resolve_restarts(rows: pl.DataFrame, notes: list[str], epoch: str = "") -> pl.DataFrame:
-    """Put another tool's rows, in the order of its file, on one axis. `epoch` never falls."""
-    names = metrics_among(tuple(rows.columns))
-    counts = rows[STEP]
-    if not counts.is_sorted():
-        counts = _at_training_steps(rows, names, notes)
-    found = renumber(counts, names, rows.get_column, rows[epoch] if epoch else None)
-    notes += found.notes
-    rows = rows.with_columns(found.steps.alias(STEP))
-    rows = rows if found.keep.all() else rows.filter(found.keep)
-    if not (rows[STEP][1:] > rows[STEP][:-1]).all():
-        steps = (rows[STEP].filter(rows[name].is_not_null()) for name in names)
-        if repeated := sum(len(each) - each.n_unique() for each in steps):
-            notes.append(
-                f"{repeated:,} values repeat a metric within a step; a table of steps has the last."
-            )
-    return rows
-
-
-def _at_training_steps(rows: pl.DataFrame, names: Sequence[str], notes: list[str]) -> pl.Series:
-    """Return the counts, with the training's step for the metrics that have a count of their own.
-
-    Such a metric, like validation by epoch, gives a count that the training had passed before the
-    metric's previous value, and the training then goes on. An evaluation that only lags does not.
-    """
-    counts, loss = rows[STEP], loss_column(names)
-    if loss is None or not rows[loss].has_nulls():
-        return counts
-    others = rows[loss].is_null()
-    trained = counts.set(others, None)
-    before = trained.forward_fill()
-    goes_on = trained.backward_fill() > before
-    moved = []
-    for name in names:
-        own = others & rows[name].is_not_null()
-        passed = rows[STEP].filter(own) < before.filter(own).shift(1)
-        if (passed & (rows[STEP] < before).filter(own) & goes_on.filter(own)).any():
-            counts = before.fill_null(0).zip_with(own, counts)
-            moved.append(name)
-    if moved:
-        notes.append(f"{moved[0]} has a count of its own; it is at the step where it was logged.")
-    return counts
-
-
 @dataclass(frozen=True)
 class Renumbered:
     """Each series has a cell for every row that was given."""
@@ -121,6 +77,9 @@ def renumber(
     never falls. For our own, give the samples, which rows are `timed`, and the `events`, each with
     the number of rows before it.
     """
+    names, notes = metrics_among(tuple(names)), list[str]()
+    if timed is None and not counts.is_sorted():
+        counts, notes = _at_training_steps(counts, names, column)
     everywhere = pl.repeat(True, len(counts), eager=True)
     axis = StepAxis(foreign=timed is None)
     rows = pl.DataFrame({"count": counts.cast(pl.Int64)}).with_row_index("row")
@@ -132,9 +91,9 @@ def renumber(
     if timed is None:
         turns |= (move == 0) & (pl.col("progress").diff().fill_nan(0) > 0)
     if not events and not rows.select(turns.any()).item():
-        return Renumbered(counts, everywhere, ~everywhere, [])
+        return Renumbered(counts, everywhere, ~everywhere, notes)
 
-    shapes, metrics = _shapes(len(counts), metrics_among(tuple(names)), column)
+    shapes, metrics = _shapes(len(counts), names, column)
     turns |= (
         pl.lit(pl.Series([row for row, _ in events], dtype=pl.UInt32))
         .search_sorted(pl.col("row"), side="right")
@@ -156,7 +115,30 @@ def renumber(
         early = range(rewind.kept_from, rewind.row)
         moved = {row: rewind.apply(row, steps[row]) for row in early}
         steps = _spread(moved, len(counts)).fill_null(steps) if moved else steps
-    return Renumbered(steps, keep, own.is_not_null(), _notes(axis, int((~keep).sum())))
+    return Renumbered(steps, keep, own.is_not_null(), notes + _notes(axis, int((~keep).sum())))
+
+
+def _at_training_steps(
+    counts: pl.Series, names: Sequence[str], column: Callable[[str], pl.Series]
+) -> tuple[pl.Series, list[str]]:
+    """Give the training's step to the metrics that have a count of their own. Say so in a note.
+
+    Such a metric, like validation by epoch, gives a count that the training had passed before the
+    metric's previous value, and the training then goes on. An evaluation that only lags does not.
+    """
+    if (loss := loss_column(names)) is None or not column(loss).has_nulls():
+        return counts, []
+    others = column(loss).is_null()
+    trained = counts.set(others, None)
+    before = trained.forward_fill()
+    is_between = (counts < before) & (trained.backward_fill() > before)
+    steps, notes = counts, []
+    for name in names:
+        own = others & column(name).is_not_null()
+        if (is_between.filter(own) & (counts.filter(own) < before.filter(own).shift(1))).any():
+            steps = before.fill_null(0).zip_with(own, steps)
+            notes.append(f"{name} has a count of its own; it is at the step where it was logged.")
+    return steps, notes[:1]
 
 
 def _shapes(

@@ -240,7 +240,7 @@ def test_a_log_emptied_by_another_program_is_reported(capsys):
     assert "rows are lost" in capsys.readouterr().err
 
 
-def test_a_guests_short_write_does_not_swallow_the_next_row():
+def test_a_secondary_writers_short_write_does_not_swallow_the_next_row():
     with new_log() as log:
         log.log(1, 1, {"i": 1})
     before = LOG.read_bytes()

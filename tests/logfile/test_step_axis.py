@@ -10,7 +10,7 @@ from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.step_axis import StepAxis, final_step
-from explog.logging_core.readers.steps import renumber, resolve_restarts
+from explog.logging_core.readers.steps import renumber
 from support.synthetic import steps, values_at, write_log
 
 SEGMENT = {"event": "segment"}
@@ -25,9 +25,10 @@ def curve(run, name):
     return run.frame.select(fmt.STEP, name).drop_nulls().rows()
 
 
-def foreign(*rows, epoch=""):
+def foreign(*rows):
     frame = pl.DataFrame([{fmt.STEP: count, **values} for count, values in rows])
-    return resolve_restarts(frame, [], epoch)
+    found = renumber(frame[fmt.STEP], frame.columns, frame.get_column)
+    return frame.with_columns(found.steps.alias(fmt.STEP)).filter(found.keep)
 
 
 @pytest.mark.parametrize(
@@ -141,12 +142,15 @@ def test_a_whole_log_gets_the_steps_that_its_rows_get_one_by_one(parts, totals_r
 @seeded
 @given(st.lists(stretches, max_size=6), st.integers(1, 40))
 def test_a_foreign_table_gets_the_steps_that_its_rows_get_one_by_one(parts, epoch_rows):
-    rows, axis = [row for part in parts for row in rows_of(part)], StepAxis(foreign=True)
+    # Without a loss, no metric is taken to have a count of its own.
+    rows = [row for part in parts for row in rows_of(part)]
+    rows = [(count, {name.replace("loss", "f1") for name in names}) for count, names in rows]
+    axis = StepAxis(foreign=True)
     epochs = [number // epoch_rows for number in range(len(rows))]
     placed = [axis.place(*row, epoch) for row, epoch in zip(rows, epochs, strict=True)]
     found = renumber(
         pl.Series([count for count, _ in rows], dtype=pl.Int64),
-        NAMES,
+        ["f1", "acc", "val_f1"],
         lambda name: pl.Series([name in names or None for _, names in rows], dtype=pl.Boolean),
         pl.Series(epochs, dtype=pl.Int64),
     )
