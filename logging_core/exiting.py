@@ -6,7 +6,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from explog.logging_core.guard import describe
+from explog.logging_core.guard import Guard, describe
+from explog.logging_core.masking import mask_text
+
+_MAX_TRACEBACK = 20_000
 
 _bootstrap: FrameType | None = None
 
@@ -49,4 +52,19 @@ def ending_of(error: BaseException | None) -> dict[str, Any]:
         code = error.code if isinstance(error.code, int) else int(error.code is not None)
         return {"status": "failed" if code else "finished", "exit_code": code}
     status, code = ("killed", 130) if isinstance(error, KeyboardInterrupt) else ("failed", 1)
-    return {"status": status, "exit_code": code, "error": describe(error)}
+    return {"status": status, "exit_code": code, "error": describe(error), **_traceback(error)}
+
+
+def _traceback(error: BaseException) -> dict[str, str]:
+    """Return what Python prints for an exception, masked, with the middle of a long one cut out."""
+    with Guard("the traceback is not kept"):
+        import traceback
+
+        from explog.logging_core.masking.sources import mask_source
+
+        text = "".join(traceback.format_exception(error))
+        text = mask_text(mask_source(text, is_python=True)[0])
+        half = _MAX_TRACEBACK // 2
+        is_long = len(text) > _MAX_TRACEBACK
+        return {"traceback": f"{text[:half]}\n...\n{text[-half:]}" if is_long else text}
+    return {}

@@ -75,8 +75,8 @@ class Logs:
         self._pid = pid
         start_hidden_thread(self._watch)
 
-    def end(self, status: int) -> list[Path]:
-        """End the logs with the command's status. Return those to summarize."""
+    def end(self, status: int, **why: Any) -> list[Path]:
+        """End the logs with the command's status, and `why` it was stopped. Return those to summarize."""
         self._done.set()
         with self._watching:
             self._look()
@@ -92,7 +92,7 @@ class Logs:
         for claim, moment in zip(claims, moments, strict=True):
             order = sum(other < moment for other in moments)
             ranked = {"order": order} if claim.world_size > 1 else {}
-            self._end(claim, _ending(status) | ranked, own_status=is_sweep)
+            self._end(claim, _ending(status) | why | ranked, own_status=is_sweep)
         paths = [self._trackers[claim.log].path for claim in claims if claim.rank == 0]
         if self._pid and not self._has_captured and (reason := explain(self._settings)):
             say(f"no training was captured: {printable(reason)}")
@@ -199,7 +199,7 @@ class Logs:
             elif own_status and ending["status"] == "finished":
                 ending = ending | _UNKNOWN  # The sweep ended well, but this trial was cut off.
             elif "error" in said:
-                ending = ending | {"error": said["error"]}
+                ending = ending | {key: said[key] for key in ("error", "traceback") if key in said}
             facts = progress.info.facts
             waited = max(facts["start_time"] - self._settings.start_time, 0.0)
             elapsed = facts.get("elapsed", 0.0) + time.monotonic() - self._started - waited

@@ -8,7 +8,7 @@ from typing import Any
 
 from explog.cli.supervisor.command_line import Launch
 from explog.logging_core.capture.reported.printed import check_pattern
-from explog.logging_core.logfile.names import check_name, new_experiment_id
+from explog.logging_core.logfile.names import check_name, checked_tags, new_experiment_id
 from explog.logging_core.logfile.opening import check_folder
 from explog.logging_core.masking import mask_command
 from explog.logging_core.provenance import git_state
@@ -24,6 +24,7 @@ def prepare(
         check_name(name)
     for pattern in options.get("patterns", ()):
         check_pattern(pattern)
+    options["tags"] = checked_tags(options.get("tags", ()))
     folder = log_dir.absolute()
     check_folder(folder)
     experiment_id = new_experiment_id(name or launch.stem, folder)

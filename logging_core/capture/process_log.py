@@ -11,20 +11,32 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.api.recorder import Recorder
+from explog.logging_core.capture.record import snapshot
+from explog.logging_core.capture.record.config_files import ConfigFiles
+from explog.logging_core.capture.record.jobs import Job
+from explog.logging_core.capture.record.project import Project
 from explog.logging_core.exiting import (
     at_child_exit,
     ending_of,
     is_multiprocessing_child,
     parent_pid,
 )
+from explog.logging_core.guard import Guard
 from explog.logging_core.logfile.locks import supervisor_lock
+from explog.logging_core.logfile.names import record_folder
 from explog.logging_core.logfile.opening import Progress
 from explog.logging_core.logfile.writer import guest_writer
+from explog.logging_core.masking import mask_own_command
 from explog.logging_core.runs.log_registry import open_own_log, read_claims
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.timing.phases import NANOSECONDS
 
 _OF_THE_PROCESS = ("clock", "device", "versions", "hardware")
+
+_JOBS_WITHOUT_LOG = (
+    "{} of Hydra's {} jobs began no training of their own. What they logged, if anything, is in "
+    "another job's log."
+)
 
 
 class ProcessLog:
@@ -33,7 +45,11 @@ class ProcessLog:
         self.recorder: Recorder | None = None
         self.opened_at = Progress()
         self._at_exit = at_exit
-        self._args: dict[str, Any] = {}
+        self._jobs = [Job()]
+        self._job = self._jobs[0]
+        """The job of the open log. It lags behind the last until the steps show a new run."""
+        self._project: Project | None = None
+        self._config_files: ConfigFiles | None = None
         self._args_of_run: dict[str, Any] = {}
         self._runs = 0
         self._has_parser = False
@@ -42,29 +58,52 @@ class ProcessLog:
         self._parents: Recorder | None = None
         self._for_parent: list[Mapping[str, Any]] = []
 
-    def open(self, start_time: float | None = None) -> Recorder:
+    def record(self, project: Project) -> None:
+        """Keep the project's files, and the settings in them, with each log of this process."""
+        self._project = project
+        with project.guard:
+            is_first = self.settings.is_first_process()
+            words = self.settings.command if is_first else mask_own_command(sys.argv)
+            self._config_files = ConfigFiles(project, words[1:])
+
+    def open(self, start_time: float | None = None, job: Job | None = None) -> Recorder:
         with self._lock:
             if self.recorder is None:
-                args = self._args if self._has_parser else self._inherited_args() | self._args
-                self._args_of_run = dict(args)
+                self._job = job or self._jobs[-1]
+                self._job.has_log = True
+                self._args_of_run = args = self._all_args()
                 writer, self.opened_at = open_own_log(self.settings, args, self._runs, start_time)
                 started = _moment(self.opened_at.info.facts["start_time"])
                 self.recorder = Recorder(writer, self.opened_at, started)
                 if self._facts:
                     writer.event("facts", **self._facts)
                 at_child_exit(self._at_exit, last=True)
+                self._keep_record(self.recorder)
             return self.recorder
 
     def add_args(self, args: dict[str, Any]) -> None:
-        self._args.update(args)
-        if self.recorder is not None:
+        self._jobs[-1].args.update(args)
+        if self.recorder is not None and self._job is self._jobs[-1]:
             self.recorder.add_args(args)
 
     def add_parsed_args(self, args: dict[str, Any]) -> None:
         self._has_parser = True
         self.add_args(args)
+        if self._config_files is not None and len(self._jobs) == 1:
+            self._config_files.read(args)
         with suppress(OSError):
-            self._args_note(os.getpid()).write_text(json.dumps(self._args))
+            self._args_note(os.getpid()).write_text(json.dumps(self._jobs[-1].args))
+
+    def begin_job(self, args: dict[str, Any], overrides: list[str] | None) -> None:
+        """Take the config of a Hydra job, and its overrides if it is one of several."""
+        self._jobs.append(Job(time.perf_counter_ns(), dict(self._jobs[0].args), overrides))
+        if self._job is self._jobs[0]:  # The script has logged before it called Hydra.
+            self._job = self._jobs[-1]
+            self._job.has_log = self.recorder is not None
+        self.add_parsed_args(args)
+
+    def fail_job(self, error: BaseException) -> None:
+        self._jobs[-1].ending = ending_of(error)
 
     def tell(self, **facts: Any) -> None:
         """Record how the run is measured, where that is new."""
@@ -86,14 +125,17 @@ class ProcessLog:
         """End this log as finished, and open the next one for a training that began at `moment`."""
         with self._lock:
             recorder = self.open()
-            # The script has set up its next training since, perhaps with other arguments.
-            recorder.add_args(self._args_of_run)
+            job = next(job for job in reversed(self._jobs) if job.began <= moment)
+            if job is self._job:
+                # The script has set up its next training since, perhaps with other arguments.
+                recorder.add_args(self._args_of_run)
             ended = (moment - recorder.origin) / NANOSECONDS
-            self._close(ending_of(None) | {"elapsed": ended})
+            ending = self._job.ending if job is not self._job else None
+            self._close((ending or ending_of(None)) | {"elapsed": ended})
             self._facts = {key: self._facts[key] for key in _OF_THE_PROCESS if key in self._facts}
             self._runs, self.recorder = self._runs + 1, None
             began = time.time() - (time.perf_counter_ns() - moment) / NANOSECONDS
-            self.open(began).has_steps = True
+            self.open(began, job).has_steps = True
 
     def is_launcher(self) -> bool:
         """Tell whether other processes write this run's logs, and this one none."""
@@ -122,7 +164,10 @@ class ProcessLog:
 
     def close(self, error: BaseException | None) -> None:
         """Leave the log to the supervisor, or end it if that has died."""
-        self._close(ending_of(error) | {"elapsed": self.open().elapsed()})
+        elapsed = self.open().elapsed()
+        if others := sum(not job.has_log for job in self._jobs[1:]):
+            self.add_note(_JOBS_WITHOUT_LOG.format(others, len(self._jobs) - 1))
+        self._close((self._job.ending or ending_of(error)) | {"elapsed": elapsed})
 
     def _close(self, ending: dict[str, Any]) -> None:
         recorder, settings = self.open(), self.settings
@@ -130,6 +175,21 @@ class ProcessLog:
         orphaned = not supervisor_lock(Path(settings.log), settings.supervisor).is_held()
         recorder.writer.event("end" if orphaned else "exit", **ending)
         recorder.writer.close(finished=orphaned)
+
+    def _all_args(self) -> dict[str, Any]:
+        args = ({} if self._has_parser else self._inherited_args()) | self._job.args
+        if self._config_files is not None and len(self._jobs) == 1:
+            with Guard("the settings in the config file are not recorded"):
+                args = self._config_files.merged_with(args)
+        return args
+
+    def _keep_record(self, recorder: Recorder) -> None:
+        facts = recorder.info.facts
+        if self._project is not None and facts["rank"] == 0:
+            record = record_folder(recorder.writer.path, facts["experiment_id"])
+            snapshot.store(self._project, record, self.settings.snapshot)
+            if command := self._job.own_command(self.settings, facts["world_size"]):
+                recorder.writer.event("facts", job_command=command)
 
     def _inherited_args(self) -> dict[str, Any]:
         """Return what the parent of an `mp.spawn` worker has parsed, or else the guess."""

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.capture.patching import Patches
+from explog.logging_core.capture.record import libraries
+from explog.logging_core.capture.record.project import Project
 from explog.logging_core.capture.reported import arguments, logged, printed
 from explog.logging_core.guard import Guard
 from explog.logging_core.masking import is_secret, mask_command
@@ -26,11 +28,18 @@ class Capture:
         self._fields = fields
         self._run: CapturedRun | None = None
         self._parsed: list[dict[str, Any]] = []
+        self._project = Project(fields["start_folder"])
         self._lock = threading.RLock()
         self._guard = Guard("this process is not captured")
+        with self._project.guard:
+            self._project.add_named(fields["words"], fields["start_folder"])
+            self._project.add_named(sys.orig_argv, os.curdir)
+            if fields["snapshot"]:
+                self._project.watch_imports(patches)
+        libraries.install(self, patches)
         patches.when_imported("torch", self._instrument)
         taken = fields["taken"] if os.getppid() == fields["supervisor_pid"] else ()
-        patches.on_undo(arguments.install(self._add_args, taken, self._pass_on_args).undo)
+        patches.on_undo(arguments.install(self.add_parsed, taken, self._pass_on_args).undo)
         patches.on_undo(logged.install(self._report).undo)
         if fields["printed"]:
             patches.on_undo(printed.install(self._report, fields["patterns"], written).undo)
@@ -57,6 +66,36 @@ class Capture:
         finally:
             active.run = None
 
+    def add_parsed(self, args: dict[str, Any]) -> None:
+        self._parsed.append(args)
+        if self._run is not None or any(map(is_secret, args)):
+            self._pass_on_args()
+
+    def add_config(self, config: Any) -> None:
+        from explog.logging_core.logfile.values import plain_config
+
+        if run := self.run():
+            if run.started:  # The steps so far may show that this belongs to the next run.
+                run.step_in_progress()
+            run.log.add_args(plain_config(config))
+            run.settings.share_secrets()
+
+    def add_file(self, path: str) -> None:
+        if self._fields["snapshot"]:
+            self._project.add_own(path)
+
+    def begin_job(self, config: Any, overrides: list[str] | None) -> None:
+        from explog.logging_core.logfile.values import plain_args
+
+        if run := self.run():
+            args = {key: value for key, value in plain_args(config).items() if key != "hydra"}
+            run.log.begin_job(args, overrides)
+            run.settings.share_secrets()
+
+    def fail_job(self, error: BaseException) -> None:
+        if run := self.run():
+            run.log.fail_job(error)
+
     def _make_run(self) -> None:
         from explog.logging_core.capture import sudden_exit
         from explog.logging_core.capture.run import CapturedRun
@@ -67,6 +106,7 @@ class Capture:
             if self._run is None:
                 mask_command(sys.orig_argv)  # From now on its secrets are masked in errors too.
                 active.run = self._run = run = CapturedRun(Settings(**self._fields))
+                run.log.record(self._project)
                 self.patches.at_fork("before", run.before_fork)
                 self.patches.at_fork("after_in_child", run.restart_after_fork)
                 sudden_exit.install(run, self.patches)
@@ -83,11 +123,6 @@ class Capture:
     def _report(self, values: dict[str, Any]) -> None:
         if run := self._run or self.run():
             run.report(values)
-
-    def _add_args(self, args: dict[str, Any]) -> None:
-        self._parsed.append(args)
-        if self._run is not None or any(map(is_secret, args)):
-            self._pass_on_args()
 
     def _pass_on_args(self) -> None:
         from explog.logging_core.logfile.values import plain_args

@@ -15,13 +15,22 @@ from typing import Any
 # A reader holds a lock for an instant to test it, so a writer tries for a little longer than that.
 _ATTEMPTS = 10
 _PAUSE = 0.02
+_STATE = ".explog"
 
 _held: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
 def state_folder(log: Path) -> Path:
-    """Return the folder for the locks and sink positions of the logs beside `log`."""
-    return log.parent / ".explog"
+    """Return the folder for the locks, sink positions and records of the logs beside `log`."""
+    return log.parent / _STATE
+
+
+def ignore_in_git(path: Path) -> None:
+    """Keep the `.explog/` that holds `path` out of the user's repository."""
+    folder = next((parent for parent in path.parents if parent.name == _STATE), None)
+    if folder is not None and not os.path.exists(folder / ".gitignore"):
+        with suppress(OSError):
+            (folder / ".gitignore").write_text("*\n")
 
 
 def supervisor_folder(log: Path, supervisor: str) -> Path:
@@ -57,6 +66,7 @@ class Lock:
         """Take the lock, and leave `notes` for `holder`. Return False only if another has it."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            ignore_in_git(self.path)
             self.fd = fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError:
             return True  # A run that cannot lock is better than no run.

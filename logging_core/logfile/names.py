@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from explog.logging_core.logfile.scanner import read_start
 
 # Leaves room for the time, the rank and the endings of explog's own files within 255 bytes.
 _MAX_NAME_BYTES = 180
+_MAX_TAG_LENGTH = 64  # As in W&B.
 _RANK_ENDING = re.compile(r"\.rank(\d+)$")
 
 
@@ -28,6 +29,14 @@ def check_name(name: str) -> None:
         raise UsageError(f"a name needs 1 to {_MAX_NAME_BYTES} printable characters, not {name!r}")
     if _RANK_ENDING.search(name):
         raise UsageError(f"the name {name!r} ends as the logs of ranks do; choose another")
+
+
+def checked_tags(tags: Iterable[str]) -> list[str]:
+    """Return each tag once. Refuse one that a sink or `explog ls` could not take."""
+    for tag in (tags := list(dict.fromkeys(tags))):
+        if not (tag.strip() and tag.isprintable() and len(tag) <= _MAX_TAG_LENGTH):
+            raise UsageError(f"a tag needs 1 to {_MAX_TAG_LENGTH} printable characters: {tag!r}")
+    return tags
 
 
 def new_experiment_id(name: str, folder: Path) -> str:

@@ -42,6 +42,8 @@ def open_log(path: Path, facts: dict[str, Any], append: bool) -> tuple[LogWriter
         if append and _exists(path) and not _lacks_first_line(path):
             writer, progress = _resume(path, lock)
             kept = {key: value for key, value in facts.items() if key != "experiment_id"}
+            if "tags" in kept:
+                kept["tags"] = list(dict.fromkeys([*progress.info.tags, *kept["tags"]]))
             event = _fitted(Event("segment", kept | {"elapsed": progress.elapsed}))
             writer.event(event.kind, **event.fields)
         else:

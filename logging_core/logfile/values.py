@@ -4,8 +4,11 @@ import dataclasses
 import enum
 import math
 import os
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cache
+from numbers import Number
 from typing import Any
 
 from explog.logging_core.errors import UsageError
@@ -23,6 +26,10 @@ Refusal = Callable[[str, str], None]
 
 # Beyond this a reader could not hold the number as a float.
 _MAX_INT_BITS = 1023
+# A longer list or dict in a library's config is data, such as a vocabulary.
+_MAX_ITEMS = 200
+_REFERENCE = r"\$\{[\w.-]+\}"
+_MAX_REFERENCES = 8
 
 _args_guard = Guard("a runtime argument cannot be read, and is logged as ?")
 _warn_once = cache(say)
@@ -70,6 +77,12 @@ def plain_args(args: Any) -> dict[str, Any]:
             f"not {type(args).__name__}"
         )
     return mask_args(_jsonable(fields, ()))
+
+
+def plain_config(config: Any) -> dict[str, Any]:
+    """Do as `plain_args` for what was meant for another library, and may hold models or data."""
+    fields = _fields(config) or {}
+    return plain_args({k: _brief(v, 0) for k, v in fields.items() if not str(k).startswith("_")})
 
 
 def dotted(args: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -123,7 +136,55 @@ def _cell(key: str, value: Any, refuse: Refusal) -> Value | None:
     return None
 
 
+def _brief(value: Any, depth: int) -> Any:
+    """Replace objects by the name of their class. Printing them is slow, or waits for a GPU."""
+    if depth < MAX_NESTING and (fields := _fields(value)) is not None:
+        if len(fields) <= _MAX_ITEMS:
+            return {key: _brief(item, depth + 1) for key, item in fields.items()}
+    elif isinstance(value, list | tuple | set) or type(value).__name__ == "ListConfig":
+        if depth < MAX_NESTING and len(items := _unresolved(value)) <= _MAX_ITEMS:
+            return [_brief(item, depth + 1) for item in items]
+    elif (
+        isinstance(value, str | Number | enum.Enum | os.PathLike | None)
+        or hasattr(value, "__qualname__")
+        or type(value).__name__ in ("dtype", "device", "bool", "bool_")
+    ):
+        return value
+    return type(value).__name__
+
+
+def _unresolved(value: Any) -> Any:
+    """Return an OmegaConf as plain containers, with `???` and with its references to itself filled.
+
+    Resolvers are not called: they may make folders, draw random numbers or read secrets.
+    """
+    if not type(value).__module__.startswith("omegaconf."):
+        return value
+    to_container = sys.modules["omegaconf"].OmegaConf.to_container
+    whole = to_container(value._get_root())
+    known = dotted(whole) if isinstance(whole, dict) else {}
+
+    def filled(item: Any, depth: int = 0) -> Any:
+        if isinstance(item, dict):
+            return {key: filled(each, depth) for key, each in item.items()}
+        if isinstance(item, list):
+            return [filled(each, depth) for each in item]
+        if not isinstance(item, str) or "${" not in item or depth > _MAX_REFERENCES:
+            return item
+        if re.fullmatch(_REFERENCE, item):
+            return filled(known.get(item[2:-1], item), depth + 1)
+        return re.sub(_REFERENCE, lambda match: str(filled(match[0], depth + 1)), item)
+
+    return filled(to_container(value))
+
+
 def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if type(value).__name__ == "DictConfig":
+        return dict(_unresolved(value) or {})
+    if type(value).__name__ == "FlagValues":  # Of absl.
+        return dict(value.flag_values_dict())
+    if type(value).__name__.endswith("ConfigDict") and hasattr(value, "to_dict"):  # ml_collections
+        return dict(value.to_dict())
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -153,7 +214,7 @@ def _converted(value: Any, parents: tuple[int, ...]) -> Any:
     if (fields := _fields(value)) is not None:
         return {str(key): _jsonable(item, parents) for key, item in fields.items()}
     if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | range):
-        return [_jsonable(item, parents) for item in value]
+        return [_jsonable(item, parents) for item in _unresolved(value)]
     if not isinstance(value, str) and (number := plain_number(value)) is not None:
         return number if math.isfinite(number) else str(number)
     if hasattr(value, "__qualname__"):  # A class or function, whose repr changes with every run.

@@ -87,7 +87,8 @@ class _Watcher:
         if self._parsing.command_line and not self._parsing.depth:
             with self.guard:
                 self._left_over = result[1]
-                self._report(dict(vars(result[0])))
+                if not hasattr(result[0], "hydra_help"):  # Hydra's config comes with its job.
+                    self._report(dict(vars(result[0])))
 
     def patch_click(self, core: Any) -> None:
         original = core.Command.parse_args

@@ -1,11 +1,12 @@
 """Keeps secrets out of logs, sinks and messages."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
 MASK = "***"
+Span = tuple[int, int]
 
 # Every Python below `explog run` imports this module, and most never use a pattern.
 _compiled: Callable[[str], re.Pattern[str]] = cache(re.compile)
@@ -35,6 +36,12 @@ _SECRET_SHAPE = r"""(?x)
     | \b (?:A[KS]IA[A-Z0-9]{16} | AIza[\w-]{35} | dapi[0-9a-f]{32}) \b  # AWS, Google, Databricks.
     | (?<![\w-]) eyJ[\w-]{8,} \. eyJ[\w-]{8,} \. [\w-]*                # A JSON web token.
     """
+_SHAPE_HINTS = (
+    *("://", "sig=", "signature=", "bearer ", "hf_", "sk-", "github_pat_", "glpat-", "gldt-"),
+    *("glrt-", "xox", "wandb_v1_", "akia", "asia", "aiza", "dapi", "eyj"),
+    *(f"gh{kind}_" for kind in "oprsu"),
+)
+_PRIVATE_KEY = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----([^-]{16,9999})-----END"
 # A name and its value within a longer text. Only the name is consumed, because the value may hold
 # further names.
 _NAMED_VALUE = r"""(?x) (?<![\w.-])
@@ -46,6 +53,8 @@ _NAMED_VALUE = r"""(?x) (?<![\w.-])
     """
 # A shorter value would turn up by chance in unrelated text.
 _MIN_SCRUBBED_LENGTH = 6
+# Up to here, a search for each secret is faster than one pass for all.
+_FEW_SECRETS = 100
 
 _known: set[str] = set()
 """The secrets that are masked wherever they turn up."""
@@ -60,11 +69,16 @@ _secret_options: set[str] = set()
 @lru_cache(maxsize=1024)
 def is_secret(name: str) -> bool:
     """Tell whether an argument of this name holds a secret."""
-    words = _words(name)
-    if _compiled(_SECRET_NAME).search(words):
+    if is_surely_secret(name):
         return True
+    words = _words(name)
     is_likely = _compiled(_LIKELY_SECRET_NAME).search(words)
     return bool(is_likely and not _compiled(_HARMLESS_NAME).search(words))
+
+
+def is_surely_secret(name: str) -> bool:
+    """Do as `is_secret`, but not for names such as `key` and `token`, which have other uses."""
+    return bool(_compiled(_SECRET_NAME).search(_words(name)))
 
 
 def add_secret_options(options: Iterable[str]) -> None:
@@ -79,14 +93,41 @@ def hidden(value: Any) -> Any:
 
 def scrub(text: str) -> str:
     """Mask what looks like a secret, and every secret that this process has masked before."""
+    return masked_spans(text, dict.fromkeys(secret_spans(text), MASK))
+
+
+def has_known_secret(text: str) -> bool:
+    return any(_known_spans(text))
+
+
+def secret_spans(text: str) -> Iterator[Span]:
+    """Yield the places that `scrub` masks."""
+    yield from _known_spans(text)
+    # The pattern is slow, so it sees only the lines that could match.
+    end = 0
+    for hint, _ in sorted(find_all(text, _SHAPE_HINTS)):
+        if hint >= end:
+            start, end = text.rfind("\n", 0, hint) + 1, text.find("\n", hint) + 1 or len(text)
+            yield from (m.span() for m in _compiled(_SECRET_SHAPE).finditer(text, start, end))
+    if "PRIVATE KEY-----" in text:
+        yield from (match.span(1) for match in _compiled(_PRIVATE_KEY).finditer(text))
+
+
+def find_all(text: str, words: Iterable[str]) -> Iterator[Span]:
+    """Yield each place of these lower-case words, in whatever case the text has them."""
+    lowered = text.encode("ascii", "replace").lower().decode()  # This keeps every place.
+    for word in words:
+        yield from _places(lowered, word)
+
+
+def masked_spans(text: str, masks: Mapping[Span, str]) -> str:
+    """Put each mask in its place. Places that overlap share the mask of the first."""
     pieces, end = [], 0
-    for start in range(len(text)) if _known else ():
-        for length in _lengths.get(text[start : start + _MIN_SCRUBBED_LENGTH], ()):
-            if (found := text[start : start + length]) in _known:
-                if start >= end:  # Secrets that overlap share one mask.
-                    pieces += [text[end:start], MASK]
-                end = max(end, start + len(found))
-    return _compiled(_SECRET_SHAPE).sub(MASK, "".join(pieces) + text[end:])
+    for start, stop in sorted(masks, key=lambda span: (span[0], -span[1])):
+        if start >= end:
+            pieces += [text[end:start], masks[start, stop]]
+        end = max(end, stop)
+    return "".join(pieces) + text[end:]
 
 
 def mask_args(args: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,6 +173,23 @@ def mask_text(text: str) -> str:
     return scrub("".join(pieces) + text[end:])
 
 
+def _known_spans(text: str) -> Iterator[Span]:
+    if len(_known) <= _FEW_SECRETS:
+        for secret in tuple(_known):
+            yield from _places(text, secret)
+        return
+    for start in range(len(text)):
+        for length in _lengths.get(text[start : start + _MIN_SCRUBBED_LENGTH], ()):
+            if (found := text[start : start + length]) in _known:
+                yield start, start + len(found)
+
+
+def _places(text: str, word: str) -> Iterator[Span]:
+    start = -1
+    while (start := text.find(word, start + 1)) >= 0:
+        yield start, start + len(word)
+
+
 def _takes_secret(option: str) -> bool:
     return option in _secret_options or is_secret(option)
 
@@ -152,7 +210,7 @@ def _masked(value: Any, secret_name: str) -> Any:
 def _hide(name: str, secret: str) -> str:
     # A plain word under a doubtful name, as in `join_key=caption`, must not vanish everywhere.
     is_plain = re.fullmatch("[a-z_]{,15}", secret)
-    is_doubtful = is_plain and not _compiled(_SECRET_NAME).search(_words(name))
+    is_doubtful = is_plain and not is_surely_secret(name)
     if len(secret) >= _MIN_SCRUBBED_LENGTH and not is_doubtful:
         _lengths.setdefault(secret[:_MIN_SCRUBBED_LENGTH], set()).add(len(secret))
         _known.add(secret)

@@ -1,0 +1,1 @@
+"""What a run is made of, besides its rows: configuration, sources and packages."""

@@ -1,0 +1,34 @@
+"""The jobs of a process: the script as a whole, and then each that Hydra runs in it."""
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from explog.logging_core.exiting import is_multiprocessing_child
+from explog.logging_core.masking import mask_own_command
+from explog.logging_core.runs.settings import Settings
+
+
+@dataclass
+class Job:
+    began: int = 0
+    """In nanoseconds of `time.perf_counter_ns`."""
+    args: dict[str, Any] = field(default_factory=dict)
+    overrides: list[str] | None = None
+    """What sets a job of a multirun apart."""
+    ending: dict[str, Any] | None = None
+    """The fields of its `exit` event, if it has failed."""
+    has_log: bool = False
+
+    def own_command(self, settings: Settings, world_size: int) -> list[str] | None:
+        """Return the command that runs this job alone, if the run's command does more."""
+        if world_size > 1 or is_multiprocessing_child():
+            return None
+        if self.overrides is None:
+            words = [] if settings.is_first_process() else sys.orig_argv[1:]
+        else:
+            start = len(sys.orig_argv) - len(sys.argv) + 1
+            given = [word for word in sys.argv[1:] if word not in ("-m", "--multirun")]
+            flags = [word for word in given if word[:1] == "-" or "=" not in word]
+            words = [*sys.orig_argv[1:start], *flags, *self.overrides]
+        return mask_own_command([sys.executable, *words]) if words else None

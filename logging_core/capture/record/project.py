@@ -1,0 +1,98 @@
+"""Reads the project's own files at the moment that the script does, as they may be edited later."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+import explog
+from explog.logging_core.capture.patching import Patches
+from explog.logging_core.dynamo import dynamo_skip_recursive
+from explog.logging_core.guard import Guard
+
+CODE = (".py", ".sh")
+CONFIGS = (".yaml", ".yml", ".json", ".toml")
+MAX_CODE_BYTES = 10**6
+# A larger JSON or YAML file is data.
+MAX_CONFIG_BYTES = 10**5
+_MAX_BYTES = 2 * 10**7
+_MAX_FILES = 2000
+
+_LIBRARIES = tuple(
+    folder + os.sep
+    for folder in (os.path.dirname(os.__file__), explog.__path__[0], f"{sys.prefix}/bin")
+)
+
+
+def is_library(path: str) -> bool:
+    return path.startswith(_LIBRARIES) or "-packages/" in path or "/torchinductor_" in path
+
+
+class Project:
+    def __init__(self, folder: str) -> None:
+        """`folder` is the one in which the run was started."""
+        self.folder = folder
+        self.files: dict[str, bytes | None] = {}
+        """By real path. None stands for a file that is beyond the limits."""
+        self.on_file: Callable[[str], object] = lambda path: None
+        self.guard = Guard("some of the sources are not kept")
+        self._bytes = 0
+        places = [folder, *filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep))]
+        self._roots = {_root(place) for place in places}
+
+    def watch_imports(self, patches: Patches) -> None:
+        original = SourceFileLoader.path_stats
+
+        # An import asks this just before it reads a file. Unlike the reading itself, it is in the
+        # traceback of no error.
+        @dynamo_skip_recursive
+        def path_stats(loader: Any, path: str) -> Any:
+            self.add_own(path)
+            return original(loader, path)
+
+        patches.set(SourceFileLoader, "path_stats", path_stats)
+        for module in list(sys.modules.values()):
+            with suppress(AttributeError, TypeError):  # Asking a lazy module would import it.
+                path = object.__getattribute__(module, "__dict__").get("__file__")
+                if isinstance(path, str) and path.endswith(".py"):
+                    self.add_own(path)
+
+    def add_named(self, words: Iterable[str], folder: str) -> None:
+        """Read the scripts that a command line names, and count their folders as the project's."""
+        for word in words:
+            path = os.path.realpath(os.path.join(folder, word)) if word.endswith(CODE) else ""
+            if os.path.isfile(path) and not is_library(path):
+                self._roots = self._roots | {_root(os.path.dirname(path))}
+                self.add(path)
+
+    def add_own(self, path: str) -> None:
+        """Read a file if it is the project's."""
+        with self.guard:
+            if not is_library(path := os.fspath(path)):
+                path = os.path.realpath(path)
+                below = (path[len(root) - 1 :] for root in self._roots if path.startswith(root))
+                if any("/." not in part for part in below) and not is_library(path):
+                    self.add(path)
+
+    def add(self, path: str) -> None:
+        limit = MAX_CONFIG_BYTES if path.endswith(CONFIGS) else MAX_CODE_BYTES
+        content = None
+        if not os.path.isfile(path):  # Reading a pipe would take the script's input.
+            return
+        if len(self.files) < _MAX_FILES and self._bytes < _MAX_BYTES:
+            with suppress(OSError), open(path, "rb") as file:
+                content = file.read() if os.path.getsize(path) <= limit else None
+        if self.files.get(path, ...) != content:
+            self.files[path] = content
+            self._bytes += len(content or b"")
+            self.on_file(path)
+
+
+def _root(folder: str) -> str:
+    """Return the repository around a folder, or else the folder, with a closing slash."""
+    parent = folder = os.path.realpath(folder)
+    while parent != os.sep and not os.path.exists(os.path.join(parent, ".git")):
+        parent = os.path.dirname(parent)
+    return os.path.join(folder if parent == os.sep else parent, "")
