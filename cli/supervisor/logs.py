@@ -76,7 +76,7 @@ class Logs:
         start_hidden_thread(self._watch)
 
     def end(self, status: int, **why: Any) -> list[Path]:
-        """End the logs with the command's status, and `why` it was stopped. Return those to summarize."""
+        """End the logs with the command's status and `why` it stopped. Return those to show."""
         self._done.set()
         with self._watching:
             self._look()

@@ -174,6 +174,9 @@ def _resume(path: Path, lock: Lock) -> tuple[LogWriter, Progress]:
             if isinstance(entry, Event):
                 progress.info.add(entry)
                 progress.elapsed = max(progress.elapsed, entry.fields.get("elapsed") or 0.0)
+                if entry.kind == "resume" and isinstance(step := entry.fields.get("step"), int):
+                    progress.step, progress.inputs = step, int(entry.fields.get("inputs") or 0)
+                    progress.has_timed_rows = True
             elif isinstance(entry, Rows):
                 _advance(progress, entry)
                 names.update(dict.fromkeys(entry.columns))
