@@ -7,7 +7,7 @@ the result, by when the wrapper has put the outer phase back.
 import math
 import sys
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from types import CodeType
 from typing import Any
 
@@ -239,17 +239,17 @@ class Observer:
     def _describe(self, model: Model, args: Args, kwargs: Kwargs) -> Call:
         grad, process, inputs = is_grad_enabled(), self.process, args[1:]
         call, self._is_busy = Call(model.key, args[0].training, grad, model.ordered), True
-        with_grad: Sequence[Tensor] = ()
+        with_grad: list[Tensor] = []
         try:
             if (grad or not model.embeds) and not process.counting.failed:
                 call.rows = model.rows(inputs, kwargs)
                 if grad and (model.embeds or model.unsure):
                     self._describe_sequence(model, call, inputs, kwargs)
-                if grad and (
-                    kwargs or len(inputs) != 1 or getattr(inputs[0], "requires_grad", True)
-                ):
-                    found = batches.arrays((*inputs, kwargs))
-                    with_grad = [x for x in found if getattr(x, "requires_grad", False)]
+                if grad:
+                    is_one = len(inputs) == 1 and type(inputs[0]) is Tensor and not kwargs
+                    for array in inputs if is_one else batches.arrays((*inputs, kwargs)):
+                        if getattr(array, "requires_grad", False):
+                            with_grad.append(array)
         except Exception as error:  # noqa: BLE001
             process.counting.contain(error)
         if not grad:

@@ -26,6 +26,8 @@ def mark_evaluation(events: list[Event], end: int, history: History, is_last: bo
 
     `is_last` says that no training follows these events.
     """
+    if history.has_begun and _all_is_training(events, history):
+        return
     evaluated = _evaluated_sources(events, history, is_last)
     batch: Batch | None = None
     first = last = -1
@@ -77,6 +79,15 @@ def next_step_begins(events: list[Event], start: int, history: History) -> int:
             history.helpers.add(phase)
             begins = min(begins, index)
     return begins
+
+
+def _all_is_training(events: list[Event], history: History) -> bool:
+    for _, _, kind, fact in events:
+        if kind == CALL and not fact.trained:
+            return False
+        if kind == BATCH and fact.source.loader.key not in history.loaders:
+            return False
+    return True
 
 
 def _evaluated_sources(events: list[Event], history: History, is_last: bool) -> set[int]:
