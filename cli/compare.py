@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from explog.cli.log_path import LOG
 from explog.cli.views.comparison import comparison_lines
 from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis.comparison import compare, gate
@@ -15,7 +16,7 @@ from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.format import printable
 
-_GATE_HELP = "Exit 1 if steady throughput is clearly more than PERCENT lower, or cannot be judged."
+_GATE_HELP = "Exit 1 if throughput is clearly more than PERCENT lower, or cannot be judged."
 _GATE_MESSAGES = {
     "passed": "the gate passed: {0.name} is at most {1:g}% lower in throughput",
     "failed": "the gate failed: {0.name} is more than {1:g}% lower in throughput",
@@ -25,8 +26,8 @@ _GATE_MESSAGES = {
 
 
 @click.command()
-@click.argument("base", type=click.Path(path_type=Path, readable=False))
-@click.argument("other", type=click.Path(path_type=Path, readable=False), nargs=-1, required=True)
+@click.argument("base", type=LOG)
+@click.argument("other", type=LOG, nargs=-1, required=True)
 @click.option("--json", "json_output", is_flag=True, help="Print strict JSON, for programs.")
 @click.option("--fail-if-slower", "percent", type=float, metavar="PERCENT", help=_GATE_HELP)
 def command(base: Path, other: tuple[Path, ...], json_output: bool, percent: float | None) -> None:

@@ -36,7 +36,7 @@ def _rows(runs: Sequence[Side], changes: Sequence[Change], room: int) -> list[li
         rows.append(["ranks", *(quantity(run.summary.world_size) for run in runs)])
     for unit in dict.fromkeys(unit for run in runs for unit in run.rates):
         rates = (run.rates[unit].per_sec if unit in run.rates else None for run in runs)
-        rows.append([f"steady {unit}/s", *map(quantity, rates)])
+        rows.append([f"{unit}/s", *map(quantity, rates)])
 
     def section(title: str, names: list[str], *heads: str) -> list[str]:
         cells = [title, *heads, *[""] * (len(runs) - len(heads))]

@@ -8,9 +8,9 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.analysis import stats
-from explog.logging_core.analysis.pace import PAUSES
+from explog.logging_core.analysis.pace import PAUSES, Pace
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import ratio, windows
+from explog.logging_core.analysis.series import median, ratio, windows, zeroed
 from explog.logging_core.analysis.summary import Summary, summarize
 from explog.logging_core.logfile.format import INPUTS, TOKENS
 from explog.logging_core.logfile.values import dotted
@@ -23,12 +23,12 @@ _TOO_SHORT = "is too short to tell, which takes 30 steps in 3 rows after the war
 _LEAST_MARGIN = 1e-9
 # However wide the interval, noise is no excuse for a throughput of less than this share.
 _GROSS = 0.75
-_CAUSES = {"data": "data wait", "other": "untimed code"}
+_CAUSES = {"data": "data wait", "other": "untimed code", "eval": "evaluation"}
 
 
 @dataclass(frozen=True)
 class Rate:
-    """Steady throughput. `error` is its relative standard error, if the run is long enough."""
+    """Throughput after warm-up. `error` is its relative standard error, if there is enough."""
 
     per_sec: float
     error: float | None
@@ -125,12 +125,26 @@ def gate(change: Change, percent: float) -> str:
 
 
 def _side(run: Run) -> Side:
-    summary, steady, seconds = summarize(run), run.steady, run.steady.training_seconds()
+    summary, steady, seconds = summarize(run), run.steady, _wall_seconds(run.steady)
     counts = {"samples": steady.rows.numbers(INPUTS), "tokens": steady.rows.numbers(TOKENS)}
     counts["steps"] = steady.spans
     rates = {unit: r for unit, each in counts.items() if (r := rate(each, seconds, steady.steps))}
     phases = {name: phase.mean for name, phase in stats.phases(steady).items() if phase.mean}
     return Side(run.name, str(run.ranks[0].path), dotted(summary.args), rates, phases, summary)
+
+
+def _wall_seconds(steady: Pace) -> pl.Series:
+    """Return times that add up to all that passed, with the usual pauses spread over the steps.
+
+    Pauses must count, since a loader's workers fetch ahead during them. But a block that happens
+    to hold one more of them than the next is no noise.
+    """
+    seconds = steady.seconds()
+    for phase in (phase for phase in PAUSES if phase in steady.phases and steady.steps):
+        pauses = zeroed(steady.seconds(phase))
+        usual = pauses.clip(upper_bound=median(pauses.filter(pauses > 0)))
+        seconds = seconds - usual + steady.spans * (float(usual.sum()) / steady.steps)
+    return seconds
 
 
 def _differ(one: object, other: object) -> bool:
@@ -151,8 +165,9 @@ def _change(base: Side, other: Side) -> Change:
         shared = [phase for phase in shared if phase != "other"]  # It holds what one did not time.
     phases = {phase: other.phases[phase] * scale / base.phases[phase] - 1 for phase in shared}
     growth = (1 / speedup - 1) / base.rates["steps"].per_sec
-    causes = [phase for phase in shared if phase not in PAUSES and verdict != "same"]
-    share, most = max(((phases[p] * base.phases[p] / growth, p) for p in causes), default=(0, ""))
+    causes = [*shared, *PAUSES] if verdict != "same" else []
+    grown = {p: other.phases.get(p, 0) * scale - base.phases.get(p, 0) for p in causes}
+    share, most = max(((seconds / growth, p) for p, seconds in grown.items()), default=(0, ""))
     cause = most if share > 0.5 else None
     figures = [1 / x for x in (speedup, high, low)] if verdict == "slower" else [speedup, low, high]
     sentence = _sentence(other.name, verdict, base.name, unit, figures, cause)

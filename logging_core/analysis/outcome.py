@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from explog.logging_core.analysis.rank import Rank
-from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import number
+from explog.logging_core.analysis.run import CPU_WAIT, Run
+from explog.logging_core.analysis.series import mean, number
 from explog.logging_core.analysis.units import counted, size
 from explog.logging_core.logfile.format import INPUTS, TOKENS
 from explog.logging_core.logfile.meanings import GPU_MEMORY
@@ -14,6 +14,7 @@ from explog.logging_core.logfile.meanings import GPU_MEMORY
 # Where ranks disagree, the first of these stands for the run.
 _STATUSES = ("running", "failed", "killed", "incomplete", "finished")
 _LISTED_RANKS = 5
+_BUSY_PERCENT = 25
 
 
 def status(run: Run) -> str:
@@ -35,6 +36,8 @@ def sentence(run: Run) -> str | None:
     when = f"after step {run.last_step:,}" if run.last_step else "before its first step"
     if overall == "incomplete" and "source" not in run.info.facts:
         text = f"The log ends {when} without saying how the run ended"
+    elif overall in ("failed", "killed") and fields.get("stopped_on"):
+        return f"The run was stopped {when} by --stop-on {fields['stopped_on']}."
     elif overall in ("failed", "killed"):
         code, signal = fields.get("exit_code"), fields.get("signal")
         how = f" by {signal}" if signal else f" with exit code {code}" if code else ""
@@ -91,6 +94,11 @@ def _capture_notes(run: Run) -> Iterator[str]:
         yield (
             f"Phases were timed on the host, while the {run.info.facts['device']} device runs "
             "behind it. They show where the host waited, and no finding rests on them."
+        )
+    if (waited := mean(run.steady.rows.numbers(CPU_WAIT))) >= _BUSY_PERCENT:
+        yield (
+            f"The training waited for a free CPU {waited:.0f}% of the time. "
+            "Other processes, or its own workers, stretch every time here."
         )
     for rank in run.ranks:
         if isinstance(held := rank.info.facts.get("out_of_memory"), dict):

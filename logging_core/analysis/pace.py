@@ -9,6 +9,7 @@ import polars as pl
 from explog.logging_core.analysis.series import finite, increments, median, ratio, zeroed
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
+from explog.logging_core.logfile.info import RunInfo
 
 PAUSES = ("eval", "checkpoint")
 
@@ -82,6 +83,15 @@ class Pace:
             keep.append(pl.repeat(True, stop - start - warm, eager=True))
         keep &= self.spans.is_not_null()
         return Pace(self.rows.filter(keep), self.spans.filter(keep))
+
+    def unprofiled(self, info: RunInfo) -> "Pace":
+        """Return the rows without the steps that `--profile` made slower."""
+        match info.facts.get("profiled_steps"):
+            case [int(first), int(last)]:
+                steps = self.rows[fmt.STEP]
+                keep = (steps < first) | (steps - self.spans.fill_null(1) >= last)
+                return Pace(self.rows.filter(keep), self.spans.filter(keep))
+        return self
 
     def _without(self, phases: Iterable[str]) -> pl.Series:
         times = self.seconds()

@@ -17,7 +17,7 @@ from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.meanings import RESOURCE_PREFIX, TIMER_PREFIX
 
-MEMORY_COLUMNS = ("sys/rss_bytes", "sys/gpu_memory_bytes")
+HOST_BYTES, WORKER_BYTES, GPU_BYTES = "sys/rss_bytes", "sys/worker_bytes", "sys/gpu_memory_bytes"
 # Enough to see a trend, and little for a thousand ranks.
 _MEMORY_SAMPLES = 100
 # The median of this many stretches ignores a hiccup, but not a delay every few steps.
@@ -76,9 +76,9 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
         tokens=_sum(steps, fmt.TOKENS),
         elapsed=max((time for time in map(number, times) if time is not None), default=None),
         phases=stats.phases(pace) if pace else {},
-        usual=_usual(pace.steady(log.starts)) if pace else {},
+        usual=_usual(pace.steady(log.starts).unprofiled(log.info)) if pace else {},
         gauges={name: found for name in gauges if (found := stats.metric(log.rows, name))},
-        memory={name: _samples(steps, name) for name in MEMORY_COLUMNS if name in steps.names},
+        memory={name: _samples(steps, name) for name in (HOST_BYTES, WORKER_BYTES, GPU_BYTES)},
     )
 
 
@@ -101,5 +101,8 @@ def _usual(steady: Pace) -> dict[str, float]:
 
 
 def _samples(steps: Table, name: str) -> list[tuple[int, float]]:
+    if name not in steps.names:
+        return []
     samples = pl.DataFrame({"step": steps[fmt.STEP], "bytes": steps.numbers(name)}).drop_nulls()
-    return samples.gather_every(len(samples) // _MEMORY_SAMPLES + 1).rows()
+    every = len(samples) // _MEMORY_SAMPLES + 1
+    return samples.gather_every(every, offset=(len(samples) - 1) % every).rows()  # With the last.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import polars as pl
 
@@ -12,6 +13,8 @@ from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.meanings import COUNTS
+
+CPU_WAIT = "sys/cpu_wait_percent"
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,17 @@ class Run:
         facts = self.info.facts
         return facts.get("device", "cpu") == "cpu" or facts.get("clock") != "host"
 
+    @property
+    def loader_workers(self) -> int | None:
+        """The `num_workers` of the DataLoader that was trained on, if there was one."""
+        workers = number(self.fact("loader").get("num_workers"))
+        return None if workers is None else int(workers)
+
+    def fact(self, name: str) -> dict[str, Any]:
+        """Return a fact that has fields of its own, or none of them."""
+        fields = self.info.facts.get(name)
+        return fields if isinstance(fields, dict) else {}
+
     def is_partial(self, count: str) -> bool:
         """Tell whether some steps lack their `samples` or `tokens`, so that there is no total."""
         found = (rank.info.facts.get("partial") for rank in self.counted)
@@ -64,7 +78,12 @@ class Run:
     @cached_property
     def steady(self) -> Pace:
         """The timed rows after warm-up, with times in which evaluation and checkpoints show."""
-        return (pace_of(self.pauser) if self.pauser else self.pace).steady(self.starts)
+        pace = pace_of(self.pauser) if self.pauser else self.pace
+        return pace.steady(self.starts).unprofiled(self.ranks[0].info)
+
+    @cached_property
+    def unprofiled(self) -> Pace:
+        return self.pace.unprofiled(self.ranks[0].info)
 
 
 def step_frame(run: Run) -> pl.DataFrame:

@@ -1,85 +1,94 @@
-"""Phases that take too much of the run: loading, evaluation, checkpoints and untimed code."""
+"""What takes too much of the run: loading, evaluation, checkpoints, a layer, or code outside."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from explog.logging_core.analysis.findings.finding import (
-    SMALL_FLOOR,
-    Finding,
-    hotspot,
-    matters,
-    speedup,
-)
+import polars as pl
+
+from explog.logging_core.analysis.findings import hotspots
+from explog.logging_core.analysis.findings.finding import SMALL_FLOOR, Finding, matters, speedup
 from explog.logging_core.analysis.pace import PAUSES
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import number
+from explog.logging_core.analysis.series import median, number, zeroed
 from explog.logging_core.analysis.units import counted, duration
+from explog.logging_core.logfile.format import PHASES, STEP
 
-# The share of the run from which each phase is worth mending. Saving can be all but free, while
+# The share of the run from which a phase is worth mending. Saving can be all but free, while
 # some loading, evaluation and code between the phases belong to every run.
-_SHARES = {"data": 0.3, "eval": 0.3, "checkpoint": 0.15, "other": 0.3}
+_SHARE = 0.3
+_CHECKPOINT_SHARE = 0.15
 # Work that comes only every few steps counts if it takes this long each time. No scheduler holds
 # a tiny step up for so long, time after time.
 _BURST = 0.015
 # One evaluation or checkpoint is a fault only if it takes this long, and half the run.
 _LONE_PAUSE = 1.0
+# A pause that takes this many times the others is told apart from them.
+_OUTLIER = 3
+# Above this GPU use, a layer in which the host waits may only be waiting for earlier ones.
+_IDLE_GPU_PERCENT = 50
+_USUAL_WORKERS = 4
 
 
 @dataclass(frozen=True)
 class _Cost:
     phase: str
-    seconds: float
+    times: pl.Series
+    """The seconds in each steady row."""
     whole: float
     steps: float
-    times: int
+
+    @property
+    def seconds(self) -> float:
+        return float(self.times.sum())
 
     @property
     def share(self) -> str:
         return f"{self.seconds / self.whole:.0%}"
 
     def finding(self, kind: str, message: str, advice: str) -> Finding:
-        if self.phase in PAUSES:
-            evidence = (
-                f"It ran in {self.times:,} of {counted(self.steps, 'step')}, "
-                f"for {duration(self.seconds / self.times)} each time."
-            )
-        else:
-            evidence = (
-                f"It takes {duration(self.seconds / self.steps)} "
-                f"of a {duration(self.whole / self.steps)} step."
-            )
-        gain = speedup(self.whole, self.seconds)
+        own, step = duration(self.seconds / self.steps), duration(self.whole / self.steps)
+        evidence, gain = f"It takes {own} of a {step} step.", speedup(self.whole, self.seconds)
         return Finding(kind, message, evidence, advice, gain, phase=self.phase)
 
 
 def bottlenecks(run: Run) -> Iterator[Finding]:
     if cost := _heavy(run, "data"):
-        message = f"Input-bound: {cost.share} of the time goes to waiting for data."
-        yield cost.finding("input_bound", message, _loader_advice(run))
+        message = f"Input-bound: {cost.share} of the time goes to waiting for data"
+        found = cost.finding("input_bound", message, _loader_advice(run))
+        yield _located(found, hotspots.hotspot(run.info, "data", by_function=True), "function")
     if cost := _heavy(run, "eval"):
-        advice = "Evaluate less often, on a subset, or with larger batches."
-        yield cost.finding("eval_heavy", f"Evaluation takes {cost.share} of the time.", advice)
+        yield _pause(run, cost, "Evaluation takes", "Evaluate", "on a subset, or in larger batches")
     if cost := _heavy(run, "checkpoint"):
-        advice = "Save less often, to a faster disk, or from a background thread."
-        message = f"Checkpoints take {cost.share} of the time."
-        yield cost.finding("checkpoint_heavy", message, advice)
-    # Where forward or backward was not timed, `other` rightly holds the model's own work.
-    if {"forward", "backward"} <= set(run.steady.phases) and (cost := _heavy(run, "other")):
-        yield _untimed(run, cost)
+        how = "to a faster disk, or from a background thread"
+        yield _pause(run, cost, "Checkpoints take", "Save", how)
+    # Where forward or backward was not timed, the rest rightly holds the model's own work.
+    if {"forward", "backward"} <= set(run.steady.phases):
+        yield from _slow_layer(run)
+        yield from _untimed(run)
+        for timer in run.steady.phases:
+            is_outside = timer not in (*PHASES, *hotspots.timers_within(run.info))
+            if is_outside and (cost := _heavy(run, timer)):
+                message = f'The timer "{timer}" takes {cost.share} of the time'
+                found = cost.finding(
+                    "timer_heavy", message, "Make it cheaper or run it less often."
+                )
+                yield _located(found, hotspots.hotspot(run.info, timer), "line")
 
 
-def _heavy(run: Run, phase: str) -> _Cost | None:
-    steady, limit = run.steady, _SHARES[phase]
+def _heavy(run: Run, phase: str, part: float = 1.0) -> _Cost | None:
+    """Return the cost of a `part` of a phase, with the timers inside it, if that is too high."""
+    steady, limit = run.steady, _CHECKPOINT_SHARE if phase == "checkpoint" else _SHARE
     if phase not in steady.phases:
         return None
-    seconds = steady.seconds(phase)
+    timers = [t for t, outer in hotspots.timers_within(run.info).items() if outer == phase]
+    seconds = sum((zeroed(steady.seconds(t)) for t in timers), zeroed(steady.seconds(phase))) * part
     total, whole = float(seconds.sum()), float(steady.seconds().sum())
     if total <= 0 or total < limit * whole or whole <= 0:
         return None
-    cost = _Cost(phase, total, whole, steady.steps, int((seconds > 0).sum()))
+    cost = _Cost(phase, seconds, whole, steady.steps)
     if phase in PAUSES and total >= max(_LONE_PAUSE, whole / 2):
         return cost
-    if phase not in PAUSES and not _on_every_rank(run, phase):
+    if phase not in PAUSES and not _on_every_rank(run, [phase, *timers]):
         return None
     # The worst row is left out: one hiccup, or the script's last chores, is not a bottleneck.
     worst = number(seconds.max()) or 0.0
@@ -91,34 +100,89 @@ def _heavy(run: Run, phase: str) -> _Cost | None:
     return cost if bursts >= max(least, SMALL_FLOOR * steady.steps) else None
 
 
-def _on_every_rank(run: Run, phase: str) -> bool:
+def _on_every_rank(run: Run, phases: list[str]) -> bool:
     """Tell a fault of the whole run from one rank's delay, and from the wait that it causes."""
-    times = [rank.usual.get(phase, 0.0) for rank in run.counted if rank.usual]
+    times = [sum(rank.usual.get(p, 0.0) for p in phases) for rank in run.counted if rank.usual]
     return not times or min(times) >= sum(times) / len(times) / 2
 
 
+def _located(found: Finding, seen: hotspots.Hotspot | None, subject: str) -> Finding:
+    """End a finding's message, with the place of the cause if one stands out."""
+    if seen is None:
+        return replace(found, message=f"{found.message}.")
+    return replace(
+        found,
+        message=f"{found.message}, {'above all' if seen.share > 0.5 else 'partly'} "
+        f"at {seen.location}.",
+        evidence=f"{found.evidence} {seen.evidence(subject)}",
+        location=seen.location,
+    )
+
+
+def _pause(run: Run, cost: _Cost, subject: str, verb: str, how: str) -> Finding:
+    times = cost.times.filter(cost.times > 0).sort()
+    longest, usual = times[-1], median(times[:-1])
+    once = f"{duration(longest)} at step {run.steady.rows[STEP][cost.times.arg_max() or 0]:,}"
+    evidence = f"It ran in {len(times):,} of {counted(cost.steps, 'step')}, for "
+    if len(times) == 1:
+        evidence = f"It ran once, for {once}."
+    elif longest >= _OUTLIER * usual:
+        evidence += f"{once}, and otherwise for about {duration(usual)}."
+    else:
+        evidence += f"{duration(cost.seconds / len(times))} on average."
+    is_lone = len(times) == 1 or (longest >= _OUTLIER * usual and longest > cost.seconds / 2)
+    advice = f"{verb} {how}." if is_lone else f"{verb} less often, {how}."
+    found = cost.finding(f"{cost.phase}_heavy", f"{subject} {cost.share} of the time.", advice)
+    return replace(found, evidence=evidence)
+
+
 def _loader_advice(run: Run) -> str:
-    loader = run.info.facts.get("loader")
-    workers = number(loader.get("num_workers")) if isinstance(loader, Mapping) else None
-    if not isinstance(loader, Mapping) or workers is None:
+    loader, workers = run.fact("loader"), run.loader_workers
+    if workers is None:
         return "Load batches ahead of the step, as a DataLoader with num_workers=4 does."
-    if workers == 0:
-        return "The DataLoader has num_workers=0, so it loads between steps; try num_workers=4."
-    advice = f"Raise the DataLoader's num_workers from {workers:.0f}, or make samples cheaper"
-    if not loader.get("persistent_workers"):
+    cpus = int(number(run.fact("hardware").get("cpus")) or 1000)
+    if workers == 0 and cpus > 1:
+        more = min(_USUAL_WORKERS, cpus)
+        return f"The DataLoader has num_workers=0, so it loads between steps; try {more} workers."
+    advice = f"Raise the DataLoader's num_workers from {workers}, or make samples cheaper"
+    if workers >= cpus or cpus == 1:
+        advice = f"Make samples cheaper: with {counted(cpus, 'CPU')}, more workers can only wait"
+    if workers and not loader.get("persistent_workers"):
         advice += "; persistent_workers=True saves a restart each epoch"
     if run.info.facts.get("clock") == "cuda" and not loader.get("pin_memory"):
         advice += "; pin_memory=True speeds up copies to the GPU"
     return advice + "."
 
 
-def _untimed(run: Run, cost: _Cost) -> Finding:
-    message = f"{cost.share} of the time is outside the model, the loader and the optimizer"
-    if (seen := hotspot(run.info)) is None:
+def _slow_layer(run: Run) -> Iterator[Finding]:
+    if run.info.facts.get("clock") == "cuda":
+        use = run.steady.rows.numbers("sys/gpu_percent")
+        if not use.count() or median(use) >= _IDLE_GPU_PERCENT:
+            return
+    total = max(hotspots.sample_count(run.info, "forward"), 1)
+    # One layer is a better answer than the same layer of every block.
+    for name, kind, seen in sorted(hotspots.layers(run.info), key=lambda layer: "*" in layer[0]):
+        is_sure = _heavy(run, "forward", hotspots.at_least(seen) / total)
+        if is_sure and (cost := _heavy(run, "forward", min(seen / total, 1))):
+            message = (
+                f"The layer {name} ({kind}) takes {cost.share} of the time in its forward pass"
+            )
+            advice = "Make that layer cheaper. `explog run --profile` lists the operators."
+            place = hotspots.hotspot(run.info, "forward", by_function=True)
+            found = cost.finding("slow_layer", f"{message}.", advice)
+            if place is not None and place.share > 0.5 and seen > total / 2:
+                evidence = f"{found.evidence} Most of that is at {place.location}."
+                found = replace(found, evidence=evidence, location=place.location)
+            yield found
+            return
+
+
+def _untimed(run: Run) -> Iterator[Finding]:
+    # A script that calls `forward` itself runs its model in `other`.
+    outside, inside = (hotspots.sample_count(run.info, p) for p in ("other", "untimed_forward"))
+    if cost := _heavy(run, "other", outside / (outside + inside) if inside > 0 else 1):
+        message = f"{cost.share} of the time is outside the model, the loader and the optimizer"
         advice = 'Wrap the suspects in `with explog.timer("name"):` to see what each costs.'
-        return cost.finding("untimed", f"{message}.", advice)
-    location, share = seen
-    advice = f"Make line {location.line} cheaper, run it less often, or move it off the loop."
-    found = cost.finding("untimed", f"{message}, above all at {location}.", advice)
-    evidence = f"{found.evidence} That line was running in {share:.0%} of the samples taken there."
-    return replace(found, evidence=evidence, location=location)
+        if seen := hotspots.hotspot(run.info, "other"):
+            advice = "Make that line cheaper, run it less often, or move it off the loop."
+        yield _located(cost.finding("untimed", message, advice), seen, "line")

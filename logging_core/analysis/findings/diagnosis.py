@@ -1,13 +1,18 @@
 """Applies every rule to a run, and puts the findings in order."""
 
 import math
+from collections.abc import Iterator
 
-from explog.logging_core.analysis.findings import trends
+from explog.logging_core.analysis import outcome
+from explog.logging_core.analysis.findings import learning
 from explog.logging_core.analysis.findings.bottlenecks import bottlenecks
 from explog.logging_core.analysis.findings.finding import Finding
 from explog.logging_core.analysis.findings.gpu import idle_gpu
+from explog.logging_core.analysis.findings.memory import memory_growth, out_of_memory
+from explog.logging_core.analysis.findings.slowdown import slowdown
 from explog.logging_core.analysis.findings.stalls import stalls
 from explog.logging_core.analysis.findings.stragglers import stragglers
+from explog.logging_core.analysis.pace import PAUSES
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.stats import Metric, Phase
 from explog.logging_core.analysis.units import counted
@@ -19,16 +24,23 @@ _FEWEST_ROWS = 3
 
 def findings_of(run: Run, metrics: dict[str, Metric]) -> tuple[Finding, ...]:
     """Return what spoils the result first, and then what costs time, the most first."""
-    found = [*trends.non_finite(metrics), *trends.diverged(run, metrics), *stalls(run)]
-    if _long_enough(run):
-        costs = sorted(bottlenecks(run), key=lambda finding: -(finding.max_speedup or math.inf))
-        if not any(finding.phase in ("data", "other") for finding in costs):
-            costs += idle_gpu(run)
-        if run.has_true_phases:
-            found += [*stragglers(run), *trends.slowdown(run), *costs]
-        else:
-            found += trends.slowdown(run)
-    return (*found, *trends.memory_growth(run))
+    spoiled = [*learning.non_finite(run, metrics), *learning.diverged(run, metrics)]
+    found = [*out_of_memory(run), *spoiled, *stalls(run)]
+    found += () if spoiled else learning.overfitting(run, metrics)
+    slow = list(_about_time(run)) if _long_enough(run) else []
+    if outcome.status(run) == "finished":  # The memory was enough, this time.
+        return (*found, *slow, *memory_growth(run))
+    return (*found, *memory_growth(run), *slow)
+
+
+def _about_time(run: Run) -> Iterator[Finding]:
+    if not run.has_true_phases:
+        yield from slowdown(run)
+        return
+    costs = sorted(bottlenecks(run), key=lambda finding: -(finding.max_speedup or math.inf))
+    yield from (*stragglers(run), *slowdown(run), *costs)
+    if all(finding.phase in PAUSES for finding in costs):  # Or they are why the GPU is idle.
+        yield from idle_gpu(run)
 
 
 def _long_enough(run: Run) -> bool:
@@ -37,7 +49,13 @@ def _long_enough(run: Run) -> bool:
 
 def all_clear(run: Run, phases: dict[str, Phase]) -> str:
     """Return the verdict on a run without findings."""
-    steps = run.last_step
+    steps, status = run.last_step, outcome.status(run)
+    if status == "failed":
+        return "The run failed, and its timings and values do not show why."
+    if status == "killed" and _long_enough(run) and phases and run.has_true_phases:
+        return "The run was stopped. Up to then, it had no bottleneck."
+    if status == "killed":
+        return "The run was stopped, and its timings and values do not show why."
     if not run.pace.rows.height:
         if steps or run.values.height:
             return "The log has no timings, and its values show no problem."

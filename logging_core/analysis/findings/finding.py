@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import polars as pl
+
 from explog.logging_core.analysis.series import number
-from explog.logging_core.logfile.info import RunInfo
 
 # Python itself takes a large share of a tiny model's step, and a busy machine stretches it. A
 # loss below this many seconds a step is no fault,
@@ -12,9 +13,12 @@ _FLOOR = 0.004
 # unless it is above this, and comes to a minute over the run.
 SMALL_FLOOR = 0.001
 _LONG_LOSS = 60
-# A line is named if it was seen this often, and in this share of the samples taken in `other`.
-_HOTSPOT_SAMPLES = 2
-_HOTSPOT_SHARE = 0.2
+# Trends are read from the medians of stretches, which single slow steps or bad batches leave be.
+STRETCHES = 20
+SHORTEST = 5
+
+SPOILS_THE_RESULT = ("non_finite", "diverged", "stall", "out_of_memory")
+"""The kinds of finding that are errors, where the others are warnings."""
 
 
 @dataclass(frozen=True)
@@ -51,15 +55,10 @@ def location_of(fields: object) -> Location | None:
     return Location(str(fields["file"]), line, str(fields.get("function")))
 
 
-def hotspot(info: RunInfo) -> tuple[Location, float] | None:
-    """Return the line at which a rank spent most of its untimed time, and that line's share."""
-    hotspots = info.hotspots or {}
-    places = hotspots.get("places")
-    if not isinstance(places, list) or not places or not (location := location_of(places[0])):
-        return None
-    seen = number(places[0].get("samples")) or 0.0
-    share = seen / max(number(hotspots.get("samples")) or 0.0, seen, 1)
-    return (location, share) if seen >= _HOTSPOT_SAMPLES and share >= _HOTSPOT_SHARE else None
+def onset(values: pl.Series, level: float, start: int = 0) -> int:
+    """Return the row that best parts the values below `level` from those above it."""
+    balance = ((values[start:] > level).cast(pl.Int32) * 2 - 1).cum_sum()
+    return min(start + (balance.arg_min() or 0) + 1, len(values) - 1)
 
 
 def matters(seconds_a_step: float, steps: float) -> bool:

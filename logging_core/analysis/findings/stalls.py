@@ -10,6 +10,7 @@ from explog.logging_core.analysis.rank import Rank
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.series import number
 from explog.logging_core.analysis.units import duration
+from explog.logging_core.logfile.format import ELAPSED, STEP
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class _Stall:
     phase: str
     seconds: float | None
     location: Location | None
+    in_worker: bool
+    holds_gil: bool
 
     @property
     def passed(self) -> bool:
@@ -30,10 +33,15 @@ class _Stall:
         is_last = self.phase == "other" and self.step >= self.rank.steps
         return is_last and self.rank.status == "finished"
 
+    @property
+    def is_start(self) -> bool:
+        """Whether it was only a long wait for the first batch."""
+        return self.phase == "data" and self.step <= 1 <= self.rank.steps
+
 
 def stalls(run: Run) -> Iterator[Finding]:
     """Report the last stall, at the rank that stood apart from the others."""
-    seen = [stall for rank in run.ranks for stall in _stalls_of(rank)]
+    seen = [stall for rank in run.ranks for stall in _stalls_of(run, rank) if not stall.is_start]
     # An evaluation or a checkpoint that came to an end was only long, also for those who waited.
     paused = {stall.step for stall in seen if stall.phase in PAUSES and stall.passed}
     seen = [s for s in seen if not (s.passed and paused & {s.step - 1, s.step}) and not s.is_after]
@@ -46,12 +54,18 @@ def stalls(run: Run) -> Iterator[Finding]:
     who = f"Rank {stall.rank.number}" if len(run.ranks) > 1 else "The script"
     where = f", at {stall.location}" if stall.location else ""
     doing = "outside the timed phases" if stall.phase == "other" else f"in the {stall.phase} phase"
+    doing = "in C code that holds the GIL" if stall.holds_gil else doing
+    advice = "Look there for a blocked read, a lock or an endless loop."
+    if stall.in_worker:
+        doing = "waiting for a loader's worker, which stood at that line"
+    elif run.world_size > 1:
+        advice = "Look there for a blocked read, a lock, or a collective that not every rank joins."
     outcome = "It went on afterwards." if stall.passed else "It has not gone on."
     yield Finding(
         "stall",
         f"Training stalled at step {stall.step:,}{where}.",
         f"{who} made no step for at least {duration(stall.seconds)}, {doing}. {outcome}",
-        "Look there for a blocked read, a lock, or a collective that not every rank joins.",
+        advice,
         rank=stall.rank.number,
         host=stall.rank.host,
         step=stall.step,
@@ -60,8 +74,14 @@ def stalls(run: Run) -> Iterator[Finding]:
     )
 
 
-def _stalls_of(rank: Rank) -> Iterator[_Stall]:
+def _stalls_of(run: Run, rank: Rank) -> Iterator[_Stall]:
     for event in rank.info.stalls:
         step, phase = int(number(event.get("step")) or 0), str(event.get("phase") or "other")
         location = location_of(event.get("location"))
-        yield _Stall(rank, step, phase, number(event.get("seconds")), location)
+        in_worker, holds_gil = bool(event.get("in_worker")), bool(event.get("holds_gil"))
+        if holds_gil:  # It was seen from outside, where the step is not known as well as the time.
+            rows = run.pace.rows
+            ended = rows[STEP].filter(rows.numbers(ELAPSED) <= (number(event.get("elapsed")) or 0))
+            step = max(step, ended[-1] + 1 if len(ended) else 0)
+        seconds = number(event.get("seconds"))
+        yield _Stall(rank, step, phase, seconds, location, in_worker, holds_gil)

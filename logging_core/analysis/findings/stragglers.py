@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from explog.logging_core.analysis.findings.finding import Finding, hotspot, matters, speedup
+from explog.logging_core.analysis.findings.finding import Finding, matters, speedup
+from explog.logging_core.analysis.findings.hotspots import hotspot
 from explog.logging_core.analysis.pace import PAUSES
 from explog.logging_core.analysis.rank import Rank
 from explog.logging_core.analysis.run import Run
@@ -77,8 +78,9 @@ def _work(ranks: Sequence[Rank]) -> dict[int, list[float]]:
 
 def _finding(rank: Rank, phase: str, usual: float, lag: float, also: int) -> Finding:
     host = f" on {rank.host}" if rank.host else ""
-    seen = hotspot(rank.info) if phase == "other" else None
-    where = f"at {seen[0]}" if seen else "in untimed code" if phase == "other" else f"in {phase}"
+    seen = hotspot(rank.info, phase) if phase in ("other", "data") else None
+    where = "in untimed code" if phase == "other" else f"in {phase}"
+    where += f", at {seen.location}" if seen else ""
     evidence = (
         f"It spends {duration(rank.usual.get(phase))} a step there against {duration(usual)} "
         f"on the others, which wait {duration(lag)} for it."
@@ -91,5 +93,5 @@ def _finding(rank: Rank, phase: str, usual: float, lag: float, also: int) -> Fin
         rank=rank.number,
         host=rank.host,
         phase=phase,
-        location=seen[0] if seen else None,
+        location=seen.location if seen else None,
     )
