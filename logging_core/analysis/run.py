@@ -29,7 +29,7 @@ class Run:
     """The rows that metrics come from: each row of a single rank, or else `steps`."""
     starts: tuple[int, ...]
     """The first step of each segment."""
-    pauser: Table | None = None
+    eval_rank_steps: Table | None = None
     """If one rank evaluates or saves while the rest wait, `steps` with that rank's times."""
 
     @property
@@ -78,7 +78,7 @@ class Run:
     @cached_property
     def steady(self) -> Pace:
         """The timed rows after warm-up, with times in which evaluation and checkpoints show."""
-        pace = pace_of(self.pauser) if self.pauser else self.pace
+        pace = pace_of(self.eval_rank_steps) if self.eval_rank_steps else self.pace
         return pace.steady(self.starts).unprofiled(self.ranks[0].info)
 
     @cached_property

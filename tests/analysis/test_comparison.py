@@ -95,11 +95,27 @@ def test_other_is_not_blamed_for_a_phase_that_one_run_did_not_time():
     assert "other" not in change.phases
 
 
-def test_warm_up_evaluation_and_length_make_no_difference():
-    def phases(step):
-        return {"forward": 9.0} if step == 1 else {"eval": 2.0} if step % 50 == 0 else {}
+def saving(every, data=lambda step: 0.002):
+    return lambda step: {"data": data(step)} | ({} if step % every else {"checkpoint": 1.0})
 
-    change = change_of(steps(100), steps(333, phases))
+
+def test_the_gate_agrees_with_the_clock_when_workers_fetch_ahead_during_pauses():
+    often = steps(201, saving(5))
+    seldom = steps(201, saving(50, lambda step: 0.002 if step % 50 in range(1, 6) else 0.08))
+    change = change_of(often, seldom)
+    clock = (often[-1][fmt.ELAPSED] - 0.1) / (seldom[-1][fmt.ELAPSED] - 0.1)
+    assert change.speedup == pytest.approx(clock)
+    assert (change.verdict, change.cause, gate(change, 5)) == ("faster", "checkpoint", "passed")
+    assert gate(change_of(seldom, often), 5) == "failed"
+
+
+def test_a_few_regular_pauses_do_not_widen_the_interval():
+    change = change_of(steps(201), steps(201, saving(100)))
+    assert change.interval == pytest.approx((1 / 1.1, 1 / 1.1))
+
+
+def test_warm_up_and_length_make_no_difference():
+    change = change_of(steps(100), steps(333, lambda step: {"forward": 9.0} if step == 1 else {}))
     assert (change.verdict, gate(change, 0)) == ("same", "unclear")
     assert change.sentence.endswith("(95%: 1.000 to 1.000): no clear difference.")
 

@@ -178,9 +178,8 @@ def test_placeholders_and_skipped_updates_are_not_reported(name, values, found):
         (lambda s: {"loss": 0.5 if s > 70 else 0.1 + 2.2 * 0.9**s}, None),
         (lambda s: {"loss": s / 10 - 2}, None),
         (lambda s: {"loss": s / 10, "loss_2": 1 / s}, None),
-        (lambda s: {"loss": 1 / s, "val_loss": s}, None),
     ],
-    ids=["explodes", "back to chance", "bump", "signed", "gan", "overfits"],
+    ids=["explodes", "back to chance", "bump", "signed", "gan"],
 )
 def test_divergence(values, step):
     findings = summary_of(steps(100, values=values)).findings

@@ -142,11 +142,11 @@ def _loader_advice(run: Run) -> str:
         return "Load batches ahead of the step, as a DataLoader with num_workers=4 does."
     cpus = int(number(run.fact("hardware").get("cpus")) or 1000)
     if workers == 0 and cpus > 1:
-        more = min(_USUAL_WORKERS, cpus)
-        return f"The DataLoader has num_workers=0, so it loads between steps; try {more} workers."
+        more = f"num_workers={min(_USUAL_WORKERS, cpus)}"
+        return f"The DataLoader has num_workers=0, so it loads between steps; try {more}."
     advice = f"Raise the DataLoader's num_workers from {workers}, or make samples cheaper"
     if workers >= cpus or cpus == 1:
-        advice = f"Make samples cheaper: with {counted(cpus, 'CPU')}, more workers can only wait"
+        advice = f"Make samples cheaper; on {counted(cpus, 'CPU')}, more workers only hide I/O"
     if workers and not loader.get("persistent_workers"):
         advice += "; persistent_workers=True saves a restart each epoch"
     if run.info.facts.get("clock") == "cuda" and not loader.get("pin_memory"):

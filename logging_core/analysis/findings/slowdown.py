@@ -23,6 +23,10 @@ from explog.logging_core.logfile.meanings import CAPTURED_LOSS
 _FEWEST_STRETCHES = 4
 # A shared machine drifts by a tenth or two.
 _SLOWDOWN = 1.3
+# A neighbour that takes this much of the CPU also shares its caches and cores, and so stretches
+# even the time that is left.
+_BUSY_PERCENT = 10
+_SLOWDOWN_IF_BUSY = 2
 # Training more parameters makes the optimizer's step at least so many times as long.
 _UNFROZEN = 1.5
 # The batches that a queue is taken to hold: at least so many, and so many for each worker.
@@ -112,10 +116,11 @@ def _lost_its_cpu(run: Run, phase: str | None, slower: float, levels: Levels) ->
     rows = run.steady.rows
     if CPU_WAIT in rows.names:
         first, last = levels(_between_readings(rows.numbers(CPU_WAIT)))
-        return slower * (100 - last) < _SLOWDOWN * (100 - first)
+        least = _SLOWDOWN_IF_BUSY if last >= _BUSY_PERCENT else _SLOWDOWN
+        return slower * (100 - last) < least * (100 - first)
     first, last = levels(_between_readings(rows.numbers("sys/cpu_percent")))
     computes = phase in ("forward", "backward", "optimizer") and first >= _COMPUTING_PERCENT
-    return computes and slower * last < _SLOWDOWN * first
+    return computes and last < first - _BUSY_PERCENT and slower * last < _SLOWDOWN_IF_BUSY * first
 
 
 def _between_readings(cells: pl.Series) -> pl.Series:

@@ -9,7 +9,7 @@ from explog.logging_core.capture.samplers.places import Places, location
 from explog.logging_core.capture.samplers.stacks import Place
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.names import claim
-from explog.logging_core.logfile.writer import LogWriter, guest_writer
+from explog.logging_core.logfile.writer import LogWriter, secondary_writer
 from explog.logging_core.runs.settings import Settings
 
 TRAINER = "trainer"
@@ -44,7 +44,7 @@ def watch_for_held_gil(settings: Settings) -> None:
                 longest[pid], recorded[pid] = pause, beat["time"]
                 place = Places(settings.start_folder).standing_at(stack)
                 stall = {"step": beat["step"], "seconds": pause, "elapsed": beat["elapsed"] + pause}
-                writer = guest_writer(Path(beat["log"]))
+                writer = secondary_writer(Path(beat["log"]))
                 record_stall(settings, writer, beat["who"], place, **stall, holds_gil=True)
         return True
 
