@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from explog.logging_core.capture.reported.lines import parse
+from explog.logging_core.console.lines import parse
 
 REPORTS = [
     ("iter 9: loss 3.5, time 12.00ms, mfu 2.50%", {"loss": 3.5, "mfu": 2.5}),
@@ -16,7 +16,7 @@ REPORTS = [
     ),
     ("====> Test set loss: 105.2", {"test_loss": 105.2}),
     ("Test set results: loss 0.7 accuracy 0.8", {"test_loss": 0.7, "test_accuracy": 0.8}),
-    ("Valid: 2 [ 3/40]  Loss: 1.5 (1.7)  LR: 1e-3", {"valid_loss": 1.5, "lr": 0.001}),
+    ("Valid: 2 [ 3/40]  Loss: 1.5 (1.7)  LR: 1e-3", {"valid_loss": 1.7, "lr": 0.001}),
     ("Train: loss 0.3 | Validation: loss 0.4", {"loss": 0.3, "val_loss": 0.4}),
     (
         "train_loss=0.3 acc=0.9 | val_loss=0.4 acc=0.8",

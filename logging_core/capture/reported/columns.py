@@ -3,12 +3,22 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from explog.logging_core.console.lines import Metrics
 from explog.logging_core.guard import say
 
 Report = Callable[[dict[str, Any]], None]
 
 # Longer than any name meant for a chart.
 MAX_NAME_LENGTH = 250
+
+
+class Values(dict[str, Any]):
+    """The values of one printed line or one call of a logger, by column."""
+
+    line: Metrics | None = None
+    """The line as it was read, if they were printed."""
+    number: int | None = None
+    """The step that the script gave to its logger."""
 
 
 class Columns:
@@ -21,8 +31,11 @@ class Columns:
         self._columns: dict[str, str] = {}
         self._warned = False
 
-    def report(self, values: Mapping[str, Any]) -> None:
-        row = {}
+    def report(
+        self, values: Mapping[str, Any], line: Metrics | None = None, number: int | None = None
+    ) -> None:
+        row = Values()
+        row.line, row.number = line, number
         for name, value in values.items():
             if column := self._columns.get(name) or self._open(name):
                 row[column] = value

@@ -1,12 +1,16 @@
 """Copies the scalars that a script gives to TensorBoard, W&B, Lightning and the HF Trainer."""
 
 import functools
+import os
+import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.reported.columns import Columns, Report
+from explog.logging_core.console.names import SPLIT, own_split
 from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
 from explog.logging_core.guard import Guard, muted
 
@@ -14,17 +18,21 @@ from explog.logging_core.guard import Guard, muted
 MAX_COLUMNS = 1000
 _MAX_NESTING = 16
 
-Extract = Callable[..., Mapping[Any, Any]]
-"""Takes the result of a call and then its arguments, and returns the values that it logged."""
+Logged = tuple[Mapping[Any, Any], object]
+"""The values that a call has logged, and the step that it gave them."""
+Extract = Callable[..., Logged]
+"""Takes the result of a call and then its arguments."""
 
 
 def install(report: Report) -> Patches:
     """Call `report` with `logged/...` values: numbers, or copies of tensors on an accelerator."""
     columns, patches = Columns("logged", MAX_COLUMNS, report), Patches()
+    writers = _SummaryWriters()
     for package in ("torch.utils.tensorboard", "tensorboardX"):
         tap = _Tap("SummaryWriter", columns, patches)
-        tap.copy(f"{package}.writer", "SummaryWriter.add_scalar", _add_scalar)
-        tap.copy(f"{package}.writer", "SummaryWriter.add_scalars", _add_scalars)
+        tap.copy(f"{package}.writer", "SummaryWriter.__init__", writers.opened)
+        tap.copy(f"{package}.writer", "SummaryWriter.add_scalar", writers.add_scalar)
+        tap.copy(f"{package}.writer", "SummaryWriter.add_scalars", writers.add_scalars)
 
     tap = _Tap("wandb.log", columns, patches)
     tap.copy("wandb.sdk.wandb_run", "Run.log", _wandb_log)
@@ -69,7 +77,8 @@ class _Tap:
         def observe(result: Any, args: Any, kwargs: Any) -> None:
             if not (muted.depth or _ignoring.depth or self._guard.failed):
                 with self._guard:
-                    self._columns.report(dict(_scalars(extract(result, *args, **kwargs))))
+                    values, step = extract(result, *args, **kwargs)
+                    self._columns.report(dict(_scalars(values)), number=_whole(step))
 
         def wrap(original: Any) -> Any:
             @dynamo_skip_frame
@@ -132,34 +141,91 @@ def _scalar(value: Any) -> Any:
     return plain_number(value) if is_number else None
 
 
-def _add_scalar(_: Any, self: Any, tag: str, scalar_value: Any, *rest: Any, **more: Any) -> Any:
-    return {tag: scalar_value}
+def _whole(step: Any) -> int | None:
+    """Return the script's step number, unless reading it could wait for a device."""
+    return int(step) if hasattr(step, "__index__") and not hasattr(step, "is_cpu") else None
 
 
-def _add_scalars(
-    _: Any, self: Any, main_tag: str, tag_scalar_dict: Any, *rest: Any, **more: Any
-) -> Any:
-    return {main_tag: tag_scalar_dict}
+class _SummaryWriters:
+    """Keeps apart what writers of different folders log under one tag."""
+
+    def __init__(self) -> None:
+        self._folders: set[str] = set()
+        self._names: dict[tuple[str, str], str] = {}
+        self._first_users: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def opened(self, _: Any, writer: Any, /, *rest: Any, **more: Any) -> Logged:
+        self._folders.add(_folder(writer))
+        return {}, None
+
+    def add_scalar(
+        self,
+        _: Any,
+        writer: Any,
+        tag: str,
+        scalar_value: Any,
+        global_step: Any = None,
+        *rest: Any,
+        **more: Any,
+    ) -> Logged:
+        return {self._name(writer, tag): scalar_value}, global_step
+
+    def add_scalars(
+        self,
+        _: Any,
+        writer: Any,
+        main_tag: str,
+        tag_scalar_dict: Any,
+        global_step: Any = None,
+        *rest: Any,
+        **more: Any,
+    ) -> Logged:
+        return {self._name(writer, main_tag): tag_scalar_dict}, global_step
+
+    def _name(self, writer: Any, tag: str) -> str:
+        key = _folder(writer), tag
+        if key not in self._names and len(self._names) < 4 * MAX_COLUMNS:
+            self._names[key] = self._prefix(writer, str(tag)) + str(tag)
+        return self._names.get(key, tag)
+
+    def _prefix(self, writer: Any, tag: str) -> str:
+        folder, first = _folder(writer), self._first_users.setdefault(tag, writer)
+        split = _split_of(folder)
+        if split and not own_split(tag.lower()) and set(map(_split_of, self._folders)) != {split}:
+            return f"{split}/"
+        # A writer that has been closed was that of an earlier training.
+        is_taken = first.all_writers is not None and _folder(first) != folder
+        return f"{os.path.basename(folder)}/" if is_taken else ""
 
 
-def _wandb_log(_: Any, self: Any, data: Any, *rest: Any, **more: Any) -> Any:
-    return data
+def _folder(writer: Any) -> str:
+    return str(getattr(writer, "log_dir", None) or getattr(writer, "logdir", "")).rstrip("/")
 
 
-def _trainer_log(_: Any, self: Any, logs: Any, *rest: Any, **more: Any) -> Any:
-    return logs
+def _split_of(folder: str) -> str:
+    """Return the `val` of `runs/val` or `runs/exp1_val`."""
+    word = re.split(r"[\W_]", folder.lower())[-1]
+    return word if re.fullmatch(SPLIT, word) else ""
 
 
-def _lightning_step(_: Any, results: Any, key: str, *rest: Any, **more: Any) -> Any:
+def _wandb_log(_: Any, self: Any, data: Any, step: Any = None, *rest: Any, **more: Any) -> Logged:
+    return data, step
+
+
+def _trainer_log(_: Any, self: Any, logs: Any, *rest: Any, **more: Any) -> Logged:
+    return logs, None
+
+
+def _lightning_step(_: Any, results: Any, key: str, *rest: Any, **more: Any) -> Logged:
     """The batches of a validation share one step, at which only their reduction means anything."""
     metric = results[key]
     if not (results.training and metric.meta.on_step):
-        return {}
-    return {_lightning_name(metric.meta, on_step=True): metric._forward_cache}
+        return {}, None
+    return {_lightning_name(metric.meta, on_step=True): metric._forward_cache}, None
 
 
-def _lightning_epoch(value: Any, metric: Any) -> Any:
-    return {_lightning_name(metric.meta, on_step=False): value}
+def _lightning_epoch(value: Any, metric: Any) -> Logged:
+    return {_lightning_name(metric.meta, on_step=False): value}, None
 
 
 def _lightning_name(meta: Any, on_step: bool) -> str:

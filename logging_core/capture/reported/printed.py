@@ -1,31 +1,27 @@
 """Watches stdout, stderr and `logging` for metrics, at the moment that they are written."""
 
 import functools
-import io
 import re
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from explog.logging_core.capture.patching import Patches
-from explog.logging_core.capture.reported.columns import Columns
-from explog.logging_core.capture.reported.lines import parse
+from explog.logging_core.capture.reported import output
+from explog.logging_core.capture.reported.columns import Columns, Report
+from explog.logging_core.capture.reported.streams import Listener, Streams
+from explog.logging_core.console.reader import MAX_LINE_LENGTH, LineReader
 from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, muted
 
-# Megatron's progress line, the longest in common use, has about 500 characters.
-MAX_LINE_LENGTH = 2000
 # Of one huge write only the end is read, since a step keeps the last value of each name anyway.
 MAX_WRITE_LENGTH = 65_536
 MAX_COLUMNS = 200
 
-_TERMINAL_CODE = r"\x1b\[[0-?]*[ -/]*[@-~]|\x08+"
-
-_installed: list[tuple["_Reader", Guard, Patches]] = []
+_installed: list[Streams] = []
 
 
 def check_pattern(text: str) -> None:
@@ -40,37 +36,45 @@ def check_pattern(text: str) -> None:
 
 
 def install(
-    report: Callable[[dict[str, float]], None],
+    report: Report | None,
     patterns: Sequence[str],
     written: Mapping[Any, str] | None = None,
+    keeps_output: bool = False,
 ) -> Patches:
     """Call `report` with the `printed/...` values of each line, on the thread that writes it.
 
     `written` has text that a stream has already taken, and that is read first.
     """
     guard, patches = Guard("printed metrics are no longer captured"), Patches()
-    reader = _Reader(Columns("printed", MAX_COLUMNS, report), patterns)
-    for stream in {id(stream): stream for stream in (sys.stdout, sys.stderr)}.values():
-        if stream is not None:
-            with guard:
-                line = _watch_stream(stream, reader, guard, patches)
-                line.add(written.get(stream, "") if written else "", reader)
-    watch = guard.wrap(lambda logging: _watch_logging(logging, reader, guard, patches))
-    patches.when_imported("logging", watch)
-    _installed.append((reader, guard, patches))
-    patches.on_undo(_installed.clear)
+    reader = _Reader(report, patterns) if report else None
+    kept = output.install(patches) if keeps_output else None
+
+    def listen() -> Listener:
+        line = _Line()
+
+        def listener(text: str) -> None:
+            if kept and not kept.guard.failed:
+                with kept.guard:
+                    kept.add(line, text)
+            if reader and not (_logging.depth or guard.failed):
+                with guard:
+                    line.add(text, reader)
+
+        return listener
+
+    if reader or kept:
+        _installed.append(Streams(listen, patches, written or {}))
+        patches.on_undo(_installed.clear)
+    if reader:
+        watch = guard.wrap(lambda logging: _watch_logging(logging, reader, guard, patches))
+        patches.when_imported("logging", watch)
     return patches
 
 
 def watch_reopened() -> None:
-    """Watch a stdout or stderr that the script has opened anew, as for another encoding."""
-    for reader, guard, patches in _installed:
-        for stream in (sys.stdout, sys.stderr):
-            with guard, suppress(OSError, ValueError):
-                is_new = type(stream) is io.TextIOWrapper and "write" not in vars(stream)
-                # Watching any other file would put off its closing until a garbage collection.
-                if is_new and stream.fileno() in (1, 2):
-                    _watch_stream(stream, reader, guard, patches)
+    """Watch a stdout or stderr that the script has replaced."""
+    for streams in _installed:
+        streams.follow()
 
 
 class _Logging(threading.local):
@@ -85,32 +89,13 @@ _logging = _Logging()
 class _Reader:
     """Turns whole lines into reported values."""
 
-    def __init__(self, columns: Columns, patterns: Sequence[str]) -> None:
-        self._columns = columns
-        self._patterns = [re.compile(pattern) for pattern in patterns]
-        self._on_screen: dict[str, str] = {}
+    def __init__(self, report: Report, patterns: Sequence[str]) -> None:
+        self._columns = Columns("printed", MAX_COLUMNS, report)
+        self._lines = LineReader(patterns)
 
     def read(self, line: str, redrawn: bool = False) -> None:
-        if not line or len(line) > MAX_LINE_LENGTH:
-            return
-        if "\x1b" in line or "\b" in line:
-            line = re.sub(_TERMINAL_CODE, "", line)
-        values = parse(line)
-        for pattern in self._patterns:
-            for match in pattern.finditer(line):
-                for name, text in match.groupdict("").items():
-                    with suppress(ValueError):
-                        values[name] = float(re.sub(r",(?=\d{3}\b)|%$", "", text))
-        if values:
-            self._columns.report(self._changed(values) if redrawn else values)
-
-    def _changed(self, values: dict[str, float]) -> dict[str, float]:
-        """Drop what a progress bar merely shows again, such as the last epoch's validation loss."""
-        if len(self._on_screen) > MAX_COLUMNS:
-            self._on_screen.clear()
-        changed = {k: v for k, v in values.items() if self._on_screen.get(k) != repr(v)}
-        self._on_screen.update((name, repr(value)) for name, value in changed.items())
-        return changed
+        if line and (metrics := self._lines.read(line, redrawn)):
+            self._columns.report(metrics, line=metrics)
 
 
 class _Line(threading.local):
@@ -136,23 +121,6 @@ class _Line(threading.local):
             reader.read(rest, redrawn)
             wiped = lines and lines[-1].isspace() and not rest  # To make room for ordinary text.
             self.redrawn = not (wiped or piece.endswith("\n"))
-
-
-def _watch_stream(stream: Any, reader: _Reader, guard: Guard, patches: Patches) -> _Line:
-    """Shadow `write` on the object itself, which so keeps its identity, type and buffering."""
-    original, line = stream.write, _Line()
-
-    @functools.wraps(original)
-    @dynamo_skip_recursive
-    def write(text: str, /) -> Any:
-        written = original(text)
-        if not (muted.depth or _logging.depth or guard.failed):
-            with guard:
-                line.add(text, reader)
-        return written
-
-    patches.set(stream, "write", write)
-    return line
 
 
 def _watch_logging(logging: Any, reader: _Reader, guard: Guard, patches: Patches) -> None:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from explog.logging_core.console.lines import Metrics
+from explog.logging_core.console.names import in_split
+
 Report = tuple[Mapping[str, Any], str, bool]
 """The values of a line or a call, the phase it came in, and whether the step had evaluated by then.
 
@@ -32,13 +35,13 @@ class Reports:
         values: dict[str, Any] = {}
         shapes: Counter[str] | None = None
         for report, _, evaluated in reports:
-            shape = getattr(report, "shape", "")
-            if shape and evaluated:
-                shapes = shapes or Counter(getattr(each, "shape", "") for each, _, _ in reports)
-                values.update(self._apart_from_training(report, shape, shapes[shape]))
+            line = _line_of(report)
+            if line and evaluated and not line.names_split:
+                shapes = shapes or Counter(x.shape for r in reports if (x := _line_of(r[0])))
+                values.update(self._apart_from_training(report, line, shapes[line.shape]))
                 continue
-            if shape and len(self.training_shapes) < _MAX_SHAPES:
-                self.training_shapes.add(shape)
+            if line and not evaluated and len(self.training_shapes) < _MAX_SHAPES:
+                self.training_shapes.add(line.shape)
                 self.training_columns.update(report)
             values.update(report)
         if last_step:
@@ -52,18 +55,20 @@ class Reports:
         return earlier
 
     def _apart_from_training(
-        self, report: Mapping[str, Any], shape: str, times: int
+        self, report: Mapping[str, Any], line: Metrics, times: int
     ) -> Mapping[str, Any]:
         """Keep a line that follows an evaluation out of the training's columns."""
-        is_the_loops_own = times == 1 and shape in self.training_shapes
-        if is_the_loops_own or getattr(report, "names_split", False):
+        if times == 1 and line.shape in self.training_shapes:  # The loop prints after it evaluates.
             return report
         # A line of its own may be the evaluation's result or the epoch's training average.
-        prefix = "/eval_" if times > 1 else "/after_eval_"
-        return {
-            name.replace("/", prefix, 1) if name in self.training_columns else name: value
-            for name, value in report.items()
-        }
+        split = "eval" if times > 1 else "after_eval"
+        values = {}
+        for column, value in report.items():
+            source, _, name = column.partition("/")
+            if column in self.training_columns:
+                column, value = f"{source}/{in_split(name, split)}", line.means.get(name, value)
+            values[column] = value
+        return values
 
     def _spread_curves(self, reports: Sequence[Report], values: dict[str, Any], last: int) -> None:
         """Move each curve that was logged after the loop from `values` to the steps it is about."""
@@ -79,6 +84,10 @@ class Reports:
                 for step, (_, value) in zip(steps, points, strict=True):
                     by_step.setdefault(step, {})[name] = value
         self._earlier += sorted(by_step.items())
+
+
+def _line_of(report: Mapping[str, Any]) -> Metrics | None:
+    return getattr(report, "line", None)
 
 
 def _steps_of(numbers: Sequence[int], last: int) -> list[int]:

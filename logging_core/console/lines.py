@@ -1,0 +1,203 @@
+"""Finds the metrics in one line of a script's output. A false metric is worse than a missed one.
+
+A metric is a name that holds a known word, followed by a number that stands alone.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+from explog.logging_core.console import names
+from explog.logging_core.console.names import COUNTER, LIKELY, SPLIT, SURE, compiled
+
+NUMBER = r"[-+]?(?:(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
+# Words before a name that belong to the sentence and not to the name.
+_FILLER = (
+    r"an?|the|and|with|at|of|on|in|for|to|is|was|has|got|now|new|current|results?|metrics|stats"
+    r"|done|complete|completed|finished|ended|end|debug|warning|root|main|rank|this|over|after"
+    rf"|{COUNTER}|samples|it|s|ms|secs?|seconds|[kmg]i?b|db|\d+"
+)
+_NAME_WORDS = 3
+
+_PAIR = rf"""(?x)
+    (?<![\w/\\=@]) (?<![\w\ ]-) (?<!\w\.) (?P<name> [a-z][\w@/.-]{{0,80}} (?: :0?\.95\b )? )
+    # What may follow a name: "(val)", "on the test set", "after epoch 3" or "score".
+    (?: \ ?[(\[] (?P<aside> [a-z%][\w@\ .%-]{{0,15}} ) [)\]]
+      | \ (?P<phrase> (?:on|of|at|after|for|in|over|per)\ [\w\ /#-]{{1,50}}? ) (?=\ *[:=]|\ is\ )
+      | \ (?P<suffix> [dg] | {SPLIT} | score | avg | mean | value | m[ai]cro | weighted | rate
+                    | ema | total | top-?[15] ) (?=\ *[:=]|\ +\d+\.\d)
+    )?
+    (?: ['"]? \s* (?P<sign> [=-]+> | (?: is\ ? )? (?<!@0\.5(?=:0\.95)) [:=\uff1a|│]+
+                          | (?<=\ ) (?: is\ (?:now\ )? | was\ | -\ ) ) \s*
+      | \s+ (?:of\ )? | (?=\[) )
+    (?: ['"] | (?:tensor|tf\.tensor|array|np\.float\d+) \( (?: \[+ (?=[^,\ ]+\]) )?
+      | \[+\ * (?=[^,\ ]+\ *\]) )?
+    (?P<number> {NUMBER} ) (?: \ ?/\ ? (?P<total> [1-9]\d*) )? (?: db\b )?
+    (?! [\w…/] | [.:-]\w | ,\d                      # Part of a path, a version or a time,
+      | \ ?[*^]\ ?[\w(] | \ \+\ [\w(]               # of a formula,
+      | \ (?: / | -+> | out\ of ) \ [\d(]           # one number of two,
+      | ,?\ +-?\d+\.\d+ (?: $ | , | \ +-?\d )       # or of a list,
+      | \ (?: m?s | secs? | seconds | min(?:ute)?s | [kmg]i?b ) (?: $ | [,.;)] | \ \D ) )
+    (?P<percent> \ ?% )?
+    (?: \ *\(\ * (?: (?:avg|mean) :?\ * )? (?P<mean> {NUMBER} ) %?\ *\) )?
+    """
+_NUMBER_FIRST = r"(?<![\w.])(\d+(?:\.\d+)?) ?% (?:accuracy|correct)|correct \((\d+\.\d+)%?\)"
+_NOT_A_REPORT = r"""(?x)
+      ^\ {4} (?: \ * [\w.]+(?:,\ [\w.]+)* \ [-+*/]?=\ (?!\d+\.\d{3}) | [\w.]+\(\D   # Source code.
+               | \ * (?:return|yield|if|elif|while|assert|raise|def)\b )
+    | ^\s*\# \ *\w+\ =                                              # A printed file of settings.
+    | \w\( \w+= | Namespace\(                                       # The repr of an object.
+    | [a-z](?:Warning|Error|Exception):
+    """
+# One of these may be part of a progress line. Two make it a dump of settings.
+_HYPERPARAMETER = (
+    r"(?:seed|batch_size|epochs|workers|weight_decay|momentum|dropout|optimizer|_dir|_path)"
+    r"['\"]? ?[:=]"
+)
+_FILE_TALK = r"sav(?:e|ing)|load|restor|resum|writ|checkpoint"
+_WORDS_BEFORE = r"(?<![\w./%'-])(?:[a-z][a-z0-9-]*\.? )+$"
+_SPLIT_WORD = rf"(?<![\w/.=-])((?:{SPLIT})(?: \(ema\))?)(?![\w/=-]|\.\w| time|:? *\d+(?:\.| ?m?s))"
+PROGRESS = rf"(?<![a-z])(?:{COUNTER}|ep|it)\W{{0,4}}\d|\d ?/ *\d"
+_BATCH_OF_MANY = r"^(?:epoch\W*\d+ ?/ *\d+|(?!epoch\W*\d+ ?/).)*?(?<!\d)\d+ ?/ *\d"
+# Settings are round numbers. Measurements are printed with three digits or more.
+_MEASURED = r"-?(?=[\d.]*[1-9][\d.]{2})(?![1-9]\.\d$)\d*\.\d+(?:e[-+]\d+)?|0\.\d\d[1-9]|0\.0000"
+
+
+class Metrics(dict[str, float]):
+    """The metrics of one line, by their names in lower case."""
+
+    shape = ""
+    """The line's words, which are the same each time that one statement prints it."""
+    names_split = False
+    """Whether the line says which data it is about."""
+    means: Mapping[str, float] = {}
+    """The running mean of each name that is printed as in `Loss 4.7 (6.4)`."""
+
+
+def parse(line: str, split: str = "") -> Metrics:
+    """Read a line that is free of terminal codes. `split` holds until the line names its own."""
+    text = line.replace("INFO", "|").lower()
+    words = compiled(r"[a-z]+[12]?").findall(text)
+    is_hinted = any(map(names.is_hint, words)) or "epoch" in words
+    if not is_hinted or compiled(_NOT_A_REPORT).search(line):
+        return Metrics()
+    if "top " in text or " @" in text or "'s " in text:
+        text = compiled(r"(?<=top) (?=[15]\b)|'s ").sub("-", compiled(" ?@ ?").sub("@", text))
+    metrics, surest = _pairs(text, split)
+    if surest < LIKELY and ("% " in text or "correct (" in text):
+        for found in compiled(_NUMBER_FIRST).finditer(text):
+            name = names.in_split("accuracy", split_of(text) or split)
+            metrics[name], surest = float(found[1] or found[2]), SURE
+    if surest < LIKELY or (surest == LIKELY and not _is_about_progress(text)):
+        return Metrics()
+    if len(compiled(_HYPERPARAMETER).findall(text)) > 1:
+        return Metrics()
+    metrics.shape = " ".join([word for word in words if len(word) > 2])
+    return metrics
+
+
+def split_of(text: str) -> str:
+    """Return the last word of a line that says which data it is about, such as `test`."""
+    return "".join(compiled(_SPLIT_WORD).findall(text)[-1:])
+
+
+def _is_about_progress(text: str) -> bool:
+    return bool(compiled(PROGRESS).search(text))
+
+
+def _pairs(text: str, split: str) -> tuple[Metrics, int]:
+    """Return each name with its number, and how sure the surest of them is to be a metric."""
+    metrics, means = Metrics(), {}
+    splits = list(compiled(_SPLIT_WORD).finditer(text))
+    surest, start, previous = names.NONE, 0, ""
+    for pair in compiled(_PAIR).finditer(text):
+        before, start = text[start : pair.start()], pair.end()
+        while splits and splits[0].start() < pair.start():
+            split = splits.pop(0)[1]
+        name, level = _name(before[-60:], *pair.group("name", "aside", "phrase", "suffix"))
+        if not level or (value := _value(pair, name)) is None:
+            continue
+        if not (level := _weigh(pair, name, level)) or (name == "cost" and surest == SURE):
+            continue
+        name = names.in_split(name, split)
+        if name in metrics:  # The second `acc` of `loss acc val_loss acc`.
+            name = names.in_split(name, names.own_split(previous))
+        if pair["mean"] and not pair["total"] and name not in metrics:
+            means[name] = float(pair["mean"].replace(",", ""))
+        metrics.setdefault(name, value)
+        surest, previous = max(surest, level), name
+    metrics.names_split = bool(split) or any(map(names.own_split, metrics))
+    metrics.means = means
+    # One batch of an evaluation means little, so its meter counts by the mean so far.
+    if means and "averaged" in text:
+        metrics.update(means)
+    elif means and metrics.names_split and compiled(_BATCH_OF_MANY).search(text):
+        metrics.update({name: mean for name, mean in means.items() if names.is_held_out(name)})
+    return metrics, surest
+
+
+@lru_cache(maxsize=1024)
+def _name(
+    before: str, last: str, aside: str | None, phrase: str | None, suffix: str | None
+) -> tuple[str, int]:
+    """Return the name that ends in the word `last`, and how sure it is to be a metric."""
+    if last.count("/") > 2 or last.endswith("-") or before.endswith("--"):
+        return "", names.NONE
+    if compiled(SPLIT).fullmatch(last) and not (aside or phrase or suffix):
+        qualifiers = _qualifiers(before)
+        if not any(map(names.is_hint, qualifiers)):
+            return names.normal(*qualifiers, last), LIKELY
+    split, subject = _read_phrase(phrase or "")
+    name = names.normal(split, *_qualifiers(before), last, suffix, aside, subject)
+    return name, names.certainty(last, name)
+
+
+def _qualifiers(before: str) -> list[str]:
+    """Return the words at the end of `before` that belong to the name that follows."""
+    found = compiled(_WORDS_BEFORE).search(before)
+    words: list[str] = []
+    for word in reversed(found[0].split() if found else []):
+        if compiled(_FILLER).fullmatch(word) or len(words) == _NAME_WORDS:
+            break
+        if word != "set":
+            words.insert(0, word)
+    return words
+
+
+def _read_phrase(phrase: str) -> tuple[str, str]:
+    """Return the split of "on the test set", or else the subject of "of class 3"."""
+    if split := compiled(rf"\b(?:{SPLIT})(?![a-z])").search(phrase):
+        return split[0], ""
+    return "", "" if compiled(COUNTER).search(phrase) else phrase.partition(" ")[2]
+
+
+def _value(pair: re.Match[str], name: str) -> float | None:
+    number, sign, total = pair.group("number", "sign", "total")
+    value = float(number.replace(",", ""))
+    if total:
+        is_share = "acc" in name and number.isdigit() and value <= float(total)
+        return value / float(total) if is_share else None
+    if number.isdigit() and pair.string.startswith("%|", pair.end("number")):
+        return None  # A progress bar, under a title such as "Accuracy".
+    if sign == "=" and "/" in name and compiled(_FILE_TALK).search(pair.string):
+        return None
+    return value
+
+
+def _weigh(pair: re.Match[str], name: str, level: int) -> int:
+    """Say how sure a name is to be a metric, given the number that stands with it."""
+    number, sign, percent, total = pair.group("number", "sign", "percent", "total")
+    is_whole = number.lstrip("-").isdigit() and not (percent or total)
+    if not is_whole and level != LIKELY:
+        return level
+    if compiled(SPLIT).fullmatch(pair["name"]):  # As in `Loss: 0.25, Test: 0.900`.
+        return LIKELY if sign and compiled(r"\d\d?\.\d{2,6}").fullmatch(number) else names.NONE
+    if is_whole:  # It is more often a count, above all within a sentence.
+        stands_alone = sign or compiled(r"\s*(?:$|[|,;])").match(pair.string, pair.end())
+        is_count = level == LIKELY and not compiled("re(w|turn)|score").search(name)
+        if sign in ("|", "│") and not is_count:
+            return level if level == names.COMPANION else SURE
+        return min(level, LIKELY) if stands_alone and not is_count else names.NONE
+    is_plain = name in ("error", "cost", "score", "return")
+    is_measured = percent or (not is_plain and compiled(_MEASURED).fullmatch(number))
+    return SURE if is_measured or "@" in name or names.own_split(name) else LIKELY

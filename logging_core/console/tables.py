@@ -1,0 +1,123 @@
+"""Finds metrics whose names and numbers stand apart: tables, boxes and COCO's summary."""
+
+from explog.logging_core.console import names
+from explog.logging_core.console.lines import NUMBER
+from explog.logging_core.console.names import COUNTER, LIKELY, SPLIT, compiled
+
+# A header without a column that counts is about the next few lines only.
+_SHORT_REACH = 3
+_MAX_HEADERS = 8
+
+_BORDER = r"[|│┃║]"
+_PROGRESS_BAR = r":? +\d+%[| ].*"
+_LOG_PREFIX = r"^.*(?:INFO\W* |\d\d:\d\d:\d\d\S* (?:- )?(?=.* .* ))"
+_CELL = rf"{NUMBER}%?"
+# Of rows with a label, only those about the whole are read, and not those about one class.
+_WHOLE = rf"all|overall|total|global|mean|average|avg|(?:m[ai]cro|weighted)_avg|{SPLIT}"
+_SHORT_NAMES = {"p": "precision", "box_p": "precision", "r": "recall"}
+_COCO = r"\((a[pr])\) @\[ iou=([\d.:]+) *\| area= *(\w+) \| maxdets= *(\d+) \] = +(\d\.\d+)"
+_COCO_TASK = r"(?:IoU metric: |annotation type \*)(\w+)"
+_BOX_ROW = r"\| +(\S+) +\| +(\S*) *\|"
+
+
+class Tables:
+    """Reads the lines of one output in order."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, str] = {}
+        """The cells that count epochs or steps, in the last row or box that was read."""
+        self._headers: dict[int, tuple[list[str], float]] = {}
+        """By number of cells: the names, and the last line that they can be about."""
+        self._line = 0
+        self._section = self._task = ""
+
+    def read(self, line: str) -> dict[str, float] | None:
+        """Return the metrics of a line, or None if it is no part of a table."""
+        self._line += 1
+        if "IoU" in line or "annotation type" in line:
+            if task := compiled(_COCO_TASK).search(line):
+                self._task = task[1].replace("bbox", "")
+            elif coco := compiled(_COCO).search(line.lower()):
+                return {names.normal(self._task, _coco_name(*coco.groups()[:4])): float(coco[5])}
+        if line[0] == "|" and (box := compiled(_BOX_ROW).fullmatch(line.lower().rstrip())):
+            return self._read_box(*box.groups())
+        self._section = ""
+        return None
+
+    def read_rest(self, line: str) -> dict[str, float]:
+        """Read a line in which no name stands beside its number: a header or a row, perhaps."""
+        if not (self._headers or "  " in line or "\t" in line or "|" in line or "och" in line):
+            return {}
+        if ":" in line or "%" in line:
+            line = compiled(_LOG_PREFIX).sub("", compiled(_PROGRESS_BAR).sub("", line))
+        text = line.lower().strip()
+        bordered = compiled(_BORDER).search(text)
+        cells = compiled(_BORDER).split(text.strip("|│┃║")) if bordered else text.split()
+        if any(compiled(_CELL).fullmatch(cell.strip()) for cell in cells):
+            return self._read_row([cell.strip() for cell in cells])
+        if any(map(names.is_hint, compiled(r"[a-z]+[12]?").findall(text))) or "gpu_mem" in text:
+            spaced = cells if bordered else compiled(r"\t\s*|\s\s+").split(text)
+            if len(spaced) > 1 or compiled(COUNTER).fullmatch(cells[0]):
+                self._add_header(cells)
+                self._add_header(spaced)
+        return {}
+
+    def _read_box(self, key: str, cell: str) -> dict[str, float] | None:
+        """Read a line of Stable-Baselines3's box, whose names stand under sections."""
+        if key.endswith("/") and not cell:
+            self._section = key
+        elif not self._section:
+            return None
+        elif compiled(NUMBER).fullmatch(cell) and names.certainty(key, key):
+            return {self._section + key: float(cell.replace(",", ""))}
+        return {}
+
+    def _add_header(self, cells: list[str]) -> None:
+        header = [_SHORT_NAMES.get(name, name) for name in map(names.normal, cells)]
+        if len(header) > 1 and not any(":" in name.replace("5:", "") for name in header):
+            counts = any(map(compiled(COUNTER).fullmatch, header))
+            self._headers.pop(len(header), None)
+            self._headers[len(header)] = header, float("inf") if counts else self._reach()
+            if len(self._headers) > _MAX_HEADERS:
+                del self._headers[next(iter(self._headers))]
+
+    def _reach(self) -> int:
+        return self._line + _SHORT_REACH
+
+    def _read_row(self, cells: list[str]) -> dict[str, float]:
+        if cells[1:2] == ["avg"]:  # scikit-learn's "macro avg".
+            cells[:2] = [f"{cells[0]}_avg"]
+        has_label = not compiled(rf"{_CELL}|\d+/\d+").fullmatch(cells[0])
+        header, reach = self._headers.get(len(cells), ([], 0))
+        if reach < self._line:  # The first column may have no name.
+            header, reach = self._headers.get(len(cells) - 1, ([], 0))
+            header, has_label = ["", *header], True
+        if reach < self._line:
+            return {}
+        own = header[not header[0] :]
+        self._headers[len(own)] = own, max(reach, self._reach())
+        is_class = has_label or header[0] in ("class", "category", "label", "id", "fold")
+        if is_class and not compiled(_WHOLE).fullmatch(cells[0]):
+            return {}
+        label = cells[0] if compiled(rf"\w+_avg|{SPLIT}").fullmatch(cells[0]) else ""
+        row = dict(zip(header, cells, strict=True))
+        counts = {name: cell for name, cell in row.items() if compiled(COUNTER).fullmatch(name)}
+        levels = {name: names.certainty(name, name) for name in row}
+        values = {
+            names.normal(label, name): float(cell.rstrip("%").replace(",", ""))
+            for name, cell in row.items()
+            if levels[name] and compiled(_CELL).fullmatch(cell)
+        }
+        is_counted = all(compiled(r"[\d,.]+(/\d+)?").fullmatch(cell) for cell in counts.values())
+        has_fraction = any(not value.is_integer() for value in values.values())
+        if not (is_counted and has_fraction and (counts or max(levels.values()) >= LIKELY)):
+            return {}
+        self.counts = counts
+        return values
+
+
+def _coco_name(kind: str, overlap: str, area: str, detections: str) -> str:
+    """Return COCO's usual names: `ap`, `ap50`, `ap_small`, `ar@100`."""
+    threshold = "" if ":" in overlap else overlap.removeprefix("0.")
+    ending = f"_{area}" if area != "all" else f"@{detections}" if kind == "ar" else ""
+    return f"{kind}{threshold}{ending}"
