@@ -6,6 +6,10 @@ from typing import Any
 
 import click
 
+from explog.logging_core.errors import LogError
+from explog.logging_core.logfile.names import run_files
+from explog.logging_core.logfile.scanner import read_start
+
 
 class _LogPath(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
@@ -17,3 +21,11 @@ class _LogPath(click.Path):
 
 LOG = _LogPath()
 """A path that may lack its `.log`. `exp1/` is always the folder."""
+
+
+def own_files(log: Path) -> list[Path]:
+    """Return the logs of all of a run's ranks, for a command that changes only explog's own."""
+    if read_start(log) is None:
+        problem = "is not a log that explog wrote" if os.path.lexists(log) else "does not exist"
+        raise LogError(f"{log} {problem}; `explog ls` lists the runs")
+    return list(run_files(log).values())

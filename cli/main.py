@@ -16,10 +16,14 @@ COMMANDS = {
     "summarize": "Say where a run's time went, and what to do about it.",
     "compare": "Set runs side by side.",
     "ls": "List the runs of a folder.",
+    "show": "Show a run's command, config, code, output and checkpoints.",
+    "diff": "Show what differs between two runs.",
+    "tag": "Add tags or a note to runs.",
+    "rm": "Delete runs.",
     "watch": "Show a live run in the terminal.",
     "report": "Write an HTML report of one run or several.",
     "export": "Write one row per step as CSV, JSON Lines or Parquet.",
-    "sync": "Send a log to sinks.",
+    "sync": "Send logs to sinks.",
     "sinks": "List the sinks and their options.",
 }
 

@@ -16,7 +16,7 @@ def test_the_public_names_are_these():
         *["AMPEngine", "AccelerateEngine", "CPUMetric", "CUDAMetric", "DataParallelEngine"],
         *["DeviceEngine", "DistributedDataParallelEngine", "ExplogError", "ExternalLogger"],
         *["IEngine", "MetricsLogger", "ModelTrainerLog", "TimerMetric", "TrainerBase"],
-        *["capture", "config", "log", "read", "step", "timer"],
+        *["capture", "config", "log", "read", "runs", "step", "timer"],
     ]
     assert all(callable(getattr(explog, name)) for name in explog.__all__)
     sinks = ["MlflowSink", "StdoutSink", "TensorBoardSink", "WandbSink"]
@@ -24,7 +24,8 @@ def test_the_public_names_are_these():
 
 
 def test_help_lists_the_commands_and_each_has_its_own():
-    commands = ["run", "summarize", "compare", "ls", "watch", "report", "export", "sync", "sinks"]
+    commands = ["run", "summarize", "compare", "ls", "show", "diff", "tag", "rm"]
+    commands += ["watch", "report", "export", "sync", "sinks"]
     listed = run_explog("--help").stdout.partition("Commands:\n")[2]
     assert [line.split()[0] for line in listed.splitlines()] == commands
     for command in commands:

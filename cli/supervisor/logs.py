@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from explog.cli.supervisor.uncaptured import explain, note_uncaptured_python
+from explog.logging_core.capture.samplers.stalls import watch_for_held_gil
 from explog.logging_core.delivery import deliver
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile import locks
@@ -74,6 +75,8 @@ class Logs:
         """Look out for logs from now on. `pid` is the command's, if there is one."""
         self._pid = pid
         start_hidden_thread(self._watch)
+        if pid:
+            watch_for_held_gil(self._settings)
 
     def end(self, status: int, **why: Any) -> list[Path]:
         """End the logs with the command's status and `why` it stopped. Return those to show."""

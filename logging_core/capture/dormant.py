@@ -12,7 +12,7 @@ import sys
 
 import explog
 from explog.logging_core.capture.imports import when_imported
-from explog.logging_core.capture.reported import METRIC_HINTS
+from explog.logging_core.console import METRIC_HINTS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -15,6 +15,7 @@ from explog.logging_core.capture.record import snapshot
 from explog.logging_core.capture.record.config_files import ConfigFiles
 from explog.logging_core.capture.record.jobs import Job
 from explog.logging_core.capture.record.project import Project
+from explog.logging_core.capture.reported import output
 from explog.logging_core.exiting import (
     at_child_exit,
     ending_of,
@@ -25,7 +26,7 @@ from explog.logging_core.guard import Guard
 from explog.logging_core.logfile.locks import supervisor_lock
 from explog.logging_core.logfile.names import record_folder
 from explog.logging_core.logfile.opening import Progress
-from explog.logging_core.logfile.writer import guest_writer
+from explog.logging_core.logfile.writer import secondary_writer
 from explog.logging_core.masking import mask_own_command
 from explog.logging_core.runs.log_registry import open_own_log, read_claims
 from explog.logging_core.runs.settings import Settings
@@ -185,6 +186,7 @@ class ProcessLog:
 
     def _keep_record(self, recorder: Recorder) -> None:
         facts = recorder.info.facts
+        output.keep_with(recorder.writer.path, facts)
         if self._project is not None and facts["rank"] == 0:
             record = record_folder(recorder.writer.path, facts["experiment_id"])
             snapshot.store(self._project, record, self.settings.snapshot)
@@ -204,7 +206,7 @@ class ProcessLog:
     def _find_parents(self) -> Recorder | None:
         for claim in read_claims(self.settings):
             if claim.pid == parent_pid():
-                writer = guest_writer(Path(claim.log))
+                writer = secondary_writer(Path(claim.log))
                 return Recorder(writer, Progress(), _moment(self.settings.start_time))
         return None
 

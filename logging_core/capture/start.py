@@ -41,8 +41,10 @@ class Capture:
         taken = fields["taken"] if os.getppid() == fields["supervisor_pid"] else ()
         patches.on_undo(arguments.install(self.add_parsed, taken, self._pass_on_args).undo)
         patches.on_undo(logged.install(self._report).undo)
-        if fields["printed"]:
-            patches.on_undo(printed.install(self._report, fields["patterns"], written).undo)
+        report = self._report if fields["printed"] else None
+        patches.on_undo(
+            printed.install(report, fields["patterns"], written, fields["snapshot"]).undo
+        )
 
     def run(self) -> "CapturedRun | None":
         if self._run is None and not self._guard.failed:

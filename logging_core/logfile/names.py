@@ -53,7 +53,8 @@ def new_experiment_id(name: str, folder: Path) -> str:
 
 def record_folder(log: Path, experiment_id: str) -> Path:
     """Return where a run keeps what is too bulky for its log. The folder may not exist."""
-    return state_folder(log) / "runs" / Path(experiment_id).name
+    name = Path(experiment_id.replace("\0", "")).name  # A log's id must not lead elsewhere.
+    return state_folder(log) / "runs" / (name if name.strip(".") else "unnamed")
 
 
 def claim(marker: Path) -> bool:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-OUTPUT = "output.txt"
 PACKAGES = "packages.txt"
 SOURCES = "sources.jsonl"
 
@@ -65,6 +64,15 @@ def read_content(record: Path, source: Source) -> bytes | None:
         content = content_path(record, source.digest or "none").read_bytes()
         return content if digest_of(content) == source.digest else None
     return None
+
+
+def remove_unused_contents(record: Path) -> None:
+    """Delete the contents that no run beside this one lists."""
+    stored = list(content_path(record, "any").parent.glob("*"))  # First, as a run may be starting.
+    used = {source.digest for other in record.parent.glob("*") for source in read_sources(other)}
+    for path in stored:
+        if path.name not in used:
+            path.unlink(missing_ok=True)
 
 
 def write_packages(record: Path, packages: dict[str, str]) -> None:

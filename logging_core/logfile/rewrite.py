@@ -13,7 +13,7 @@ from explog.logging_core.logfile.entries import Damage, Event, Rows
 from explog.logging_core.logfile.locks import Lock, state_folder
 from explog.logging_core.logfile.scanner import encode_damage, scan
 
-_guest_guard = Guard("a row from outside the log's own process could not be written")
+_secondary_guard = Guard("a row from outside the log's own process could not be written")
 _threads_inside: set[tuple[int, int, Path]] = set()
 
 
@@ -40,9 +40,9 @@ def draft_path(path: Path) -> Path:
     return state_folder(path) / f"{path.name}.draft"
 
 
-def append_as_guest(path: Path, lines: bytes) -> None:
+def append_as_secondary(path: Path, lines: bytes) -> None:
     """Append comment lines to a log that this process does not own."""
-    with _guest_guard, _no_replacement(path.resolve()):
+    with _secondary_guard, _no_replacement(path.resolve()):
         fd = os.open(path, os.O_WRONLY | os.O_APPEND)
         try:
             if (written := os.write(fd, lines)) < len(lines):

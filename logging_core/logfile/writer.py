@@ -14,7 +14,7 @@ from explog.logging_core.logfile.appender import Appender
 from explog.logging_core.logfile.columns import Columns
 from explog.logging_core.logfile.locks import Lock, writer_lock
 from explog.logging_core.logfile.numbers import Fragment, dumps
-from explog.logging_core.logfile.rewrite import append_as_guest, rewrite
+from explog.logging_core.logfile.rewrite import append_as_secondary, rewrite
 from explog.logging_core.logfile.values import plain_number, plain_values
 
 EMPTY = Fragment(b"")
@@ -167,7 +167,7 @@ class LogWriter:
             return
         with self.lock:
             if self._busy:
-                append_as_guest(self._appender.current_path(), lines)
+                append_as_secondary(self._appender.current_path(), lines)
                 return
             try:
                 self._busy = True
@@ -287,5 +287,3 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-guest_writer = secondary_writer

@@ -1,0 +1,112 @@
+"""`explog show`."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from explog.cli.log_path import LOG
+from explog.cli.views.record import record_lines
+from explog.cli.views.terminal import console_for, show
+from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.record import Record, record_of, rerun_command
+from explog.logging_core.analysis.summary import as_json, summarize
+from explog.logging_core.analysis.units import counted
+from explog.logging_core.errors import LogError, UsageError
+from explog.logging_core.guard import say
+from explog.logging_core.logfile.format import printable
+from explog.logging_core.logfile.meanings import is_metric
+from explog.logging_core.logfile.names import run_files
+from explog.logging_core.logfile.record import read_content
+
+_OF_THE_SUMMARY = (
+    *("name", "experiment_id", "tags", "status", "exit_code", "signal", "error", "traceback"),
+    *("steps", "checkpoints"),
+)
+
+
+@click.command()
+@click.argument("log", type=LOG)
+@click.option("--json", "json_output", is_flag=True, help="Print strict JSON, for programs.")
+@click.option("--output", is_flag=True, help="Print what the script printed.")
+@click.option(
+    "--code",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="Write the run's sources into this new or empty folder.",
+)
+def command(log: Path, json_output: bool, output: bool, code: Path | None) -> None:
+    """Show what a run was: its command, config, code, best values, checkpoints and end."""
+    if json_output + output + (code is not None) > 1:
+        raise UsageError("give only one of --json, --output and --code")
+    if output:
+        _print_output(log, record_of(log))
+    elif code is not None:
+        _restore(record_of(log), code)
+    else:
+        run = load(log)
+        summary, record = summarize(run), record_of(log, run.ranks[0].info)
+        if json_output:
+            fields = {name: getattr(summary, name) for name in _OF_THE_SUMMARY}
+            fields["metrics"] = {
+                name: {"last": metric.last, "best": metric.best, "best_step": metric.best_step}
+                for name, metric in summary.metrics.items()
+                if is_metric(name)
+            }
+            click.echo(json.dumps(as_json(fields) | as_json(record), indent=2, allow_nan=False))
+        else:
+            console = console_for(sys.stdout)
+            show(console, record_lines(summary, record, console.width))
+
+
+def _print_output(log: Path, record: Record) -> None:
+    rank = next(rank for rank, path in run_files(log).items() if path == log)
+    path = record.store / (f"output.rank{rank}.txt" if rank else "output.txt")
+    if path.exists():
+        text = path.read_text(errors="replace")
+        click.echo(re.sub(r"[^\n\t -~]+", lambda match: printable(match[0]), text), nl=False)
+    elif record.not_kept:
+        raise LogError(f"the output of {log} is not kept: {record.not_kept}")
+    else:
+        say(f"the script of {log} printed nothing")
+
+
+def _restore(record: Record, target: Path) -> None:
+    if not record.sources:
+        reason = record.not_kept or "the script had no files of its own"
+        raise LogError(f"the sources of {record.log} are not kept: {reason}")
+    if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"{target} is not an empty folder; name a new one")
+    # Files may lie above the working folder. The target stands for the folder that holds them all.
+    folder = os.path.abspath(record.folder or os.sep)
+    paths = {name: os.path.normpath(os.path.join(folder, name)) for name in record.sources}
+    top = os.path.commonpath([folder, *map(os.path.dirname, paths.values())])
+    working = target / os.path.relpath(folder, top)
+    working.mkdir(parents=True, exist_ok=True)
+    lost = []
+    for name, source in record.sources.items():
+        if (content := read_content(record.store, source)) is None:
+            say(f"{printable(name)} is not kept: {source.left_out or 'it is gone from .explog/'}")
+            lost.append(source)
+            continue
+        path = target / os.path.relpath(paths[name], top)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o777 if content.startswith(b"#!") else 0o666)
+        path.write_bytes(content)
+        if source.masked_lines:
+            lines = ", ".join(map(str, source.masked_lines))
+            say(f"{printable(path)} has *** for a secret, to be filled in, on line {lines}")
+    click.echo(f"Wrote {counted(len(paths) - len(lost), 'file')} to {printable(target)}.")
+    if record.command:
+        # An absolute path would run the file as it is today.
+        moved = {path: name for name, path in paths.items()}
+        parts = (word.rpartition("=") for word in record.command)
+        words = [option + equals + moved.get(value, value) for option, equals, value in parts]
+        again = f"cd {shlex.quote(str(working))} && {rerun_command(words)}"
+        click.echo(f"Data files are not among them. To run it again:\n  {printable(again)}")
+    if any(not source.left_out for source in lost):
+        sys.exit(1)

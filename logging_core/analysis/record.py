@@ -1,0 +1,96 @@
+"""What a run was made of: its command, configuration, code and packages."""
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.logfile.entries import Event
+from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.logfile.names import record_folder, run_files
+from explog.logging_core.logfile.record import SOURCES, Source, read_packages, read_sources
+from explog.logging_core.readers import read_entries
+
+
+@dataclass(frozen=True)
+class Record:
+    """See docs/record.md. `store` is the run's folder under `.explog/`, which may not exist."""
+
+    log: Path = field(repr=False)
+    store: Path = field(repr=False)
+    args: dict[str, Any]
+    note: str | None
+    command: list[str]
+    folder: str | None
+    host: str | None
+    start_time: float | None
+    git: dict[str, Any]
+    optimizers: list[dict[str, Any]]
+    models: list[dict[str, Any]]
+    versions: dict[str, Any]
+    packages: dict[str, str]
+    sources: dict[str, Source]
+    changed_sources: list[str]
+    """The files that the run used in more than one form, as after `--append`. The last is kept."""
+    not_kept: str | None
+    """Why there are no sources and no output."""
+
+
+def record_of(log: Path, info: RunInfo | None = None) -> Record:
+    """Return the record of the run that `log` belongs to. `info` saves reading its first rank."""
+    log = next(iter(run_files(log).values()))
+    if info is None:
+        info = RunInfo()
+        for entry in read_entries(log):
+            if isinstance(entry, Event):
+                info.add(entry)
+    facts = info.facts
+
+    def fact(name: str, kind: Any) -> Any:
+        return facts.get(name) if isinstance(facts.get(name), kind) else None
+
+    store = record_folder(log.resolve(), fact("experiment_id", str) or "none")
+    listed = read_sources(store)
+    sources = {source.path: source for source in listed}
+    return Record(
+        log=log,
+        store=store,
+        args=info.args,
+        note=fact("note", str) or None,
+        command=list(map(str, fact("job_command", list) or fact("command", list) or ())),
+        folder=fact("folder", str),
+        host=fact("host", str),
+        start_time=fact("start_time", int | float),
+        git=fact("git", dict) or {},
+        optimizers=[each for each in fact("optimizers", list) or () if isinstance(each, dict)],
+        models=[each for each in fact("models", list) or () if isinstance(each, dict)],
+        versions=fact("versions", dict) or {},
+        packages=read_packages(store),
+        sources=dict(sorted(sources.items())),
+        changed_sources=sorted({s.path for s in listed if s.digest != sources[s.path].digest}),
+        not_kept=_why_not_kept(facts, store),
+    )
+
+
+def rerun_command(command: list[str]) -> str:
+    """Return the shell's words for running a recorded command under explog again."""
+    is_own_python = os.path.dirname(command[0]) == os.path.dirname(sys.executable)
+    is_script = "python" in os.path.basename(command[0]) and "".join(command[1:2]).endswith(".py")
+    is_taken = any(word.partition("=")[0] in ("--", "--name", "--sink") for word in command)
+    words = command[1:] if is_own_python and is_script and not is_taken else ["--", *command]
+    return shlex.join(["explog", "run", *words])
+
+
+def _why_not_kept(facts: Mapping[str, Any], store: Path) -> str | None:
+    if "snapshot" not in facts:
+        return "this log was written without `explog run`, or by an earlier release"
+    if not facts["snapshot"]:
+        return "the run was started with --no-snapshot"
+    if os.path.exists(store / SOURCES):
+        return None
+    if os.path.exists(store.parents[1] / "ids" / store.name):
+        return "the script was stopped before it logged anything"
+    return "its .explog/ folder is not beside the log"
