@@ -7,9 +7,11 @@ from pathlib import Path
 
 import click
 
+from explog.cli.log_path import LOG
 from explog.logging_core.delivery import stream
-from explog.logging_core.delivery.courier import Courier
-from explog.logging_core.delivery.spec import parse_spec
+from explog.logging_core.delivery.feeder import SinkFeeder
+from explog.logging_core.delivery.spec import SinkSpec, parse_spec
+from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.entries import Damage, Event, Rows
 from explog.logging_core.logfile.locks import is_live
@@ -19,7 +21,7 @@ from explog.logging_core.readers import read_entries
 
 
 @click.command()
-@click.argument("log", type=click.Path(path_type=Path, readable=False))
+@click.argument("logs", metavar="LOG...", type=LOG, nargs=-1, required=True)
 @click.option(
     "--sink",
     "texts",
@@ -30,11 +32,27 @@ from explog.logging_core.readers import read_entries
 )
 @click.option("--follow", is_flag=True, help="Go on until the run has ended.")
 @click.option("--again", is_flag=True, help="Also send the rows that were sent before.")
-def command(log: Path, texts: tuple[str, ...], follow: bool, again: bool) -> None:
-    """Send a log to sinks, with its original times. Each gets only the rows that it lacks."""
+def command(logs: tuple[Path, ...], texts: tuple[str, ...], follow: bool, again: bool) -> None:
+    """Send logs to sinks, with their original times. Each sink gets only the rows that it lacks."""
     specs = [parse_spec(text) for text in dict.fromkeys(texts)]
-    log = run_files(log).get(0, log)
-    couriers = [Courier(log.absolute(), spec, again) for spec in specs]
+    runs = {(first := run_files(log).get(0, log)).resolve(): first for log in logs}
+    if len(runs) == 1:
+        sys.exit(not _sync(runs.popitem()[1], specs, follow, again))
+    if follow:
+        raise UsageError("--follow takes one run; give each of the others a command of its own")
+    failed = False
+    for log in runs.values():
+        try:
+            failed |= not _sync(log, specs, follow, again, f"{log}: ")
+        except ExplogError as error:  # One bad file in a sweep must not hold up the others.
+            say(str(error))
+            failed = True
+    sys.exit(failed)
+
+
+def _sync(log: Path, specs: list[SinkSpec], follow: bool, again: bool, prefix: str = "") -> bool:
+    """Send one run, and tell whether every sink took it."""
+    feeders = [SinkFeeder(log.absolute(), spec, again) for spec in specs]
     tracker = LogTracker(log.absolute())
     damage: Counter[str] = Counter()
 
@@ -42,7 +60,7 @@ def command(log: Path, texts: tuple[str, ...], follow: bool, again: bool) -> Non
         damage[entry.reason] += 1
 
     def is_over() -> bool:
-        return couriers[0].info.end is not None or not tracker.is_live()
+        return feeders[0].info.end is not None or not tracker.is_live()
 
     follow = follow and is_live(log)
     items = stream.follow(tracker, is_over, note) if follow else stream.replay(log, note)
@@ -50,30 +68,31 @@ def command(log: Path, texts: tuple[str, ...], follow: bool, again: bool) -> Non
     assert isinstance(start, Event)
     for remark in start.fields.get("notes", ()):
         say(f"{log}: {remark}")
-    for courier in couriers:
-        courier.claim(start)
-    _deliver(_with_progress(items, log, follow), couriers)
-    info = couriers[0].info
+    for feeder in feeders:
+        feeder.claim(start)
+    _deliver(_with_progress(items, log, follow), feeders)
+    info = feeders[0].info
     status = info.status(tracker.path)
     # Most other tools' logs never say how the run ended, which is no sign that it went wrong.
     unknown = status == "running" or (info.end is None and "source" in info.facts)
-    for courier in couriers:
-        courier.move_to(tracker.path)
-        courier.end(None if unknown else status, (info.end or {}).get("exit_code"))
-        _report(courier)
+    for feeder in feeders:
+        feeder.move_to(tracker.path)
+        feeder.end(None if unknown else status, (info.end or {}).get("exit_code"))
+        _report(feeder, prefix)
     for reason, count in damage.items():
         say(f"{log}: left out {count:,} damaged {'line' if count == 1 else 'lines'}: {reason}")
-    sys.exit(any(courier.sink.failed for courier in couriers))
+    tracker.close()
+    return not any(feeder.sink.failed for feeder in feeders)
 
 
-def _deliver(items: Iterator[stream.Item], couriers: list[Courier]) -> None:
+def _deliver(items: Iterator[stream.Item], feeders: list[SinkFeeder]) -> None:
     try:
         for item in items:
-            for courier in couriers:
-                courier.take(item)
+            for feeder in feeders:
+                feeder.take(item)
     except BaseException:
-        for courier in couriers:
-            courier.abandon()
+        for feeder in feeders:
+            feeder.abandon()
         raise
 
 
@@ -84,7 +103,7 @@ def _with_progress(items: Iterator[stream.Item], log: Path, follow: bool) -> Ite
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-    sizes = (len(entry.records()) for entry in read_entries(log) if isinstance(entry, Rows))
+    sizes = (entry.count() for entry in read_entries(log) if isinstance(entry, Rows))
     columns = (BarColumn(), MofNCompleteColumn(), "rows", TimeRemainingColumn())
     console, shared = Console(stderr=True), sys.stdout.isatty()
     with Progress(*columns, console=console, transient=True, redirect_stdout=shared) as bar:
@@ -94,9 +113,10 @@ def _with_progress(items: Iterator[stream.Item], log: Path, follow: bool) -> Ite
             bar.advance(task, isinstance(item, dict))
 
 
-def _report(courier: Courier) -> None:
-    name, rows, sent = courier.spec.name, courier.rows, courier.sent
-    if sent or courier.sink.failed or not rows:
-        say(f"{name}: sent {sent:,} of {rows:,} rows")
+def _report(feeder: SinkFeeder, prefix: str) -> None:
+    name, rows, sent = prefix + feeder.spec.name, feeder.rows, feeder.sent
+    redone = f"; {feeder.replaced:,} were replaced after a resume" if feeder.replaced else ""
+    if sent or feeder.sink.failed or not rows:
+        say(f"{name}: sent {sent:,} of {rows:,} rows{redone}")
     else:
         say(f"{name}: has all {rows:,} rows already; --again sends them once more")

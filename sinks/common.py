@@ -20,7 +20,8 @@ def split_row(log_dict: Mapping[str, Any]) -> tuple[int, float, dict[str, Any]]:
         if (cell := cells.get(name)) != cell:
             del cells[name]
     wall_time = getattr(log_dict, "wall_time", None)
-    return int(cells.pop(STEP, 0)), time.time() if wall_time is None else wall_time, cells
+    step = getattr(log_dict, "step", cells.pop(STEP, 0))
+    return int(step), time.time() if wall_time is None else wall_time, cells
 
 
 def as_float(number: int | float) -> float:

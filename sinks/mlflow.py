@@ -19,6 +19,13 @@ from explog.logging_core.logfile.names import numbered
 from explog.sinks.common import as_float, flat_args, split_row, writable_folder
 
 _ID_TAG = "explog.run"
+# These say where a run came from, and MLflow has its own places for two of them.
+_FACT_TAGS = {
+    "run_command": "mlflow.source.name",
+    "git_commit": "mlflow.source.git.commit",
+    "git_dirty": "explog.git_dirty",
+    "run_tags": "explog.tags",
+}
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED"}
 _MAX_KEY, _MAX_VALUE = 250, 6000
 _SEND_SECONDS = 2.0
@@ -86,8 +93,10 @@ class MlflowSink(ExternalLogger):
         """A param cannot change, so a later value becomes a tag of the same name."""
         self._args = runtime_args
         args = {_key(k): str(v)[:_MAX_VALUE] for k, v in flat_args(runtime_args).items()}
+        facts = {tag: args.pop(name) for name, tag in _FACT_TAGS.items() if name in args}
         params = [self._entities.Param(k, v) for k, v in args.items() if k not in self._params]
         tags = [self._entities.RunTag(k, v) for k, v in args.items() if self._params.get(k, v) != v]
+        tags += (self._entities.RunTag(*fact) for fact in facts.items())
         self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
         self._params = args | self._params
 

@@ -1,20 +1,16 @@
 """Rows as a TensorBoard run. `SummaryWriter` is not used: it is slow, and imports torch."""
 
 import itertools
-import json
 import os
 import time
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, BinaryIO
 
 from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict
-from explog.logging_core.logfile.format import TIME, encodable
+from explog.logging_core.logfile.format import encodable
 from explog.sinks.common import as_float, flat_args, split_row, writable_folder
-from explog.sinks.step_axis import StepAxis
 
 _FILE = "events.out.tfevents.{:06d}.explog"
-_AXIS = "steps.json"
 # Rows come in a few sets of keys.
 _MAX_TEMPLATES = 64
 _BUFFER_BYTES = 2**18
@@ -30,9 +26,7 @@ class TensorBoardSink(ExternalLogger):
     def __init__(self, log_dir: str | os.PathLike[str] = "runs") -> None:
         self._root = self._folder = writable_folder(log_dir, "log_dir")
         self._file: BinaryIO | None = None
-        self._axis = StepAxis()
-        self._early: dict[str, Any] = {}
-        self._buffers = self._stepped = False
+        self._buffers = False
         self._template = lru_cache(_MAX_TEMPLATES)(_template)
 
     @property
@@ -47,9 +41,6 @@ class TensorBoardSink(ExternalLogger):
         self._proto, self._frame = event_pb2, tfrecords.record
         self._folder = self._root / str(runtime_args["experiment_id"]).replace("/", "_")
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._axis, self._stepped = StepAxis(), False
-        with suppress(OSError, ValueError, TypeError):
-            self._axis = StepAxis(**json.loads((self._folder / _AXIS).read_text().split("\n")[0]))
         self.update_runtime_args(runtime_args)
         # Files are read in the order of their names, and another host's clock may be behind.
         paths = (self._folder / _FILE.format(number) for number in itertools.count(1))
@@ -69,38 +60,22 @@ class TensorBoardSink(ExternalLogger):
 
     def log(self, log_dict: LogDict) -> None:
         step, wall_time, cells = split_row(log_dict)
-        # A sink that is called in line, and so never flushed, lives within one segment.
-        same_segment = self._stepped and not self._buffers
-        if TIME in cells:
-            if (redone := self._axis.advance(step, wall_time, cells, same_segment)) is not None:
-                # The mark also drops what this segment has logged ahead of its first step.
-                early = _event_of_any(self._early)
-                early.step, early.wall_time = max(redone - 1, 0), wall_time
-                self._write(self._restart(redone) + self._record(early), flush=False)
-            self._early, self._stepped = {}, True
-        elif (
-            not same_segment
-            and step + self._axis.offset == self._axis.step
-            and self._axis.is_resumed(wall_time, cells)
-        ):
-            self._early |= cells
         try:  # The fast path fills in the event that these keys had before.
             event, slots = self._template(tuple(cells))
             for slot, value in zip(slots, cells.values(), strict=False):
                 slot.simple_value = value
         except (TypeError, OverflowError, ValueError):
             event = _event_of_any(cells)
-        event.step, event.wall_time = step + self._axis.offset, wall_time
+        event.step, event.wall_time = step, wall_time
         self._write(self._record(event), flush=not self._buffers)
+
+    def rewind(self, step: int) -> None:
+        self._write(self._restart(step + 1), flush=False)
 
     def flush(self) -> None:
         """Rows are written one by one until a caller shows, by calling this, that it flushes."""
         self._buffers = True
         self._write(b"", flush=True)
-        if self._axis.step is not None:
-            # For a sink that continues this run. Truncating the file would wait for the disk.
-            with open(os.open(self._folder / _AXIS, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
-                file.write(f"{json.dumps(vars(self._axis))}\n")
 
     def close(self) -> None:
         if self._file is not None and not self._file.closed:

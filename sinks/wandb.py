@@ -9,14 +9,17 @@ import os
 import re
 import select
 import subprocess
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
 from explog.logging_core.delivery.children import start_child
-from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict
-from explog.logging_core.delivery.limits import BATCH_ROWS, MAX_RESTARTS
+from explog.logging_core.delivery.external_logger import (
+    Alert,
+    ExternalLogger,
+    LogDict,
+    SinkDiedError,
+)
 from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.format import ELAPSED, STEP
@@ -76,8 +79,7 @@ class WandbSink(ExternalLogger):
         self._patience = _MARGIN_SECONDS + sum(float(self._environment[name]) for name in _TIMEOUTS)
         self._child: subprocess.Popen[bytes] | None = None
         self._args: dict[str, Any] = {}
-        self._unconfirmed: deque[Row] = deque(maxlen=BATCH_ROWS)
-        self._faults: list[ExplogError] = []
+        self._fault: ExplogError | None = None
         self._exit_code = 0
         self._budget = None if every_row else RowBudget()
 
@@ -111,9 +113,11 @@ class WandbSink(ExternalLogger):
                 f"sends them all"
             )
 
+    def alert(self, finding: Alert) -> None:
+        self._call("alert", finding, wait=True)
+
     def flush(self) -> None:
         rows = self._call("count_rows", wait=True)  # The answer comes after the rows before it.
-        self._unconfirmed.clear()
         if self._budget is not None:  # A run that is continued has rows from before.
             self._budget.sent = max(self._budget.sent, rows)
 
@@ -132,27 +136,24 @@ class WandbSink(ExternalLogger):
     def _log_rows(self, rows: list[Row]) -> None:
         for row in rows:
             self._call("log", row)
-            self._unconfirmed.append(row)
 
     def _call(self, *call: Any, wait: bool = False) -> Any:
-        """Pass a call to the child. A new child takes a dead one's place a few times."""
-        while len(self._faults) <= MAX_RESTARTS:
+        """Pass a call to the child. After a fault, this object is of no more use."""
+        if self._fault is None:
             try:
                 if self._child is None:
                     self._start()
                 self._send(*call)
                 return self._answer() if wait else None
             except ExplogError as error:
-                self._faults.append(error)
+                self._fault = error
                 self._stop()
-        raise ExplogError(f"W&B: {self._faults[0]}")
+        raise self._fault.with_traceback(None)
 
     def _start(self) -> None:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._child = start_child("explog.sinks.wandb_child", self._environment, **pipes)
         self._send("init", self._init, self._args)
-        for row in self._unconfirmed:
-            self._send("log", row)
 
     def _stop(self) -> None:
         child, self._child = self._child, None
@@ -174,9 +175,8 @@ class WandbSink(ExternalLogger):
         poller = select.poll()
         poller.register(self._child.stdout, select.POLLIN)
         if not poller.poll(self._patience * 1000):
-            self._faults += [ExplogError(f"no answer in {self._patience:g} s")] * MAX_RESTARTS
-            raise self._faults[-1]
+            raise ExplogError(f"W&B: no answer in {self._patience:g} s")
         answer = json.loads(self._child.stdout.readline() or '{"error": "its process died"}')
         if "error" in answer:
-            raise ExplogError(answer["error"])
+            raise SinkDiedError(f"W&B: {answer['error']}")
         return answer["result"]

@@ -16,7 +16,8 @@ from explog.logging_core.logfile.format import STEP
 
 # How long this process may outlive a parent that was killed.
 _ORPHAN_SECONDS = 120
-_MAX_ID_LENGTH = 64
+# Of an id, a tag and the title of an alert.
+_MAX_LENGTH = 64
 
 
 class _Client:
@@ -28,10 +29,12 @@ class _Client:
         import wandb
 
         name = str(config["experiment_id"])
-        settings = {"console": "off", "symlink": False, "disable_code": True}
+        settings: dict[str, Any] = {"console": "off", "symlink": False, "disable_code": True}
         settings |= (
             {"finish_timeout_raises": True} if hasattr(wandb.Settings(), "finish_timeout") else {}
         )
+        if commit := config.get("git_commit"):  # W&B would take that of the current folder.
+            settings |= {"git_commit": commit}
         options |= {"id": run_id(name), "name": name, "config": config, "settings": settings}
         try:
             self.run = wandb.init(**options, resume="allow")
@@ -49,6 +52,16 @@ class _Client:
 
     def configure(self, config: dict[str, Any]) -> None:
         self.run.config.update(config, allow_val_change=True)
+        # Tags are only added, so that those given in W&B's own pages stay.
+        given, tags = self.run.tags or (), (tag[:_MAX_LENGTH] for tag in config.get("run_tags", ()))
+        if new := [tag for tag in dict.fromkeys(tags) if tag and tag not in given]:
+            self.run.tags = (*given, *new)
+
+    def alert(self, finding: dict[str, Any]) -> str:
+        text = "\n".join(str(finding.get(part) or "") for part in ("message", "evidence", "advice"))
+        title = str(finding.get("message"))[:_MAX_LENGTH]
+        self.run.alert(title=title, text=text.strip(), level="WARN")
+        return "sent"
 
     def log(self, row: dict[str, Any]) -> None:
         self.run.log(row)
@@ -74,7 +87,7 @@ class _Client:
 def run_id(experiment_id: str) -> str:
     """Return the experiment id, or a stand-in of its own where W&B would refuse it."""
     plain = re.sub(r"[^\w.-]", "_", experiment_id, flags=re.ASCII)
-    if plain == experiment_id and len(plain) <= _MAX_ID_LENGTH:
+    if plain == experiment_id and len(plain) <= _MAX_LENGTH:
         return plain
     return f"{plain[:50]}-{hashlib.sha256(ascii(experiment_id).encode()).hexdigest()[:12]}"
 

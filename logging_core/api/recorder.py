@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from explog.logging_core.delivery.contained import ContainedSink
-from explog.logging_core.delivery.external_logger import LogDict
-from explog.logging_core.guard import muted
+from explog.logging_core.delivery.steps import SinkSteps
+from explog.logging_core.guard import Guard, muted
 from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.opening import Progress
 from explog.logging_core.logfile.writer import EMPTY, Counts, LogWriter
@@ -30,6 +30,7 @@ class Recorder:
         self.has_steps = progress.has_timed_rows
         """Whether anything but calls of `explog.log` makes steps."""
         self.sinks: list[ContainedSink] = []
+        self._sink_steps = SinkSteps()
         self.waiting: dict[str, Any] = {}
         """Values that go into the next timed row."""
         self._pid = os.getpid()
@@ -45,9 +46,9 @@ class Recorder:
             line = self.writer.write(counts, values, phases)
             # A sink that logs is muted, or it would call itself for ever.
             if self.sinks and self._pid == os.getpid() and not muted.depth:
-                cells, now = self.writer.cells(counts, values, phases), time.time()
+                self._sink_steps.place(self.writer.cells(counts, values, phases), time.time())
                 for sink in self.sinks:
-                    sink.log(LogDict.of(cells, now))
+                    self._sink_steps.send(sink)
         return line
 
     def write_values(self, values: Mapping[str, Any], step: int) -> None:
@@ -76,6 +77,10 @@ class Recorder:
         return waiting if self._pid == os.getpid() else {}
 
     def add_sink(self, sink: object) -> None:
+        if not self.sinks:
+            self._sink_steps = SinkSteps()
+            with Guard("sinks may number the steps otherwise than the summary"):
+                self._sink_steps.catch_up(self.writer.path)
         contained = ContainedSink(sink)
         contained.set_runtime_args(self.info.sink_args())
         self.sinks.append(contained)

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict
+from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict, SinkDiedError
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, muted
 
@@ -26,14 +26,20 @@ def check_sink_class(candidate: object, name: str) -> None:
 class ContainedSink(ExternalLogger):
     """Calls a sink with capture off, and warns once if it raises.
 
-    A sink that fails at set-up gets no rows. One that fails on a row gets the later ones.
+    A sink that fails at set-up gets no rows. One that fails on a row gets the later ones. In a
+    process that `can_restart`, one that has died ends the process.
     """
 
     def __init__(
-        self, sink: object, name: str | None = None, remedy: str = "the log has every row"
+        self,
+        sink: object,
+        name: str | None = None,
+        remedy: str = "the log has every row",
+        can_restart: bool = False,
     ) -> None:
         name = name or type(sink).__name__
         self.sink: Any = sink
+        self._can_restart = can_restart
         self.set_up = Guard(f"the sink {name} failed at set-up and is off; {remedy}")
         self._running = Guard(f"the sink {name} failed and may miss rows; {remedy}")
 
@@ -63,7 +69,12 @@ class ContainedSink(ExternalLogger):
     def _call(self, guard: Guard, method: str, *args: object) -> bool:
         if not self.set_up.failed:
             with guard, muted:
-                if hasattr(self.sink, method):
-                    getattr(self.sink, method)(*args)
+                try:
+                    if hasattr(self.sink, method):
+                        getattr(self.sink, method)(*args)
+                except SinkDiedError:
+                    if self._can_restart and guard is self._running:
+                        raise SystemExit(1) from None
+                    raise
                 return True
         return False

@@ -5,7 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from explog.logging_core.logfile.format import FIXED_COLUMNS, Value
+from explog.logging_core.errors import ExplogError
+from explog.logging_core.logfile.format import FIXED_COLUMNS, STEP, Value
 
 _UNMEASURED = dict.fromkeys(FIXED_COLUMNS, math.nan)
 
@@ -13,24 +14,41 @@ _UNMEASURED = dict.fromkeys(FIXED_COLUMNS, math.nan)
 class LogDict(dict[str, Any]):
     """One row as a sink gets it: the six fixed columns, NaN where not measured, then its values.
 
-    `wall_time` is the Unix time at which the row was first logged.
+    `wall_time` is the Unix time at which the row was first logged. `step` is where the summary
+    shows the row, which differs from its `cumulative_batch_count` if that count starts again.
     """
 
     wall_time: float
+    step: int
 
     @classmethod
-    def of(cls, cells: Mapping[str, Value], wall_time: float) -> "LogDict":
+    def of(cls, cells: Mapping[str, Value], wall_time: float, step: int | None = None) -> "LogDict":
         """Make a sink's own copy of a row's cells, which must leave the empty ones out."""
         row = cls(_UNMEASURED)
         row.update(cells)
         row.wall_time = wall_time
+        row.step = int(cells.get(STEP, 0)) if step is None else step
         return row
+
+
+class Alert(dict[str, Any]):
+    """A finding as a sink gets it: a dict with the keys of `--json`, which are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class SinkDiedError(ExplogError):
+    """A sink can take no more, and only a new one can go on. A named sink is then restarted."""
 
 
 class ExternalLogger(abc.ABC):
     """A destination for rows. Any object with the two abstract methods serves as well.
 
     A sink that buffers rows should also define `flush()`: they count as sent once it has returned.
+    One that can drop rows should define `rewind(step)`, to drop those after `step` on a resume.
     """
 
     @abc.abstractmethod
@@ -43,6 +61,9 @@ class ExternalLogger(abc.ABC):
 
     def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:  # noqa: B027
         """Called with all the arguments whenever some were added after the start."""
+
+    def alert(self, finding: Alert) -> None:  # noqa: B027
+        """Called once for each finding that was made while the run was live, such as a NaN loss."""
 
     def set_status(self, status: str, exit_code: int | None) -> None:  # noqa: B027
         """Called before `close` with `finished`, `failed`, `killed` or `incomplete`."""

@@ -34,45 +34,45 @@ class Delivery:
     def __init__(self, log: Path, specs: list[SinkSpec]) -> None:
         start = read_start(log)
         self._pid = os.getpid()
-        self._keepers = []
+        self._sinks = []
         if start is None or not start.fields.get("rank"):
-            self._keepers = [_Keeper(log.absolute(), spec) for spec in specs]
+            self._sinks = [SinkProcess(log.absolute(), spec) for spec in specs]
 
     def finish(self, ending: Mapping[str, Any] | None = None) -> None:
         """Wait, within the `Deadline` or until Ctrl-C, for the sinks to get the rest and close.
 
         `ending` gives the `status` and `exit_code` for a log that has no `end` event yet.
         """
-        keepers, self._keepers = self._keepers, []
+        sinks, self._sinks = self._sinks, []
         if self._pid != os.getpid():
             return
         try:
             with suppress(KeyboardInterrupt):
-                _wait(keepers, ending or {"status": "finished"})
+                _wait(sinks, ending or {"status": "finished"})
         finally:
-            for keeper in keepers:
-                keeper.stop("was not waited for")
+            for sink in sinks:
+                sink.stop("was not waited for")
 
 
-def _wait(keepers: list["_Keeper"], ending: Mapping[str, Any]) -> None:
-    for keeper in keepers:
-        keeper.tell({"status": ending["status"], "exit_code": ending.get("exit_code")})
-    deadlines = {k: Deadline(k.patience, waited=k.seconds_without_cpu) for k in keepers}
+def _wait(sinks: list["SinkProcess"], ending: Mapping[str, Any]) -> None:
+    for sink in sinks:
+        sink.tell({"status": ending["status"], "exit_code": ending.get("exit_code")})
+    deadlines = {k: Deadline(k.patience, waited=k.seconds_without_cpu) for k in sinks}
     quiet_until: float | None = time.monotonic() + _QUIET_SECONDS
-    while busy := [keeper for keeper in keepers if not keeper.done.is_set()]:
+    while busy := [sink for sink in sinks if not sink.done.is_set()]:
         if quiet_until and time.monotonic() > quiet_until:
             quiet_until = None
             say(f"waiting for {', '.join(k.spec.name for k in busy)}; Ctrl-C stops waiting")
-        for keeper in busy:
-            keeper.restore_priority()  # The training is over, and someone is waiting.
-            if keeper.has_progressed():
-                deadlines[keeper].note_progress()
-            if reason := deadlines[keeper].overrun():
-                keeper.stop(reason)
+        for sink in busy:
+            sink.restore_priority()  # The training is over, and someone is waiting.
+            if sink.has_progressed():
+                deadlines[sink].note_progress()
+            if reason := deadlines[sink].overrun():
+                sink.stop(reason)
         busy[0].done.wait(_TICK_SECONDS)
 
 
-class _Keeper:
+class SinkProcess:
     """Keeps one sink's process alive, from a thread that sleeps until it dies."""
 
     def __init__(self, log: Path, spec: SinkSpec) -> None:

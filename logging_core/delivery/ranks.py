@@ -1,7 +1,8 @@
-"""Makes rank 0's rows global: counts are summed over the ranks, and losses are averaged."""
+"""Merges the other ranks' rows into rank 0's as their files grow, and passes on their alerts."""
 
-import heapq
+import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,56 +10,75 @@ from pathlib import Path
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.entries import Cells, Event
 from explog.logging_core.logfile.follower import Follower
-from explog.logging_core.logfile.format import INPUTS, RATE, STEP, TIME, TOKENS, TOTAL_INPUTS
+from explog.logging_core.logfile.format import TIME, TOTAL_INPUTS
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.locks import is_live
-from explog.logging_core.logfile.meanings import CAPTURED_LOSS
+from explog.logging_core.logfile.merging import merged_row
 from explog.logging_core.logfile.moves import LogTracker
 from explog.logging_core.logfile.names import run_files
+from explog.logging_core.logfile.step_axis import StepAxis
 
+SEGMENT = "segment"
+"""The field that is added to another rank's alert, to say in which segment it stands."""
 SCOPE = "throughput_of"
 """The runtime argument that tells a sink whose figures it gets."""
 # How long a rank's file or next row is waited for. A network file system shows them late.
 PATIENCE = 20.0
 # Up to this many ranks' files are kept open, to be found again if their folder is renamed.
 _MAX_HELD_FILES = 64
+# Opening a rank's file for each single row would be slow.
+_ROWS_AHEAD = 64
+_ALERT_SECONDS = 1.0
 
-Place = tuple[int, int, float]
-"""Orders the timed rows of a file: the segment, how often its steps began again, the step."""
+Place = tuple[int, int, int, float]
+"""Orders a file's rows: the segment, the resumes in it, the step, and which timed row of it."""
 
 
 @dataclass
-class _Reading:
+class _RankFile:
     """How far one rank's file has been read."""
 
     info: RunInfo = field(default_factory=RunInfo)
-    place: Place = (0, 0, 0)
+    axis: StepAxis = field(default_factory=StepAxis)
+    resumes: int = 0
+    place: Place = (0, 0, 0, 0)
+    """That of the latest timed row."""
+
+    def note(self, event: Event) -> None:
+        self.info.add(event)
+        self.axis.note(event)
+        self.resumes = 0 if event.kind == "segment" else self.resumes + (event.kind == "resume")
 
     def advance(self, row: Cells) -> Place:
-        segment, lap, last = self.place
-        step = float(row.get(STEP, last))
-        self.place = (
-            self.info.segments,
-            lap + (step <= last) if segment == self.info.segments else 0,
-            step,
-        )
+        """Return a row's place. One that only carries values comes after the step's timed rows."""
+        step = self.axis.place_row(row)
+        if TIME not in row:
+            return self.info.segments, self.resumes, step, math.inf
+        where = (self.info.segments, self.resumes, -1 if self.axis.is_resuming else step)
+        self.place = (*where, self.place[3] + 1 if where == self.place[:3] else 0)
         return self.place
 
 
 @dataclass
-class _Peer(_Reading):
+class _Peer(_RankFile):
     follower: Follower = field(kw_only=True)
+    ahead: deque[tuple[Place, Cells]] = field(default_factory=deque)
+    """The timed rows that have been read, and that rank 0 has yet to reach."""
+    values: dict[Place, Cells] = field(default_factory=dict)
     total: float = 0
     awaited_since: float | None = None
 
-
-@dataclass(slots=True)
-class _Tally:
-    """What the other ranks' rows at one place add up to."""
-
-    growth: float = 0
-    """By how much their cumulative inputs rose."""
-    sums: dict[str, tuple[float, int]] = field(default_factory=dict)
+    def take(self, place: Place) -> Cells:
+        """Return the cells at `place`, if there are any, and forget those before it."""
+        found = self.values.get(place, {})
+        while self.values and (first := next(iter(self.values))) < place:
+            del self.values[first]
+        while self.ahead and self.ahead[0][0] <= place and place[3] < math.inf:
+            at, row = self.ahead.popleft()
+            if isinstance(total := row.get(TOTAL_INPUTS), int | float):
+                self.total = total
+            found = row if at == place else {}
+        return found
 
 
 class Ranks:
@@ -69,28 +89,39 @@ class Ranks:
     ) -> None:
         self.size = 1
         self._log, self._is_over, self._clock = log, is_over, clock
-        self._own = _Reading()
+        self._own = _RankFile()
         self._peers: dict[int, _Peer] = {}
         self._scope: str | None = None
         self._complete = False
-        self._tallies: dict[Place, _Tally] = {}
-        self._places: list[Place] = []
-        self._their_total: float = 0
+        self._alerts: list[Event] = []
+        self._alerts_due = 0.0
 
     def note(self, event: Event) -> None:
-        self._own.info.add(event)
+        self._own.note(event)
         self.size = self._own.info.facts.get("world_size") or 1
 
     def add_to(self, row: Cells) -> Iterator[Event | None]:
-        """Make a timed row global. Yield None to wait, and an event when the scope changes."""
-        if self._own.place[0] != self._own.info.segments:
+        """Make a row the whole run's. Yield None to wait, and any events that sinks should get."""
+        if TIME in row and self._own.place[0] != self._own.info.segments:
             yield from self._find_peers()
         place = self._own.advance(row)
-        if self._complete:
+        if self._complete and self._own.place[0] == place[0]:
             for peer in self._peers.values():
                 while self._awaits(peer, place):
+                    yield from self.alerts()
                     yield None
             self._merge(row, place)
+
+    def alerts(self, is_last: bool = False) -> Iterator[Event]:
+        """Yield the other ranks' new alerts. Call it when rank 0 has nothing new."""
+        if is_last or time.monotonic() >= self._alerts_due:
+            self._alerts_due = time.monotonic() + _ALERT_SECONDS
+            until = (self._own.info.segments + 1, 0, 0, 0) if is_last else self._own.place
+            for peer in self._peers.values():
+                if is_last or len(peer.ahead) < _ROWS_AHEAD:
+                    self._read(peer, until)
+        alerts, self._alerts = self._alerts, []
+        yield from alerts
 
     def _find_peers(self) -> Iterator[Event | None]:
         rank, deadline = self._own.info.facts.get("rank", 0), self._clock() + PATIENCE
@@ -121,7 +152,7 @@ class Ranks:
         now = self._clock()
         given_up = peer.awaited_since is not None and now - peer.awaited_since >= PATIENCE
         gone = not given_up and self._is_over() and not is_live(peer.follower.path)
-        self._read(peer)
+        self._read(peer, place)
         if peer.place >= place:
             return False
         info = peer.info
@@ -130,39 +161,30 @@ class Ranks:
             peer.awaited_since = now
         return not (given_up or gone or ended)
 
-    def _read(self, peer: _Peer) -> None:
+    def _read(self, peer: _Peer, until: Place) -> None:
         for item in peer.follower.poll():
             if isinstance(item, Event):
-                peer.info.add(item)
-            elif isinstance(item, dict) and TIME in item and self._counts_alike(peer):
+                peer.note(item)
+                if item.kind == "alert":
+                    self._alerts.append(Event("alert", item.fields | {SEGMENT: peer.info.segments}))
+            elif isinstance(item, dict) and self._counts_alike(peer):
                 peer.awaited_since = None
-                self._tally(peer, item)
+                if TIME in item:
+                    peer.ahead.append((peer.advance(item), item))
+                else:
+                    peer.values.setdefault(peer.advance(item), {}).update(item)
+                if peer.place >= until and len(peer.ahead) >= _ROWS_AHEAD:
+                    return
 
     def _counts_alike(self, peer: _Peer) -> bool:
         # A ModelTrainerLog's counts are its script's own, and cannot be added to captured ones.
         return bool(peer.info.facts.get("joined")) == bool(self._own.info.facts.get("joined"))
 
-    def _tally(self, peer: _Peer, row: Cells) -> None:
-        place = peer.advance(row)
-        if (tally := self._tallies.get(place)) is None:
-            tally = self._tallies[place] = _Tally()
-            heapq.heappush(self._places, place)
-        for name, value in row.items():
-            if isinstance(value, str):
-                continue
-            if name == TOTAL_INPUTS:
-                tally.growth += value - peer.total
-                peer.total = value
-            elif name in (INPUTS, TOKENS) or CAPTURED_LOSS.fullmatch(name):
-                total, count = tally.sums.get(name, (0, 0))
-                tally.sums[name] = (total + value, count + 1)
-
     def _merge(self, row: Cells, place: Place) -> None:
-        sums = self._tallies[place].sums if place in self._tallies else {}
-        while self._places and self._places[0] <= place:
-            self._their_total += self._tallies.pop(heapq.heappop(self._places)).growth
-        for name, (total, count) in (sums | {TOTAL_INPUTS: (self._their_total, 0)}).items():
-            if isinstance(own := row.get(name), int | float):
-                row[name] = (own + total) / (count + 1) if name.startswith("loss") else own + total
-        if INPUTS in row and row[TIME]:
-            row[RATE] = float(row[INPUTS]) / float(row[TIME])
+        theirs = [cells for peer in self._peers.values() if (cells := peer.take(place))]
+        if TIME not in row:  # A step's values may come in several rows, and each is sent once.
+            theirs = [{name: cells[name] for name in cells.keys() & row} for cells in theirs]
+        own_total = row.get(TOTAL_INPUTS)
+        row.update(merged_row([row, *theirs]))
+        if isinstance(own_total, int | float):  # A rank that has stopped keeps its share.
+            row[TOTAL_INPUTS] = own_total + sum(peer.total for peer in self._peers.values())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.delivery import finding
+from explog.logging_core.delivery import discovery
 from explog.logging_core.delivery.limits import stuck_after
 from explog.logging_core.delivery.options import convert_options
 from explog.logging_core.errors import UsageError
@@ -39,7 +39,7 @@ class SinkSpec:
     def load(self) -> tuple[type, dict[str, Any]]:
         """Return the sink's class and the keywords for its constructor."""
         str(self)  # From here on, this process's messages mask the secrets among the options.
-        cls = finding.load_class(self.target, Path(self.folder))
+        cls = discovery.load_class(self.target, Path(self.folder))
         try:
             return cls, convert_options(cls, self.options, Path(self.folder))
         except UsageError as error:
@@ -47,7 +47,7 @@ class SinkSpec:
 
     def create(self) -> Any:
         """Return the sink, whose own late imports will find its siblings."""
-        sys.path.append(finding.import_folder(self.target, Path(self.folder)))
+        sys.path.append(discovery.import_folder(self.target, Path(self.folder)))
         cls, keywords = self.load()
         return cls(**keywords)
 
@@ -60,10 +60,10 @@ class SinkSpec:
 def parse_spec(text: str) -> SinkSpec:
     """Find the sink and check its options, or raise `UsageError`."""
     name, _, rest = text.partition(":")
-    target = finding.installed_sinks().get(name)
+    target = discovery.installed_sinks().get(name)
     if target is None:
         if not (match := _CLASS.fullmatch(rest)):
-            raise finding.unknown_sink(mask_command([name])[0])
+            raise discovery.unknown_sink(mask_command([name])[0])
         name = target = f"{name}:{match[1]}"
         rest = match[2] or ""
     spec = SinkSpec(name, target, _split_options(name, rest), str(Path.cwd()))

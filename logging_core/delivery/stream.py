@@ -1,4 +1,4 @@
-"""A run as its sinks see it: rank 0's events and rows, with the other ranks' counts added."""
+"""A run as its sinks see it: rank 0's events and rows, with the other ranks' merged in."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -7,7 +7,6 @@ from pathlib import Path
 from explog.logging_core.delivery.ranks import Ranks
 from explog.logging_core.logfile.entries import Cells, Damage, Event, Rows
 from explog.logging_core.logfile.follower import Follower
-from explog.logging_core.logfile.format import TIME
 from explog.logging_core.logfile.moves import LogTracker
 from explog.logging_core.readers import read_entries
 
@@ -49,7 +48,7 @@ def _with_all_ranks(
 ) -> Iterator[Item]:
     for item in items:
         if isinstance(item, dict):
-            if ranks.size > 1 and TIME in item:
+            if ranks.size > 1:
                 for news in ranks.add_to(item):
                     yield news
                     if news is None:
@@ -59,6 +58,9 @@ def _with_all_ranks(
             if on_damage:
                 on_damage(item)
         else:
-            if item is not None:
+            if item is None:
+                yield from ranks.alerts()
+            else:
                 ranks.note(item)
             yield item
+    yield from ranks.alerts(is_last=True)

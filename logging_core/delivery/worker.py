@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.delivery.children import outlast_job_signals, seconds_without_cpu
-from explog.logging_core.delivery.courier import BusyError, Courier
+from explog.logging_core.delivery.feeder import BusyError, SinkFeeder
 from explog.logging_core.delivery.limits import Deadline
 from explog.logging_core.delivery.processes import JOB
 from explog.logging_core.delivery.spec import SinkSpec
@@ -38,7 +38,7 @@ class _Worker:
             os.close(job["log_fd"])
         self._line = socket.socket(fileno=job["line"])
         self._line.set_inheritable(False)
-        self._courier = Courier(self._log.path, SinkSpec(**job["spec"]))
+        self._feeder = SinkFeeder(self._log.path, SinkSpec(**job["spec"]), can_restart=True)
         self._progress = 0
 
     def deliver(self) -> None:
@@ -49,14 +49,14 @@ class _Worker:
         path = None
         for item in items:
             if path is not self._log.path:
-                self._courier.move_to(path := self._log.path)
-            self._courier.take(item)
+                self._feeder.move_to(path := self._log.path)
+            self._feeder.take(item)
             self._progress += 1
-            if self._courier.sink.set_up.failed:
+            if self._feeder.sink.set_up.failed:
                 return
-        end = self._courier.info.end or self._ending() or {}
-        self._courier.move_to(self._log.path)
-        self._courier.end(end.get("status", "incomplete"), end.get("exit_code"))
+        end = self._feeder.info.end or self._ending() or {}
+        self._feeder.move_to(self._log.path)
+        self._feeder.end(end.get("status", "incomplete"), end.get("exit_code"))
 
     def watch(self) -> None:
         """Report progress to the parent. Without one, give the sink up as the parent would."""
@@ -74,7 +74,7 @@ class _Worker:
                 deadline = deadline or Deadline(self._patience, waited=waited)
                 if progressed:
                     deadline.note_progress()
-        spec, log = self._courier.spec, self._log.path
+        spec, log = self._feeder.spec, self._log.path
         say(f"the sink {spec.name} {reason}; to send the rest: {spec.sync_command(log)}")
         os.killpg(0, signal.SIGKILL)
 
@@ -83,7 +83,7 @@ class _Worker:
         tries = itertools.count()
         while True:
             try:
-                self._courier.claim(start)
+                self._feeder.claim(start)
             except BusyError:
                 if self._is_over() and next(tries) >= _LAST_CLAIMS:
                     return False

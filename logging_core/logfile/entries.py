@@ -48,6 +48,20 @@ class Rows:
         records = [self.data[:-1]] if b'"' in self.data else self.data[:-1].split(b"\n")
         return [record.removesuffix(b"\r") for record in records]
 
+    def count(self) -> int:
+        if (
+            b'"' in self.data
+            or b"\r" in self.data
+            or b"\n\n" in self.data
+            or self.data[:1] == b"\n"
+        ):
+            return sum(map(bool, self.records()))
+        return self.data.count(b"\n")
+
+    def last(self, count: int) -> "Rows":
+        """Return the last `count` rows, of which there must be at least one."""
+        return Rows(self.columns, b"\n".join([*filter(None, self.records())][-count:]) + b"\n")
+
     def decode(self) -> Iterator[Cells | Damage]:
         """Give each row's cells by column name, without the empty ones."""
         shape = b",%b" % self.data.translate(_SHAPE)

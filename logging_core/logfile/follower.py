@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from explog.logging_core.logfile.entries import Cells, Damage, Event, Rows
+from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event, Rows
 from explog.logging_core.logfile.moves import LogTracker
 from explog.logging_core.logfile.scanner import Scanner, start_of
 
@@ -31,12 +31,21 @@ class Follower:
         self._scanner = Scanner(self.path)
         self._start: Event | None = None
         self._bookmark = _NO_BOOKMARK
-        self._seen: Counter[type] = Counter()
-        self._skip: Counter[type] = Counter()
+        self._seen: Counter[bool] = Counter()
+        """How many events (True), and how many rows or damaged lines, have been given."""
+        self._skip: Counter[bool] = Counter()
+        self._undecoded: Iterator[Event | Cells | Damage] = iter(())
         self._hole_since: float | None = None
 
     def poll(self) -> Iterator[Event | Cells | Damage]:
-        """Yield what is new. After an iterator that was not used up, the next is slow."""
+        """Yield what is new. What an iterator was not asked for comes with the next one."""
+        yield from self._undecoded
+        for entry in self.entries():
+            self._undecoded = entry.decode() if isinstance(entry, Rows) else iter((entry,))
+            yield from self._undecoded
+
+    def entries(self) -> Iterator[Entry]:
+        """Do as `poll`, but leave the rows in their blocks, for a data-frame library to parse."""
         self.path = self._tracker.locate()
         try:
             file = self.path.open("rb")
@@ -47,19 +56,12 @@ class Follower:
                 return
             if self._bookmark != _bookmark(file, self._bookmark[1]):
                 self._scanner, self._skip = Scanner(self.path), self._seen.copy()
-            self._bookmark = _NO_BOOKMARK
             since = self._hole_since
             patient = since is None or time.monotonic() - since < _HOLE_PATIENCE
-            for entry in self._scanner.read(file, stop_at_hole=patient):
-                if isinstance(entry, Rows) and self._skips_whole(entry):
-                    continue
-                for item in entry.decode() if isinstance(entry, Rows) else (entry,):
-                    if self._skip[type(item)]:
-                        self._skip[type(item)] -= 1
-                    else:
-                        self._seen[type(item)] += 1
-                        yield item
-            self._bookmark = _bookmark(file, self._scanner.offset)
+            try:
+                yield from filter(None, map(self._unseen, self._scanner.read(file, patient)))
+            finally:
+                self._bookmark = _bookmark(file, self._scanner.offset)
         self._hole_since = (since or time.monotonic()) if self.at_hole else None
 
     @property
@@ -68,14 +70,16 @@ class Follower:
         tail = self._scanner.tail
         return b"\0" in tail and b"\n" in tail
 
-    def _skips_whole(self, rows: Rows) -> bool:
-        """Pass over rows that were given before the log was replaced, without decoding them."""
-        if not self._skip[dict] or self._skip[Damage]:
-            return False
-        count = sum(map(bool, rows.records()))
-        if fits := count <= self._skip[dict]:
-            self._skip[dict] -= count
-        return fits
+    def _unseen(self, entry: Entry) -> Entry | None:
+        """Return what is left of an entry without the part given before the log was replaced."""
+        is_event = isinstance(entry, Event)
+        count = entry.count() if isinstance(entry, Rows) else 1
+        skipped = min(self._skip[is_event], count)
+        self._skip[is_event] -= skipped
+        self._seen[is_event] += count - skipped
+        if isinstance(entry, Rows) and 0 < skipped < count:
+            return entry.last(count - skipped)
+        return None if skipped else entry
 
     def _is_same_run(self, file: BinaryIO) -> bool:
         start = start_of(file)

@@ -1,5 +1,6 @@
 """What the comment lines of one log say about its run."""
 
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,13 @@ class RunInfo:
         return float(self.facts.get("start_time", 0.0) + elapsed - self.facts.get("elapsed", 0.0))
 
     def sink_args(self) -> dict[str, Any]:
-        """Return the runtime arguments as a sink gets them."""
+        """Return the runtime arguments as a sink gets them, with what tells the run apart."""
         identity = {"experiment_id": "experiment_id", "hostname": "host"}
-        return self.args | {name: self.facts.get(fact) for name, fact in identity.items()}
+        args = self.args | {name: self.facts.get(fact) for name, fact in identity.items()}
+        if isinstance(command := self.facts.get("command"), list):
+            args["run_command"] = shlex.join(map(str, command))
+        if "tags" in self.facts:
+            args["run_tags"] = self.tags
+        if isinstance(git := self.facts.get("git"), dict):
+            args |= {"git_commit": git.get("commit"), "git_dirty": git.get("dirty")}
+        return args

@@ -158,7 +158,7 @@ class LogWriter:
         row.update(sorted(plain_values(values, self.refuse).items()))
         return row
 
-    def event(self, kind: str, **fields: Any) -> None:
+    def event(self, kind: str, /, **fields: Any) -> None:
         self.comment(fmt.encode_event({"event": kind, **fields}))
 
     def comment(self, lines: bytes) -> None:

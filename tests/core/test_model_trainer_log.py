@@ -7,6 +7,7 @@ import math
 import os
 import pickle
 import re
+import shlex
 import socket
 import time
 import tracemalloc
@@ -155,6 +156,7 @@ def test_arguments_reach_log_and_sink_and_are_not_changed(args):
     assert repr(args) == before
     assert events(LOG, "start")[0]["args"] == {"lr": 0.1}
     identity = {"experiment_id": log.experiment_id, "hostname": socket.gethostname()}
+    assert sink.args.pop("run_command") == shlex.join(events(LOG, "start")[0]["command"])
     assert sink.args == {"lr": 0.1} | identity
 
 

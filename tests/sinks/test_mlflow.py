@@ -53,6 +53,20 @@ def test_one_run_has_params_metrics_times_and_status_across_segments(client, uri
     assert math.isnan(run.data.metrics["n"])
 
 
+def test_a_resumed_run_comes_without_its_abandoned_steps_and_with_its_origin(client, uri):
+    log = Log(command=["python", "t.py"], git={"commit": "abc", "dirty": False})
+    log.steps(1, 4).values(4, acc=9).event("segment").event("resume", step=2, inputs=16)
+    log.steps(3, 3, loss=30).end().event("facts", tags=["best"])
+    arguments = ["e.log", "--sink", f"mlflow:tracking_uri={uri},experiment=resumed"]
+    assert "3 were replaced" in CliRunner().invoke(command, arguments).output
+    [run] = runs(client, "resumed")
+    history = client.get_metric_history(run.info.run_id, "loss")
+    assert [(point.step, point.value) for point in history] == [(1, 1), (2, 2), (3, 30)]
+    assert "acc" not in run.data.metrics
+    origin = {"mlflow.source.name": "python t.py", "mlflow.source.git.commit": "abc"}
+    assert run.data.tags.items() >= (origin | {"explog.tags": '["best"]'}).items()
+
+
 def test_it_passes_the_check_for_sinks(client, uri):
     def read_losses(name):
         [run] = [run for run in runs(client, "explog") if run.info.run_name == name]

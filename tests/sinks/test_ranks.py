@@ -1,8 +1,7 @@
 import itertools
 from pathlib import Path
 
-import pytest
-
+from explog import read
 from explog.logging_core.delivery import stream
 from explog.logging_core.delivery.ranks import PATIENCE, Ranks
 from explog.logging_core.logfile.entries import Event
@@ -23,7 +22,7 @@ def column(name):
     return [item.get(name) for item in stream.replay(Path("e.log")) if isinstance(item, dict)]
 
 
-def test_four_ranks_make_one_run_with_summed_counts_and_the_mean_loss():
+def test_four_ranks_make_one_run_with_summed_counts_and_mean_values():
     for rank in range(4):
         log = rank_log(rank, 4).steps(1, 2, loss=rank, loss_2=2 * rank, lr=0.1, token_count=10)
         log.values(2, acc=rank).end()
@@ -33,7 +32,7 @@ def test_four_ranks_make_one_run_with_summed_counts_and_the_mean_loss():
     first, second, values = (call["row"] for call in calls("log"))
     expected = {"input_count": 32, TOTAL: 32, "inputs_per_sec": 64, "token_count": 40, "lr": 0.1}
     assert first.items() >= (expected | {"loss": 1.5, "loss_2": 3, "time_spent": 0.5}).items()
-    assert (second[TOTAL], values["acc"]) == (64, 0)
+    assert (second[TOTAL], values["acc"]) == (64, 1.5)
 
 
 def test_a_shorter_rank_keeps_its_share_of_the_total_and_a_longer_one_adds_no_rows():
@@ -45,13 +44,40 @@ def test_a_shorter_rank_keeps_its_share_of_the_total_and_a_longer_one_adds_no_ro
     assert column("loss") == [3, 1.5, 1.5]
 
 
-@pytest.mark.parametrize("new_segment", [True, False])
-def test_steps_that_begin_again_are_matched_with_their_own_kind(new_segment):
+def test_redone_steps_are_matched_with_those_of_their_own_segment():
     for rank, last in enumerate([3, 2]):
-        log = rank_log(rank).steps(1, last, loss=rank)
-        (log.event("segment") if new_segment else log).steps(2, 3, loss=10 * rank).end()
+        rank_log(rank).steps(1, last, loss=rank).event("segment").steps(2, 3, loss=10 * rank).end()
     assert column("loss") == [0.5, 0.5, 0, 5, 5]
     assert column(TOTAL) == [16, 32, 40, 32, 48]
+
+
+def test_sinks_get_the_values_that_the_summary_shows():
+    for rank in range(3):
+        values = {"lr": 0.1, "time_data": 0.25 * rank or None, "last_stage": rank // 2 or None}
+        log = rank_log(rank, 3)
+        for first, last in [(1, 100), (1, 100)]:
+            log.steps(first, last, loss=lambda step, rank=rank: step + rank, **values)
+            log.values(last, acc=rank, text=f"rank {rank}")
+        log.end()
+    explog("sync", "e.log", "--sink", spec())
+    sent = {}
+    for call in calls("log"):
+        sent.setdefault(call["step"], {}).update({k: v for k, v in call["row"].items() if v == v})
+    names = ["input_count", "loss", "lr", "time_data", "last_stage", "acc", "text"]
+    shown = read("e.log").frame.select("cumulative_batch_count", *names).rows()
+    assert [(step, *map(row.get, names)) for step, row in sent.items()] == shown
+    assert shown[-1] == (200, 24, 101, 0.1, 0.25, 1, 1, "rank 0")
+
+
+def test_an_alert_of_any_rank_arrives_and_the_same_one_of_several_ranks_once():
+    for rank in range(3):
+        log = rank_log(rank, 3).steps(1, 2).event("alert", kind="non_finite", step=2)
+    log.event("alert", kind="stall", step=3, rank=2)
+    explog("sync", "e.log", "--sink", spec())
+    assert [call["finding"] for call in calls("alert")] == [
+        {"kind": "non_finite", "step": 2},
+        {"kind": "stall", "step": 3, "rank": 2},
+    ]
 
 
 def test_captured_counts_are_not_added_to_those_of_a_joined_log():

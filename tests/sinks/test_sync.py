@@ -1,10 +1,13 @@
+import json
 import math
 import os
 import pty
 import shutil
 import signal
 import subprocess
+import threading
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -15,9 +18,10 @@ from hypothesis import strategies as st
 from explog import ModelTrainerLog
 from explog.cli.sync import command
 from explog.logging_core.delivery import stream
-from explog.logging_core.delivery.position import Position
+from explog.logging_core.delivery.cursor import SinkCursor
 from explog.logging_core.errors import LogError
-from support import EXPLOG, TIMEOUT, explog, rows, wait_for, write
+from explog.logging_core.logfile.writer import secondary_writer
+from support import EXPLOG, SAMPLES, TIMEOUT, explog, rows, wait_for, write
 from support.sinks import START_TIME, Log, calls, received, spec
 
 
@@ -55,6 +59,66 @@ def test_a_second_call_sends_only_what_is_new_even_after_the_log_is_renamed():
     assert received() == [1, 2, 3, 1, 2, 3]
 
 
+def test_several_runs_are_each_sent_once_and_a_bad_file_holds_up_none():
+    for name in "ab":
+        Log(f"{name}.log", experiment_id=name).steps(1, 2).end()
+    said = sync("a", "typo.log", "./a.log", "b.log", "--sink", spec(), status=1)
+    assert [call["args"]["experiment_id"] for call in calls("set_runtime_args")] == ["a", "b"]
+    assert received() == [1, 2, 1, 2]
+    assert "typo.log" in said and "b.log: probes.py:Record: sent 2 of 2" in said
+
+
+def test_an_alert_arrives_once_and_tags_given_after_the_end_arrive_too():
+    log = Log().steps(1, 2).event("alert", kind="stall", step=3)
+    sync("e.log", "--sink", spec())
+    log.steps(3, 3).event("alert", kind="non_finite", step=3).end()
+    sync("e.log", "--sink", spec())
+    log.event("facts", tags=["best"])
+    sync("e.log", "--sink", spec())
+    sync("e.log", "--sink", spec())
+    assert [call["finding"]["kind"] for call in calls("alert")] == ["stall", "non_finite"]
+    tags = [call["args"].get("run_tags") for call in calls("set_runtime_args")]
+    assert tags == [None, None, ["best"]]
+
+
+def test_the_sample_webhook_posts_a_live_alert_and_a_failure(monkeypatch):
+    posted = []
+
+    class Chat(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Chat) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WEBHOOK_URL", f"http://127.0.0.1:{server.server_port}/secret")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        sink = f"{SAMPLES}/webhook_sink.py:Webhook"
+        with suppress(KeyError), ModelTrainerLog("e", {}, [sink], filename="e.log") as log:
+            log.log(8, 1, {"loss": math.nan})
+            finding = {"kind": "non_finite", "message": "NaN.", "evidence": "Step 1.", "step": 1}
+            secondary_writer(Path("e.log")).event("alert", **finding)
+            wait_for(lambda: posted)
+            raise KeyError
+        sync("e.log", "--sink", sink)
+        server.shutdown()
+    run = log.experiment_id
+    assert posted == [f"{run}: NaN. Step 1.", f"{run}: The run has ended: failed."]
+
+
+def test_it_goes_on_from_the_positions_of_the_first_release():
+    """There, one sink failed on step 2 and got the rest. The log was continued afterwards."""
+    shutil.copytree(Path(__file__).with_name("released"), ".", dirs_exist_ok=True)
+    Path("state").rename(".explog")
+    Path("e.txt").rename("e.log")
+    Path("mended").touch()
+    sync("e.log", "--sink", spec("Raises", at=2))
+    sync("e.log", "--sink", spec("Raises", at=2))
+    assert received() == [2, 5, 6]
+    assert "already" in sync("e.log", "--sink", "stdout")
+
+
 def test_each_destination_and_each_run_has_a_position_of_its_own():
     Log().steps(1, 2).end()
     sync("e.log", "--sink", spec())
@@ -89,7 +153,7 @@ def test_a_position_lacks_exactly_the_rows_that_never_arrived(deliveries):
     arrived = set()
     shutil.rmtree(".explog", ignore_errors=True)
     for outcomes in deliveries:
-        position = Position(Path("e.log"), "e", 0, "sink")
+        position = SinkCursor(Path("e.log"), "e", 0, "sink")
         assert position.acquire()
         for row, outcome in enumerate(outcomes):
             if position.lacks(row):

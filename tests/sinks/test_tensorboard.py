@@ -24,9 +24,11 @@ HPARAMS = {
 @pytest.mark.parametrize("fast", ["true", "false"])
 def test_a_server_shows_one_run_with_scalars_and_hparams_across_a_restart(fast):
     log = Log(args={"sizes": [1, 2], "resume": None, "data": {"path": "a/b"}, "lr": 0.1})
-    log.values(0, acc=0.1).steps(1, 5).event("args", args={"lr": 0.2, "late": True}).end("killed")
+    log.values(0, acc=0.1).steps(1, 5).values(5, gone=1, acc=9)
+    log.event("args", args={"lr": 0.2, "late": True}).end("killed")
     explog("sync", "e.log", "--sink", "tensorboard")
     log.event("segment", elapsed=0, start_time=START_TIME + 100).values(0, ready=1)
+    log.event("resume", step=2, inputs=16)
     log.steps(3, 4, loss=lambda step: step * 10).values(4, acc=math.nan, sample="hi").end()
     explog("sync", "e.log", "--sink", "tensorboard")
 
@@ -42,6 +44,8 @@ def test_a_server_shows_one_run_with_scalars_and_hparams_across_a_restart(fast):
         assert get(f"{scalars}loss") == [
             *map(list, zip(times, [1, 2, 3, 4], [1, 2, 30, 40], strict=True))
         ]
+        # The fast loader drops a tag's abandoned values only when that tag is logged again.
+        assert len(get(f"{scalars}gone") or ()) == (fast == "true")
         assert "hi" in get("/data/plugin/text/text?run=e_1&tag=sample/text")[0]["text"]
         [group] = get("/data/plugin/hparams/session_groups", HPARAMS)["sessionGroups"]
     expected = {"sizes": "[1, 2]", "resume": "null", "data.path": "a/b", "lr": 0.2, "late": True}
@@ -141,8 +145,21 @@ def test_an_evaluation_on_resuming_neither_erases_nor_is_erased(segment):
     with segment(last=True) as log:
         log_values(val=5)
         log.log(32, 4, {"top": 1})
-    assert shown("loss") == [(step, 1) for step in range(1, 5)]
+    assert shown("loss") == [(step, 1) for step in range(1, 6)]
     assert (shown("acc"), shown("val")) == ([(4, 7)], [(4, 5)])
+
+
+def test_validation_by_epoch_and_a_later_evaluation_are_where_the_summary_has_them(segment):
+    with segment() as log:
+        for step in range(1, 7):
+            log.log(step * 8, step, {"loss": 1})
+            if step % 3 == 0:
+                log.log(step * 8, step // 3, {"val_acc": step})
+    with segment(last=True) as log:
+        log.log(16, 2, {"bleu": 5})
+    assert shown("loss") == [(step, 1) for step in range(1, 7)]
+    assert (shown("val_acc"), shown("bleu")) == ([(3, 3), (6, 6)], [(2, 5)])
+    assert [step for step, _ in shown("cumulative_time_spent")] == [1, 2, 3, 3, 4, 5, 6, 6]
 
 
 def test_values_ahead_of_a_segment_that_goes_back_move_to_its_start():

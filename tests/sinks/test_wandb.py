@@ -12,7 +12,7 @@ from explog import ModelTrainerLog
 from explog.logging_core.delivery.external_logger import LogDict
 from explog.sinks import WandbSink
 from explog.testing import check_sink
-from support import explog, python, write
+from support import explog, python, wait_for, write
 from support.fake_wandb import (
     FakeWandb,
     offline_history,
@@ -39,7 +39,11 @@ def server(monkeypatch, tmp_path):
 
 
 def test_an_offline_run_has_config_history_times_and_our_step_as_its_axis():
-    log = Log(args={"lr": 0.1, "sizes": [1, 2]}).steps(1, 2).event("args", args={"lr": 0.2})
+    git, command = {"commit": "abc", "dirty": True}, ["python", "my train.py"]
+    log = Log(args={"lr": 0.1, "sizes": [1, 2]}, git=git, command=command).steps(1, 5)
+    log.event("segment").event("resume", step=1, inputs=8).steps(2, 2)
+    log.event("args", args={"lr": 0.2}).event("facts", tags=["best", "x" * 70])
+    log.event("alert", kind="non_finite", message="The loss is NaN.", evidence="At step 2.", step=2)
     log.values(3, acc=math.nan, _step=7).values(2, note="hi").end("failed", 3)
     explog("sync", "e.log", "--sink", "wandb")
     [run] = offline_runs()
@@ -54,7 +58,15 @@ def test_an_offline_run_has_config_history_times_and_our_step_as_its_axis():
         "sizes": [1, 2],
         "experiment_id": "e_1",
         "hostname": "h",
+        "run_command": "python 'my train.py'",
+        "run_tags": ["best", "x" * 70],
+        "git_commit": "abc",
+        "git_dirty": True,
     }
+    described = offline_records(run, "run")
+    assert (described[-1]["tags"], described[0]["git"]["commit"]) == (["best", "x" * 64], "abc")
+    [alert] = offline_records(run, "alert")
+    assert (alert["title"], alert["text"]) == ("The loss is NaN.", "The loss is NaN.\nAt step 2.")
     assert (summary["run_id"], summary["exit_code"]) == ("e_1", 3)
     assert any(metric.get("step_metric") == STEP for metric in offline_records(run, "metric"))
 
@@ -157,17 +169,30 @@ def test_finish_gives_up_on_a_server_that_takes_no_rows(server, monkeypatch):
     assert len(offline_history(folder)) == 3
 
 
+def client_process():
+    descendants = psutil.Process().children(recursive=True)
+    return next((each for each in descendants if "wandb_child" in str(each.cmdline())), None)
+
+
 @pytest.mark.parametrize("victim", ["the child", "its uploader"])
-def test_a_dead_process_is_replaced_quietly_and_gets_the_unconfirmed_rows(victim, capfd):
-    sink = WandbSink()
-    with ModelTrainerLog("e", {}, [sink]) as log:
-        sink.flush()
+def test_a_named_sink_whose_client_dies_is_restarted_and_sends_the_rest(victim, capfd):
+    with ModelTrainerLog("e", {}, ["wandb"]) as log:
         log.log(8, 1, {"loss": 1})
-        [child] = [c for c in psutil.Process().children() if "wandb_child" in str(c.cmdline())]
+        wait_for(lambda: any(b'"row":1' in p.read_bytes() for p in Path(".explog").rglob("*.json")))
+        child = client_process()
         (child if victim == "the child" else child.children()[0]).send_signal(signal.SIGKILL)
         log.log(16, 2, {"loss": 2})
-    assert [row["loss"] for row in offline_history(offline_runs()[-1])] == [1, 2]
-    assert "Traceback" not in capfd.readouterr().err
+    assert [row["loss"] for row in offline_history(offline_runs()[-1])][-1:] == [2]
+    said = capfd.readouterr().err
+    assert "is being restarted" in said and "Traceback" not in said
+
+
+def test_an_object_whose_client_dies_warns_once(capfd):
+    with ModelTrainerLog("e", {}, [WandbSink()]) as log:
+        client_process().send_signal(signal.SIGKILL)
+        for step in range(1, 4):
+            log.log(8 * step, step, {"loss": 1})
+    assert capfd.readouterr().err.count("its process died") == 1
 
 
 def test_the_scripts_own_run_is_untouched_and_files_stay_where_the_run_began():

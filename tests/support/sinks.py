@@ -36,7 +36,11 @@ SINKS = '''
         def log(self, row):
             if row["cumulative_batch_count"] == self.at and not os.path.exists("mended"):
                 self.misbehave()
-            self.note("log", row=row, wall_time=row.wall_time)
+            self.note("log", row=row, wall_time=row.wall_time, step=row.step)
+
+        def alert(self, finding):
+            assert finding.kind == finding["kind"]
+            self.note("alert", finding=finding)
 
         def set_status(self, status, exit_code):
             self.note("set_status", status=status, exit_code=exit_code)
@@ -119,7 +123,7 @@ class Log:
         start = {"name": "e", "experiment_id": "e_1", "host": "h", "start_time": START_TIME}
         self.path.write_bytes(fmt.encode_event({"format": 1, **start, "args": {}, **facts}))
 
-    def event(self, kind, **fields):
+    def event(self, kind, /, **fields):
         return self._append(fmt.encode_event({"event": kind, **fields}))
 
     def end(self, status="finished", exit_code=0):

@@ -58,7 +58,7 @@ class _Group:
         self._first = log
         self._starts = set(log.starts)
         self._merger = Merger()
-        self._pauser = (rank, log.steps)
+        self._eval_rank = (rank, log.steps)
 
     def add(self, rank: Rank, log: RankLog) -> None:
         if len(self._ranks) == 1:
@@ -66,18 +66,18 @@ class _Group:
         self._merger.add(log.steps)
         self._ranks.append(rank)
         self._starts.update(log.starts)
-        if _paused(rank) > _paused(self._pauser[0]):
-            self._pauser = (rank, log.steps)
+        if _paused(rank) > _paused(self._eval_rank[0]):
+            self._eval_rank = (rank, log.steps)
 
     def run(self, everyone: tuple[Rank, ...]) -> Run:
         ranks, starts = tuple(self._ranks), tuple(sorted(self._starts))
         if len(ranks) == 1:
             return Run(everyone, ranks, self._first.steps, self._first.rows, starts)
         steps = self._merger.table()
-        return Run(everyone, ranks, steps, steps, starts, self._with_pausers_times(steps))
+        return Run(everyone, ranks, steps, steps, starts, self._with_eval_ranks_times(steps))
 
-    def _with_pausers_times(self, steps: Table) -> Table | None:
-        rank, own = self._pauser
+    def _with_eval_ranks_times(self, steps: Table) -> Table | None:
+        rank, own = self._eval_rank
         if _paused(rank) * len(self._ranks) <= _LONE_PAUSE_FACTOR * sum(map(_paused, self._ranks)):
             return None
         own = aligned(own, steps[fmt.STEP])

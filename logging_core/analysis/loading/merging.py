@@ -5,11 +5,11 @@ import polars as pl
 from explog.logging_core.analysis.series import as_floats, finite, increments, zeroed
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.meanings import COUNTS
+from explog.logging_core.logfile.merging import Merge, merge_of
 
 
 class Merger:
-    """Samples and tokens add up. Times and values are means over the ranks that have them."""
+    """Does for whole columns what `logfile.merging.merged_row` does for a row."""
 
     def __init__(self) -> None:
         self._steps = pl.Series(dtype=pl.Int64)
@@ -40,7 +40,7 @@ class Merger:
 
     def _add(self, name: str, values: pl.Series) -> None:
         present = values.is_not_null().cast(pl.UInt32)
-        if not (name in COUNTS or fmt.is_builtin(name)):
+        if merge_of(name) is Merge.MEAN and not fmt.is_builtin(name):
             self._bases[name] = _either(self._bases.get(name), finite(values))
             values = values - zeroed(self._bases[name])
         if name in self._sums:
@@ -54,9 +54,9 @@ class Merger:
         values = self._sums[name].set(counts == 0, None)
         if name == fmt.TOTAL_INPUTS:
             values = values.cum_sum()
-        elif fmt.column_phase(name) is not None and fmt.TIME in self._counts:
-            values = values / self._counts[fmt.TIME]  # So that the phases add up to the step.
-        elif name not in COUNTS:
+        elif merge_of(name) is Merge.SHARE and fmt.TIME in self._counts:
+            values = values / self._counts[fmt.TIME]
+        elif merge_of(name) is not Merge.SUM:
             values = values / counts
         if name in self._bases:
             values = values + zeroed(self._bases[name])

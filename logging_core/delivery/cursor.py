@@ -14,8 +14,8 @@ from explog.logging_core.logfile.locks import Lock, state_folder
 _MAX_GAPS = 100
 
 
-class Position:
-    """Rows are numbered from 0. Only the holder of the position may deliver."""
+class SinkCursor:
+    """Rows are numbered from 0. Only the holder of the cursor may deliver."""
 
     def __init__(self, log: Path, experiment_id: str, rank: int, destination: str) -> None:
         # A destination may hold a secret, so only its hash is kept.
@@ -27,6 +27,8 @@ class Position:
         """The ranges `[start, stop)` of earlier rows on which the sink failed."""
         self.closed: str | None = None
         """The state of the run when the sink was last closed in order, if no row has followed."""
+        self.alerts: list[str] = []
+        """The keys of the alerts that have been sent."""
         self._identity = {"experiment_id": ascii(experiment_id)[1:-1], "rank": rank}
         self._path = _folder(log) / f"{key}.json"
         self._lock = Lock(self._path.with_suffix(".lock"))
@@ -42,6 +44,7 @@ class Position:
             data = self._path.read_bytes()
             self._size, saved = len(data), orjson.loads(data)
             self.row, self.gaps, self.closed = int(saved["row"]), saved["gaps"], saved["closed"]
+            self.alerts = saved.get("alerts", [])
         return True
 
     def release(self) -> None:
@@ -76,13 +79,12 @@ class Position:
         self.save()
 
     def forget(self) -> None:
-        self.row, self.gaps, self.closed = 0, [], None
+        self.row, self.gaps, self.closed, self.alerts = 0, [], None, []
 
     def save(self) -> None:
         # One write in place is cheap enough for every row, and no kill can divide it.
-        data = orjson.dumps(
-            self._identity | {"row": self.row, "gaps": self.gaps, "closed": self.closed}
-        )
+        state = {"row": self.row, "gaps": self.gaps, "closed": self.closed, "alerts": self.alerts}
+        data = orjson.dumps(self._identity | state)
         self._size = max(self._size, len(data))
         with self._guard:
             if self._fd is None:
