@@ -79,7 +79,7 @@ class RunInfo:
         """Return the runtime arguments as a sink gets them, with what tells the run apart."""
         identity = {"experiment_id": "experiment_id", "hostname": "host"}
         args = self.args | {name: self.facts.get(fact) for name, fact in identity.items()}
-        if isinstance(command := self.facts.get("command"), list):
+        if isinstance(command := self.facts.get("job_command") or self.facts.get("command"), list):
             args["run_command"] = shlex.join(map(str, command))
         if "tags" in self.facts:
             args["run_tags"] = self.tags
