@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
+from explog.cli.supervisor.alerts import KINDS, Alerts, parse_kinds
 from explog.cli.supervisor.child import Child
 from explog.cli.supervisor.command_line import launch_command, launch_script
 from explog.cli.supervisor.logs import Logs, exit_code, reserve
@@ -49,6 +50,12 @@ class _Run(click.Command):
 @click.option("--no-snapshot", is_flag=True, help="Keep neither the sources nor the output.")
 @click.option("--profile", is_flag=True, help="Profile a few steps, by layer and by operator.")
 @click.option(
+    "--stop-on",
+    metavar="KIND,...",
+    multiple=True,
+    help=f"End the script at such a finding: {', '.join(KINDS)}.",
+)
+@click.option(
     "--stall-after",
     metavar="SECONDS",
     type=click.FloatRange(min=0, min_open=True),
@@ -66,6 +73,7 @@ def command(
     python: str | None,
     no_printed: bool,
     no_snapshot: bool,
+    stop_on: tuple[str, ...],
     words: tuple[str, ...],
     is_command: bool,
     **options: Any,
@@ -87,17 +95,18 @@ def command(
     if append and name is None:
         raise UsageError("--append needs --name, the log to continue")
     specs = parse_specs([*sinks, *(value for option, value in launch.taken if option == "--sink")])
+    kinds = parse_kinds(stop_on)
     options |= {"printed": not no_printed, "snapshot": not no_snapshot}
     settings = prepare(launch, name, log_dir, append, **options)
     reservation = reserve(Path(settings.log), settings.alone)
     try:
-        status = _supervise(launch.command, settings, Logs(settings, specs))
+        status = _supervise(launch.command, settings, Logs(settings, specs), kinds)
     finally:
         reservation.release()
     _end_as(status)
 
 
-def _supervise(words: list[str], settings: Settings, logs: Logs) -> int:
+def _supervise(words: list[str], settings: Settings, logs: Logs, stop_on: set[str]) -> int:
     say(f"running {_shown(settings)}")
     try:
         child = Child(words, settings.environment())
@@ -106,18 +115,21 @@ def _supervise(words: list[str], settings: Settings, logs: Logs) -> int:
         raise
     with Guard("sinks start only when the script has ended"):
         logs.watch(child.pid)
-    summaries = Summaries(sys.stderr)
-    status = child.wait()
+    alerts = Alerts(settings, stop_on, child.pid)
+    summaries = Summaries(sys.stderr, alerts)
+    status = alerts.wind_up(child.wait())
     with suppress(KeyboardInterrupt), Guard("the run could not be wound up"):
         try:
-            paths = logs.end(status)
+            summaries.end_alerts()
+            why = {"stopped_on": alerts.stopped_on} if alerts.stopped_on else {}
+            paths = logs.end(status, **why)
             child.allow_interrupt()
             logs.finish_sinks()
             summaries.show(paths)
         finally:
             child.forbid_interrupt()
             summaries.close()
-    return status
+    return status or int(alerts.has_cause)
 
 
 def _shown(settings: Settings) -> str:

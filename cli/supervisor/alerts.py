@@ -1,0 +1,105 @@
+"""Acts on what goes wrong while a run is live: a line, an event in the log, and `--stop-on`."""
+
+import os
+import signal
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.errors import UsageError
+from explog.logging_core.guard import Guard, say
+from explog.logging_core.logfile.format import encode_event, printable
+from explog.logging_core.logfile.names import claim, rank_path
+from explog.logging_core.logfile.writer import guest_writer
+from explog.logging_core.runs.log_registry import read_claims
+from explog.logging_core.runs.settings import Settings
+from explog.logging_core.threads import start_hidden_thread
+
+KINDS = ("non_finite", "diverged", "stall", "memory_growth")
+GRACE = 60.0
+"""The seconds that a script has to save its work after SIGTERM. A hung one may never react."""
+
+
+def parse_kinds(texts: Collection[str]) -> set[str]:
+    kinds = {word.strip().replace("-", "_") for text in texts for word in text.split(",")}
+    if unknown := sorted(kinds - {*KINDS}):
+        raise UsageError(f"--stop-on has no kind {unknown[0]!r}; choose from {', '.join(KINDS)}")
+    return kinds
+
+
+class Alerts:
+    def __init__(self, settings: Settings, stop_on: Collection[str] = (), pid: int = 0) -> None:
+        """`pid` is the command's, to which SIGTERM goes at a finding of a kind in `stop_on`."""
+        self.settings, self.stop_on, self._pid = settings, stop_on, pid
+        self.stopped_on: str | None = None
+        self.has_cause = False
+        """Whether there was such a finding, even if the command had ended by then."""
+        self._has_ended = False
+        self._processes: list[Any] = []
+        self._deadline = 0.0
+        self._has_stalled = False
+
+    def take(self, log: str, finding: dict[str, Any]) -> None:
+        kind, path = finding["kind"], Path(log)
+        with Guard(f"an alert could not be added to {path.name}"):
+            guest_writer(path).comment(encode_event({"event": "alert", **finding}))
+        # The script's own process may have told of its first stall.
+        if kind != "stall" or claim(self.settings.folder / "stalled") or self._has_stalled:
+            is_first = rank_path(path, 0).name == Path(self.settings.log).name
+            say(printable(finding["message"] if is_first else f"{path.name}: {finding['message']}"))
+        self._has_stalled |= kind == "stall"
+        if kind in self.stop_on and not self.has_cause:
+            self.has_cause = True
+            outcome = "fails the run" if self._has_ended else "sends SIGTERM to the script"
+            say(f"--stop-on {kind} {outcome}")
+            if not self._has_ended:
+                self._stop(kind)
+
+    def wind_up(self, status: int) -> int:
+        """Take the status of a command that has ended, and return the run's."""
+        self._has_ended = True
+        if self.stopped_on is None:
+            return status
+        # A shell script dies of SIGTERM without passing it on.
+        _send(self._processes, signal.SIGTERM)
+        while _alive(self._processes) and time.monotonic() < self._deadline + 1:
+            time.sleep(0.05)
+        return status or -signal.SIGTERM
+
+    def _stop(self, kind: str) -> None:
+        import psutil
+
+        writers = {claim.pid for claim in read_claims(self.settings)}
+        with suppress(psutil.Error):  # It may have just ended.
+            command = psutil.Process(self._pid)
+            below = [each for each in command.children(recursive=True) if each.pid in writers]
+            self._processes, self._deadline = [command, *below], time.monotonic() + GRACE
+            self.stopped_on = kind
+            command.terminate()
+            start_hidden_thread(self._kill_later)
+
+    def _kill_later(self) -> None:
+        time.sleep(GRACE)
+        if _alive(self._processes):
+            say(f"the script has not ended {GRACE:.0f} s after SIGTERM, and is killed")
+            _send(self._processes, signal.SIGKILL)
+
+
+def _alive(processes: list[Any]) -> list[Any]:
+    """Return those of psutil's processes that run. It knows if an id has gone to another."""
+    import psutil
+
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def _send(processes: list[Any], number: int) -> None:
+    for process in _alive(processes):
+        with suppress(OSError):
+            os.kill(process.pid, number)

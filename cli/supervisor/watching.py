@@ -1,0 +1,195 @@
+"""Applies the summary's rules to a run while it goes on. It runs in the summary's process."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from explog.cli.supervisor.alerts import KINDS
+from explog.logging_core.analysis.findings.finding import Finding
+from explog.logging_core.analysis.loading.load import combine
+from explog.logging_core.analysis.loading.rank_log import RankLoader, RankLog
+from explog.logging_core.analysis.pace import PAUSES
+from explog.logging_core.analysis.summary import as_json, summarize
+from explog.logging_core.logfile.entries import Cells, Event
+from explog.logging_core.logfile.follower import Follower
+from explog.logging_core.logfile.format import STEP, TIME
+from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.logfile.meanings import LOSS
+from explog.logging_core.logfile.names import rank_path
+from explog.logging_core.runs.log_registry import Claim, read_claims
+from explog.logging_core.runs.settings import Settings
+
+# The rules read trends from 20 stretches, for which so many rows are plenty.
+_MOST_ROWS = 1000
+_LATEST_ROWS = 16
+_MOST_PINNED = 8 * _LATEST_ROWS
+# Of more ranks, the first and the last are followed. A pipeline has its loss on the last.
+_MOST_RANKS = 8
+# The rules are applied so seldom that they take this share of a core.
+_CPU_SHARE = 0.01
+# The rules judge a run by how it ends, and a run that goes on may recover: from a spike of the
+# loss, or from a gradient that overflowed. Memory also grows for a while as caches fill.
+_LASTING_STEPS = 20
+_LASTING_GROWTH = 1.5
+_LASTING_SECONDS = 300
+_LONG_PAUSE_FACTOR = 10
+
+
+class ThinnedLog:
+    """The present segment of a growing log, in a bounded number of rows.
+
+    Older rows are merged, each column keeping its last value. The latest rows stay as they are, and
+    so do those that led up to a column's first value that was not finite.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.follower = Follower(path)
+        self.info = RunInfo()
+        self.has_news = self.is_urgent = False
+        self._begin_segment()
+
+    def poll(self) -> None:
+        for item in self.follower.poll():
+            self.has_news = True
+            if isinstance(item, Event):
+                self.info.add(item)
+                self.is_urgent |= item.kind == "stall"
+                if item.kind == "segment":  # What went wrong before a restart is no news.
+                    self._begin_segment()
+            elif isinstance(item, dict):
+                self._add(item)
+
+    def log(self) -> RankLog:
+        self.has_news = self.is_urgent = False
+        loader = RankLoader(self.follower.path)
+        rows = [row for row, _ in (*self._older, *self._latest)]
+        empty = dict.fromkeys(name for row in rows for name in row)
+        for row in rows:  # Rows of one shape are parsed in one call.
+            loader.add(empty | row)  # type: ignore[arg-type]
+        return replace(loader.log(), info=self.info)
+
+    def _begin_segment(self) -> None:
+        self.stride, self._pinned = 1, 0
+        self._older: list[tuple[Cells, bool]] = []
+        self._latest: deque[tuple[Cells, bool]] = deque()
+        """Each row, and whether it is pinned: kept as it is for good."""
+        self._spoiled: set[str] = set()
+        self.info.stalls.clear()
+
+    def _add(self, row: Cells) -> None:
+        self._latest.append((row, False))
+        spoiled = {k for k, v in row.items() if type(v) is float and not math.isfinite(v)}
+        new = spoiled - self._spoiled
+        if new and (self._pinned < _MOST_PINNED or any(map(LOSS.match, new))):
+            self._spoiled |= new
+            self._pinned += len(self._latest)
+            self._latest = deque((each, True) for each, _ in self._latest)
+            self.is_urgent = True
+        if len(self._latest) > _LATEST_ROWS:
+            self._merge(*self._latest.popleft())
+        if len(self._older) > _MOST_ROWS + self._pinned:
+            rows, self._older, self.stride = self._older, [], 2 * self.stride
+            for each in rows:
+                self._merge(*each)
+
+    def _merge(self, row: Cells, is_pinned: bool) -> None:
+        last, was_pinned = self._older[-1] if self._older else (row, True)
+        if is_pinned or was_pinned or self._stretch(last) != self._stretch(row):
+            self._older.append((row, is_pinned))
+        else:  # A row without a time may be out of order, and must not move one that has.
+            last |= row if TIME in row or TIME not in last else row | {STEP: last.get(STEP, 0)}
+
+    def _stretch(self, row: Cells) -> float:
+        return abs(float(row.get(STEP) or 0)) // self.stride
+
+
+class WatchedRun:
+    """Gives each kind of finding once, when it has lasted. A stall is given each time."""
+
+    def __init__(self, stall_after: float) -> None:
+        self.logs: dict[int, ThinnedLog] = {}
+        self._stall_after = stall_after
+        self._since: dict[object, tuple[int, float]] = {}
+        """The step and the time at which each of the present findings first held."""
+        self._given: set[object] = set()
+        self._due = 0.0
+
+    def poll(self, now: float, is_last: bool = False) -> list[Finding]:
+        logs = dict(sorted(self.logs.items()))
+        for log in logs.values():
+            log.poll()
+        has_news = any(log.has_news for log in logs.values()) or bool(self._since)
+        is_due = is_last or now >= self._due or any(log.is_urgent for log in logs.values())
+        if not (has_news and is_due):
+            return []
+        began = time.process_time()
+        summary = summarize(combine(((n, log.log()) for n, log in logs.items()), len(logs) == 1))
+        self._due = now + (time.process_time() - began) / _CPU_SHARE
+        found = {(f.kind, f.kind == "stall" and f.step): f for f in reversed(summary.findings)}
+        new = {k: f for k, f in found.items() if f.kind in KINDS and k not in self._given}
+        self._since = {key: self._since.get(key, (summary.steps, now)) for key in new}
+        lasting = []
+        for key, finding in reversed(new.items()):
+            step, moment = self._since[key]
+            if self._has_lasted(finding, step, summary.steps, now - moment):
+                self._given.add(key)
+                del self._since[key]
+                lasting.append(self._with_caveat(finding))
+        return lasting
+
+    def _has_lasted(self, finding: Finding, first_step: int, step: int, seconds: float) -> bool:
+        if finding.kind == "stall":
+            # A long evaluation or checkpoint is no stall once it has ended.
+            return finding.phase not in PAUSES or seconds >= _LONG_PAUSE_FACTOR * self._stall_after
+        if finding.kind == "memory_growth":
+            return step >= _LASTING_GROWTH * first_step or seconds >= _LASTING_SECONDS
+        is_loss = finding.kind == "non_finite" and LOSS.match(finding.metric or "")
+        return bool(is_loss) or step >= first_step + _LASTING_STEPS
+
+    def _with_caveat(self, finding: Finding) -> Finding:
+        stride = max(log.stride for log in self.logs.values())
+        if stride == 1 or finding.kind == "stall":
+            return finding
+        return replace(
+            finding, evidence=f"{finding.evidence} Of older steps, 1 in {stride:,} counts."
+        )
+
+
+class Watch:
+    """Follows the logs that the supervisor's own processes write."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._runs: dict[Path, WatchedRun] = {}
+        self._ended: set[Path] = set()
+        self._claims: list[Claim] = []
+
+    def poll(self, is_last: bool = False) -> Iterator[dict[str, Any]]:
+        """Yield each new alert, with the path of the log that it belongs in."""
+        self._find_logs()
+        for name, run in list(self._runs.items()):
+            first = run.logs[min(run.logs)]
+            has_ended = bool(first.info.exit or first.info.end)
+            for finding in run.poll(time.monotonic(), is_last or has_ended):
+                yield {"log": str(first.follower.path), "finding": as_json(finding)}
+            if has_ended and len(self._runs) > 1:
+                self._ended.add(name)  # The trials of a sweep must not pile up.
+                del self._runs[name]
+
+    def _find_logs(self) -> None:
+        # Listing the claims of a thousand ranks is cheap, but reading them is not.
+        if len(list(self._settings.folder.glob("*.claim"))) == len(self._claims):
+            return
+        self._claims = read_claims(self._settings)
+        runs: dict[Path, dict[int, Path]] = {}
+        for claim in self._claims:
+            runs.setdefault(rank_path(Path(claim.log), 0), {})[claim.rank] = Path(claim.log)
+        for name in runs.keys() - self._ended:
+            run = self._runs.setdefault(name, WatchedRun(self._settings.stall_after))
+            ranks = sorted(runs[name])
+            chosen = {*ranks[: _MOST_RANKS // 2], *ranks[-_MOST_RANKS // 2 :]}
+            run.logs = {n: run.logs.get(n) or ThinnedLog(runs[name][n]) for n in chosen}

@@ -1,0 +1,184 @@
+"""Alerts while a run is live, and `--stop-on`."""
+
+import math
+import signal
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from explog.cli.supervisor import alerts
+from explog.cli.supervisor.watching import ThinnedLog, WatchedRun
+from explog.logging_core.logfile.opening import open_log
+from support import EXPLOG, events, explog, summary, wait_for, write
+
+NAN = math.nan
+
+
+class LiveRun:
+    """Writes the logs of some ranks, and polls them on a clock of its own."""
+
+    def __init__(self, ranks=1):
+        self.paths = [Path(f"a.rank{n}.log" if n else "a.log") for n in range(ranks)]
+        self.open(append=False)
+        self.step = self.now = 0
+        self.watched = WatchedRun(stall_after=15)
+        self.watched.logs = {n: ThinnedLog(path) for n, path in enumerate(self.paths)}
+
+    def open(self, append):
+        facts = {"name": "a", "world_size": len(self.paths), "start_time": 1.0, "supervisor": "s"}
+        opened = (open_log(p, facts | {"rank": n}, append) for n, p in enumerate(self.paths))
+        self.writers = [writer for writer, _ in opened]
+
+    def train(self, steps, values=lambda step, rank: {}, seconds=100):
+        """Return the alerts after some more steps."""
+        numbers = range(self.step + 1, self.step + steps + 1)
+        for rank, writer in enumerate(self.writers):
+            fixed = ((0.01, n / 100, 8, 8 * n, n, 800.0) for n in numbers)
+            writer.write_rows([(f, {"loss": 1.0} | values(f[4], rank), None) for f in fixed])
+        self.step, self.now = self.step + steps, self.now + seconds
+        return self.watched.poll(self.now)
+
+
+def loss(function):
+    return lambda step, rank: {"loss": function(step)}
+
+
+def test_a_nan_is_told_at_once_and_once_with_its_exact_step_however_long_the_run():
+    run = LiveRun()
+    assert run.train(30_000, loss(lambda step: 1 + 1 / step)) == []
+    (found,) = run.train(5000, loss(lambda step: NAN if step == 31_007 else 1.0), seconds=0)
+    assert (found.kind, found.step) == ("non_finite", 31_007)
+    assert run.watched.logs[0].log().rows.height < 1200
+    assert run.train(100, loss(lambda step: NAN)) == []
+
+
+def test_a_nan_on_the_last_rank_alone_is_told():
+    run = LiveRun(ranks=3)
+    (found,) = run.train(3000, lambda step, rank: {"loss": NAN} if (step, rank) == (77, 2) else {})
+    assert (found.kind, found.step) == ("non_finite", 77)
+
+
+def test_a_spike_is_no_alert_but_a_divergence_is():
+    run = LiveRun()
+    assert run.train(5000, loss(lambda step: 1 + 100 / (step + 100))) == []
+    assert run.train(10, loss(lambda step: 1000.0)) + run.train(200) + run.train(200) == []
+    assert run.train(10, loss(lambda step: 1000.0)) == []
+    (found,) = run.train(30, loss(lambda step: 2000.0))
+    assert found.kind == "diverged"
+
+
+def test_a_metric_that_overflows_for_a_step_is_no_alert():
+    run = LiveRun()
+    assert run.train(50, lambda step, _: {"norm": math.inf if step == 50 else 1.0}) == []
+    assert run.train(50, lambda step, _: {"norm": 1.0}) == []
+
+
+@pytest.mark.parametrize(("until", "kinds"), [(120, []), (math.inf, ["memory_growth"])])
+def test_memory_must_keep_growing(until, kinds):
+    def memory(step, rank):
+        return {"sys/rss_bytes": 1e9 + 5e6 * min(step, until)} if step % 10 == 0 else {}
+
+    run = LiveRun()
+    assert run.train(120, memory) == []
+    assert [f.kind for _ in range(6) for f in run.train(200, memory, seconds=20)] == kinds
+
+
+def test_what_went_wrong_before_a_restart_is_no_news():
+    run = LiveRun()
+    run.writers[0].write_rows([((0.01, 0.01, 8, 8, 1, 800.0), {"loss": NAN}, None)])
+    run.writers[0].event("stall", step=1, seconds=20, phase="data")
+    run.writers[0].close()
+    run.open(append=True)
+    run.step = 1
+    assert run.train(50) == []
+
+
+def test_a_long_checkpoint_is_given_more_time_than_a_stall():
+    run = LiveRun()
+    run.train(50)
+    run.writers[0].event("stall", step=51, seconds=15, phase="checkpoint")
+    assert run.train(0) + run.train(0, seconds=100) == []
+    assert [found.kind for found in run.train(0, seconds=100)] == ["stall"]
+    run.train(50)
+    run.writers[0].event("stall", step=101, seconds=60, phase="data")
+    assert [found.step for found in run.train(0, seconds=0)] == [101]
+
+
+def test_the_rules_wait_in_proportion_to_their_cost():
+    run = LiveRun()
+    run.train(50)
+    run.train(50, seconds=0)
+    assert run.watched.logs[0].has_news
+
+
+LOOP = """
+    import os, signal, sys, time, explog
+    signal.signal(signal.SIGTERM, lambda *_: (open("saved", "w"), sys.exit(0)))
+    for step in range(1, int(sys.argv[1])):
+        explog.step()
+        explog.log(loss=float("nan") if step >= 5 else 1.0)
+        time.sleep(0.01)
+        if os.path.exists("enough"):
+            break
+"""
+
+
+def said(result):
+    return [line for line in result.stderr.splitlines() if line.startswith("explog: ")][1:]
+
+
+def test_an_alert_comes_while_the_script_runs_and_leaves_it_alone():
+    command = [*EXPLOG, "run", "--name=a", "--stop-on=stall", write("t.py", LOOP), "12000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        (alert,) = wait_for(lambda: Path("a.log").exists() and events("a.log", "alert"))
+        Path("enough").touch()
+        result = SimpleNamespace(stderr=process.communicate()[1])
+    assert (process.returncode, Path("saved").exists()) == (0, False)
+    assert (alert["kind"], alert["step"]) == ("non_finite", 5)
+    assert said(result) == [f"explog: {alert['message']}"]
+
+
+def test_stop_on_reaches_a_script_below_a_shell_and_the_summary_says_why():
+    shell = f"{Path(EXPLOG[0]).with_name('python')} {write('t.py', LOOP)} 12000; true"
+    options = ["--name=a", "--stop-on", "diverged,non-finite"]
+    result = explog("run", *options, "--", "sh", "-c", shell, status=128 + signal.SIGTERM)
+    assert Path("saved").exists()
+    assert said(result)[1:] == ["explog: --stop-on non_finite sends SIGTERM to the script"]
+    assert "--stop-on non_finite" in summary("a.log")["ending"]
+
+
+def test_a_script_that_ends_before_it_can_be_stopped_does_not_pass():
+    result = explog(
+        "run", "--name=a", "--stop-on=non_finite", write("t.py", LOOP), "6", status=None
+    )
+    assert result.returncode != 0
+    assert len(events("a.log", "alert")) == 1
+
+
+def test_a_stall_is_said_once_and_a_script_that_exits_in_order_still_fails():
+    script = write("t.py", LOOP.replace("0.01", "600 if step == 4 else 0.001"))
+    options = ["--name=a", "--stall-after=1", "--stop-on=stall"]
+    result = explog("run", *options, script, "9", status=128 + signal.SIGTERM)
+    assert sum("t.py:7" in line for line in said(result)) == 1
+    assert "--stop-on" in said(result)[-1]
+    assert [alert["kind"] for alert in events("a.log", "alert")] == ["stall"]
+
+
+def test_a_script_that_ignores_sigterm_is_killed(monkeypatch):
+    monkeypatch.setattr(alerts, "GRACE", 0.1)
+    with subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 100"]) as process:
+        wait_for(lambda: psutil.Process(process.pid).name() == "sleep")
+        settings = SimpleNamespace(log="a.log", folder=Path())
+        LiveRun()
+        alerts.Alerts(settings, {"stall"}, process.pid).take(
+            "a.log", {"kind": "stall", "message": ""}
+        )
+        assert process.wait() == -signal.SIGKILL
+
+
+def test_an_unknown_kind_is_refused_before_anything_runs():
+    result = explog("run", "--stop-on=nan", write("t.py", LOOP), status=2)
+    assert "no kind 'nan'; choose from non_finite, diverged" in result.stderr
