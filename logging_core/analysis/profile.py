@@ -45,7 +45,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class Profile:
-    """A mean step of the first rank. Lists begin with the slowest."""
+    """A usual step of the first rank. Lists begin with the slowest."""
 
     steps: int
     clock: str | None

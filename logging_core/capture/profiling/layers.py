@@ -87,7 +87,9 @@ def _names_of_modules() -> dict[int, str]:
                 add(child, f"{path}.{name}")
 
     for module in modules:
-        if id(module) not in inner:
+        # torch.compile's back ends call graphs that are none of the user's layers.
+        is_graph = issubclass(type(module), torch.fx.GraphModule) and not children[id(module)]
+        if id(module) not in inner and not is_graph:
             kind = type(unwrap(module)[-1]).__name__
             roots[kind] += 1
             add(module, kind if roots[kind] == 1 else f"{kind}#{roots[kind]}")

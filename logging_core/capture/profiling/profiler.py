@@ -36,6 +36,7 @@ _STEPS = 5
 _ENOUGH_CALLS = 4_000
 _MOST_CALLS = 20_000
 _ENOUGH_NANOSECONDS = 5_000_000_000
+_WORK = (ev.CALL, ev.BACKWARD, ev.UPDATE)
 _OWN_PROFILER = "the script runs a profiler of its own"
 
 
@@ -126,7 +127,7 @@ class _Window:
 
     def __init__(self, run: Profiled, on_full: Callable[[], None]) -> None:
         self.thread, self._run = threading.get_ident(), run
-        self._first, self._since = run.step_in_progress(), run.pipeline.tracker.last_time()
+        self._first = run.step_in_progress()
         self._ended: dict[Step, Step] = {}
         self._device = getattr(run.pipeline.gpu, "device", None)
         activities = [torch.profiler.ProfilerActivity.CPU]
@@ -173,7 +174,7 @@ class _Window:
             text = Path(file).read_text(errors="replace")
         del self._profile
         spans = trace.read_spans(text)
-        profile = trace.figures(spans, self._phases(steps, spans), len(steps))
+        profile = trace.figures(spans, self._places(steps, spans), len(steps))
         run.log.tell(profile=profile | self._device_facts() | {"trace": self._save(text)})
         return True
 
@@ -189,20 +190,28 @@ class _Window:
             if piece.number:
                 steps.append([])
 
-        def began_before(piece: Step) -> bool:
-            return any(e[2] in (ev.CALL, ev.BACKWARD) and e[0] < self._since for e in piece.events)
+        def is_whole(step: list[Step]) -> bool:
+            # The profiler starts inside a call, but before any of that call's work.
+            early = (e[2] for piece in step for e in piece.events if e[0] < self._marked[0])
+            return [kind for kind in early if kind in _WORK] in ([], [ev.CALL])
 
-        return [step for step in steps[:-1] if not any(map(began_before, step))]
+        return list(filter(is_whole, steps[:-1]))
 
-    def _phases(
+    def _places(
         self, steps: list[list[Step]], spans: list[trace.Span]
-    ) -> Callable[[float], str | None]:
+    ) -> Callable[[float], tuple[int, str] | None]:
+        """Return a function that gives the step and the phase of a time in the trace."""
         marks = (span.start for span in spans if span.name == trace.CLOCK_MARK)
         offset = max(mark - time / 1000 for mark, time in zip(marks, self._marked, strict=True))
-        events = [e for step in steps for piece in step for e in piece.events if e[1] is not None]
-        starts = [time / 1000 + offset for time in (*(e[0] for e in events), steps[-1][-1].end)]
-        phases = [None, *(event[1] for event in events), None]
-        return lambda time: phases[bisect_right(starts, time)]
+        starts, places = [], []
+        for number, step in enumerate(steps):
+            for time, phase, _, _ in (event for piece in step for event in piece.events):
+                if phase is not None:
+                    starts.append(time / 1000 + offset)
+                    places.append((number, phase))
+        starts.append(steps[-1][-1].end / 1000 + offset)
+        padded = [None, *places, None]
+        return lambda time: padded[bisect_right(starts, time)]
 
     def _device_facts(self) -> dict[str, Any]:
         name = torch.cuda.get_device_name(self._device) if torch.cuda.is_initialized() else None

@@ -7,11 +7,14 @@ to the innermost operator and layer, or for a backward pass to the layer that ma
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from statistics import median
+from typing import Any, TypeVar
 
 from explog.logging_core.capture.profiling import flops
+
+Key = TypeVar("Key")
 
 CLOCK_MARK = "explog: start"
 """An event whose time on the host's clock is known."""
@@ -49,6 +52,8 @@ class Span:
     flops: int | None
     # These follow from the spans around it.
     parent: "Span | None" = None
+    step: int = 0
+    phase: str | None = None
     own_time: float = 0
     operator: str = ""
     layer: tuple[str, str] | None = None
@@ -77,27 +82,36 @@ def read_spans(text: str) -> list[Span]:
 
 
 def figures(
-    spans: Sequence[Span], phase_at: Callable[[float], str | None], steps: int
+    spans: Sequence[Span], place: Callable[[float], tuple[int, str] | None], steps: int
 ) -> dict[str, Any]:
-    """Return the figures of a mean step. `phase_at` is None for a time outside the `steps`."""
+    """Return the figures of a usual step. `place` gives a time's step and phase, if it has any."""
     on_host = [span for span in spans if span.category in _ON_HOST]
     _nest(on_host)
-    on_host = [span for span in on_host if phase_at(span.start) not in _NOT_TRAINING]
+    for span in on_host:
+        span.step, span.phase = place(span.start) or (0, None)
+    on_host = [span for span in on_host if span.phase not in _NOT_TRAINING]
     launches = {span.launch: span for span in on_host if span.launch is not None}
-    on_gpu = [span for span in spans if span.category in _ON_GPU and span.launch in launches]
-    work = [(launches[span.launch], span.duration) for span in on_gpu]
+    on_gpu = [
+        (launches[s.launch], s) for s in spans if s.category in _ON_GPU and s.launch in launches
+    ]
+    work = [(launch, kernel.duration) for launch, kernel in on_gpu]
     work = work or [(span, span.own_time) for span in on_host]
-    scale = _MICROSECONDS * steps
+    transfers = [
+        (found[0], host.step, span.duration)
+        for host, span in (*on_gpu, *zip(on_host, on_host, strict=True))
+        if (found := _TRANSFER.match(span.name))
+    ]
     # An optimizer's own products, as Muon's, and repeated passes are no part of a model's FLOPs.
-    of_model = [s for s in on_host if not s.is_recomputed and phase_at(s.start) != "optimizer"]
+    of_model = [span for span in on_host if not span.is_recomputed and span.phase != "optimizer"]
     counted = sum(s.flops for s in of_model if s.flops and not any(p.flops for p in _around(s)))
-    calls = Counter(span.name for span in on_host)
+    operators = [(span.operator, span.step, time) for span, time in work if span.operator]
+    calls = Counter(span.name for span in on_host if span.name == span.operator)
     return {
         "steps": steps,
         "clock": "cuda" if on_gpu else "host",
-        **_layers(work, scale),
-        "operators": _slowest([(span.operator, time) for span, time in work], scale, calls, steps),
-        "transfers": _transfers([*on_gpu, *on_host], scale, steps),
+        **_layers(work, steps),
+        "operators": _slowest(operators, calls, steps),
+        "transfers": _slowest(transfers, Counter(name for name, *_ in transfers), steps),
         "flops_per_step": counted / steps or None,
         "flops_missing": _uncounted(of_model, bool(on_gpu)),
     }
@@ -134,11 +148,27 @@ def _around(span: Span) -> Iterator[Span]:
         yield (span := span.parent)
 
 
-def _layers(work: Sequence[tuple[Span, float]], scale: float) -> dict[str, Any]:
+def _usual(work: Iterable[tuple[Key, int, float]], steps: int) -> dict[Key, float]:
+    """Return the seconds a step of each key: the median of the steps that have it, by their share.
+
+    In a mean of so few steps, one interruption would make any layer the slowest.
+    """
+    times: dict[Key, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for key, step, time in work:
+        times[key][step] += time / _MICROSECONDS
+    return {key: round(median(t.values()) * len(t) / steps, 9) for key, t in times.items()}
+
+
+def _layers(work: Sequence[tuple[Span, float]], steps: int) -> dict[str, Any]:
+    # A collective runs beside the layer that starts it, and mostly waits for other ranks.
+    parts = [
+        ((*span.layer, span.is_backward), span.step, time)
+        for span, time in work
+        if span.layer and "c10d" not in span.operator
+    ]
     times: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for span, time in work:
-        if span.layer:
-            times[span.layer][span.is_backward] += time / scale
+    for (path, kind, is_backward), seconds in _usual(parts, steps).items():
+        times[path, kind][is_backward] = seconds
     # The model's own name says nothing, unless there are several models.
     models = {path.partition(".")[0] for path, _ in times if "." in path}
     prefix = f"{models.pop()}." if len(models) == 1 else ""
@@ -151,18 +181,10 @@ def _layers(work: Sequence[tuple[Span, float]], scale: float) -> dict[str, Any]:
 
 
 def _slowest(
-    work: Sequence[tuple[str, float]], scale: float, calls: Counter[str], steps: int
+    work: Sequence[tuple[str, int, float]], calls: Counter[str], steps: int
 ) -> list[dict[str, Any]]:
-    times: dict[str, float] = defaultdict(float)
-    for name, time in work:
-        times[name] += time / scale
-    names = sorted(filter(None, times), key=lambda name: -times[name])[:_MOST_OPERATORS]
-    return [{"name": name, "seconds": times[name], "calls": calls[name] / steps} for name in names]
-
-
-def _transfers(spans: Sequence[Span], scale: float, steps: int) -> list[dict[str, Any]]:
-    work = [(found[0], span.duration) for span in spans if (found := _TRANSFER.match(span.name))]
-    return _slowest(work, scale, Counter(name for name, _ in work), steps)
+    slowest = Counter(_usual(work, steps)).most_common(_MOST_OPERATORS)
+    return [{"name": name, "seconds": time, "calls": calls[name] / steps} for name, time in slowest]
 
 
 def _uncounted(spans: Sequence[Span], on_gpu: bool) -> list[str]:
@@ -180,4 +202,4 @@ def _uncounted(spans: Sequence[Span], on_gpu: bool) -> list[str]:
             names.add(span.operator)
         elif "LaunchKernel" in span.name and on_gpu and "::" not in span.operator:
             names.add(span.operator or "kernels launched outside an operator")
-    return sorted(names)
+    return sorted(name for name in names if not name.startswith("triton_"))[:_MOST_OPERATORS]
