@@ -156,6 +156,8 @@ def _print_table(paths: list[Path]) -> None:
     from explog.logging_core.analysis.listing import list_runs
 
     console, folder = console_for(sys.stdout), paths[0].parent
-    by_name = {Path(run.path).name: run for run in list_runs(folder, only={path.name for path in paths})[0]}
+    by_name = {
+        Path(run.path).name: run for run in list_runs(folder, only={path.name for path in paths})[0]
+    }
     runs = [by_name[path.name] for path in paths if path.name in by_name]
     show(console, listing_lines(runs, Path(), time.time(), console.width))
