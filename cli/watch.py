@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,8 +14,9 @@ from pathlib import Path
 import click
 from rich.console import Console
 
+from explog.cli.log_path import LOG
 from explog.cli.summarize import print_summary
-from explog.cli.views.live import Curve, Frame, live_lines
+from explog.cli.views.live import Frame, live_lines
 from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis import stats
 from explog.logging_core.analysis.loading.load import combine
@@ -23,9 +24,11 @@ from explog.logging_core.analysis.loading.rank_log import RankLoader, RankLog
 from explog.logging_core.analysis.pace import pace_of
 from explog.logging_core.analysis.series import number
 from explog.logging_core.analysis.summary import summarize
+from explog.logging_core.analysis.table import Table
 from explog.logging_core.guard import say
 from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.entries import Cells, Damage, Event
+from explog.logging_core.logfile import step_axis
+from explog.logging_core.logfile.entries import Entry, Event, Rows
 from explog.logging_core.logfile.follower import Follower
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.info import RunInfo
@@ -35,12 +38,13 @@ from explog.logging_core.readers import is_as_written
 REFRESH_SECONDS = 0.5
 PIPE_PATIENCE = 10.0  # In a pipe nobody sees that a name is mistyped, so the wait must end.
 _ONCE_HEIGHT = 21  # With a prompt above and below, that fits 24 lines.
-_RANKS_PER_REFRESH = 16  # More take longer to analyse, and so are refreshed less often.
+_IDLE_FACTOR = 4  # The pause is at least this many times the work, to leave the CPU to the run.
+_MAX_READS = 1000  # After so many, one read from the start is cheaper than joining their pieces.
 RECENT_ROWS = 200  # Enough for steady figures, and few enough to analyse at every refresh.
 
 
 @click.command()
-@click.argument("log", type=click.Path(path_type=Path, readable=False))
+@click.argument("log", type=LOG)
 def command(log: Path) -> None:
     """Show a live run until it ends. LOG need not exist yet. In a pipe, print the view once."""
     console = console_for(sys.stdout)
@@ -51,78 +55,82 @@ def command(log: Path) -> None:
             say(f"waiting for {printable(log)}; a run opens its log at its first step")
         while not (log.exists() and log.stat().st_size) and time.monotonic() < deadline:
             time.sleep(REFRESH_SECONDS / 2)
+            log = LOG.convert(log, None, None)
         if not is_as_written(log):
             print_summary(log, sys.stdout)
             say("only explog's own logs can be followed, so this is the summary")
         elif live:
-            _follow(frames(log.resolve(), REFRESH_SECONDS), console)
+            _follow(frames(log.resolve()), console)
         else:
-            frame = next(frames(log.resolve(), math.inf))
+            frame = next(frames(log.resolve()))
             show(console, live_lines(frame, console.width, _ONCE_HEIGHT))
 
 
-def frames(log: Path, seconds: float) -> Iterator[Frame]:
-    """Yield a frame whenever all that is new is read, or `seconds` have gone on reading."""
+def frames(log: Path) -> Iterator[Frame]:
+    """Read all that is new, and yield a frame, each time that one is asked for."""
     tails: dict[int, _Tail] = {}
     while True:
         if not tails or len(tails) < (number(tails[min(tails)].info.facts.get("world_size")) or 1):
-            tails = {rank: _Tail(path) for rank, path in run_files(log).items()} | tails
-        spell = seconds * (1 + len(tails) // _RANKS_PER_REFRESH)
-        deadline = time.monotonic() + spell
+            files = run_files(log)
+            tails = {rank: _Tail(path, rank == min(files)) for rank, path in files.items()} | tails
         for rank, tail in tails.items():
-            # Asked first, because a run may write its last rows and end while they are read.
-            status = tail.info.status(tail.follower.path)
-            for entry in tail.follower.poll():
-                tail.add(entry, with_curves=rank == min(tails))
-                if time.monotonic() > deadline:
-                    yield _frame(tails, behind=True)
-                    deadline = time.monotonic() + spell
-            tail.status = "incomplete" if tail.follower.superseded else status
-        yield _frame(tails, behind=False)
+            if tail.reads > _MAX_READS and not tail.follower.superseded:
+                tails[rank] = _Tail(tail.follower.path, is_whole=True)
+            tails[rank].read()
+        yield _frame(tails)
 
 
 class _Tail:
-    """The recent rows of one rank, and curves of all its rows."""
+    """The recent rows of one rank. The rank whose curves are drawn is kept whole."""
 
-    def __init__(self, path: Path) -> None:
-        self.follower, self.info, self.status = Follower(path), RunInfo(), "running"
-        self._step = self._offset = self._segment = 0
-        self.recent: deque[Event | Cells | Damage] = deque(maxlen=RECENT_ROWS)
-        self.curves: dict[str, Curve] = defaultdict(Curve)
+    def __init__(self, path: Path, is_whole: bool) -> None:
+        self.follower, self.info = Follower(path), RunInfo()
+        self.reads = 0
+        """How often a whole log has grown. Each time leaves a piece that later reads must join."""
+        self.log: RankLog
+        self._whole = RankLoader(path) if is_whole else None
+        self._recent: deque[Entry] = deque(maxlen=RECENT_ROWS)
 
-    def add(self, entry: Event | Cells | Damage, with_curves: bool) -> None:
+    def read(self) -> None:
+        # Asked first, because a run may write its last rows and end while they are read.
+        status, is_new = self.info.status(self.follower.path), not hasattr(self, "log")
+        for entry in self.follower.entries():
+            self._add(entry)
+            is_new = True
+        if is_new:
+            loader = self._whole or RankLoader(self.follower.path)
+            for entry in self._recent:
+                loader.add(entry)
+            self.log = loader.log()
+            self.reads += loader is self._whole
+        if self.info.end is not None:
+            status = self.info.status(self.follower.path)
+        elif self.follower.superseded:
+            status = "incomplete"
+        self.log = replace(self.log, info=self.info, status=status)
+
+    def _add(self, entry: Entry) -> None:
         if isinstance(entry, Event):
             self.info.add(entry)
-        if not isinstance(entry, Event) or entry.kind == "segment":
-            self.recent.append(entry)
-        if with_curves and isinstance(entry, dict):
-            self._draw(int(number(entry.get(fmt.STEP)) or 0), entry)
-
-    def _draw(self, count: int, row: Cells) -> None:
-        step = count + self._offset
-        if seconds := number(row.get(fmt.TIME)):
-            if step < self._step and (self._offset or self._segment == self.info.segments):
-                self._offset, step = self._step, self._step + count  # It starts again each epoch.
-            for curve in self.curves.values() if step < self._step else ():  # Steps are redone.
-                curve.points = {at: point for at, point in curve.points.items() if at < step}
-            self._segment = self.info.segments
-            if self._step and seconds > 0 and (rate := number(row.get(fmt.RATE))):
-                self.curves[fmt.RATE].add(step, rate, seconds)  # The first row is warm-up.
-            self._step = step
-        for name, value in row.items():
-            if not isinstance(value, str) and not fmt.is_builtin(name):
-                self.curves[name].add(step, value)
-
-    def log(self) -> RankLog:
-        loader = RankLoader(self.follower.path)
-        for entry in self.recent:
-            loader.add(entry)
-        status = self.info.status(self.follower.path) if self.info.end else self.status
-        return replace(loader.log(), info=self.info, status=status)
+        if self._whole is not None:
+            self._whole.add(entry)
+        elif isinstance(entry, Rows):
+            records = entry.records()[-RECENT_ROWS:]
+            self._recent.extend(Rows(entry.columns, record + b"\n") for record in records if record)
+        elif isinstance(entry, Event) and entry.kind in step_axis.EVENTS:
+            self._recent.append(entry)
 
 
-def _frame(tails: dict[int, _Tail], behind: bool) -> Frame:
-    logs = {rank: tails[rank].log() for rank in sorted(tails)}
+def _recent(log: RankLog) -> RankLog:
+    def last_rows(table: Table) -> Table:
+        height = min(table.height, RECENT_ROWS)
+        return Table(table.names, height, lambda name: table[name].tail(height))
+
+    return replace(log, steps=last_rows(log.steps), rows=last_rows(log.rows))
+
+
+def _frame(tails: dict[int, _Tail]) -> Frame:
+    logs = {rank: _recent(tails[rank].log) for rank in sorted(tails)}
     run = combine(logs.items(), alone=len(logs) == 1)
     # Rank by rank, since their recent rows differ; and steady, since the first has no row before.
     paces = {rank: pace_of(log.steps).steady(log.starts) for rank, log in logs.items()}
@@ -132,22 +140,22 @@ def _frame(tails: dict[int, _Tail], behind: bool) -> Frame:
     phases = stats.phases(run.steady)
     summary = replace(summary, steady_inputs_per_sec=rate, phases=phases, ranks=ranks)
     silence = time.time() - max(rank.info.wall_time(rank.elapsed or 0) for rank in run.ranks)
-    return Frame(summary, counted[0].steps, tails[min(tails)].curves, silence, behind)
+    return Frame(summary, counted[0].steps, tails[min(tails)].log.steps, silence)
 
 
 def _follow(frames: Iterator[Frame], console: Console) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # It too gives the terminal back.
-    frame = next(frames)
+    frame, began = next(frames), time.process_time()
     with suppress(KeyboardInterrupt), console.screen():
-        while frame.behind or frame.summary.status == "running":
+        while frame.summary.status == "running":
             lines = live_lines(frame, *(size := _size()))
             for line in lines:
                 line.truncate(size[0], pad=True)
             print("\x1b[H", end="")  # Writing over the last frame from the top does not flicker.
             show(console, lines)
             print("\x1b[J", end="", flush=True)
-            pause = REFRESH_SECONDS * (1 + len(frame.summary.ranks) // _RANKS_PER_REFRESH)
-            time.sleep(0 if frame.behind else pause)
+            time.sleep(max(REFRESH_SECONDS, _IDLE_FACTOR * (time.process_time() - began)))
+            began = time.process_time()
             frame = next(frames)
     show(console, live_lines(frame, _size()[0], _ONCE_HEIGHT))
 

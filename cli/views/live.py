@@ -1,57 +1,40 @@
 """The screen of `explog watch`."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
+import polars as pl
 from rich.text import Text
 
 from explog.cli.views.charts import phase_bars
 from explog.cli.views.summary import headline
 from explog.cli.views.tables import rank_table
 from explog.cli.views.terminal import shorten
-from explog.logging_core.analysis.series import number, ratio
+from explog.logging_core.analysis.series import as_floats, ratio
 from explog.logging_core.analysis.summary import Summary
+from explog.logging_core.analysis.table import Table
 from explog.logging_core.analysis.units import counted, duration, figure, quantity
-from explog.logging_core.logfile.format import RATE, TOKENS, printable
-from explog.logging_core.logfile.meanings import RESOURCE_PREFIX
+from explog.logging_core.logfile.format import RATE, STEP, TIME, printable
+from explog.logging_core.logfile.meanings import TIMER_PREFIX, is_metric, is_result
 
-CURVE_POINTS = 256  # Even just after a merge, that is a point for each column of a wide chart.
 _CHART_WIDTH, _CHART_HEIGHT, _LABEL_WIDTH = 36, 7, 8
 _SILENT_SECONDS = 10  # A shorter gap between rows is not worth a word.
-
-
-class Curve:
-    """The sum and weight of a value in each stretch of steps. Stretches merge as the run grows."""
-
-    def __init__(self) -> None:
-        self.value, self.first, self.last, self.stride = math.nan, 0, 0, 1
-        self.points: dict[int, tuple[float, float]] = {}
-
-    def add(self, step: int, value: float, weight: float = 1) -> None:
-        self.value = value if isinstance(value, float) or number(value) is not None else math.nan
-        self.first, self.last = self.first if self.points else step, step
-        self._put(step, self.value * weight, weight)
-        if len(self.points) > CURVE_POINTS:
-            points, self.points, self.stride = self.points, {}, self.stride * 2
-            for start, point in points.items():
-                self._put(start, *point)
-
-    def _put(self, step: int, total: float, weight: float) -> None:
-        before = self.points.get(start := step - step % self.stride, (0.0, 0.0))
-        self.points[start] = before[0] + total, before[1] + weight
+# The bits of a braille character's dots, by row from the top and by column.
+_DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
+_BLANK = 0x2800
+# More last values than this fit on no line.
+_MAX_CURVES = 64
 
 
 @dataclass(frozen=True)
 class Frame:
-    """`summary` has the pace of the last `steps` steps. `behind` says that more is to be read."""
+    """`summary` has the pace of the last `steps` steps. `curves` is the first rank's run."""
 
     summary: Summary
     steps: float
-    curves: Mapping[str, Curve]
+    curves: Table
     silence: float
-    behind: bool
 
 
 def live_lines(frame: Frame, width: int, height: int) -> list[Text]:
@@ -64,7 +47,7 @@ def live_lines(frame: Frame, width: int, height: int) -> list[Text]:
         parts.append(f"median step {duration(summary.step_time.p50)}")
     if summary.status == "running" and frame.silence > _SILENT_SECONDS:
         parts.append(f"quiet for {duration(frame.silence)}")
-    top = [*headline(summary, width)[:3], Text("Reading…" if frame.behind else " · ".join(parts))]
+    top = [*headline(summary, width)[:3], Text(" · ".join(parts))]
     ranks = rank_table(summary.ranks, width)
     room = max(height - len(top) - len(ranks) - _CHART_HEIGHT - 4, 2)
     longest = sorted(phases, key=lambda name: -phases[name].share)[:room]
@@ -79,39 +62,66 @@ def live_lines(frame: Frame, width: int, height: int) -> list[Text]:
 
 def _charts(frame: Frame, width: int, height: int) -> list[Text]:
     """Draw as many curves as fit, the most telling first, and list the last values of the rest."""
-    names = [name for name, curve in frame.curves.items() if curve.points and name != TOKENS]
-    names = [name for name in names if not name.startswith(RESOURCE_PREFIX)]
-    names.sort(key=lambda n: (n != "loss", n != RATE, "loss" not in n, "acc" not in n))
+    table = frame.curves
+    names = [n for n in table.names if n == RATE or is_metric(n) or n.startswith(TIMER_PREFIX)]
+    names.sort(
+        key=lambda n: (n != "loss", n != RATE, not is_result(n), "loss" not in n, "acc" not in n)
+    )
+    found = ((name, _curve(table, name)) for name in names)
+    curves = dict(islice(((name, curve) for name, curve in found if len(curve)), _MAX_CURVES))
+    names = list(curves)
     whose = f", rank {frame.summary.ranks[0].rank}" if frame.summary.world_size > 1 else ""
-    named = {name: f"{printable(name)} {figure(frame.curves[name].value)}" for name in names}
+    named = {name: f"{printable(name)} {figure(curves[name]['value'][-1])}" for name in names}
     titles = ["samples/s" if name == RATE else named[name] for name in names]
     abreast, lines = 2 if width >= 2 * _CHART_WIDTH else 1, []
     tiers = min(max(height // _CHART_HEIGHT, 1), math.ceil(len(names) / abreast))
     size = (width + 2) // abreast - 2, (height - 1) // max(tiers, 1) - 1
     for at in range(0, tiers * abreast, abreast):
         shown = range(len(names))[at : at + abreast]
-        charts = [_chart(titles[i] + whose, frame.curves[names[i]], *size) for i in shown]
+        charts = [_chart(titles[i] + whose, curves[names[i]], *size) for i in shown]
         lines += [Text(), *map(Text("  ").join, zip(*charts, strict=True))]
     return [*lines, Text(" · ".join(named[n] for n in names[tiers * abreast :] if n != RATE))]
 
 
-def _chart(title: str, curve: Curve, width: int, height: int) -> list[Text]:
-    """Draw the mean of the steps in each column, and `!` where a value is not finite."""
-    first, last, columns = min(curve.points), max(curve.points), max(width - _LABEL_WIDTH - 1, 1)
-    rows = max(height - 2, 1)
-    means: list[float] = []
-    edges = [first - (first - last - 1) * x // columns for x in range(columns + 1)]
-    for start, stop in pairwise(edges):  # A column between two values repeats the one before.
-        points = [point for step, point in curve.points.items() if start <= step < stop]
-        means.append(sum(p[0] for p in points) / sum(p[1] for p in points) if points else means[-1])
-    low, high = (end(filter(math.isfinite, means), default=math.nan) for end in (min, max))
-    lines, labels = [Text(shorten(title, width).ljust(width), "bold")], {0: low, rows - 1: high}
-    for row in reversed(range(rows)):
+def _curve(table: Table, name: str) -> pl.DataFrame:
+    """Return the steps that have a value. A rate weighs as much as the time that it held for."""
+    curve = pl.DataFrame({"step": table[STEP], "value": as_floats(table[name])})
+    if name != RATE:
+        return curve.drop_nulls().with_columns(weight=pl.lit(1.0))
+    return curve.with_columns(weight=table.numbers(TIME)).drop_nulls()[1:]  # The first is warm-up.
+
+
+def _means(curve: pl.DataFrame, width: int) -> list[tuple[int, float]]:
+    """Spread the steps over `width` places. Return those that have values, with their mean."""
+    first, last = curve["step"][0], curve["step"][-1]
+    place = (pl.col("step").cast(pl.Float64) - first) * (width - 1) / max(last - first, 1)
+    mean = (pl.col("value") * pl.col("weight")).sum() / pl.col("weight").sum()
+    return curve.group_by(place.round().cast(pl.Int32).set_sorted()).agg(mean).sort("step").rows()
+
+
+def _chart(title: str, curve: pl.DataFrame, width: int, height: int) -> list[Text]:
+    """Draw a line through the means, and `!` where a value is not finite."""
+    columns, rows = max(width - _LABEL_WIDTH - 1, 1), max(height - 2, 1)
+    means = _means(curve, 2 * columns)
+    sound = [(x, mean) for x, mean in means if math.isfinite(mean)]
+    broken = {x // 2 for x, mean in means if not math.isfinite(mean)}
+    low, high = (end((mean for _, mean in sound), default=math.nan) for end in (min, max))
+    # Halved, so that the range of the largest floats does not overflow.
+    span = 0 if math.isclose(low, high) else high / 2 - low / 2
+    points = [(x, (ratio(mean / 2 - low / 2, span) or 0) * (4 * rows - 1)) for x, mean in sound]
+    cells = [[_BLANK] * columns for _ in range(rows)]
+    for (x, y), (next_x, next_y) in pairwise([*points[:1], *points]):
+        dots = max(next_x - x, math.ceil(abs(next_y - y)), 1)
+        for dot in range(dots + 1):
+            across = round(x + (next_x - x) * dot / dots)
+            down = 4 * rows - 1 - round(y + (next_y - y) * dot / dots)
+            cells[down // 4][across // 2] |= _DOTS[down % 4][across % 2]
+    lines, labels = [Text(shorten(title, width).ljust(width), "bold")], {rows - 1: low, 0: high}
+    for row, codes in enumerate(cells):
         label = figure(labels[row]) if row in labels else ""
         lines.append(line := Text.assemble((f"{label:>{_LABEL_WIDTH}} ", "dim")))
-        for mean in means:
-            share = 0 if math.isclose(low, high) else ratio(mean - low, high - low) or 0
-            block = " ▁▂▃▄▅▆▇█"[min(max(1 + round(share * (8 * rows - 1)) - 8 * row, 0), 8)]
-            line.append(*((block, "cyan") if math.isfinite(mean) else ("!", "red")))
-    axis = f"{'step':>{_LABEL_WIDTH}} {curve.first:,}"
-    return [*lines, Text(axis + f"{curve.last:,}".rjust(width - len(axis)), "dim")]
+        for column, code in enumerate(codes):
+            drawn = " " if code == _BLANK else chr(code)
+            line.append(*(("!", "red") if column in broken else (drawn, "cyan")))
+    axis = f"{'step':>{_LABEL_WIDTH}} {curve['step'][0]:,}"
+    return [*lines, Text(axis + f"{curve['step'][-1]:,}".rjust(width - len(axis)), "dim")]

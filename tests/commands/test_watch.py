@@ -16,7 +16,7 @@ from click.testing import CliRunner
 import explog
 from explog import ModelTrainerLog
 from explog.cli import watch
-from explog.cli.views.live import CURVE_POINTS, Curve, live_lines
+from explog.cli.views.live import live_lines
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.locks import writer_lock
 from support import EXPLOG, TIMEOUT, wait_for
@@ -25,8 +25,12 @@ from support.synthetic import steps, values_at, write_log, write_rank
 ENTER_SCREEN, LEAVE_SCREEN, SHOW_CURSOR, HOME = "\x1b[?1049h", "\x1b[?1049l", "\x1b[?25h", "\x1b[H"
 
 
-def frames(path, seconds=math.inf):
-    return watch.frames(Path(path).resolve(), seconds)
+def frames(path):
+    return watch.frames(Path(path).resolve())
+
+
+def losses(frame):
+    return list(zip(frame.curves["cumulative_batch_count"], frame.curves["loss"], strict=True))
 
 
 def screen(frame, width=80, height=23):
@@ -91,7 +95,7 @@ def test_a_terminal_waits_for_the_log_follows_a_resize_and_ends_with_the_run(ter
         for step in range(1, 6):
             log.log(8 * step, step, {"loss": 1 / step})
         wait_for(lambda: "running · 5 steps" in terminal.text())
-        assert terminal.size() == (80, 23)
+        wait_for(lambda: terminal.size() == (80, 23))
         terminal.resize(50, 12)
         wait_for(lambda: terminal.size() == (50, 11))
         log.log(48, 6, {"loss": 0.125, "a_new_key": 1})
@@ -118,7 +122,7 @@ def test_each_row_counts_once_across_the_final_rewrite():
         log.log(24, 3, {"loss": 1.0})
     frame = next(following)
     assert os.stat("e.log").st_ino != inode
-    assert frame.curves["loss"].points == {1: (3, 1), 2: (2, 1), 3: (1, 1)}
+    assert losses(frame) == [(1, 3), (2, 2), (3, 1)]
     assert (frame.summary.status, frame.summary.steps) == ("finished", 3)
 
 
@@ -136,10 +140,24 @@ def test_a_run_that_dies_or_is_replaced_is_over():
     assert next(dying).summary.status == "incomplete"
 
 
-def test_a_backlog_is_read_between_frames():
-    following = frames(write_log("e.log", steps(3)), seconds=-1)
-    seen = [(frame.behind, frame.summary.steps) for frame in map(next, [following] * 6)]
-    assert seen == [(True, 0), (True, 1), (True, 2), (True, 3), (True, 3), (False, 3)]
+def test_a_stalled_run_is_shown_so_until_its_next_step():
+    with ModelTrainerLog("e", {}, filename="e.log") as log:
+        following = frames("e.log")
+        log.log(8, 1)
+        assert "running" in screen(next(following))[0]
+        log._writer.event("stall", step=2, seconds=60, elapsed=log._recorder.elapsed())
+        assert "stalled" in screen(next(following))[0]
+        log.log(16, 2)
+        assert "running" in screen(next(following))[0]
+
+
+def test_a_log_that_is_followed_for_long_is_read_again_to_the_same_rows(monkeypatch):
+    monkeypatch.setattr(watch, "_MAX_READS", 2)
+    with ModelTrainerLog("e", {}, filename="e.log") as log:
+        following = frames("e.log")
+        for step in range(1, 9):
+            log.log(8 * step, step, {"loss": step})
+            assert losses(next(following)) == [(n, n) for n in range(1, step + 1)]
 
 
 def test_figures_are_of_recent_rows_and_curves_of_all():
@@ -150,30 +168,30 @@ def test_figures_are_of_recent_rows_and_curves_of_all():
     assert lines[1] == "Last 199 steady steps · 160 samples/s · median step 200 ms"
     assert next(line for line in lines if line.startswith("data")).split()[1] == "51.0%"
     assert ["step", "1", "2,000", "step", "2", "2,000"] in map(str.split, lines)
-    points = frame.curves["loss"].points.values()
-    assert len(points) <= CURVE_POINTS
-    assert [sum(column) for column in zip(*points, strict=True)] == [2000 * 2001 / 2, 2000]
 
 
-def test_a_curve_stays_small_however_far_apart_its_steps_are():
-    curve = Curve()
-    for step in range(5000):
-        curve.add(step * 1000, 1.0)
-    assert CURVE_POINTS / 2 <= len(curve.points) <= 2 * CURVE_POINTS
+def test_a_curve_is_a_thin_unbroken_line_however_far_apart_its_steps_are():
+    rows = [values_at(step, loss=loss) for step, loss in [(0, 2.0), (10**6, 0.0), (2 * 10**6, 2.0)]]
+    lines = screen(next(frames(write_log("e.log", rows))), 40, 11)
+    drawn = [line[9:].ljust(31) for line in lines if re.search("[\u2801-\u28ff]", line)]
+    filled = [sum(cell != " " for cell in column) for column in zip(*drawn, strict=True)]
+    assert len(drawn) >= 4 and set(filled) <= {1, 2}
+    assert " " not in (drawn[0][0], drawn[-1][15], drawn[0][-1])
 
 
 def test_steps_that_are_redone_show_their_later_values():
     again = [{"event": "segment"}, *steps(2, values={"loss": 2}, first=3)]
     frame = next(frames(write_log("e.log", [*steps(9, values={"loss": 1}), *again])))
-    assert frame.curves["loss"].points == {1: (1, 1), 2: (1, 1), 3: (2, 1), 4: (2, 1)}
+    assert losses(frame) == [(1, 1), (2, 1), (3, 2), (4, 2)]
     assert frame.summary.steps == 4
 
 
 def test_a_count_that_starts_again_each_epoch_is_drawn_on():
     with ModelTrainerLog("e", {}, filename="e.log") as log:
         for index in range(9):
-            log.log(index, index % 3 + 1, {"loss": index})
-    assert sorted(next(frames(Path("e.log"), 60)).curves["loss"].points) == list(range(1, 10))
+            log.log(index, index % 3 * 10, {"loss": index})
+    frame = next(frames("e.log"))
+    assert (losses(frame), frame.summary.steps) == ([(10 * n, n) for n in range(9)], 80)
 
 
 def test_ranks_that_appear_late_and_lag_count_in_full():
