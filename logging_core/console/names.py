@@ -31,7 +31,7 @@ _COMPANION = (
 # Names of settings: `clip_loss` is a metric, but `loss_clip` and `target accuracy` are not.
 _SETTING = (
     r"(^|_)(lambda|weights?|w|coeff?|thresh(old)?|target|goal|expected|desired|required|use|using"
-    r"|num|n|grad|gradient(?=_acc)|packet|computing|calculating|self|args|cfg|config|nms"
+    r"|num|n|grad(?:ient)?(?=_acc)|packet|computing|calculating|self|args|cfg|config|nms"
     r"|(time|total|memory)(?=_cost)|(mixed|half)(?=_prec)|cache|(std|standard)(?=_err))_"
     r"|_(scal(e|er|ing)|weights?|w|coeff?(icient)?|factor|lambda|alpha|beta|gamma|margin|eps"
     r"|(?<!hit_)ratio|thr(es(h(old)?)?)?|tol(erance)?|target|goal|patience|smoothing|clip|steps"
@@ -51,7 +51,7 @@ _SHORT_SPLIT = {"validat": "val", "vali": "val", "testing": "test", "evaluat": "
 def normal(*words: str | None) -> str:
     """Join printed words into a name."""
     name = "_".join(word.rstrip(".") for word in words if word)
-    return compiled(r"[-_ ()%]+").sub("_", name).strip("_")
+    return re.sub(r"[-_ ()%]+", "_", name).strip("_")
 
 
 @lru_cache(maxsize=4096)
