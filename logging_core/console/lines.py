@@ -42,10 +42,16 @@ _PAIR = rf"""(?x)
     (?: \ *\(\ * (?: (?:avg|mean) :?\ * )? (?P<mean> {NUMBER} ) %?\ *\) )?
     """
 _NUMBER_FIRST = r"(?<![\w.])(\d+(?:\.\d+)?) ?% (?:accuracy|correct)|correct \((\d+\.\d+)%?\)"
+_LISTS = (
+    r"(?<![\w/])([a-z][\w@]*(?:(?:, ?|/)[a-z][\w@]*){1,20}) ?[:=]? +"
+    r"(-?\d+\.\d+(?:(?:,? |/)-?\d+\.\d+)+)$"
+)
+_WARNING = r"/?[A-Za-z]\S{0,300}\.py:\d+: \w*Warning: .*"
 _NOT_A_REPORT = r"""(?x)
       ^\ {4} (?: \ * [\w.]+(?:,\ [\w.]+)* \ [-+*/]?=\ (?!\d+\.\d{3}) | [\w.]+\(\D   # Source code.
                | \ * (?:return|yield|if|elif|while|assert|raise|def)\b )
     | ^\s*\# \ *\w+\ =                                              # A printed file of settings.
+    | ^\ + '? (?!val|test|eval) [\w.]+ '? :\ \d+\.\d ,? $
     | \w\( \w+= | Namespace\(                                       # The repr of an object.
     | [a-z](?:Warning|Error|Exception):
     """
@@ -55,12 +61,13 @@ _HYPERPARAMETER = (
     r"['\"]? ?[:=]"
 )
 _FILE_TALK = r"sav(?:e|ing)|load|restor|resum|writ|checkpoint"
-_WORDS_BEFORE = r"(?<![\w./%'-])(?:[a-z][a-z0-9-]*\.? )+$"
+_WORDS_BEFORE = r"(?<![\w./%'-])(?:[a-z][\w-]*\.? )+$"
 _SPLIT_WORD = rf"(?<![\w/.=-])((?:{SPLIT})(?: \(ema\))?)(?![\w/=-]|\.\w| time|:? *\d+(?:\.| ?m?s))"
 PROGRESS = rf"(?<![a-z])(?:{COUNTER}|ep|it)\W{{0,4}}\d|\d ?/ *\d"
 _BATCH_OF_MANY = r"^(?:epoch\W*\d+ ?/ *\d+|(?!epoch\W*\d+ ?/).)*?(?<!\d)\d+ ?/ *\d"
 # Settings are round numbers. Measurements are printed with three digits or more.
-_MEASURED = r"-?(?=[\d.]*[1-9][\d.]{2})(?![1-9]\.\d$)\d*\.\d+(?:e[-+]\d+)?|0\.\d\d[1-9]|0\.0000"
+_MEASURED = r"-?(?=[\d.]*[1-9][\d.]{2})(?![1-9]\.\d$)\d*\.\d+(?:e[-+]\d+)?|0\.0[1-9]\d|0\.0000"
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
 
 
 class Metrics(dict[str, float]):
@@ -76,24 +83,48 @@ class Metrics(dict[str, float]):
 
 def parse(line: str, split: str = "") -> Metrics:
     """Read a line that is free of terminal codes. `split` holds until the line names its own."""
-    text = line.replace("INFO", "|").lower()
-    words = compiled(r"[a-z]+[12]?").findall(text)
-    is_hinted = any(map(names.is_hint, words)) or "epoch" in words
-    if not is_hinted or compiled(_NOT_A_REPORT).search(line):
+    if "Warning: " in line:  # It may have been written onto the end of an unfinished line.
+        line = compiled(_WARNING).sub("", line)
+    shape, has_split = outline(line)
+    if not shape:
         return Metrics()
+    text = line.replace("INFO", "|").lower()
     if "top " in text or " @" in text or "'s " in text:
         text = compiled(r"(?<=top) (?=[15]\b)|'s ").sub("-", compiled(" ?@ ?").sub("@", text))
-    metrics, surest = _pairs(text, split)
-    if surest < LIKELY and ("% " in text or "correct (" in text):
-        for found in compiled(_NUMBER_FIRST).finditer(text):
-            name = names.in_split("accuracy", split_of(text) or split)
-            metrics[name], surest = float(found[1] or found[2]), SURE
-    if surest < LIKELY or (surest == LIKELY and not _is_about_progress(text)):
+    metrics, surest = _pairs(text, split, has_split)
+    if surest < LIKELY and (reworded := _reworded(text)) != text:
+        metrics, surest = _pairs(reworded, split, has_split)
+    if surest < LIKELY or (surest == LIKELY and not compiled(PROGRESS).search(text)):
         return Metrics()
-    if len(compiled(_HYPERPARAMETER).findall(text)) > 1:
-        return Metrics()
-    metrics.shape = " ".join([word for word in words if len(word) > 2])
+    metrics.shape = shape
     return metrics
+
+
+def outline(line: str) -> tuple[str, bool]:
+    """Return a line's shape if it may have metrics, and whether it may name a split."""
+    # Neither depends on the digits, so a line that is printed in each step is looked at once.
+    return _outline(line.encode(errors="replace").translate(_DIGITS_AS_ZERO))
+
+
+@lru_cache(maxsize=256)
+def _outline(zeroed: bytes) -> tuple[str, bool]:
+    line = zeroed.decode()
+    words = compiled("[a-z]+").findall(text := line.lower())
+    if not ("epoch" in words or any(map(names.is_hint, words))):
+        return "", False
+    if compiled(_NOT_A_REPORT).search(line) or len(compiled(_HYPERPARAMETER).findall(text)) > 1:
+        return "", False
+    return " ".join(word for word in words if len(word) > 2) + ".", bool(split_of(text))
+
+
+def _reworded(text: str) -> str:
+    """Put each name before its number in `91.5% correct` and in `loss, acc: 0.5, 0.9`."""
+    if listed := compiled(_LISTS).search(text):
+        keys, numbers = (re.split(r" ?[,/] ?| +", part) for part in listed.groups())
+        if len(keys) == len(numbers):
+            pairs = map(": ".join, zip(keys, numbers, strict=True))
+            return text[: listed.start()] + ", ".join(pairs)
+    return compiled(_NUMBER_FIRST).sub(r"| accuracy: \1\2%", text)
 
 
 def split_of(text: str) -> str:
@@ -101,14 +132,10 @@ def split_of(text: str) -> str:
     return "".join(compiled(_SPLIT_WORD).findall(text)[-1:])
 
 
-def _is_about_progress(text: str) -> bool:
-    return bool(compiled(PROGRESS).search(text))
-
-
-def _pairs(text: str, split: str) -> tuple[Metrics, int]:
+def _pairs(text: str, split: str, has_split: bool) -> tuple[Metrics, int]:
     """Return each name with its number, and how sure the surest of them is to be a metric."""
     metrics, means = Metrics(), {}
-    splits = list(compiled(_SPLIT_WORD).finditer(text))
+    splits = list(compiled(_SPLIT_WORD).finditer(text)) if has_split else []
     surest, start, previous = names.NONE, 0, ""
     for pair in compiled(_PAIR).finditer(text):
         before, start = text[start : pair.start()], pair.end()
@@ -157,7 +184,7 @@ def _qualifiers(before: str) -> list[str]:
     found = compiled(_WORDS_BEFORE).search(before)
     words: list[str] = []
     for word in reversed(found[0].split() if found else []):
-        if compiled(_FILLER).fullmatch(word) or len(words) == _NAME_WORDS:
+        if compiled(_FILLER).fullmatch(word.rstrip(".")) or len(words) == _NAME_WORDS:
             break
         if word != "set":
             words.insert(0, word)

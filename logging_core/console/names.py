@@ -20,13 +20,13 @@ _SURE = (
 _LIKELY = (
     r"[a-z]*(rewards?|returns?|epret|rewmean|score|error|likelihood|entropy)|rew|success|errors"
     r"|(train|val|test)?err[dg]?|top[15]|prec|precision|recall|sensitivity|specificity|fmeasure"
-    r"|m?ap[sml]?|ar|aupr?c?|(m|mean)?(dice|iou)|dsc|jaccard|hr|hits?|mrr|r2|em|exact|[ce]er|fid"
+    r"|m?ap[sml]?|ar|aupr?c?|(m|mean)?(dice|iou)|meaniu|dsc|jaccard|hr|hits?|mrr|r2|em|exact|[ce]er|fid"
     r"|lpips|s?mape|meteor|cider|mcc|kappa|(pearson|spearman)r?|corr|epe|mpjpe|pck|nmi|ari|pesq"
-    r"|stoi|sdr|cost|objective|b?ce|xent|kld?|recon|accs|accuracies|[pr](?=@)|(rank|top)(?=_[15]$)"
+    r"|stoi|(n|si)?s[dn]ri?|[psk][lr]o?cc|l(?=_pix|_total|_[gd]_)|fb(?=1)|cost|objective|b?ce|xent|kld?|recon|accs|accuracies|[pr](?=@)|(rank|top)(?=_[15]$)"
 )
 _COMPANION = (
     r"(^|_)(lr|learning_rate|grad_norm|gnorm|mfu|tps|tflops|box|obj|cls|ep_len_mean"
-    r"|explained_variance)(_?\d+)?$"
+    r"|explained_variance)(_?\d+)?$|^l_"
 )
 # Names of settings: `clip_loss` is a metric, but `loss_clip` and `target accuracy` are not.
 _SETTING = (
@@ -56,8 +56,9 @@ def normal(*words: str | None) -> str:
 
 @lru_cache(maxsize=4096)
 def is_hint(word: str) -> bool:
-    """Tell whether a line with this word may have a metric."""
-    return word == "correct" or certainty(word, word) >= LIKELY or certainty(f"{word}_1", "") > 1
+    """Tell whether a line with this run of letters may have a metric."""
+    forms = (word, f"{word}1", f"{word}2", f"{word}@1", f"{word}_1", f"{word}_pix")
+    return word == "correct" or any(certainty(form, "") >= LIKELY for form in forms)
 
 
 @lru_cache(maxsize=4096)

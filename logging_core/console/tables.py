@@ -1,7 +1,7 @@
 """Finds metrics whose names and numbers stand apart: tables, boxes and COCO's summary."""
 
 from explog.logging_core.console import names
-from explog.logging_core.console.lines import NUMBER
+from explog.logging_core.console.lines import NUMBER, outline
 from explog.logging_core.console.names import COUNTER, LIKELY, SPLIT, compiled
 
 # A header without a column that counts is about the next few lines only.
@@ -46,7 +46,8 @@ class Tables:
 
     def read_rest(self, line: str) -> dict[str, float]:
         """Read a line in which no name stands beside its number: a header or a row, perhaps."""
-        if not (self._headers or "  " in line or "\t" in line or "|" in line or "och" in line):
+        may_be_header = bool(outline(line)[0])
+        if not (may_be_header or any(reach >= self._line for _, reach in self._headers.values())):
             return {}
         if ":" in line or "%" in line:
             line = compiled(_LOG_PREFIX).sub("", compiled(_PROGRESS_BAR).sub("", line))
@@ -55,7 +56,7 @@ class Tables:
         cells = compiled(_BORDER).split(text.strip("|│┃║")) if bordered else text.split()
         if any(compiled(_CELL).fullmatch(cell.strip()) for cell in cells):
             return self._read_row([cell.strip() for cell in cells])
-        if any(map(names.is_hint, compiled(r"[a-z]+[12]?").findall(text))) or "gpu_mem" in text:
+        if may_be_header:
             spaced = cells if bordered else compiled(r"\t\s*|\s\s+").split(text)
             if len(spaced) > 1 or compiled(COUNTER).fullmatch(cells[0]):
                 self._add_header(cells)
@@ -74,7 +75,8 @@ class Tables:
 
     def _add_header(self, cells: list[str]) -> None:
         header = [_SHORT_NAMES.get(name, name) for name in map(names.normal, cells)]
-        if len(header) > 1 and not any(":" in name.replace("5:", "") for name in header):
+        has_pair = any(":" in name.replace("5:", "") or "=" in name for name in header)
+        if len(header) > 1 and not has_pair and any(map(names.certainty, header, header)):
             counts = any(map(compiled(COUNTER).fullmatch, header))
             self._headers.pop(len(header), None)
             self._headers[len(header)] = header, float("inf") if counts else self._reach()

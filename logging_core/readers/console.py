@@ -19,7 +19,7 @@ _COUNT = r"['\"]?[\s:=#\[(|]*(\d{1,3}(?:,\d{3})+(?!\d)|\d{1,15})(?![\d.]*[a-z]|\
 _EPOCH = re.compile(rf"(?<![a-z_])(?:epoch(?:\(train\))?|ep|train:){_COUNT}(?: ?/ *\d+)?")
 _STEP = re.compile(
     rf"(?<![a-z_/])(?:(?:global_|total_time|num_)?(?:step|update)s?|iter(?:ation)?(?:\(train\))?|it"
-    rf"|batch|episode){_COUNT}(?: ?/ *(\d{{1,15}}))?"
+    rf"|batch(?:_idx?)?|episode){_COUNT}(?: ?/ *(\d{{1,15}}))?"
 )
 _FRACTION = re.compile(r"(?<![\w/.:-])(\d{1,15}) ?/ *(\d{1,15})(?![\w/.:-])")
 _CLOCK = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[ T_](\d\d):(\d\d):(\d\d)(?:[.,](\d{1,6}))?")
@@ -45,7 +45,8 @@ def read_rows(texts: Iterable[str]) -> tuple[list[dict[str, Any]], list[str]]:
     if not columns:
         return [], []
     kept = {name for name, _ in columns.most_common(_MAX_COLUMNS)}
-    main = max(columns, key=lambda name: (not is_held_out(name), columns[name]))
+    counted = Counter(name for line in lines if line.count is not None for name in line.metrics)
+    main = max(columns, key=lambda name: (not is_held_out(name), columns[name] + 2 * counted[name]))
     steps, note = _steps(lines, main)
     began = next((line.clock for line in lines if line.clock), 0.0)
     rows: list[dict[str, Any]] = []
@@ -76,7 +77,9 @@ def _lines(texts: Iterable[str]) -> Iterator[_Line]:
             epoch, counts = _whole(found[1]), counts.replace(found[0], " ")
         if metrics:
             # A fraction that follows a metric's name is that metric, as in `Accuracy: 45/50`.
-            found = _STEP.search(counts) or _FRACTION.search(counts.partition("acc")[0])
+            found, fraction = _STEP.search(counts), _FRACTION.search(counts.partition("acc")[0])
+            if fraction and (not found or (found[0][0] == "b" and fraction.end() < found.start())):
+                found = fraction  # A `batch 16` after it is more likely the batch's size.
             count, total = (_whole(found[1]), int(found[2] or 0)) if found else (None, 0)
             yield _Line(metrics, epoch, count, total, clock and _seconds(clock))
 
