@@ -29,6 +29,9 @@ ROWS = {
     "start-and-end": commands.start_and_end,
     "summarize": commands.summarize,
     "summarize-long": commands.summarize_long,
+    "caffe2": commands.summarize_other("caffe2", "A million rows of Caffe2"),
+    "lightning-csv": commands.summarize_other("lightning", "A million rows of Lightning's CSV"),
+    "json-lines": commands.summarize_other("jsonl", "A million JSON Lines"),
     "start-up": commands.start_up,
     "sync": commands.sync,
 }

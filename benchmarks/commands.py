@@ -22,13 +22,14 @@ from figures import (
     over,
     scratch_folder,
 )
-from generated import write_run
+from generated import write_other, write_run
 
 import explog
 
 IN_FOLDER = ["sh", "-c", 'cd "$0" && exec "$@" </dev/null >output 2>&1']
 MILLION = 10**6
 PANDAS = "import sys, pandas; print(pandas.read_csv(sys.argv[1], comment='#').describe().to_csv())"
+PANDAS_JSON = PANDAS.replace("read_csv", "read_json").replace("comment='#'", "lines=True")
 POLARS = "import sys, polars; print(polars.read_csv(sys.argv[1], comment_prefix='#'))"
 
 
@@ -66,6 +67,29 @@ def summarize_long(options):
         Target("peak memory", [peaks["ten million"]], 1e9, "GB"),
     ]
     return Result("Summarizing ten million rows", seconds, targets, "s")
+
+
+def summarize_other(kind, work):
+    """Return the row that summarizes a million steps in another tool's format."""
+
+    def measure(options):
+        log = write_other(Path.cwd() / "million", MILLION, kind)
+        tenth = write_other(Path.cwd() / "tenth", MILLION // 10, kind)
+        pandas = [sys.executable, "-c", PANDAS_JSON if kind == "jsonl" else PANDAS, log]
+        variants = {
+            "explog": _summarize(log, MILLION),
+            "pandas": (Variant(pandas, _printed(r"count,(\d+)")), MILLION),
+            "explog on a tenth": _summarize(tenth, MILLION // 10),
+        }
+        seconds, peaks = _alternate(variants, 3, options)
+        targets = [
+            Target("of pandas", over(seconds["explog"], seconds["pandas"]), 1, "x"),
+            Target("of a tenth", over(seconds["explog"], seconds["explog on a tenth"]), 12, "x"),
+            Target("peak memory", [peaks["explog"]], 1e9, "GB"),
+        ]
+        return Result(work, seconds, targets, "s")
+
+    return measure
 
 
 def start_up(options):

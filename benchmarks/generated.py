@@ -3,6 +3,7 @@
 import json
 
 _CHUNK_ROWS = 100_000
+_EPOCH_ROWS = 1000
 
 
 def write_run(path, steps, **facts):
@@ -16,6 +17,33 @@ def write_run(path, steps, **facts):
             file.write(rows.write_csv(include_header=first == 1).encode())
             elapsed = rows["cumulative_time_spent"][-1]
         file.write(b'# {"event":"end","status":"finished","exit_code":0}\n')
+    return path
+
+
+def write_other(path, steps, kind):
+    """Write the same run as another tool would: `caffe2`, `lightning`, `jsonl` or `csv`."""
+    import polars as pl
+
+    with path.open("wb") as file:
+        file.write(b"# Namespace(lr=0.01)\n" if kind == "caffe2" else b"")
+        elapsed = 0.0
+        for first in range(1, steps + 1, _CHUNK_ROWS):
+            rows = _rows(first, min(first + _CHUNK_ROWS, steps + 1), elapsed, 0)
+            elapsed, step = rows["cumulative_time_spent"][-1], pl.col("cumulative_batch_count")
+            values = ("accuracy", "grad_norm", "loss", "lr")
+            if kind == "caffe2":
+                rows = rows.select(*rows.columns[:6], *values)
+            else:
+                rows = rows.select(*values, epoch=(step - 1) // _EPOCH_ROWS, step=step)
+            if kind == "lightning":  # Validation has rows of its own, and the other cells empty.
+                ends = rows.filter(pl.col("step") % _EPOCH_ROWS == 0)
+                ends = ends.select("epoch", "step", val_loss=pl.col("loss") + 0.1)
+                rows = pl.concat([rows, ends], how="diagonal").sort("step", maintain_order=True)
+            if kind == "jsonl":
+                rows.write_ndjson(file)
+            else:  # Lightning writes through Python's csv, with Windows line ends.
+                ending = "\r\n" if kind == "lightning" else "\n"
+                rows.write_csv(file, include_header=first == 1, line_terminator=ending)
     return path
 
 

@@ -5,8 +5,7 @@ from itertools import pairwise
 
 import polars as pl
 
-# From here on a float cannot hold every integer.
-EXACT_INTEGERS = 2**53
+from explog.logging_core.readers.frames import EXACT_INTEGERS
 
 
 def number(value: object) -> float | None:

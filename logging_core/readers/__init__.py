@@ -4,11 +4,15 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.entries import Damage, Entry, Event
 from explog.logging_core.logfile.format import FIXED_COLUMNS, decode_event
 from explog.logging_core.logfile.scanner import CUT_OFF, read_start, scan
+
+if TYPE_CHECKING:
+    import polars as pl
 
 # The header and the first row as our writer spells them, or as much of them as was written.
 _HEADER = ",".join(FIXED_COLUMNS).encode()
@@ -25,10 +29,19 @@ def read_entries(path: Path) -> Iterator[Entry]:
     """
     if is_as_written(path):
         return map(_unless_whole_event, scan(path))
+    from explog.logging_core.readers.converted import as_entries
+
+    return as_entries(read_parsed(path))
+
+
+def read_parsed(path: Path) -> "Iterator[Entry | pl.DataFrame]":
+    """Do as `read_entries`, but leave rows that had to be parsed in their frames."""
+    if is_as_written(path):
+        return read_entries(path)
     from explog.logging_core.readers.detect import read_other  # Our own logs need none of it.
 
     try:
-        return read_other(path)
+        return iter(read_other(path))
     except OSError as error:
         raise LogError(f"{error.filename or path} cannot be read: {error.strerror}") from None
 

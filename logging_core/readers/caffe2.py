@@ -4,20 +4,20 @@ import ast
 import re
 import time
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.entries import Entry, Event
+from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.format import FIXED_COLUMNS
 from explog.logging_core.logfile.scanner import CUT_OFF
 from explog.logging_core.logfile.values import plain_args
-from explog.logging_core.readers.converted import Item, convert, count_of
-from explog.logging_core.readers.numbers import is_number, text_among_numbers
-from explog.logging_core.readers.resaved import header_of, row_of
-from explog.logging_core.readers.sheet import Line, Sheet
+from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.csv_rows import Header, Meaning
+from explog.logging_core.readers.delimited_text import DelimitedText, Line
+from explog.logging_core.readers.frames import count_of
+from explog.logging_core.readers.numbers import is_number
+from explog.logging_core.readers.resaved import header_of, read_counted
 
 _REPR = re.compile(r"\{|[\w.]+\(")
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|.""")
@@ -25,47 +25,42 @@ _ARGUMENT = re.compile(r"""\s*(?:u?(['"])(.*?)\1:|([^=:]+)[=:])\s*(.*)""")
 _FILE_NAME = re.compile(r"(.+)_(\d{8}_\d{6})")
 
 
-def accepts(sheet: Sheet) -> bool:
-    """Tell whether a sheet has the six columns, or else arguments and no row yet."""
-    if any(map(header_of, sheet.lines)):
+def accepts(text: DelimitedText) -> bool:
+    """Tell whether a file has the six columns, or else arguments and no row yet."""
+    if any(map(header_of, text.head)):
         return True
-    has_rows = any(is_number(cell) for line in sheet.lines for cell in line.cells)
-    return bool(sheet.lines and _REPR.match(sheet.lines[0].comment or "")) and not has_rows
+    has_rows = any(is_number(cell) for line in text.head for cell in line.cells)
+    return bool(text.head and _REPR.match(text.head[0].comment or "")) and not has_rows
 
 
-def read(sheet: Sheet) -> Iterator[Entry]:
-    if not sheet.lines[0].ended:
-        raise LogError(f"{sheet.path} is cut off in line 1, so it holds no rows")
-    items: dict[int, Item] = {}
-    columns: list[str] = []
+def read(text: DelimitedText) -> Converted:
+    if not text.head[0].ended:
+        raise LogError(f"{text.path} is cut off in line 1, so it holds no rows")
     misfits: list[int] = []
-    for line in sheet.lines:
+
+    def meaning_of(line: Line, header: Header) -> Meaning:
         cells = _rejoined(line.cells)
-        if header := header_of(line):
-            columns = header
-        elif _is_free_text(cells):
-            items[line.number] = Event("text", {"text": line.comment or line.text})
-        elif not line.ended:
-            items[line.number] = sheet.damage(line, CUT_OFF)
-        elif len(cells) == len(columns):
-            items[line.number] = row_of(replace(line, cells=cells), columns, sheet)
-        elif columns and len(cells) >= len(FIXED_COLUMNS):
-            # Caffe2 sorts each row's keys anew, so one more or fewer shifts any of the others.
-            items[line.number] = row_of(line, columns[: len(FIXED_COLUMNS)], sheet)
-            if len(cells) > len(FIXED_COLUMNS):
-                misfits.append(line.number)
-        else:
-            items[line.number] = sheet.damage(
-                line, f"{len(cells)} cells under {len(columns)} columns"
-            )
-    notes = text_among_numbers(items)
+        if _is_free_text(cells):
+            return header_of(line) or Event("text", {"text": line.comment or line.text})
+        if len(cells) == len(header):
+            return cells
+        if not line.ended:
+            return text.damage(line.number, CUT_OFF)
+        if not header or len(cells) < len(FIXED_COLUMNS):
+            return text.damage(line.number, f"{len(cells)} cells under {len(header)} columns")
+        # Caffe2 sorts each row's keys anew, so one more or fewer shifts any of the others.
+        if len(cells) > len(FIXED_COLUMNS):
+            misfits.append(line.number)
+        return cells[: min(len(FIXED_COLUMNS), len(header))]
+
+    body = read_counted(text, meaning_of)
     if misfits:
-        notes.append(
+        body.notes.append(
             f"The values of {count_of(misfits, 'row')} are left out: they do not match the "
             "header, and Caffe2 did not record their names. Their times and counts are used."
         )
-    fields = _identity(sheet.path.stem) | {"args": arguments_above(sheet.lines), "notes": notes}
-    return convert(sheet.path, "Caffe2 log", [*items.values()], **fields)
+    fields = _identity(text.path.stem) | {"args": arguments_above(text.head), "notes": body.notes}
+    return convert(text.path, body.rows, body.others.values(), source="Caffe2 log", **fields)
 
 
 def arguments_above(lines: list[Line]) -> dict[str, Any]:
@@ -73,7 +68,7 @@ def arguments_above(lines: list[Line]) -> dict[str, Any]:
     for line in lines:
         if line.comment and (opening := _REPR.match(line.comment)):
             found = map(_ARGUMENT.fullmatch, _items(line.comment[opening.end() :]))
-            return plain_args({m[2] or m[3]: _literal(m[4]) for m in found if m})
+            return plain_args({m[2] or m[3]: literal(m[4]) for m in found if m})
     return {}
 
 
@@ -105,7 +100,7 @@ def _items(text: str) -> list[str]:
     return items
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     """Return a literal's value. Anything else, a call above all, stays text."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

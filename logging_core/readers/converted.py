@@ -1,67 +1,64 @@
-"""Turns what a reader found into the entries of format 1."""
+"""Turns what a reader found into the entries of format 1, with the rows still in frames."""
 
 import hashlib
-import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
+from explog.logging_core.errors import LogError
 from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event
-from explog.logging_core.logfile.scanner import Scanner, encode_damage
+from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event, Rows
+from explog.logging_core.readers.folders import COMMON_FILES as COMMON_FILES
+from explog.logging_core.readers.folders import run_name
+from explog.logging_core.readers.frames import LINE
 
-Item = Cells | Event | Damage
-
-# Tools give the file of every run the same name, and the folder the run's name.
-COMMON_FILES = (
-    "metrics.csv",
-    "monitor.csv",
-    "progress.csv",
-    "results.csv",
-    "summary.csv",
-    "trainer_state.json",
-)
-# A row with this many times fewer cells than there are columns is quicker to write with its names.
-_SPARSE_FACTOR = 16
+Converted = list[Entry | pl.DataFrame]
 
 
-def convert(path: Path, source: str, items: Sequence[Item], **fields: Any) -> Iterator[Entry]:
-    """Yield a `start` event, which `fields` add to or override, and then `items`."""
-    place = Path(os.path.abspath(path))
-    in_own_folder = place.name.lower() in COMMON_FILES or "tfevents" in place.name
-    name = place.parent.name if in_own_folder else place.name if place.is_dir() else place.stem
+def convert(
+    path: Path, rows: pl.DataFrame, others: Collection[Entry] = (), *, source: str, **fields: Any
+) -> Converted:
+    """Return a `start` event, which `fields` add to or override, the rows, and the `others`."""
+    reasons = Counter(entry.reason for entry in others if isinstance(entry, Damage))
+    if reasons.total() > rows.height:
+        raise LogError(
+            f"{path} is mostly unreadable: {reasons.total():,} of "
+            f"{reasons.total() + rows.height:,} rows are damaged ({reasons.most_common(1)[0][0]})"
+        )
+    rows, name = rows.drop(LINE, strict=False), run_name(Path(os.path.abspath(path)))
     # The id stays as the file grows, and changes when another run is written over it.
-    first = next((sorted(item.items()) for item in items if isinstance(item, dict)), None)
+    first = next((sorted(map(_whole, row.items())) for row in _cells(rows[:1])), None)
     digest = hashlib.sha256(ascii((path.resolve(), first)).encode()).hexdigest()[:8]
     start = {"name": name, "experiment_id": f"{name}_{digest}", "args": {}, "source": source}
-    return as_log(path, {"format": fmt.VERSION, **start, **fields}, items)
+    return [Event("start", {"format": fmt.VERSION, **start, **fields}), rows, *others]
 
 
-def as_log(
-    path: Path, start: dict[str, Any], items: Sequence[Item], columns: Iterable[str] = ()
-) -> Iterator[Entry]:
-    """Write a log in memory and scan it, so that it reads exactly as a file of ours does."""
-    seen = {name: None for item in items if isinstance(item, dict) for name in item}
-    header = fmt.ordered_columns([*columns, *seen])
-    log = io.BytesIO()
-    log.write(fmt.encode_event(start) + fmt.encode_header(header))
-    for item in items:
-        if isinstance(item, Event):
-            log.write(fmt.encode_event({"event": item.kind, **item.fields}))
-        elif isinstance(item, Damage):
-            log.write(encode_damage(item))
-        elif len(header) > fmt.FEW_COLUMNS + _SPARSE_FACTOR * len(item):
-            own = fmt.ordered_columns(item)
-            cells = fmt.encode_row(map(item.get, own))[:-1].decode()
-            log.write(fmt.encode_event({"event": "row", "columns": own, "cells": cells}))
+def as_entries(converted: Iterable[Entry | pl.DataFrame]) -> Iterator[Entry]:
+    """Spell each row of the frames as format 1 does, under the names of the values that it has."""
+    for item in converted:
+        if isinstance(item, pl.DataFrame):
+            yield from (Rows(tuple(row), fmt.encode_row(row.values())) for row in _cells(item))
         else:
-            log.write(fmt.encode_row(map(item.get, header)))
-    return Scanner(path).read(log)
+            yield item
 
 
-def count_of(lines: Sequence[int], noun: str) -> str:
-    """Return, say, `3 rows (the first on line 7)`."""
-    if len(lines) == 1:
-        return f"1 {noun} (line {lines[0]})"
-    return f"{len(lines):,} {noun}s (the first on line {lines[0]})"
+def _cells(rows: pl.DataFrame) -> Iterator[Cells]:
+    names = [name for name in fmt.ordered_columns(rows.columns) if name in rows]
+    for row in pl.DataFrame([rows[name] for name in names]).iter_rows():
+        yield {
+            name: fmt.decode_cell(b'"%b"' % cell.replace('"', '""').encode())
+            if isinstance(cell, str)
+            else cell
+            for name, cell in zip(names, row, strict=True)
+            if cell is not None
+        }
+
+
+def _whole(item: tuple[str, fmt.Value]) -> tuple[str, fmt.Value]:
+    """Spell 3.0 as 3, because later rows decide which of the two a frame holds."""
+    name, value = item
+    return name, int(value) if isinstance(value, float) and value.is_integer() else value

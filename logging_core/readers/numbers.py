@@ -2,19 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.format import Value
-from explog.logging_core.readers.converted import Item, count_of
+import polars as pl
 
-_MISSING = {"", "-", "na", "n/a", "#n/a", "none", "null"}
+from explog.logging_core.errors import LogError
+from explog.logging_core.logfile.format import unescape
+from explog.logging_core.readers.frames import LINE, as_numbers, count_of, narrowed
+
+_MISSING = ("", "-", "na", "n/a", "#n/a", "none", "null")
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}'"
 _MINUS = "\N{MINUS SIGN}"
 _TENSOR = re.compile(r"tensor\(([^,]+)(?:, .*)?\)")
-_NUMBER_LIKE = re.compile(r"-?\d[\d.,]*%|-?\d+(?:[.,]\d+){2,}")
+_NUMBER_LIKE = r"^-?(?:\d[\d.,]*%|\d+(?:[.,]\d+){2,})$"
+_MAY_BE_NUMBER = rf"^(?:tensor\(|[-+{_MINUS}\d.,eE{_SPACES}]+$)"
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,21 @@ class Notation:
     decimal: str
     thousands: str
 
-    def value(self, cell: str) -> Value | None:
-        """Return a cell as a number or else as text, or None if it says that there is no value."""
-        number = self.number(cell) if cell else None
-        if number is not None:
-            return number
-        return None if cell.lower() in _MISSING else cell
+    def column(self, cells: pl.Series, missing: tuple[str, ...] = _MISSING) -> pl.Series:
+        """Return text cells as numbers if all are. Otherwise only respell those that are."""
+        cells = plain = cells.str.strip_chars()
+        if self.decimal == ",":  # 1.234 is left to `number`, since its point marks thousands.
+            plain = cells.set(cells.str.contains(r"\.\d{3}$").fill_null(False), None)
+            plain = plain.str.replace(",", ".", literal=True)
+        is_read = as_numbers(plain).is_not_null()
+        rest = cells.filter(~is_read).drop_nulls().unique()
+        spelt: dict[str, str | None] = dict.fromkeys(
+            rest.filter(rest.str.to_lowercase().is_in(missing))
+        )
+        for cell in rest.filter(rest.str.contains(_MAY_BE_NUMBER)):
+            if (number := self.number(cell)) is not None:
+                spelt[cell] = str(number)
+        return narrowed(plain.zip_with(is_read, cells.replace(spelt) if spelt else cells))
 
     def number(self, cell: str) -> int | float | None:
         if self.thousands not in cell:
@@ -54,21 +66,20 @@ def is_number(cell: str) -> bool:
     return POINT.number(cell) is not None or COMMA.number(cell) is not None
 
 
-def text_among_numbers(items: Mapping[int, Item]) -> list[str]:
-    """Return a note on any text where numbers belong, given the items by line."""
-    rows = {line: item for line, item in items.items() if isinstance(item, dict)}
-    numeric = {name for row in rows.values() for name in row if not isinstance(row[name], str)}
-    odd = [
-        (line, name, value)
-        for line, row in rows.items()
-        for name, value in row.items()
-        if isinstance(value, str) and (name in numeric or _NUMBER_LIKE.fullmatch(value))
-    ]
+def text_among_numbers(rows: pl.DataFrame) -> list[str]:
+    """Return a note on any text where numbers belong."""
+    odd = []
+    for cells in (column for column in rows if column.dtype == pl.String):
+        is_text = cells.is_not_null() & (numbers := as_numbers(cells)).is_null()
+        is_odd = is_text if numbers.count() else cells.str.contains(_NUMBER_LIKE)
+        if is_odd.any():
+            odd.append((rows[LINE].filter(is_odd), cells.filter(is_odd)))
     if not odd:
         return []
-    _, name, value = odd[0]
-    cells = count_of([line for line, _, _ in odd], "cell")
-    return [f"{cells} cannot be read as a number, such as {value[:40]!r} under {name}."]
+    _, cells = min(odd, key=lambda found: found[0][0])
+    count = count_of(pl.concat([lines for lines, _ in odd]).sort(), "cell")
+    example = f"{unescape(cells[0])[:40]!r} under {cells.name}"
+    return [f"{count} cannot be read as a number, such as {example}."]
 
 
 def notation_of(path: Path, cells: Iterable[tuple[int, str]], separator: str) -> Notation:

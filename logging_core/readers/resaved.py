@@ -1,17 +1,22 @@
 """Reads a log with our own columns that a spreadsheet or an editor has saved again."""
 
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import polars as pl
+
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event
-from explog.logging_core.logfile.scanner import CUT_OFF
-from explog.logging_core.readers.converted import Item, as_log, convert
+from explog.logging_core.logfile.entries import Damage, Entry, Event
+from explog.logging_core.logfile.scanner import CUT_OFF, Scanner
+from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.csv_rows import Body, Header, Meaning, cells_under, read_body
+from explog.logging_core.readers.delimited_text import DelimitedText, Line, column_key
+from explog.logging_core.readers.frames import LINE, as_numbers, narrowed
 from explog.logging_core.readers.numbers import is_number, text_among_numbers
-from explog.logging_core.readers.sheet import HEAD_LINES, Line, Sheet, column_key
 
 _START = re.compile(r'\{"format":')
 _KEY = re.compile(r'(.*?):(?=["\[{\d-]|true|false|null|NaN|Infinity)')
@@ -19,59 +24,79 @@ _ITEM = re.compile(r'(?!["\[{]|(?:-?\d[\d.e+-]*|true|false|null)[\]}]*$)(.*?)(?=
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
-def accepts(sheet: Sheet) -> bool:
-    """Tell whether a sheet has our line 1, or our header with nothing above it."""
-    first = sheet.lines[0] if sheet.lines else None
+def accepts(text: DelimitedText) -> bool:
+    """Tell whether a file has our line 1, or our header with nothing above it."""
+    first = text.head[0] if text.head else None
     if first and not first.ended and fmt.SIGNATURE.startswith(first.text.encode()):
         return True
-    return _start_line(sheet) is not None or bool(first and header_of(first))
+    return _start_line(text) is not None or bool(first and header_of(first))
 
 
-def read(sheet: Sheet) -> Iterator[Entry]:
-    items: dict[int, Item] = {}
-    columns: list[str] = []
-    start_line = _start_line(sheet)
-    for line in sheet.lines:
-        if line is start_line:
-            continue
+def read(text: DelimitedText) -> Converted:
+    start_line = _start_line(text)
+
+    def meaning_of(line: Line, header: Header) -> Meaning:
         if line.comment is not None:
-            items[line.number] = _comment(line)
-        elif header := header_of(line):
-            columns = header
-        elif columns or any(map(is_number, line.cells)):
-            items[line.number] = _row(line, columns, sheet)
-    notes = text_among_numbers(items)
-    if start_line is None and columns:
-        return convert(sheet.path, "table with explog's columns", [*items.values()], notes=notes)
-    start = ({"notes": notes} if notes else {}) | _start(sheet, start_line)
-    return as_log(sheet.path, start, [*items.values()], columns)
+            return None if line == start_line else _scanned(text, _comment(line), first=False)
+        if names := header_of(line):
+            return names
+        if not header and not any(map(is_number, line.cells)):
+            return None
+        is_torn = start_line and not line.ended
+        return text.damage(line.number, CUT_OFF) if is_torn else cells_under(header, line, text)
+
+    body = read_counted(text, meaning_of)
+    if start_line is None and header_of(text.head[0]):
+        source = "table with explog's columns"
+        return convert(text.path, body.rows, body.others.values(), source=source, notes=body.notes)
+    start = ({"notes": body.notes} if body.notes else {}) | _start(text, start_line)
+    entries: Converted = [_scanned(text, Event("start", start), first=True)]
+    # Events such as `segment` say something about the rows after them, and so keep their place.
+    rows, done = body.rows.drop(LINE, strict=False), 0
+    for number, entry in body.others.items():
+        place = body.rows[LINE].search_sorted(number) if rows.height else 0
+        entries += [rows[done:place], entry]
+        done = place
+    return [*entries, rows[done:]]
 
 
-def header_of(line: Line) -> list[str] | None:
+def read_counted(text: DelimitedText, meaning_of: Callable[[Line, Header], Meaning]) -> Body:
+    """Read the rows under our own columns, provided that their counts and times are numbers."""
+    body = read_body(text, meaning_of, lambda notation, cells: notation.column(cells, missing=()))
+    rows, others = body.rows, body.others
+    if rows.is_empty():
+        return body
+    whole = (rows[fmt.STEP] if fmt.STEP in rows else rows[LINE].clear(rows.height)).is_not_null()
+    spoilt = [
+        name for name in rows.columns if fmt.is_builtin(name) and rows[name].dtype == pl.String
+    ]
+    for name in spoilt:
+        whole &= rows[name].is_null() | as_numbers(rows[name]).is_not_null()
+    if not whole.all():
+        for number in rows[LINE].filter(~whole):
+            others[number] = text.damage(number, "a count or time that is no number")
+        rows = pl.DataFrame([narrowed(c) if c.name in spoilt else c for c in rows.filter(whole)])
+    return Body(rows, dict(sorted(others.items())), body.notes + text_among_numbers(rows))
+
+
+def header_of(line: Line) -> Header | None:
     """Return the columns of a line that is a header of ours."""
     keys = [column_key(cell) for cell in line.cells if cell[:1].isalpha()]
     if fmt.STEP not in keys:
         return None
     names = [fmt.unescape(cell) for cell in line.cells]
     if fmt.STEP in names:
-        return names
+        return Header(names)
     # Someone has changed the case of the whole line, and lower case is the likeliest original.
-    return [column_key(n) if fmt.is_builtin(column_key(n)) else n.lower() for n in names]
+    return Header(column_key(n) if fmt.is_builtin(column_key(n)) else n.lower() for n in names)
 
 
-def row_of(line: Line, columns: list[str], sheet: Sheet) -> Cells | Damage:
-    """Return a line's cells by column, provided that its counts and times are numbers."""
-    row: Cells = {}
-    for name, cell in zip(columns, line.cells, strict=False):
-        if cell:
-            number = sheet.notation.number(cell)
-            row[name] = fmt.unescape(cell) if number is None else number
-    step = row.get(fmt.STEP)
-    if step is None or any(isinstance(row[name], str) for name in row if fmt.is_builtin(name)):
-        return sheet.damage(line, "a count or time that is no number")
-    if isinstance(step, float) and step.is_integer():
-        row[fmt.STEP] = int(step)
-    return row
+def _scanned(text: DelimitedText, entry: Event | Damage, first: bool) -> Entry:
+    """Return an entry as the scanner gives it, which checks the format and unpacks some events."""
+    if isinstance(entry, Damage):
+        return entry
+    line = fmt.encode_event(entry.fields if first else {"event": entry.kind, **entry.fields})
+    return next(Scanner(text.path).read(io.BytesIO(line if first else b"\n" + line)))
 
 
 def _comment(line: Line) -> Event | Damage:
@@ -85,30 +110,21 @@ def _comment(line: Line) -> Event | Damage:
     return Damage("a comment that is not valid JSON", f"# {text}".encode())
 
 
-def _start_line(sheet: Sheet) -> Line | None:
-    head = sheet.lines[:HEAD_LINES]
-    return next((line for line in head if line.comment and _START.match(line.comment)), None)
+def _start_line(text: DelimitedText) -> Line | None:
+    return next((line for line in text.head if line.comment and _START.match(line.comment)), None)
 
 
-def _start(sheet: Sheet, line: Line | None) -> dict[str, Any]:
+def _start(text: DelimitedText, line: Line | None) -> dict[str, Any]:
     entry = _comment(line) if line else None
     if isinstance(entry, Event):
         if isinstance(command := entry.fields.get("command"), list):
             entry.fields["command"] = list(map(str, command))  # The word "3" lost its quotes too.
         return entry.fields
-    if len(sheet.lines) == 1:
-        raise LogError(f"{sheet.path} is cut off in line 1, so it holds no rows")
-    name = sheet.path.stem
+    if len(text.head) == 1:
+        raise LogError(f"{text.path} is cut off in line 1, so it holds no rows")
+    name = text.path.stem
     note = "Line 1 is damaged, so the run's name, arguments and start are unknown."
     return {"format": fmt.VERSION, "name": name, "experiment_id": name, "notes": [note]}
-
-
-def _row(line: Line, columns: list[str], sheet: Sheet) -> Cells | Damage:
-    if not line.ended:
-        return sheet.damage(line, CUT_OFF)
-    if not len(line.cells) <= len(columns) <= line.width:
-        return sheet.damage(line, f"{line.width} cells under {len(columns)} columns")
-    return row_of(line, columns, sheet)
 
 
 def _after_libreoffice(pieces: tuple[str, ...]) -> str:

@@ -1,20 +1,21 @@
 """Reads the scalars and hyperparameters of TensorBoard's event files."""
 
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.entries import Damage, Entry
+from explog.logging_core.logfile.entries import Damage
 from explog.logging_core.logfile.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin
 from explog.logging_core.logfile.values import plain_args
-from explog.logging_core.readers.converted import Item, convert
-from explog.logging_core.readers.steps import Row, add_times, join_passes, merged
+from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.folders import event_files as event_files
+from explog.logging_core.readers.timeline import on_timeline, rows_of_scalars
 
-# Keras keeps the two halves of one run in folders of these names.
-_HALVES = {"train", "validation"}
+_SCHEMA = {STEP: pl.Int64, ELAPSED: pl.Float64, "name": pl.String, "value": pl.Float64}
 # TensorFlow's numeric types: where a tensor lists its values, and how it packs them otherwise.
 _TYPES = {
     1: ("float_val", "<f"),
@@ -26,9 +27,9 @@ _TYPES = {
 
 @dataclass
 class _Found:
-    """What the files of one run hold. Rows have the Unix time where the elapsed time belongs."""
+    """What the files of one run hold. Scalars have the Unix time in place of the elapsed time."""
 
-    rows: list[Row] = field(default_factory=list)
+    scalars: list[tuple[int, float, str, float]] = field(default_factory=list)
     spans: list[tuple[float, float]] = field(default_factory=list)
     args: dict[str, Any] = field(default_factory=dict)
     other_tags: set[str] = field(default_factory=set)
@@ -40,17 +41,7 @@ def is_event_file(path: Path) -> bool:
         return "tfevents" in path.name or b"\x1a\rbrain.Event:" in file.read(64)
 
 
-def event_files(folder: Path) -> list[Path]:
-    """Return the event files that make a folder one run; none if it is not one."""
-    files = sorted(folder.glob("*tfevents*"))
-    if not files:
-        files = sorted(folder.glob("*/*tfevents*"))
-        if not {file.parent.name for file in files} <= _HALVES:
-            return []
-    return [file for file in files if file.is_file()]
-
-
-def read(path: Path) -> Iterator[Entry]:
+def read(path: Path) -> Converted:
     """Read an event file, or the folder of a run."""
     files = event_files(path) if path.is_dir() else [path]
     if not files:
@@ -61,45 +52,51 @@ def read(path: Path) -> Iterator[Entry]:
         )
     found = _Found()
     for file in files:
-        is_half = path.is_dir() and file.parent != path
-        _read_file(file, f"{file.parent.name}/" if is_half else "", found)
-    if not found.rows:
+        is_split = path.is_dir() and file.parent != path
+        _read_file(file, f"{file.parent.name}/" if is_split else "", found)
+    others = [
+        file
+        for file in sorted(set(path.glob("*/**/*tfevents*")) - set(files))
+        if not _read_if_grouped(file, file.parent.relative_to(path).as_posix(), found)
+    ]
+    if not found.scalars:
         reason = f"; a record is {found.damage[0].reason}" if found.damage else ""
-        raise LogError(f"{path} holds no scalars{reason}")
-    notes = _left_out(path, files, found)
-    rows = merged(_in_running_time(found))
-    join_passes(rows, notes)
-    add_times(rows)
-    items: list[Item] = [*filter(None, rows), *found.damage]
-    fields = {"args": plain_args(found.args), "start_time": min(found.spans)[0], "notes": notes}
-    return convert(path, "TensorBoard events", items, **fields)
-
-
-def _left_out(path: Path, files: list[Path], found: _Found) -> list[str]:
+        example = f"; name a folder inside, such as {others[0].parent}" if others else ""
+        raise LogError(f"{path} holds no scalars{reason or example}")
     notes = []
     if found.other_tags:
         tags = f"{len(found.other_tags):,}, such as {min(found.other_tags)}"
         notes.append(f"Tags that are not scalars are left out ({tags}).")
-    if others := sorted(set(path.glob("*/*tfevents*")) - set(files)):
+    if others:
         notes.append(f"Folders inside, such as {others[0].parent.name}, are runs of their own.")
-    return notes
+    rows = on_timeline(rows_of_scalars(_in_running_time(found)), notes)
+    fields = {"args": plain_args(found.args), "start_time": min(found.spans)[0], "notes": notes}
+    return convert(path, rows, found.damage, source="TensorBoard events", **fields)
 
 
-def _in_running_time(found: _Found) -> list[Row]:
-    """Order the rows by time, and count it only while some file was being written."""
-    rows = sorted(found.rows, key=lambda row: row[ELAPSED])
-    spans = sorted(found.spans, reverse=True)
-    origin, busy_until = spans.pop()
-    for row in rows:
-        while spans and spans[-1][0] <= row[ELAPSED]:
-            start, end = spans.pop()
-            origin += max(start - busy_until, 0)
-            busy_until = max(busy_until, end)
-        row[ELAPSED] = round(row[ELAPSED] - origin, 6)
-    return rows
+def _read_if_grouped(file: Path, folder: str, found: _Found) -> bool:
+    """Read a file of `add_scalars("loss", {"val": x})`: it lies in loss_val, with the tag loss."""
+    own = _Found()
+    _read_file(file, "", own, first_only=True)
+    tag = own.scalars[0][2] if own.scalars else "\0"
+    if not folder.replace("/", "_").startswith(tag.replace("/", "_") + "_"):
+        return False
+    _read_file(file, "", found, suffix=f"/{folder[len(tag) + 1 :]}")
+    return True
 
 
-def _read_file(path: Path, prefix: str, found: _Found) -> None:
+def _in_running_time(found: _Found) -> pl.DataFrame:
+    """Order the scalars by time, and count it only while some file was being written."""
+    scalars = pl.DataFrame(found.scalars, _SCHEMA, orient="row").sort(ELAPSED, maintain_order=True)
+    starts, ends = pl.DataFrame(sorted(found.spans), orient="row")
+    idle = (starts - ends.cum_max().shift(fill_value=0)).clip(lower_bound=0).cum_sum()
+    latest_file = starts.search_sorted(scalars[ELAPSED], side="right") - 1
+    return scalars.with_columns((scalars[ELAPSED] - idle.gather(latest_file)).round(6))
+
+
+def _read_file(
+    path: Path, prefix: str, found: _Found, suffix: str = "", first_only: bool = False
+) -> None:
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 
@@ -107,6 +104,8 @@ def _read_file(path: Path, prefix: str, found: _Found) -> None:
 
     times, is_ours = [], path.suffix == ".explog"
     for record in tfrecords.read(path):
+        if first_only and found.scalars:
+            break
         if isinstance(record, Damage):
             found.damage.append(record)
             continue
@@ -118,12 +117,12 @@ def _read_file(path: Path, prefix: str, found: _Found) -> None:
         if event.wall_time or event.summary.value:
             times.append(event.wall_time)
         for value in event.summary.value:
-            name = prefix + value.tag
+            name = prefix + value.tag + suffix
             if is_ours and name in (ELAPSED, TOTAL_INPUTS):
                 continue  # 32 bits are too few for totals, which the rows give anyway.
             if (number := _scalar(value)) is not None:
                 name = f"user/{name}" if is_builtin(name) and not is_ours else name
-                found.rows.append({STEP: event.step, ELAPSED: event.wall_time, name: number})
+                found.scalars.append((event.step, event.wall_time, name, number))
             elif value.metadata.plugin_data.plugin_name == "hparams":
                 found.args.update(_hparams(value.metadata.plugin_data.content))
             else:

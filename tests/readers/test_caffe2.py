@@ -67,11 +67,17 @@ def test_an_unquoted_list_stays_one_value():
     assert (log.column("accuracy"), log.column("loss")) == (["[0.1, 0.2]"], [1.5])
 
 
-@pytest.mark.parametrize("kept", [5, 20, -2])
+@pytest.mark.parametrize("kept", [5, 20, 23])
 def test_a_torn_last_row_is_reported_and_not_counted(kept):
     log = caffe2(HEADER + FIRST + SECOND[:kept])
     assert log.steps == [1]
     assert "cut off" in log.damage[0].reason
+
+
+def test_a_whole_last_row_without_its_line_end_is_kept():
+    log = caffe2(HEADER + FIRST + SECOND.rstrip())
+    assert (log.column("loss"), log.damage) == ([1.5, 0.75], [])
+    assert "no line end" in log.notes
 
 
 def test_a_run_that_never_logged_has_arguments_and_no_rows():

@@ -22,7 +22,7 @@ def test_sparse_cells_stay_empty_and_what_is_unknown_is_not_made_up():
 
 def test_validation_that_counts_its_own_steps_is_no_restart():
     log = table("epoch,step,loss,val", "0,50,3,", "0,0,,9", "0,1,,8", "1,100,2,", "1,50,,7")
-    assert log.steps == [0, 1, 50, 50, 100]
+    assert log.steps == [50, 50, 50, 100, 100]
     assert (log.column("loss"), log.column("val")) == ([3, 2], [9, 8, 7])
     assert explog.read("log.csv").summary.steps == 100
 
@@ -64,6 +64,67 @@ def test_the_whole_seconds_of_stable_baselines_give_no_step_of_no_time():
     log = table(header, "1,0,64,", "2,1,128,0.5", "3,1,192,0.4", "4,2,256,0.3")
     assert log.steps == [64, 128, 192, 256]
     assert [row.get("time_spent") for row in log.rows] == [None, 1, None, 1]
+
+
+def test_fastai_has_a_step_for_each_epoch_of_each_fit_and_adds_up_their_times():
+    header = "epoch,train_loss,valid_loss,time"
+    log = table(header, "0,3,4,00:31", header, "0,2,3,01:02", "1,1,2,1:00:00")
+    assert (log.steps, log.column("time_spent")) == ([1, 2, 3], [31, 62, 3600])
+
+
+def test_ray_is_counted_and_timed_by_its_own_columns_which_are_no_metrics():
+    log = table(
+        "reward,done,training_iteration,timestamp,time_total_s,pid,node_ip,lengths,config/lr",
+        '1.5,False,1,1700000003,3.0,77,10.0.0.1,"[1, 2]",0.1',
+        '2.5,True,2,1700000007,7.0,77,10.0.0.1,"[3]",0.1',
+    )
+    assert (log.steps, log.column("time_spent")) == ([1, 2], [3, 4])
+    assert list(log.rows[0].items())[3:] == [("reward", 1.5), ("lengths", "[1, 2]")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Wall time,Step,Value\n1700000000.5,0,3\n1700000060.5,10,2\n",
+        "[[1700000000.5, 0, 3], [1700000060.5, 10, 2]]",
+    ],
+)
+def test_a_download_from_tensorboard_is_timed_and_named_after_its_tag(text):
+    log = read("run-a-tag-train_loss.csv", text)
+    assert (log.steps, log.column("train_loss")) == ([0, 10], [3, 2])
+    assert (log.start["start_time"], log.column("time_spent")) == (1700000000.5, [60])
+
+
+def test_a_clock_that_often_falls_holds_the_duration_of_each_row():
+    log = table("epoch,elapsed", *(f"{n},{30 - n % 2}" for n in range(1, 9)))
+    assert log.column("cumulative_time_spent")[-1] == 236
+
+
+@pytest.mark.parametrize("block_bytes", [17, 30, 2**20])
+def test_where_the_blocks_of_a_file_end_changes_nothing(monkeypatch, block_bytes):
+    monkeypatch.setattr("explog.logging_core.readers.text.BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("explog.logging_core.readers.csv_rows._BATCH_BYTES", block_bytes)
+    log = table(
+        *("step,loss,note", "1,3,", "2,2.5,", '3,2,"two', 'lines"', "4,NA,'a", "", "5,1", ",,"),
+        *("step,acc,loss", "6,0.5,1", "7,0.75,nan,,"),
+    )
+    assert (log.steps, log.column("loss")[:4]) == ([1, 2, 3, 4, 6, 7], [3, 2.5, 2, 1])
+    assert (log.column("note"), log.column("acc")) == (["two\nlines", "'a"], [0.5, 0.75])
+    assert [damage.reason for damage in log.damage] == ["2 cells under 3 columns, first on line 8"]
+
+
+def test_names_that_polars_takes_for_patterns_get_a_prefix():
+    log = table("step,*,^a$", "2,1,", "1,,3", "step,^a$,*", "3,4,5")
+    assert (log.column("user/*"), log.column("user/^a$")) == ([1, 5], [3, 4])
+
+
+@pytest.mark.parametrize("separator", [",", "\t", " | "])
+def test_console_output_is_never_taken_for_a_table(separator):
+    settings = [f"net{separator}mlp", *(f"size_{n}{separator}{n}" for n in range(12))]
+    log = table(*settings, *(f"epoch {n}, loss {1 / n}" for n in (1, 2, 4, 5)))
+    assert log.start["source"] == "console output"
+    assert (log.steps, log.column("loss")) == ([1, 2, 4, 5], [1, 0.5, 0.25, 0.2])
+    assert list(log.rows[0]) == ["cumulative_batch_count", "loss"]
 
 
 def test_a_monitor_file_gives_its_start_and_its_episodes():

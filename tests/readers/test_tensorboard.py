@@ -80,6 +80,24 @@ def test_the_two_folders_of_keras_are_one_run():
     assert (log.column("train/loss"), log.column("validation/loss")) == ([4, 2], [5, 3])
 
 
+@pytest.mark.parametrize("folder", ["loss_{}", "loss/{}"], ids=["torch", "tensorboardX"])
+def test_the_folders_of_add_scalars_belong_to_the_run_and_others_do_not(folder):
+    write("run", 0)
+    write("run/" + folder.format("train"), 0, *losses((1, 1, 4), (3, 2, 2)))
+    write("run/" + folder.format("val"), 0, *losses((1, 1, 5), (3, 2, 3)))
+    write("run/older", 0, *losses((1, 7, 9)))
+    log = read("run")
+    assert (log.steps, log.column("loss/train"), log.column("loss/val")) == ([1, 2], [4, 2], [5, 3])
+    assert "such as older, are runs of their own" in log.notes
+
+
+def test_a_split_beside_the_files_of_the_run_is_part_of_it():
+    write("run", 0, *losses((1, 1, 4)))
+    write("run/eval", 0, *losses((2, 1, 5)))
+    log = read("run")
+    assert (log.column("loss"), log.column("eval/loss")) == ([4], [5])
+
+
 def test_a_folder_of_several_runs_is_refused_with_one_to_name():
     write("runs/a", 0, *losses((1, 1, 4)))
     with pytest.raises(LogError, match="such as runs/a"):

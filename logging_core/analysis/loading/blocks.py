@@ -6,9 +6,10 @@ from itertools import chain, islice
 
 import polars as pl
 
-from explog.logging_core.analysis.series import EXACT_INTEGERS, as_floats, finite, is_huge
+from explog.logging_core.analysis.series import as_floats, finite, is_huge
 from explog.logging_core.logfile.entries import Rows
 from explog.logging_core.logfile.format import FIXED_COLUMNS, split_cells
+from explog.logging_core.readers.frames import narrowed
 
 # The columns that hold text are looked for in this many of the rows that have any.
 _SAMPLE_ROWS = 100
@@ -62,7 +63,7 @@ def _parse_whole(blocks: Sequence[Rows]) -> list[pl.Series] | None:
             columns = _read(data, [pl.String() if i in texts else t for i, t in enumerate(types)])
             if _has_short_rows(data, columns) or any(map(_may_be_rounded, columns)):
                 return None
-            return [_narrowed(c) if i in texts else c for i, c in enumerate(columns)]
+            return [narrowed(c) if i in texts else c for i, c in enumerate(columns)]
     return None
 
 
@@ -92,20 +93,10 @@ def _parse_anything(
         if name in FIXED_COLUMNS:
             whole &= column.is_null() | as_floats(column).is_not_null()
     reasons += ["a count or time that is no number"] * int((~whole).sum())
-    return [_narrowed(column.filter(whole)) for column in cells], reasons
+    return [narrowed(column.filter(whole)) for column in cells], reasons
 
 
 def _read(data: bytes, types: Sequence[pl.DataType]) -> list[pl.Series]:
     schema = {f"column_{number}": kind for number, kind in enumerate(types, 1)}
     quote = '"' if pl.String() in types else None
     return pl.read_csv(data, has_header=False, schema=schema, quote_char=quote).get_columns()
-
-
-def _narrowed(cells: pl.Series) -> pl.Series:
-    """Return cells in the narrowest type that holds every one of them exactly."""
-    integers = cells.cast(pl.Int64, strict=False)
-    if integers.null_count() == cells.null_count():
-        return integers
-    floats = as_floats(cells)
-    rounded = (floats.abs() >= EXACT_INTEGERS) & cells.str.contains(r"^-?\d+$")
-    return floats if floats.null_count() == cells.null_count() and not rounded.any() else cells

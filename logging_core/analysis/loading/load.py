@@ -11,7 +11,7 @@ from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.names import run_files
-from explog.logging_core.readers import read_entries
+from explog.logging_core.readers import read_parsed
 
 # A rank that pauses this many times as long as the mean rank does so for all of them.
 _LONE_PAUSE_FACTOR = 1.5
@@ -27,7 +27,7 @@ def load(path: Path, progress: Callable[[int, int], None] | None = None) -> Run:
     def logs() -> Iterator[tuple[int, RankLog]]:
         for done, (rank, file) in enumerate(files.items(), 1):
             loader = RankLoader(file)
-            for entry in read_entries(file):
+            for entry in read_parsed(file):
                 loader.add(entry)
             yield rank, loader.log()
             if progress is not None:

@@ -5,6 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import polars as pl
+
 from explog.logging_core.analysis.loading import blocks, counts
 from explog.logging_core.analysis.loading.store import Store
 from explog.logging_core.analysis.table import Table
@@ -53,8 +55,8 @@ class RankLoader:
         self._parser = ThreadPoolExecutor(1)
         self._parsing: Future[blocks.Parsed] | None = None
 
-    def add(self, entry: Entry | Cells) -> None:
-        """Take what `read_entries` or `Follower.poll` yields."""
+    def add(self, entry: Entry | Cells | pl.DataFrame) -> None:
+        """Take what `read_parsed` or `Follower.poll` yields."""
         self._torn = isinstance(entry, Damage) and entry.reason == CUT_OFF
         if isinstance(entry, Event):
             self._info.add(entry)
@@ -65,6 +67,9 @@ class RankLoader:
             self._damage[entry.reason] += 1
         elif isinstance(entry, Rows):
             self._add_rows(entry)
+        elif isinstance(entry, pl.DataFrame):
+            self._parse()
+            self._store.append(entry.to_dict())
         elif entry:
             self._add_rows(Rows(tuple(entry), encode_row(entry.values())))
 
