@@ -10,6 +10,7 @@ from explog.cli.views.progress import rank_progress
 from explog.cli.views.report.page import BEGINNING, page
 from explog.cli.views.report.plots import plots_of
 from explog.cli.views.report.sections import Shown
+from explog.logging_core.analysis.listing import listed
 from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.units import counted, size
@@ -24,7 +25,7 @@ _PATH = click.Path(path_type=Path, readable=False)
 @click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=LOG)
 @click.option("-o", "--output", default="report.html", show_default=True, type=_PATH)
 def command(logs: tuple[Path, ...], output: Path) -> None:
-    """Write one offline HTML page with the verdict, curves, phases, ranks and arguments of runs."""
+    """Write one offline HTML page about runs: their table, curves, verdicts and phases."""
     _check_replaceable(output)
     paths = _one_for_each_run(logs)
     runs = [_condensed(path, len(paths)) for path in paths]
@@ -56,4 +57,5 @@ def _condensed(path: Path, runs: int) -> Shown:
     with rank_progress() as progress:
         run = load(path, progress)
     summary = summarize(run)
-    return Shown(path, summary, run.info.facts, plots_of(run, summary, runs))
+    figures = listed(path, run, summary.metrics)
+    return Shown(figures, summary, run.info.facts, plots_of(run, summary, runs))

@@ -10,13 +10,14 @@ from explog.logging_core.analysis.pace import Pace
 from explog.logging_core.analysis.series import as_floats, finite, number, quantile, ratio, windows
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile.format import STEP
-from explog.logging_core.logfile.meanings import direction
+from explog.logging_core.logfile.meanings import RESOURCE_PREFIX, direction
 
 # Enough for a sparkline.
 CURVE_POINTS = 12
 # What printing a value to four digits can change.
 _SAME_WITHIN = 1e-3
 _MOST_DECIMALS = 9
+_MOST_READINGS = 500
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Metric:
     first_non_finite_step: int | None
     curve: tuple[float, ...] = field(repr=False)
     """The means of even stretches, NaN where a stretch holds a value that is not finite."""
+    readings: pl.DataFrame | None = field(default=None, repr=False, compare=False)
+    """Of a resource, some of the `step` and `value` pairs, so that ranks can be drawn together."""
 
 
 def step_time(pace: Pace) -> StepTime:
@@ -122,6 +125,7 @@ def metric(rows: Table, name: str) -> Metric | None:
         non_finite=sound.null_count(),
         first_non_finite_step=step_of(sound.is_null().arg_max() if sound.has_nulls() else None),
         curve=tuple(math.nan if mean is None else mean for mean in means),
+        readings=_readings(rows, name) if name.startswith(RESOURCE_PREFIX) else None,
     )
 
 
@@ -154,6 +158,11 @@ def pooled(parts: Sequence[Metric]) -> Metric:
         stdev=None if variance is None else math.sqrt(variance),
         non_finite=sum(part.non_finite for part in parts),
     )
+
+
+def _readings(rows: Table, name: str) -> pl.DataFrame:
+    frame = pl.DataFrame({"step": rows[STEP], "value": rows.numbers(name)}).drop_nulls()
+    return frame.gather_every(len(frame) // _MOST_READINGS + 1)
 
 
 def _mean_per_step(seconds: pl.Series, pace: Pace) -> float | None:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import os
@@ -170,7 +171,33 @@ def test_many_ranks_are_one_run_with_a_short_table_that_leads_with_the_odd_ones(
 
 def test_two_runs_of_one_name_are_told_apart():
     page = report(write_log("e.log", steps(2)), write_log("old.log", steps(3), name="e"), "./e.log")
-    assert [run["label"] for run in plots(page)] == ["e (e.log)", "e (old.log)"]
+    assert [run["label"] for run in plots(page)] == ["e", "old"]
+
+
+def test_runs_in_several_folders_are_labelled_by_where_their_paths_differ():
+    paths = [Path(f"out/{lr}/logs/{version}/metrics.csv") for lr, version in ("a0", "b0", "b1")]
+    for path in paths:
+        path.parent.mkdir(parents=True)
+        path.write_text("step,loss\n1,0.5\n")
+    assert [run["label"] for run in plots(report(*paths))] == ["a/0", "b/0", "b/1"]
+
+
+def test_the_losses_of_different_tools_share_their_charts_and_a_repeat_gets_none():
+    ours = {"loss": 1, "printed/loss": 1, "printed/val_loss": 2, "value_loss": 3}
+    Path("history.csv").write_text("step,train_loss,eval_loss\n1,0.5,0.7\n")
+    page = report(write_log("e.log", [values_at(1, **ours)]), "history.csv")
+    charts = [{name: c.get("chart") for name, c in curves(page, run).items()} for run in (0, 1)]
+    assert charts == [
+        {"loss": "Training loss", "printed/val_loss": "Validation loss", "value_loss": None},
+        {"train_loss": "Training loss", "eval_loss": "Validation loss"},
+    ]
+
+
+def test_ranks_that_sample_resources_at_different_steps_make_no_sawtooth():
+    for rank, used in enumerate((1e9, 3e9)):
+        readings = {step: {"sys/rss_bytes": used} for step in range(1 + rank, 21, 2)}
+        write_rank(rank, 2, steps(20, values=lambda step, own=readings: own.get(step, {})))
+    assert curves(report("e.log"))["sys/rss_bytes"]["values"] == [2e9] * 20
 
 
 def test_another_tools_log_gets_curves_and_no_timings():
@@ -231,7 +258,7 @@ def browser(chromium):
     yield chromium
     assert chromium.events("Runtime.exceptionThrown", "Log.entryAdded") == []
     asked = {event["request"]["url"] for event in chromium.events("Network.requestWillBeSent")}
-    assert {url for url in asked if not url.startswith("data:")} == {
+    assert {url.partition("#")[0] for url in asked if not url.startswith("data:")} == {
         Path("r.html").resolve().as_uri()
     }
 
@@ -257,7 +284,7 @@ def test_curves_are_overlaid_zoom_together_and_answer_to_their_buttons(browser):
     browser.click("#reset")
     assert all(end >= 200 for end in browser.each(".chart .drawing", "node.layout.xaxis.range[1]"))
 
-    for button in ("#runs button", "#smooth", ".chart button"):
+    for button in ("#runs tbody input", "#smooth", ".chart button"):
         browser.click(button)
     assert browser.each(".chart", lines) == [1, 1, 1]
     assert browser.each(".chart .drawing", "node.layout.yaxis.type") == ["log", "linear", "linear"]
@@ -271,7 +298,7 @@ def test_text_from_a_log_stays_text_on_the_page_and_in_the_labels_of_charts(brow
     report(write_log("a.log", first, end, **facts), write_log("b.log", second, name=LINK))
     browser.open("r.html", height=1400)
     assert browser.evaluate("document.title") == f"{MARKUP}, {LINK} · explog report"
-    assert browser.each(".verdict h3") == browser.each("#runs button") == [MARKUP, LINK]
+    assert browser.each(".verdict h3") == browser.each("#runs .key") == [MARKUP, LINK]
     assert {MARKUP, r"a\x00\ud800"} < set(browser.each(".chart h3"))
     assert browser.each("#arguments tbody tr > *") == [MARKUP, f'"{MARKUP}"', "-"]
     assert browser.each(".ending")[0].endswith(MARKUP)
@@ -296,8 +323,9 @@ def test_a_phone_fits_long_names_and_finds_any_of_many_metrics(browser):
     browser.open("r.html", width=360, height=700)
     assert browser.evaluate("document.documentElement.scrollWidth") == 360
     assert browser.each("nav a") == [
-        "Verdict",
+        "Runs",
         "Curves",
+        "Verdict",
         "Ranks",
         "Resources",
         "Arguments",
@@ -311,3 +339,84 @@ def test_a_phone_fits_long_names_and_finds_any_of_many_metrics(browser):
     browser.call("Input.insertText", text="LONG29")
     assert browser.each("#curves h3") == [f"{'long' * 40}29"]
     wait_for(lambda: len(browser.each("#curves .point")) == 1)
+
+
+def write_sweep():
+    """24 runs. The accuracy goes with the learning rate, and a little with the run's number."""
+    for run, (lr, size, _) in enumerate(itertools.product((0.1, 0.01, 0.001), (8, 16), range(4))):
+        peak = {0.1: 0.5, 0.01: 0.9, 0.001: 0.7}[lr] + run / 1000
+        rows = steps(3, batch=size, values=lambda s, peak=peak: {"val_acc": peak * s / 3})
+        write_log(f"r{run:02}.log", rows, args={"batch_size": size, "lr": lr, "epochs": 3})
+    report(*sorted(Path().glob("*.log")))
+
+
+def test_the_table_of_a_sweep_sorts_filters_colours_and_highlights_and_the_address_keeps_it(
+    browser,
+):
+    def drawn(field="t.name"):
+        return browser.each(".chart .drawing", f"node.data.map(t => {field})")[0][::-1]
+
+    def listed():
+        return browser.each("#runs tbody th")
+
+    write_sweep()
+    browser.open("r.html", height=800)
+    heads = ["run", "status", "batch_size", "lr", "best val_acc"]
+    assert browser.each("#runs thead button")[:5] == heads
+    assert listed()[:4] == sorted(browser.each(".verdict h3"))[::-1] == ["r15", "r14", "r13", "r12"]
+    assert len(drawn()) == 24
+    assert browser.each("#legend .key") == ["0.001", "0.01", "0.1"]
+    assert len(set(drawn("t.line.color"))) == 3
+    assert browser.each("#results h3") == ["lr", "batch_size"]
+    browser.select("#color", "run")
+    assert len(set(drawn("t.line.color"))) == 24
+
+    browser.select("#runs th:nth-child(4) select", "0.1")
+    browser.click("#runs th:nth-child(5) button")
+    browser.click("#runs tbody input")
+    browser.select("#axis", "samples")
+    assert listed() == [f"r0{run}" for run in range(8)]
+    assert drawn() == listed()[1:]
+    assert drawn("t.x")[::6] == [[8, 16, 24], [16, 32, 48]]
+    browser.open("r.html", height=800, fragment=browser.evaluate("location.hash"))
+    assert (drawn(), drawn("t.x")[0]) == ([f"r0{run}" for run in range(1, 8)], [8, 16, 24])
+
+    browser.mouse("#runs tbody tr:nth-child(2)", ("Moved", 0.3))
+    opacity = "getComputedStyle(node).opacity"
+    assert browser.each(".chart:first-child .trace", opacity) == ["0.08"] * 6 + ["1"]
+    browser.mouse("#results", ("Moved", 0))
+    wait_for(lambda: browser.each("#results .point"))
+    browser.mouse("#results .point", ("Moved", 0.5))
+    assert wait_for(lambda: browser.each("#runs .lit th")) == ["r01"]
+    dots = browser.each("#results .drawing", "node.data.map(t => t.y[0])")[0]
+    assert dots == pytest.approx([0.5 + run / 1000 for run in range(1, 8)])
+
+
+def test_a_phone_zooms_by_buttons_and_turns_and_the_page_prints_whole(browser):
+    losses = {1: 0, 350: 1e4}
+    rows = steps(600, values=lambda step: {"loss": losses.get(step, 10 ** (-step / 300))})
+    report(*(write_log(f"{name}.log", rows, args={"x" * 40: name}) for name in "ab"))
+    browser.open("r.html", width=800, height=360, phone=True)
+    browser.resize(360, 800, phone=True)
+    fits = "node.querySelector('svg').getBoundingClientRect().width <= node.clientWidth + 1"
+    wait_for(lambda: browser.each(".chart .drawing", fits)[0])
+    assert browser.evaluate("[innerWidth, document.documentElement.scrollWidth]") == [360, 360]
+    browser.evaluate("document.querySelector('#runs .scroll').scrollLeft = 300")
+    assert 0 < browser.each("#runs tbody th", "node.getBoundingClientRect().left")[0] < 40
+
+    browser.evaluate("document.querySelector('.chart button').click()")
+    assert "at or below 0" in browser.each(".chart .note")[0]
+    ticks = browser.each(".chart:first-child .ytick", "node.getBoundingClientRect().toJSON()")
+    assert all(upper["bottom"] <= lower["top"] for lower, upper in itertools.pairwise(ticks))
+    for button in ("nearer", "nearer", "earlier"):
+        browser.evaluate(f"byId('{button}').click()")
+    layout, data = browser.each(".chart .drawing", "[node.layout, node.data]")[0]
+    assert layout["xaxis"]["range"] == pytest.approx([150, 300], abs=1)
+    assert [len(trace["x"]) for trace in data] == [600, 600]  # Too few means are left to draw.
+
+    browser.resize(1600, 900)
+    record = "sizes = all('.drawing svg').map(svg => svg.getBoundingClientRect().right)"
+    browser.evaluate(f"addEventListener('beforeprint', () => {record})")
+    assert browser.pdf().startswith(b"%PDF")
+    assert 600 < max(browser.evaluate("sizes")) <= 700
+    assert browser.evaluate("document.querySelector('main').offsetWidth") == 1600

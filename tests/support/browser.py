@@ -61,11 +61,20 @@ class Browser:
         assert "error" not in answer, answer
         return answer["result"]
 
-    def open(self, path, width=1280, height=900):
-        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+    def resize(self, width, height, phone=False):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": phone}
         self.call("Emulation.setDeviceMetricsOverride", **size)
+        self.call("Emulation.setTouchEmulationEnabled", enabled=phone)
+        self.evaluate(NEXT_FRAMES)
+
+    def open(self, path, width=1280, height=900, phone=False, fragment=""):
+        self._load("about:blank")  # Or a page that is open already would only get a new fragment.
+        self.resize(width, height, phone)
+        self._load(Path(path).resolve().as_uri() + fragment)
+
+    def _load(self, url):
         self._events.clear()
-        self.call("Page.navigate", url=Path(path).resolve().as_uri())
+        self.call("Page.navigate", url=url)
         while not self.events("Page.loadEventFired"):
             self._receive()
         self.evaluate(NEXT_FRAMES)
@@ -102,6 +111,13 @@ class Browser:
 
     def click(self, selector):
         self.mouse(selector, ("Pressed", 0.5), ("Released", 0.5))
+
+    def select(self, selector, value):
+        node = f"document.querySelector({json.dumps(selector)})"
+        self.evaluate(f"{node}.value = {json.dumps(value)}; {node}.onchange(); {NEXT_FRAMES}")
+
+    def pdf(self):
+        return base64.b64decode(self.call("Page.printToPDF")["data"])
 
     def screenshot(self):
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])

@@ -1,1 +1,1 @@
-"""The page of `explog report`: text is laid out here, and report.js draws the charts."""
+"""The page of `explog report`: text is laid out here, and its scripts draw the charts."""

@@ -1,7 +1,10 @@
 """The points of a run's charts, few enough for a page to stay small."""
 
 import math
-from collections.abc import Iterator
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import polars as pl
@@ -14,7 +17,14 @@ from explog.logging_core.analysis.thinning import landmarks, means
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.meanings import RESOURCE_PREFIX, TIMER_PREFIX
+from explog.logging_core.logfile.meanings import (
+    HELD_OUT,
+    RESOURCE_PREFIX,
+    TIMER_PREFIX,
+    direction,
+    is_result,
+    loss_column,
+)
 
 # A stretch takes up to 110 bytes, and plotly.js takes half of the page's 10 MB.
 _PAGE_STRETCHES = 32_000
@@ -22,10 +32,11 @@ _PAGE_STRETCHES = 32_000
 _CURVE_STRETCHES = 1500
 _MEAN_STRETCHES = 120
 _FEWEST_IN_A_MEAN = 10
+_MOST_READINGS = 1000
 
 
 def plots_of(run: Run, summary: Summary, runs: int) -> dict[str, Any]:
-    """Return what report.js draws of a run that shares the page with others, `runs` in all."""
+    """Return what plots.js draws of a run that shares the page with others, `runs` in all."""
     pace, names = run.pace, [name for name in summary.metrics if name != fmt.TOKENS]
     room = _PAGE_STRETCHES // runs
     stretches = max(min(room // (len(names) + len(pace.phases) + 1), _CURVE_STRETCHES), 1)
@@ -35,12 +46,73 @@ def plots_of(run: Run, summary: Summary, runs: int) -> dict[str, Any]:
     curves = list(_speeds(pace, fine))
     for name in names:
         cells = run.values[fmt.STEP], as_floats(run.values[name])
+        if name.startswith(RESOURCE_PREFIX) and len(run.counted) > 1:
+            cells = _mean_of_ranks(run, name)
         curves.append(_curve(*cells, None, fine if name in losses else stretches) | _kind(name))
     marks = [
         (f.step, f.metric and printable(f.metric)) for f in summary.findings if f.step is not None
     ]
     phases = _phases(pace, min(stretches, _MEAN_STRETCHES))
-    return {"curves": [c for c in curves if c["steps"]], "phases": phases, "marks": marks}
+    axes = {"time": _axis(run, fmt.ELAPSED, fine), "samples": _axis(run, fmt.TOTAL_INPUTS, fine)}
+    curves = [curve for curve in curves if curve["steps"]]
+    return {"curves": curves, "phases": phases, "marks": marks, "axes": axes}
+
+
+def overlaid(
+    plots: Sequence[dict[str, Any]], runs: Sequence[Summary], result: str
+) -> Iterator[dict[str, Any]]:
+    """Yield the runs' plots with the `chart` that a loss shares, and each chart's `lead`."""
+    needed = {printable(n) for run in runs for n in run.metrics if n not in run.repeats}
+    losses = [_main_losses(run) for run in runs]
+    spellings = Counter(chart for _, chart in {pair for own in losses for pair in own.items()})
+    for own, main in zip(plots, losses, strict=True):
+        curves = []
+        for curve in own["curves"]:
+            name, kind = curve["name"], curve["kind"]
+            leads = (
+                kind == "metric" and name == printable(result),
+                main.get(name) == "Training loss",
+                kind == "metric" and is_result(name),
+                name == "Throughput, samples/s",
+                kind == "metric" and direction(name) != 0,
+                True,
+            )
+            shared = {"chart": main[name]} if spellings[main.get(name, "")] > 1 else {}
+            if kind != "metric" or name in needed or shared:
+                curves.append(curve | shared | {"lead": leads.index(True)})
+        yield own | {"curves": curves}
+
+
+def _main_losses(run: Summary) -> dict[str, str]:
+    """Return a run's names for the two losses that each tool calls something else."""
+    names = [printable(name) for name in run.metrics if direction(name)]
+    held_out = [name for name in names if HELD_OUT.search(name)]
+    validation = [name for name in held_out if "test" not in name.lower()]
+    found = {
+        loss_column(name for name in names if name not in held_out): "Training loss",
+        loss_column(validation) or loss_column(held_out): "Validation loss",
+    }
+    return {name: chart for name, chart in found.items() if name}
+
+
+def _axis(run: Run, column: str, most: int) -> dict[str, list[float]]:
+    """Return some steps and the time or samples at each, between which the page interpolates."""
+    frame = pl.DataFrame({"steps": run.steps[fmt.STEP], "values": run.steps.numbers(column)})
+    frame = frame.drop_nulls()
+    frame = pl.concat([frame[:-1].gather_every(len(frame) // most + 1), frame[-1:]])
+    return frame.to_dict(as_series=False)
+
+
+def _mean_of_ranks(run: Run, name: str) -> tuple[pl.Series, pl.Series]:
+    """Return the mean of the ranks' latest readings, since each takes them at other steps."""
+    readings = [rank.gauges[name].readings for rank in run.counted if name in rank.gauges]
+    ranks = [own.sort("step").get_columns() for own in readings if own is not None and len(own)]
+    if not ranks:
+        return run.values[fmt.STEP], as_floats(run.values[name])
+    steps = pl.concat([own for own, _ in ranks]).unique().sort()
+    steps = steps.gather_every(len(steps) // _MOST_READINGS + 1)
+    latest = (v.gather(own.search_sorted(steps, "right").clip(1) - 1) for own, v in ranks)
+    return steps, reduce(operator.add, latest) / len(ranks)
 
 
 def _kind(name: str) -> dict[str, str]:

@@ -1,199 +1,8 @@
-// Draws the charts from the points that plots.py chose. Text from a log reaches the page only as
-// text nodes, and reaches plotly, whose labels are a kind of HTML, only through `literal`.
-"use strict";
+// Puts the charts on the page, and keeps them up with the table, the zoom, the screen and the printer.
 
 const FIRST_CHARTS = 12; // The rest wait behind a button, so that a page of hundreds opens at once.
-const DOTTED_POINTS = 25; // A curve with no more than this shows each as a dot.
-const FEWEST_MEANS = 20; // Fewer would misdraw a curve's shape.
-const LARGEST = 1e300; // plotly silently drops values near the largest float.
-const TELLING = /loss|acc|val|eval|test|map|top1|reward/i;
 const KINDS = ["metric", "throughput", "time", "timer", "resource"];
-const SPEEDS = ["throughput", "time"];
 const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
-
-const byId = (id) => document.getElementById(id);
-const runs = JSON.parse(byId("plots").textContent);
-const view = { steps: null, smooth: true, everything: false, hiddenRuns: new Set() };
-
-// Text
-
-const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
-const sorted = (numbers) => [...numbers].sort((a, b) => a - b);
-const thinned = (curve) => curve.steps.length < curve.count;
-const drawable = (value) => typeof value === "number" && Math.abs(value) < LARGEST;
-
-function literal(text) {
-  const short = text.length > 40 ? `${text.slice(0, 19)}…${text.slice(-20)}` : text;
-  return short.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-}
-
-function element(name, className, ...children) {
-  const made = Object.assign(document.createElement(name), { className });
-  made.append(...children);
-  return made;
-}
-
-function key(name, run) {
-  const made = element(name, "key", run.label);
-  made.style.setProperty("--color", `var(${run.color})`);
-  made.title = run.label;
-  return made;
-}
-
-function toggle(button, pressed, changed) {
-  button.setAttribute("aria-pressed", pressed);
-  button.onclick = () => {
-    pressed = !pressed;
-    button.setAttribute("aria-pressed", pressed);
-    changed(pressed);
-  };
-  return button;
-}
-
-function figure(value, unit) {
-  if (typeof value !== "number") return value ?? "-";
-  const scales = { s: { s: 1, ms: 1e-3, µs: 1e-6 }, B: { GB: 1e9, MB: 1e6, kB: 1e3, B: 1 } }[unit];
-  const size = Math.abs(value);
-  if (scales) {
-    const [name, scale] = Object.entries(scales).find(([, least]) => size >= least) ?? [unit, 1];
-    return `${figure(Number((value / scale).toPrecision(3)))} ${name}`;
-  }
-  if (size && (size < 1e-3 || size >= 1e7)) return value.toExponential(2);
-  return size >= 1000 ? Math.round(value).toLocaleString("en") : `${Number(value.toPrecision(4))}`;
-}
-
-// What plotly is given
-
-function layout(unit, steps) {
-  const [from, to] = view.steps ?? [steps[0], steps.at(-1)];
-  const axis = { gridcolor: color("--grid"), zeroline: false, automargin: true, nticks: 6 };
-  const units = unit ? { tickformat: "~s", ticksuffix: unit } : { minexponent: 3 };
-  return {
-    margin: { l: 40, r: 6, t: 8, b: 24 },
-    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: color("--muted") },
-    paper_bgcolor: color("--card"),
-    plot_bgcolor: color("--card"),
-    showlegend: false,
-    hovermode: "x unified",
-    hoverlabel: {
-      namelength: -1,
-      align: "left",
-      bgcolor: color("--card"),
-      bordercolor: color("--muted"),
-      font: { color: color("--text"), size: 12 },
-    },
-    // On a touch screen a drag has to scroll the page.
-    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-    xaxis: {
-      ...axis,
-      ...(view.steps && { range: [...view.steps] }),
-      ...(to - from < 6 && { dtick: 1, tickformat: ",d" }), // There is no step 1.5.
-      type: "linear",
-      showgrid: false,
-      linecolor: color("--line"),
-      hoverformat: ",d",
-      unifiedhovertitle: { text: "step %{x:,d}" },
-      spikecolor: color("--muted"),
-      spikethickness: 1,
-    },
-    yaxis: { ...axis, ...units, fixedrange: true, ticklabelstandoff: 4 },
-  };
-}
-
-// Whether one label can give every run's value at a step. If not, it names the nearest point.
-function shareSteps(lines) {
-  const longest = lines.reduce((a, { curve }) => (curve.steps.length > a.length ? curve.steps : a), []);
-  return lines.every(({ curve }) => !thinned(curve) && curve.steps.every((s, i) => s === longest[i]));
-}
-
-function curveTraces({ run, curve }, together) {
-  const ink = color(run.color);
-  const name = literal(run.label);
-  const label = (value) =>
-    together ? value : `<b>${value}</b> at step %{x:,d}<br>%{fullData.name}<extra></extra>`;
-  const y = curve.values.map((value) => (drawable(value) ? value : null));
-  const smooth = view.smooth && curve.means.length >= FEWEST_MEANS;
-  // A line cannot show a value that has no neighbour.
-  const dots = y.map((_, i) => y.length <= DOTTED_POINTS || (y[i - 1] ?? y[i + 1] ?? null) === null);
-  const off = [...y.keys()].filter((i) => y[i] === null);
-  const logged = {
-    name, x: curve.steps, y,
-    mode: dots.some((dot, i) => dot && y[i] !== null) ? "lines+markers" : "lines",
-    line: { color: ink, width: smooth ? 1 : 1.6 },
-    marker: { color: ink, opacity: 1, size: dots.map((dot) => (dot ? 6 : 0)), line: { width: 0 } },
-    opacity: smooth ? 0.35 : 1,
-    hovertemplate: label(curve.unit ? `%{y:.4~s}${curve.unit}` : "%{y:,.6~g}"),
-  };
-  const means = {
-    x: curve.middles, y: curve.means,
-    mode: "lines", line: { color: ink, width: 1.8 }, hoverinfo: "skip",
-  };
-  const crosses = {
-    name, x: off.map((i) => curve.steps[i]), y: off.map(() => 0.96), yaxis: "y2",
-    text: off.map((i) => `${curve.values[i]}`), hovertemplate: label("%{text}"),
-    mode: "markers", marker: { symbol: "x", size: 8, color: ink },
-  };
-  return [logged, smooth && means, off.length && crosses].filter(Boolean);
-}
-
-// The values within the zoomed steps, which plotly would not fit the y axis to by itself.
-function zoomedRange(lines, log) {
-  const [from, to] = view.steps;
-  const values = lines
-    .flatMap(({ curve }) => curve.values.filter((_, i) => curve.steps[i] >= from && curve.steps[i] <= to))
-    .filter((value) => drawable(value) && (!log || value > 0))
-    .map((value) => (log ? Math.log10(value) : value))
-    .sort((a, b) => a - b);
-  const margin = (values.at(-1) - values[0]) / 12;
-  return margin > 0 ? [values[0] - margin, values.at(-1) + margin] : undefined;
-}
-
-// A dotted line at the step of each finding about this chart.
-function findingLines(chart, lines) {
-  const about = (metric) => (SPEEDS.includes(chart.kind) ? !metric : metric === chart.name);
-  return lines.flatMap(({ run }) =>
-    run.marks.filter(([, metric]) => about(metric)).map(([step]) => ({
-      type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1,
-      line: { color: color(run.color), width: 1, dash: "dot" },
-    })),
-  );
-}
-
-function curvePlot(chart) {
-  const lines = chart.lines.filter(({ run }) => !view.hiddenRuns.has(run));
-  const look = layout(chart.unit, sorted(lines.flatMap(({ curve }) => [curve.steps[0], curve.steps.at(-1)])));
-  const speed = SPEEDS.includes(chart.kind);
-  const values = lines.flatMap(({ curve }) => curve.values.filter(drawable));
-  const together = shareSteps(lines);
-  Object.assign(look.yaxis, {
-    type: chart.log ? "log" : "linear",
-    minorloglabels: "complete",
-    rangemode: speed ? "tozero" : "normal",
-    range: view.steps ? zoomedRange(lines, chart.log) : undefined,
-    visible: values.length > 0,
-    // A rate reads well as 20k, but a learning rate does not as 20µ.
-    exponentformat: values.some((value) => Math.abs(value) >= 1000) ? "SI" : "e",
-  });
-  look.yaxis2 = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
-  look.shapes = findingLines(chart, lines);
-  if (!together) look.hovermode = "closest";
-  return [lines.flatMap((line) => curveTraces(line, together)), look];
-}
-
-function phasePlot(run, card) {
-  const { ends, spans, seconds } = run.phases;
-  const keys = card.querySelectorAll("tbody .key");
-  const traces = seconds.map(([name, y], index) => ({
-    type: "bar", name: literal(name), y,
-    x: ends.map((end, i) => end - (spans[i] - 1) / 2),
-    width: spans,
-    marker: { color: getComputedStyle(keys[index], "::before").backgroundColor, line: { width: 0 } },
-    hovertemplate: "%{y:.3~s}s",
-  }));
-  const look = { ...layout("s", [ends[0] - spans[0], ends.at(-1)]), barmode: "stack", bargap: 0 };
-  look.xaxis.unifiedhovertitle.text = "around step %{x:,d}";
-  return [traces, look];
-}
 
 // Drawing. A plot is drawn again only while it is near the screen.
 
@@ -219,13 +28,21 @@ function addPlot(node, content) {
 function draw(node) {
   if (!node.clientWidth) return;
   const first = !node.layout;
-  const [traces, look] = plots.get(node).content();
+  const [traces, look, note = ""] = plots.get(node).content();
   plots.get(node).stale = false;
+  node.parentNode.querySelector(":scope > .note")?.replaceChildren(note);
   Plotly.react(node, traces, { ...look, width: node.clientWidth, height: node.clientHeight }, CONFIG);
   if (!first) return;
   node.on("plotly_doubleclick", () => zoom(null));
   node.on("plotly_relayout", (change) => {
     if ("xaxis.range[0]" in change || "xaxis.range[1]" in change) zoom([...node.layout.xaxis.range]);
+  });
+  node.on("plotly_unhover", () => highlight());
+  node.on("plotly_hover", ({ points }) => {
+    const run = runs[points[0].data.meta];
+    if (!run || node.layout.hovermode !== "closest") return;
+    highlight(run);
+    reveal(run);
   });
 }
 
@@ -238,10 +55,29 @@ function refreshAll() {
   for (const node of plots.keys()) refresh(node);
 }
 
-function zoom(steps) {
-  view.steps = steps;
-  byId("reset").hidden = !steps;
+function zoom(range) {
+  view.range = range;
+  byId("reset").hidden = !range;
   refreshAll();
+}
+
+// Scales the range in view about its middle, and moves it by a share of its width.
+function nudge(scale, shift) {
+  const [low, high] = extent(selected().filter(hasAxis).flatMap((run) => run.curves.map((curve) => ({ run, curve }))));
+  const [from, to] = view.range ?? [low, high];
+  const width = (to - from) * scale;
+  const start = Math.max(low, Math.min((from + to - width) / 2 + shift * width, high - width));
+  zoom(width > 0 && width < high - low ? [start, start + width] : null);
+}
+
+function setPrinting(printing) {
+  document.documentElement.classList.toggle("printing", printing);
+  // A table cannot scroll on paper, so a wide one is made smaller.
+  for (const wide of all(".scroll > table")) {
+    wide.style.zoom = "";
+    if (printing) wide.style.zoom = Math.min(1, wide.parentNode.clientWidth / wide.offsetWidth);
+  }
+  for (const node of plots.keys()) (printing ? draw : refresh)(node);
 }
 
 // The cards of the curves
@@ -250,20 +86,13 @@ function gatherCharts() {
   const charts = new Map();
   for (const run of runs) {
     for (const curve of run.curves) {
-      const { name, kind, unit } = curve;
+      const { chart: name = curve.name, kind, unit, lead = Infinity } = curve;
       const id = `${kind} ${name}`;
-      if (!charts.has(id)) charts.set(id, { name, kind, unit, log: false, lines: [] });
+      if (!charts.has(id)) charts.set(id, { name, kind, unit, lead, log: false, lines: [] });
       charts.get(id).lines.push({ run, curve });
     }
   }
-  const all = [...charts.values()];
-  const metrics = all.filter(({ kind }) => kind === "metric");
-  return [...new Set([
-    ...metrics.filter(({ name }) => name === "loss"),
-    ...all.filter(({ kind }) => kind === "throughput").slice(0, 1),
-    ...metrics.filter(({ name }) => TELLING.test(name)),
-    ...KINDS.flatMap((kind) => all.filter((chart) => chart.kind === kind)),
-  ])];
+  return [...charts.values()].sort((a, b) => a.lead - b.lead || KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind));
 }
 
 function figureTable({ lines, unit, kind }) {
@@ -273,7 +102,8 @@ function figureTable({ lines, unit, kind }) {
     const numbers = sorted(curve.values.filter((value) => typeof value === "number"));
     const figures = [speed ? curve.mean : curve.values.at(-1), numbers[0], numbers.at(-1)];
     const cells = figures.map((value) => element("td", "", figure(value, unit)));
-    return element("tr", "", key("th", run), ...cells);
+    const name = curve.chart ? `${run.label}: ${curve.name}` : run.label;
+    return element("tr", "", key("th", name, `var(--color-${run.index})`), ...cells);
   });
   const note = lines.some(({ curve }) => thinned(curve)) ? "thinned" : "";
   const heads = [note, speed ? "mean" : "last", "min", "max"].map((head) => element("th", "", head));
@@ -282,68 +112,114 @@ function figureTable({ lines, unit, kind }) {
   return element("table", "numbers", head, element("tbody", "", ...rows));
 }
 
-function chartCard(chart) {
+function plotCard(kind, title, content, ...buttons) {
   const plot = element("div", "drawing");
-  const log = toggle(element("button", "", "log"), false, (pressed) => {
-    chart.log = pressed;
-    refresh(plot);
-  });
-  const wide = toggle(element("button", "", "wide"), false, (pressed) => {
-    card.classList.toggle("wide", pressed);
-    card.scrollIntoView({ block: "nearest" });
-  });
-  const header = element("header", "", element("h3", "", chart.name), log, wide);
-  const card = element("article", "card chart", header, plot, figureTable(chart));
-  addPlot(plot, () => curvePlot(chart));
-  return card;
+  addPlot(plot, content);
+  const header = element("header", "", element("h3", "", title), ...buttons);
+  return element("article", `card ${kind}`, header, plot, element("p", "note"));
 }
 
-function showCharts(charts) {
+function addChart(chart) {
+  const log = toggle(element("button", "", "log"), false, (pressed) => {
+    chart.log = pressed;
+    refresh(chart.card.querySelector(".drawing"));
+  });
+  const wide = toggle(element("button", "", "wide"), false, (pressed) => {
+    chart.card.classList.toggle("wide", pressed);
+    chart.card.scrollIntoView({ block: "nearest" });
+  });
+  chart.card = plotCard("chart", chart.name, () => curvePlot(chart), log, wide);
+  chart.card.querySelector("h3").title = [...new Set(chart.lines.map(({ curve }) => curve.name))].join(", ");
+  document.querySelector(`${chart.kind === "resource" ? "#resources" : "#curves"} .cards`).append(chart.card);
+}
+
+function showCharts() {
   const wanted = byId("filter").value.trim().toLowerCase();
-  const matching = charts.filter(({ name }) => name.toLowerCase().includes(wanted));
-  const shown = new Set(view.everything ? matching : matching.slice(0, FIRST_CHARTS));
-  for (const chart of charts) chart.card.hidden = !shown.has(chart);
+  const curves = charts.filter(({ kind }) => kind !== "resource");
+  const names = ({ name, card }) => `${name} ${card.querySelector("h3").title}`.toLowerCase();
+  const matching = curves.filter((chart) => names(chart).includes(wanted));
+  const shown = new Set(view.allCharts ? matching : matching.slice(0, FIRST_CHARTS));
+  for (const chart of curves) chart.card.hidden = !shown.has(chart);
   byId("more").hidden = shown.size === matching.length;
   byId("more").textContent = `Show all ${matching.length.toLocaleString("en")} charts`;
 }
 
-function addControls(charts) {
-  const change = (apply) => (pressed) => {
-    apply(pressed);
-    refreshAll();
-  };
-  for (const run of runs.length > 1 ? runs : []) {
-    const show = change((pressed) => view.hiddenRuns[pressed ? "delete" : "add"](run));
-    byId("runs").append(toggle(key("button", run), true, show));
+// Shows the cards and the columns of settings of the table's first few runs, in its order.
+function showDetails(shown) {
+  const detailed = view.allCards ? shown : shown.slice(0, FEW_RUNS);
+  for (const run of runs) {
+    const own = all(`.run-${run.index}, .settings tr > :nth-child(${run.index + 2})`);
+    for (const node of own) node.hidden = !detailed.includes(run);
+    for (const node of own) node.style.order = detailed.indexOf(run);
   }
-  toggle(byId("smooth"), view.smooth, change((pressed) => (view.smooth = pressed)));
+  byId("details").hidden = detailed.length === shown.length;
+  byId("details").textContent = `The table's first ${FEW_RUNS} runs, from here on. Show all ${shown.length}`;
+}
+
+function update() {
+  const shown = selected();
+  paint();
+  if (runs.length > 1) updateTable();
+  showDetails(shown);
+  for (const chart of charts) {
+    const lines = shown.flatMap((run) => chart.lines.filter((line) => line.run === run));
+    chart.card.querySelector("table")?.remove();
+    if (lines.length && lines.length <= FEW_RUNS) chart.card.append(figureTable({ ...chart, lines }));
+  }
+  byId("axis").value = xAxis();
+  byId("plotted").textContent = plottedResult()?.head;
+  refreshAll();
+}
+
+function addControls() {
+  const axes = ["time", "samples"].filter((axis) => runs.some((run) => run.axes[axis].steps.length));
+  choice(byId("axis"), ["step", ...axes].map((axis) => [axis, `By ${axis}`]), "step", (x) => {
+    view.range = null;
+    byId("reset").hidden = true;
+    choose({ x });
+  });
+  toggle(byId("smooth"), view.smooth, (pressed) => {
+    view.smooth = pressed;
+    refreshAll();
+  });
+  const moves = { earlier: [1, -0.5], later: [1, 0.5], nearer: [0.5, 0], further: [2, 0] };
+  for (const [id, move] of Object.entries(moves)) byId(id).onclick = () => nudge(...move);
   byId("reset").onclick = () => zoom(null);
-  byId("filter").oninput = () => showCharts(charts);
+  byId("filter").oninput = showCharts;
   byId("more").onclick = () => {
-    view.everything = true;
-    showCharts(charts);
+    view.allCharts = true;
+    showCharts();
   };
+  byId("details").onclick = () => {
+    view.allCards = true;
+    showDetails(selected());
+  };
+  for (const link of all("nav a")) {
+    link.hidden = !document.querySelector(`${link.hash} .card`);
+    link.onclick = (event) => {
+      event.preventDefault(); // Following the link would replace what the address keeps.
+      document.querySelector(link.hash).scrollIntoView();
+    };
+  }
+  onhashchange = () => {
+    chosen = new URLSearchParams(location.hash.slice(1));
+    update();
+  };
+  onbeforeprint = () => setPrinting(true);
+  onafterprint = () => setPrinting(false);
   matchMedia("(prefers-color-scheme: dark)").onchange = refreshAll;
 }
 
-function main() {
-  const charts = [];
-  for (const chart of gatherCharts()) {
-    const section = chart.kind === "resource" ? "#resources" : "#curves";
-    const card = document.querySelector(`${section} .cards`).appendChild(chartCard(chart));
-    if (section === "#curves") charts.push({ name: chart.name, card });
-  }
-  const timed = runs.filter((run) => run.phases.seconds.length);
-  document.querySelectorAll(".phases").forEach((card, index) => {
-    addPlot(card.querySelector(".drawing"), () => phasePlot(timed[index], card));
-  });
-  for (const link of document.querySelectorAll("nav a")) {
-    link.hidden = !document.querySelector(`${link.hash} .card`);
-  }
-  addControls(charts);
-  showCharts(charts);
-  // What is not behind the button is drawn at once, so that it is there when the page is printed.
-  for (const node of plots.keys()) draw(node);
+const charts = gatherCharts();
+charts.forEach(addChart);
+if (runs.length > 1) addTable();
+for (const argument of table.plotted.map(columnOf)) {
+  document.querySelector("#results .cards").append(plotCard("result", argument.head, () => resultPlot(argument)));
 }
-
-main();
+for (const run of runs) {
+  const card = document.querySelector(`.run-${run.index} > .phases`);
+  if (card) addPlot(card.querySelector(".drawing"), () => phasePlot(run, card));
+}
+addControls();
+showCharts();
+update();

@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from explog.cli.views.charts import percentages
 from explog.cli.views.report.markup import Markup, row, table, tag
 from explog.cli.views.terminal import shorten
 from explog.logging_core.analysis.findings.finding import Finding
+from explog.logging_core.analysis.listing import Listed
 from explog.logging_core.analysis.summary import RankSummary, Summary
 from explog.logging_core.analysis.units import UNKNOWN, counted, duration, factor, quantity
 from explog.logging_core.logfile.format import PHASES
@@ -29,7 +29,7 @@ _TIMER_COLORS = 4
 class Shown:
     """A run as the page needs it."""
 
-    path: Path
+    listed: Listed
     summary: Summary
     facts: dict[str, Any]
     plots: dict[str, Any]
@@ -38,6 +38,7 @@ class Shown:
 def verdict(title: Markup, run: Summary) -> Markup:
     # Another tool's log does not say how its run ended.
     state = run.source if run.source and run.status == "incomplete" else run.status
+    state = "stalled" if run.stalled else state
     tone = {"finished": "good", "failed": "bad", "killed": "bad"}.get(state, "plain")
     clear = "good" if tone == "good" and run.verdict.startswith("No bottleneck") else "plain"
     all_clear = tag(f"div.finding.{clear}", tag("p", run.verdict))
