@@ -56,7 +56,7 @@ class Tables:
         cells = compiled(_BORDER).split(text.strip("|│┃║")) if bordered else text.split()
         if any(compiled(_CELL).fullmatch(cell.strip()) for cell in cells):
             return self._read_row([cell.strip() for cell in cells])
-        if may_be_header:
+        if may_be_header and cells:
             spaced = cells if bordered else compiled(r"\t\s*|\s\s+").split(text)
             if len(spaced) > 1 or compiled(COUNTER).fullmatch(cells[0]):
                 self._add_header(cells)
