@@ -10,7 +10,7 @@ from typing import Any
 
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
-from explog.logging_core.logfile.format import encode_event, printable
+from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.names import claim, rank_path
 from explog.logging_core.logfile.writer import secondary_writer
 from explog.logging_core.runs.log_registry import read_claims
@@ -44,7 +44,7 @@ class Alerts:
     def take(self, log: str, finding: dict[str, Any]) -> None:
         kind, path = finding["kind"], Path(log)
         with Guard(f"an alert could not be added to {path.name}"):
-            secondary_writer(path).comment(encode_event({"event": "alert", **finding}))
+            secondary_writer(path).event("alert", **finding)
         # The script's own process may have told of its first stall.
         if kind != "stall" or claim(self.settings.folder / "stalled") or self._has_stalled:
             is_first = rank_path(path, 0).name == Path(self.settings.log).name
