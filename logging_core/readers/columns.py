@@ -9,17 +9,19 @@ import polars as pl
 
 from explog.logging_core.logfile.format import ELAPSED, STEP
 from explog.logging_core.readers.delimited_text import column_key
-from explog.logging_core.readers.frames import EXACT_INTEGERS, LINE, as_numbers, count_of
+from explog.logging_core.readers.frames import EXACT_INTEGERS, LINE, as_numbers, count_of, stacked
 from explog.logging_core.readers.numbers import text_among_numbers
 from explog.logging_core.readers.timeline import on_timeline
 
 # Names are given by `column_key`, best first. They may follow a prefix, as in `trainer/step`.
-_COUNTERS = (
+COUNTERS = (
     *("training_iteration", "global_step", "step", "total_timesteps", "timesteps", "timestep"),
     *("total_steps", "iteration", "iterations", "iter", "itr", "steps", "update", "batch_idx"),
     *("batch", "epoch", "epochs", "episode", "round"),
 )
 _CLOCKS = ("time_elapsed", "elapsed_time", "elapsed", "time_total_s", "wall_time", "timestamp")
+_SPLITS = ("split", "phase", "mode", "set", "stage")
+_SPLIT_NAME = r"(?i)^(train(ing)?|e?val(id|idation)?|test|dev)$"
 # No run lasts 30 years, so from here on a clock tells the Unix time: in seconds, or in thousandths.
 _UNIX_SECONDS, _UNIX_MILLISECONDS = 1e9, 1e12
 # A clock that falls below this share of its last reading has started again.
@@ -65,8 +67,10 @@ def as_run(
     # A file downloaded from TensorBoard has its metric's name in its own: run-a-tag-loss.csv.
     if "Value" in rows and (tag := path.stem.partition("-tag-")[2]) and tag not in rows:
         rows = rows.rename({"Value": tag})
-    # fastai writes a row for each epoch, and counts them anew in each `fit`.
-    rows = _with_steps(rows, None if tool is _FASTAI else counter_of(rows), notes)
+    rows = _splits_apart(rows)
+    # fastai counts epochs anew in each `fit`, and a fit of one epoch would look like a repeat.
+    has_fits = keys.issuperset(_FASTAI.marks[:3]) and (as_numbers(rows[:, 0]) == 0).sum() > 1
+    rows = _with_steps(rows, None if has_fits else counter_of(rows), notes)
     epoch = _rising_epoch(rows)
     if _is_shuffled(rows):
         rows = rows.sort([rows[epoch], STEP] if epoch else STEP, maintain_order=True)
@@ -78,7 +82,28 @@ def as_run(
 
 def counter_of(rows: pl.DataFrame) -> str | None:
     """Return the column that counts the steps."""
-    return next((name for name in _named(rows, *_COUNTERS) if _counts(rows, name)), None)
+    return next((name for name in _named(rows, *COUNTERS) if _counts(rows, name)), None)
+
+
+def _splits_apart(rows: pl.DataFrame) -> pl.DataFrame:
+    """Where a column says `train` or `val` in each row, give validation names such as val/loss."""
+    texts = (rows[name] for name in _named(rows, *_SPLITS) if rows[name].dtype == pl.String)
+    splits = next((c for c in texts if c.str.contains(_SPLIT_NAME).all(ignore_nulls=False)), None)
+    if splits is None or not (is_training := splits.str.contains("(?i)^train")).any():
+        return rows
+    if splits.name == "mode" and "iter" in rows:  # MMCV gives the number of validation batches.
+        rows = rows.with_columns(pl.when(is_training).then("iter").forward_fill())
+    shared = [LINE, *_named(rows, *COUNTERS, *_CLOCKS)]
+    held_out = splits.filter(~is_training).unique(maintain_order=True)
+    columns = []
+    for cells in rows.drop(splits.name):
+        if cells.name in shared or not cells.filter(is_training).count():
+            columns.append(cells)
+            continue
+        columns.append(cells.set(~is_training, None))
+        for split in held_out:
+            columns.append(cells.set(splits != split, None).alias(f"{split}/{cells.name}"))
+    return stacked([pl.DataFrame({column.name: column for column in columns})])
 
 
 def _with_steps(rows: pl.DataFrame, counter: str | None, notes: list[str]) -> pl.DataFrame:

@@ -83,7 +83,7 @@ def _as_run(
     notes = []
     if left_out:
         notes.append(f"Lists and media are left out ({len(left_out):,}, such as {min(left_out)}).")
-    rows, fields = as_run(path, _validation_apart(rows), "JSON Lines", notes)
+    rows, fields = as_run(path, rows, "JSON Lines", notes)
     return convert(path, rows, damage, args=plain_args(args), **fields)
 
 
@@ -139,15 +139,3 @@ def _cells(record: dict[str, Any], left_out: dict[str, str]) -> Cells:
         elif not (name == "config" and isinstance(value, dict)):  # Ray repeats it in every row.
             values[name] = value
     return plain_values(values, left_out.__setitem__)
-
-
-def _validation_apart(rows: pl.DataFrame) -> pl.DataFrame:
-    """Give MMCV's validation rows no count, and other names for what training has as well."""
-    if not {"mode", "epoch", "iter"} <= set(rows.columns) or rows["mode"].dtype != pl.String:
-        return rows
-    is_val = (rows["mode"] != "train").fill_null(False)
-    columns = [rows[LINE], rows["epoch"], rows["iter"].set(is_val, None).forward_fill()]
-    for column in rows.drop(LINE, "mode", "epoch", "iter"):
-        train, val = column.set(is_val, None), column.set(~is_val, None)
-        columns += [train, val.alias(f"val/{val.name}")] if train.count() else [column]
-    return stacked([pl.DataFrame(columns)])

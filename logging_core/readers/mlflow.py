@@ -30,9 +30,11 @@ def read(path: Path) -> Converted:
     if not any(part.height for part in parts):
         raise LogError(f"{path} is an MLflow run that has logged no metric")
     scalars = pl.concat(parts).sort(ELAPSED, STEP, maintain_order=True)
-    start = scalars[ELAPSED][0]
+    start, notes = scalars[ELAPSED][0], ["The time is counted from the first value."]
+    meta = path / "meta.yaml"
+    if meta.is_file() and (stated := re.search(r"(?m)^start_time: (\d{13})$", _text(meta))):
+        start, notes = min(start, int(stated[1]) / 1000), []
     scalars = scalars.with_columns((pl.col(ELAPSED) - start).round(3))
-    notes = ["The time is counted from the first value."]
     rows = on_timeline(rows_of_scalars(scalars), notes)
     fields: dict[str, Any] = {"start_time": start, "notes": notes}
     params = {name: literal(_text(file)) for name, file in _files_in(path / "params").items()}

@@ -10,7 +10,7 @@ from explog.logging_core.logfile.entries import Damage, Event
 from explog.logging_core.logfile.format import is_builtin
 from explog.logging_core.readers import console
 from explog.logging_core.readers.caffe2 import arguments_above
-from explog.logging_core.readers.columns import as_run, counter_of
+from explog.logging_core.readers.columns import COUNTERS, as_run, counter_of
 from explog.logging_core.readers.converted import Converted, convert
 from explog.logging_core.readers.csv_rows import Body, Header, Meaning, cells_under, read_body
 from explog.logging_core.readers.delimited_text import DelimitedText, Line, column_key
@@ -60,6 +60,10 @@ def _find_header(text: DelimitedText) -> Line:
             f"{text.path} has no row of numbers and no printed metric; "
             "it is not a log, or has no rows yet"
         )
+    # Some names may be numbers, as in `step,loss,1,5`.
+    for name, cell in zip(head[0].cells, head[len(head) > 1].cells, strict=False):
+        if column_key(name) in COUNTERS and is_number(cell) and head[0].width == head[1].width:
+            return head[0]
     typical = statistics.median(widths)
     for is_names, stretch in itertools.groupby(head, _is_names):
         header = max(stretch, key=lambda line: len(set(line.cells) - {""}))

@@ -15,7 +15,15 @@ from explog.logging_core.readers.converted import Converted, convert
 from explog.logging_core.readers.folders import event_files as event_files
 from explog.logging_core.readers.timeline import on_timeline, rows_of_scalars
 
-_SCHEMA = {STEP: pl.Int64, ELAPSED: pl.Float64, "name": pl.String, "value": pl.Float64}
+_SCHEMA = {
+    STEP: pl.Int64,
+    ELAPSED: pl.Float64,
+    "name": pl.String,
+    "value": pl.Float64,
+    "file": pl.Int32,
+}
+# Keras repeats each validation score under this name, with another count than the epoch.
+_KERAS_REPEAT = r"^validation/evaluation_.*_vs_iterations$"
 # TensorFlow's numeric types: where a tensor lists its values, and how it packs them otherwise.
 _TYPES = {
     1: ("float_val", "<f"),
@@ -29,7 +37,7 @@ _TYPES = {
 class _Found:
     """What the files of one run hold. Scalars have the Unix time in place of the elapsed time."""
 
-    scalars: list[tuple[int, float, str, float]] = field(default_factory=list)
+    scalars: list[tuple[int, float, str, float, int]] = field(default_factory=list)
     spans: list[tuple[float, float]] = field(default_factory=list)
     args: dict[str, Any] = field(default_factory=dict)
     other_tags: set[str] = field(default_factory=set)
@@ -87,7 +95,14 @@ def _read_if_grouped(file: Path, folder: str, found: _Found) -> bool:
 
 def _in_running_time(found: _Found) -> pl.DataFrame:
     """Order the scalars by time, and count it only while some file was being written."""
-    scalars = pl.DataFrame(found.scalars, _SCHEMA, orient="row").sort(ELAPSED, maintain_order=True)
+    scalars = pl.DataFrame(found.scalars, _SCHEMA, orient="row")
+    if scalars["name"].str.starts_with("validation/epoch_").any():
+        scalars = scalars.filter(~pl.col("name").str.contains(_KERAS_REPEAT))
+    # A coarse clock gives many steps one time. Each file's order stands, and the steps merge them.
+    reached = pl.col(STEP).cum_max().over(pl.col(ELAPSED).rle_id(), "file")
+    scalars = scalars.sort(
+        ELAPSED, reached if len(found.spans) > 1 else "file", maintain_order=True
+    )
     starts, ends = pl.DataFrame(sorted(found.spans), orient="row")
     idle = (starts - ends.cum_max().shift(fill_value=0)).clip(lower_bound=0).cum_sum()
     latest_file = starts.search_sorted(scalars[ELAPSED], side="right") - 1
@@ -122,7 +137,7 @@ def _read_file(
                 continue  # 32 bits are too few for totals, which the rows give anyway.
             if (number := _scalar(value)) is not None:
                 name = f"user/{name}" if is_builtin(name) and not is_ours else name
-                found.scalars.append((event.step, event.wall_time, name, number))
+                found.scalars.append((event.step, event.wall_time, name, number, len(found.spans)))
             elif value.metadata.plugin_data.plugin_name == "hparams":
                 found.args.update(_hparams(value.metadata.plugin_data.content))
             else:

@@ -11,7 +11,7 @@ def test_the_folder_of_a_run_that_mlflow_wrote_has_its_metrics_params_and_name(m
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     client = pytest.importorskip("mlflow").MlflowClient(Path("mlruns").absolute().as_uri())
-    run = client.create_run("0", run_name="first").info.run_id
+    run = client.create_run("0", start_time=1000 * START, run_name="first").info.run_id
     client.log_param(run, "lr", 0.1)
     for step, loss in enumerate([4, 3, 2], 1):
         client.log_metric(run, "loss", loss, 1000 * (START + 2 * step), step)
@@ -19,7 +19,7 @@ def test_the_folder_of_a_run_that_mlflow_wrote_has_its_metrics_params_and_name(m
     log = read(f"mlruns/0/{run}")
     assert (log.steps, log.column("loss"), log.rows[2]["val/acc"]) == ([1, 2, 3], [4, 3, 2], 0.5)
     assert (log.start["name"], log.start["args"]) == ("first", {"lr": 0.1})
-    assert (log.start["start_time"], log.column("time_spent")) == (START + 2, [2, 2])
+    assert (log.start["start_time"], log.column("time_spent")) == (START, [2, 2, 2])
 
 
 @pytest.mark.parametrize("line", ["{}000 {} 0\n", "{} {}\n"], ids=["step 0", "early releases"])

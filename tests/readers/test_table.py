@@ -170,9 +170,19 @@ def test_after_a_resume_the_later_values_stand_and_a_note_says_so():
 
 
 def test_values_that_share_a_step_are_all_kept_and_a_note_says_so():
-    log = table("step,split,loss", "10,train,4", "10,val,5", "20,train,2")
+    log = table("step,net,loss", "10,a,4", "10,b,5", "20,a,2")
     assert (log.steps, log.column("loss")) == ([10, 10, 20], [4, 5, 2])
     assert "repeat a metric" in log.notes
+
+
+def test_rows_marked_as_validation_do_not_overwrite_the_training():
+    log = table("epoch,split,loss,f1", "1,train,4,", "1,val,5,0.5", "2,train,2,", "2,val,3,0.75")
+    assert (log.steps, log.column("f1")) == ([1, 1, 2, 2], [0.5, 0.75])
+    assert (log.column("loss"), log.column("val/loss")) == ([4, 2], [5, 3])
+
+
+def test_names_may_be_numbers():
+    assert table("step,loss,1,5", "1,3,0.5,0.75").column("5") == [0.75]
 
 
 def test_a_table_that_was_sorted_by_another_column_is_put_back_in_order():

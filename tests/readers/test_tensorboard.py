@@ -91,6 +91,19 @@ def test_the_folders_of_add_scalars_belong_to_the_run_and_others_do_not(folder):
     assert "such as older, are runs of their own" in log.notes
 
 
+def test_the_scores_that_keras_repeats_by_iteration_do_not_stretch_the_run():
+    write("fit/train", 0, *((n, n, old_style("epoch_loss", 1)) for n in (1, 2)))
+    again = [(n + 0.1, 500 * n, old_style("evaluation_loss_vs_iterations", 2)) for n in (1, 2)]
+    write("fit/validation", 0, *again, *((n + 0.2, n, old_style("epoch_loss", 2)) for n in (1, 2)))
+    assert read("fit").steps == [1, 2]
+
+
+def test_a_coarse_clock_does_not_pull_the_files_of_a_run_apart():
+    for split in ("train", "val"):
+        write(f"run/{split}", 0, *losses(*((step // 3, step, 1) for step in range(9))))
+    assert read("run").steps == list(range(9))
+
+
 def test_a_split_beside_the_files_of_the_run_is_part_of_it():
     write("run", 0, *losses((1, 1, 4)))
     write("run/eval", 0, *losses((2, 1, 5)))
