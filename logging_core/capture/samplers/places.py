@@ -68,8 +68,7 @@ def hotspots(samples: Counter[tuple[str, Sample]]) -> dict[str, Any]:
     """Return the fields of a `hotspots` event, from samples by the phase that they fell in."""
     phases: dict[str, Counter[Sample]] = defaultdict(Counter)
     timers: dict[str, str] = {}
-    for key, count in samples.most_common():
-        phase, sample = key if len(key) == 2 else ("other", key)
+    for (phase, sample), count in samples.most_common():
         if phase not in PHASES:  # A timer inside a phase is still part of that phase.
             phase = timers.setdefault(phase, sample.span) or phase
         elif phase == "other" and sample.span == "forward":
