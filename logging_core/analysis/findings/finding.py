@@ -28,7 +28,8 @@ class Location:
     function: str
 
     def __str__(self) -> str:
-        return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
+        file = self.file.rpartition("/")[2] if self.file.startswith("/") else self.file
+        return f"{file}:{self.line} in {self.function}"
 
 
 @dataclass(frozen=True)

@@ -151,8 +151,9 @@ def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
         recent = later[-max(len(later) // 4, _LATER_VALUES) :]
         worse = (best - recent) * direction(name)
         share = _WORSE_LOSS if direction(name) < 0 else _WORSE_SCORE
-        # The best of many noisy values is better than the rest by luck alone.
-        least = max(share * abs(best), _NOISE_FACTOR * _noise(later.diff().drop_nulls()))
+        # The best of many noisy values is better than the rest by luck alone. A steady rise is no
+        # noise, so that is taken from how the changes differ.
+        least = max(share * abs(best), _NOISE_FACTOR * _noise(values.diff()))
         if len(later) < _LATER_VALUES or (worse <= 0).any() or median(worse) < least:
             continue
         loss_steps, losses = _curve(run, training)

@@ -129,10 +129,11 @@ class Watcher:
             self._places.add_enclosing(stack[functions.index("_engine_run_backward") :])
         elif not span and "forward" in functions:  # The script calls `forward` itself.
             span = "forward"
-        samples = [self._places.sample(stack)._replace(layer=layer, span=span)]
         if span == "data" and "_get_data" in functions:  # It waits for the workers.
-            samples = self._workers.samples()
-        for sample in samples:
+            sample = self._workers.sample()
+        else:
+            sample = self._places.sample(stack)._replace(layer=layer, span=span)
+        if sample is not None:
             timeline.note(STACK, (now, sample))
 
     def _look_at_loading(self, now: int) -> None:

@@ -53,12 +53,15 @@ class Workers:
         self._sampled_at = 0.0
         self._cpu: dict[int, float] = {}
 
-    def samples(self) -> list[Sample]:
-        """Return where the busy ones have been seen since the last call."""
+    def sample(self) -> Sample | None:
+        """Return where a busy one was last seen, unless that has been asked for before."""
         found, since = beats(*self._where), self._sampled_at
+        if not found:  # They are still starting, which no line of theirs explains.
+            return Sample(span="data")
         self._sampled_at = time.monotonic()
-        fresh = [beat["sample"] for beat in found if beat["busy_since"] and beat["time"] > since]
-        return [Sample(*map(_place, both), span="data") for both in fresh]
+        fresh = [beat for beat in found if beat["busy_since"] and beat["time"] > since]
+        places = max(fresh, key=lambda beat: beat["time"])["sample"] if fresh else None
+        return Sample(_place(places[0]), _place(places[1]), span="data") if places else None
 
     def standing_at(self) -> Place | None:
         """Return the line of the worker that has been busy for longest. The others have run dry."""
