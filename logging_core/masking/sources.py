@@ -38,8 +38,7 @@ _RANDOM = r"(?=[A-Za-z]{0,99}\d)(?=\d{0,99}[A-Za-z])[A-Za-z0-9]{12}"
 
 def mask_source(text: str, is_python: bool) -> tuple[str, list[int]]:
     """Return the text without its secrets, and the numbers of the lines that were changed."""
-    # A URL such as `postgres://{user}:{password}@db` is a template.
-    spans = {span: MASK for span in secret_spans(text) if not _is_template(text, span)}
+    spans = {span: MASK for span in secret_spans(text) if not _is_code(text, span, is_python)}
     for start, end in find_all(text, _ENDINGS):
         if match := re.compile(_ASSIGNED).match(text, end):
             spans |= dict.fromkeys(_quoted_secrets(text, start, match), MASK)
@@ -49,8 +48,13 @@ def mask_source(text: str, is_python: bool) -> tuple[str, list[int]]:
     return masked_spans(text, spans), lines
 
 
-def _is_template(text: str, span: Span) -> bool:
-    return bool(re.fullmatch(r"(.*:)?(\$?\{[^:]*\}|%s|\$\w+)", text[slice(*span)]))
+def _is_code(text: str, span: Span, is_python: bool) -> bool:
+    """Tell a template such as `db://{user}:{password}@host`, or a name that a secret spells too."""
+    found = text[slice(*span)]
+    if is_python and re.fullmatch("[a-z_]+", found):
+        before = text[text.rfind("\n", 0, span[0]) + 1 : span[0]]
+        return not re.search("[\"'#]", re.sub(_QUOTED, "", before, flags=re.VERBOSE))
+    return bool(re.fullmatch(r"\$\{.*\}|(.*:)?(\$?\{[^:]*\}|%s|\$\w+)", found))
 
 
 def _name(text: str, start: int, match: re.Match[str]) -> tuple[str, str]:

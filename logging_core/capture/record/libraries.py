@@ -77,7 +77,7 @@ def _hydra_end(
 
 def _absl(listener: Listener, _: Any, flags: Any, *rest: Any, **more: Any) -> None:
     """Take the project's flags, and those of libraries that the command line has set."""
-    values = {}
+    values: dict[str, Any] = {}
     for module, defined in flags.flags_by_module_dict().items():
         is_own = not is_library(getattr(sys.modules.get(module), "__file__", None) or "")
         values |= {flag.name: flag.value for flag in defined if is_own or flag.present}

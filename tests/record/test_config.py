@@ -1,0 +1,134 @@
+"""A run's arguments are the configuration that the script really had."""
+
+import os
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from explog.logging_core.analysis.record import record_of
+from explog.logging_core.capture.record.config_files import ConfigFiles
+from explog.logging_core.capture.record.project import Project
+from explog.logging_core.logfile.values import plain_args
+from support import events, explog, write
+
+FILES = {
+    "c.yaml": "\ufeffoptim:\r\n  lr: 2e-1\r\n  betas: !!python/tuple [1, 2]\r\napi_key: DUMMY\r\n",
+    "c.json": '{"optim": {"lr": 0.2, "betas": [1, 2]}, "api_key": "DUMMY"}',
+    "c.toml": 'api_key = "DUMMY"\n[optim]\nlr = 0.2\nbetas = [1, 2]\n',
+}
+
+
+def merged(words, args=None):
+    return ConfigFiles(Project(os.getcwd()), words.split()).merged_with(args or {})
+
+
+def all_kept_text():
+    files = [*Path().glob("*.log"), *Path(".explog").rglob("*")]
+    return "".join(path.read_text() for path in files if path.is_file())
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_that_the_command_line_names_is_read(name):
+    if name.endswith("toml"):
+        pytest.importorskip("tomllib")
+    Path(name).write_bytes(FILES[name].encode())
+    expected = {"optim": {"lr": 0.2, "betas": [1, 2]}, "api_key": "***"}
+    assert merged(f"--config {name}") == merged(f"--config={name}") == merged(name) == expected
+
+
+def test_later_files_and_the_command_line_override_a_file():
+    write("a.yaml", "{optim: {lr: 1, wd: 2}, SOLVER: {STEPS: 3}, seed: 4, batch_size: 5}")
+    write("b.yaml", "{optim: {wd: 6}}")
+    assert merged("a.yaml b.yaml optim.lr=7 --batch-size 8 SOLVER.STEPS 9") == {
+        "optim": {"lr": 7, "wd": 6},
+        "SOLVER": {"STEPS": 9},
+        "seed": 4,
+        "batch_size": 8,
+    }
+
+
+def test_a_default_that_disagrees_with_the_file_is_kept_beside_it():
+    write("a.yaml", "{lr: 1, wd: 2, seed: 3}")
+    expected = {"lr": 5, "wd": 2, "seed": 3, "config_file": {"lr": 1}}
+    assert merged("a.yaml", {"lr": 5, "wd": None, "seed": 3}) == expected
+
+
+def test_results_data_secrets_and_broken_files_are_no_config():
+    write("old.json", '{"acc": 1}')
+    write("secrets.yaml", "pin: DUMMY")
+    write("words.json", str({str(n): n for n in range(1001)}).replace("'", '"'))
+    write("broken.yaml", "a: [")
+    os.mkfifo("pipe.yaml")
+    assert merged("--output old.json secrets.yaml words.json broken.yaml pipe.yaml no.toml") == {}
+
+
+def test_omegaconf_keeps_missing_values_and_calls_no_resolver():
+    calls = []
+    OmegaConf.register_new_resolver("draw", lambda: calls.append(1), replace=True)
+    given = {"a": {"b": 2}, "c": "${a.b}", "d": ["x${c}", "???"], "e": "${draw:}", "f": "${f}"}
+    assert plain_args(OmegaConf.create(given)) == given | {"c": 2, "d": ["x2", "???"]}
+    assert calls == []
+
+
+def test_absl_gives_the_scripts_flags_and_only_those_of_its_own_that_are_set():
+    source = """
+        from absl import app, flags
+        import explog
+        flags.DEFINE_float("rate", 0.3, "")
+        flags.DEFINE_integer("steps", 1, "", short_name="s")
+        app.run(lambda argv: explog.log(a=1))
+    """
+    explog("run", "--name", "e", write("t.py", source), "-s", "2", "--verbosity=1")
+    assert record_of(Path("e.log")).args == {"rate": 0.3, "steps": 2, "verbosity": 1}
+
+
+def test_each_hydra_job_has_its_own_config_command_files_and_ending():
+    write("conf/config.yaml", "defaults: [{model: a}, _self_]\nlr: 0.1\napi_key: DUMMY123")
+    write("conf/model/a.yaml", "width: 2\nonly_a: ${lr}")
+    write("conf/model/b.yaml", "width: 3")
+    source = """
+        import hydra, torch
+        @hydra.main("conf", "config", version_base=None)
+        def main(config):
+            model = torch.nn.Linear(config.model.width, 1)
+            optimizer = torch.optim.SGD(model.parameters(), config.lr)
+            for _ in range(3):
+                model(torch.ones(2, config.model.width)).sum().backward()
+                optimizer.step()
+            assert config.model.width == 3, config.api_key
+        main()
+    """
+    explog("run", "--name", "e", write("t.py", source), "-m", "model=a,b", "lr=0.5", status=1)
+    first, second = record_of(Path("e.log")), record_of(Path("e-2.log"))
+    assert first.args == {"model": {"width": 2, "only_a": 0.5}, "lr": 0.5, "api_key": "***"}
+    assert second.args == {"model": {"width": 3}, "lr": 0.5, "api_key": "***"}
+    assert second.command[1:] == ["t.py", "model=b", "lr=0.5"]
+    assert {"t.py", "conf/config.yaml", "conf/model/b.yaml"} <= set(second.sources)
+    ends = [events(log, "end")[0] for log in ("e.log", "e-2.log")]
+    assert [end["status"] for end in ends] == ["failed", "finished"]
+    assert ends[0]["traceback"].endswith("AssertionError: ***\n")
+    assert "DUMMY" not in all_kept_text()
+
+
+def test_what_wandb_lightning_and_the_trainer_are_given():
+    source = """
+        import lightning, torch, transformers, wandb
+        wandb.init(config={"size": 1, "password": "DUMMY123"}, mode="disabled")
+        wandb.config.update({"later": 2})
+        class Model(lightning.LightningModule):
+            def __init__(self, body, rate, words, hidden, pin="DUMMY123"):
+                super().__init__()
+                self.save_hyperparameters(ignore="hidden")
+        model = Model(torch.nn.Linear(1, 1), 0.5, list(range(1000)), 3)
+        assert model.hparams.rate == 0.5
+        given = transformers.TrainingArguments("out", learning_rate=0.25, hub_token="DUMMY456")
+        transformers.Trainer(torch.nn.Linear(1, 1), given)
+    """
+    assert "not recorded" not in explog("run", "--name", "e", write("t.py", source)).stderr
+    args = record_of(Path("e.log")).args
+    expected = {"size": 1, "later": 2, "rate": 0.5, "body": "Linear", "words": "list"}
+    expected |= {"learning_rate": 0.25, "lr_scheduler_type": "linear", "hub_token": "***"}
+    assert {key: args.get(key) for key in expected} == expected
+    assert "hidden" not in args
+    assert "DUMMY" not in all_kept_text()
