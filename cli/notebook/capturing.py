@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from explog.cli.supervisor.alerts import Alerts
 from explog.cli.supervisor.command_line import Launch
 from explog.cli.supervisor.logs import Logs, reserve
 from explog.cli.supervisor.preparing import prepare
@@ -53,7 +54,9 @@ def capture(
         stack.callback(reserve(Path(settings.log), settings.alone).release)
         logs = Logs(settings, specs)
         # Jupyter shows stderr as a warning.
-        summaries = Summaries(sys.stdout if "ipykernel" in sys.modules else sys.stderr)
+        summaries = Summaries(
+            sys.stdout if "ipykernel" in sys.modules else sys.stderr, Alerts(settings)
+        )
         stack.callback(summaries.close)
         logs.watch()
         pid, error = os.getpid(), None
@@ -69,6 +72,7 @@ def capture(
             captured.stop(error)
             if os.getpid() == pid:
                 with Guard("the run could not be wound up"):
+                    summaries.end_alerts()
                     paths = logs.end(_status(error))
                     logs.finish_sinks()
                     summaries.show(paths)

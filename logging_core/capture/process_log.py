@@ -67,10 +67,10 @@ class ProcessLog:
             words = self.settings.command if is_first else mask_own_command(sys.argv)
             self._config_files = ConfigFiles(project, words[1:])
 
-    def open(self, start_time: float | None = None, job: Job | None = None) -> Recorder:
+    def open(self, start_time: float | None = None) -> Recorder:
         with self._lock:
             if self.recorder is None:
-                self._job = job or self._jobs[-1]
+                self._job = self._jobs[-1]
                 self._job.has_log = True
                 self._args_of_run = args = self._all_args()
                 writer, self.opened_at = open_own_log(self.settings, args, self._runs, start_time)
@@ -97,7 +97,7 @@ class ProcessLog:
 
     def begin_job(self, args: dict[str, Any], overrides: list[str] | None) -> None:
         """Take the config of a Hydra job, and its overrides if it is one of several."""
-        self._jobs.append(Job(time.perf_counter_ns(), dict(self._jobs[0].args), overrides))
+        self._jobs.append(Job(dict(self._jobs[0].args), overrides))
         if self._job is self._jobs[0]:  # The script has logged before it called Hydra.
             self._job = self._jobs[-1]
             self._job.has_log = self.recorder is not None
@@ -126,17 +126,15 @@ class ProcessLog:
         """End this log as finished, and open the next one for a training that began at `moment`."""
         with self._lock:
             recorder = self.open()
-            job = next(job for job in reversed(self._jobs) if job.began <= moment)
-            if job is self._job:
+            if self._job is self._jobs[-1]:
                 # The script has set up its next training since, perhaps with other arguments.
                 recorder.add_args(self._args_of_run)
             ended = (moment - recorder.origin) / NANOSECONDS
-            ending = self._job.ending if job is not self._job else None
-            self._close((ending or ending_of(None)) | {"elapsed": ended})
+            self._close((self._job.ending or ending_of(None)) | {"elapsed": ended})
             self._facts = {key: self._facts[key] for key in _OF_THE_PROCESS if key in self._facts}
             self._runs, self.recorder = self._runs + 1, None
             began = time.time() - (time.perf_counter_ns() - moment) / NANOSECONDS
-            self.open(began, job).has_steps = True
+            self.open(began).has_steps = True
 
     def is_launcher(self) -> bool:
         """Tell whether other processes write this run's logs, and this one none."""

@@ -76,9 +76,7 @@ class Capture:
     def add_config(self, config: Any) -> None:
         from explog.logging_core.logfile.values import plain_config
 
-        if run := self.run():
-            if run.started:  # The steps so far may show that this belongs to the next run.
-                run.step_in_progress()
+        if run := self._drained_run():
             run.log.add_args(plain_config(config))
             run.settings.share_secrets()
 
@@ -89,14 +87,20 @@ class Capture:
     def begin_job(self, config: Any, overrides: list[str] | None) -> None:
         from explog.logging_core.logfile.values import plain_args
 
-        if run := self.run():
+        if run := self._drained_run():
             args = {key: value for key, value in plain_args(config).items() if key != "hydra"}
             run.log.begin_job(args, overrides)
             run.settings.share_secrets()
 
     def fail_job(self, error: BaseException) -> None:
-        if run := self.run():
+        if run := self._drained_run():
             run.log.fail_job(error)
+
+    def _drained_run(self) -> "CapturedRun | None":
+        """Write the steps so far first, since they may begin a run that is over by now."""
+        if (run := self.run()) and run.started:
+            run.step_in_progress()
+        return run
 
     def _make_run(self) -> None:
         from explog.logging_core.capture import sudden_exit

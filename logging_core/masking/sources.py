@@ -39,6 +39,9 @@ _RANDOM = r"(?=[A-Za-z]{0,99}\d)(?=\d{0,99}[A-Za-z])[A-Za-z0-9]{12}"
 def mask_source(text: str, is_python: bool) -> tuple[str, list[int]]:
     """Return the text without its secrets, and the numbers of the lines that were changed."""
     spans = {span: MASK for span in secret_spans(text) if not _is_code(text, span, is_python)}
+    for start, end in () if is_python else spans:
+        if text[start - 2 : start] in (": ", "- ") and not text[end : end + 1].strip():
+            spans[start, end] = f'"{MASK}"'  # In YAML, a bare star begins an alias.
     for start, end in find_all(text, _ENDINGS):
         if match := re.compile(_ASSIGNED).match(text, end):
             spans |= dict.fromkeys(_quoted_secrets(text, start, match), MASK)

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
-from itertools import pairwise
 from typing import Any
 
 from explog.logging_core.capture.record.project import CONFIGS, Project
@@ -48,8 +47,11 @@ class ConfigFiles:
         if not settings:
             return args
         # yacs takes its overrides as `KEY VALUE`.
-        pairs = [f"{key}={value}" for key, value in pairwise(self._words) if key[:1].isupper()]
-        settings = _overridden(settings, guess_args(pairs) | guess_args(self._words))
+        words, keys = list(self._words), dotted(settings)
+        for index in reversed(range(len(words) - 1)):
+            if words[index] in keys and words[index].isupper():
+                words[index : index + 2] = ["=".join(words[index : index + 2])]
+        settings = _overridden(settings, guess_args(words))
         flat = dotted(settings)
         args = {k: v for k, v in args.items() if not (k in flat and v in (None, flat[k]))}
         # Only the script knows whether its parser's default or the file wins, so both are kept.

@@ -11,8 +11,6 @@ from explog.logging_core.runs.settings import Settings
 
 @dataclass
 class Job:
-    began: int = 0
-    """In nanoseconds of `time.perf_counter_ns`."""
     args: dict[str, Any] = field(default_factory=dict)
     overrides: list[str] | None = None
     """What sets a job of a multirun apart."""
