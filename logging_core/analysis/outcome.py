@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from explog.logging_core.analysis.rank import Rank
-from explog.logging_core.analysis.run import CPU_WAIT, Run
-from explog.logging_core.analysis.series import mean, number
+from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.series import number
 from explog.logging_core.analysis.units import counted, size
 from explog.logging_core.logfile.format import INPUTS, TOKENS
 from explog.logging_core.logfile.meanings import GPU_MEMORY
@@ -95,9 +95,9 @@ def _capture_notes(run: Run) -> Iterator[str]:
             f"Phases were timed on the host, while the {run.info.facts['device']} device runs "
             "behind it. They show where the host waited, and no finding rests on them."
         )
-    if (waited := mean(run.steady.rows.numbers(CPU_WAIT))) >= _BUSY_PERCENT:
+    if run.cpu_wait >= _BUSY_PERCENT:
         yield (
-            f"The training waited for a free CPU {waited:.0f}% of the time. "
+            f"The training waited for a free CPU {run.cpu_wait:.0f}% of the time. "
             "Other processes, or its own workers, stretch every time here."
         )
     for rank in run.ranks:

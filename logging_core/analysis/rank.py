@@ -59,7 +59,9 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
     """Condense a log. The phases of a rank that is `alone` are the run's, and are left to it."""
     steps = log.steps
     timed = steps[fmt.TIME].is_not_null()
-    numbers = steps[fmt.STEP].filter(timed) if timed.any() else steps[fmt.STEP]
+    # In another tool's log, a coarse clock can leave the last steps without a time.
+    is_timed = timed.any() and "source" not in log.info.facts
+    numbers = steps[fmt.STEP].filter(timed) if is_timed else steps[fmt.STEP]
     times = [(event or {}).get("elapsed") for event in (log.info.exit, log.info.end)]
     times.append(steps.numbers(fmt.ELAPSED).max())
     gauges = (name for name in steps.names if name.startswith((TIMER_PREFIX, RESOURCE_PREFIX)))

@@ -8,7 +8,7 @@ import polars as pl
 
 from explog.logging_core.analysis.pace import Pace, pace_of
 from explog.logging_core.analysis.rank import Rank
-from explog.logging_core.analysis.series import number
+from explog.logging_core.analysis.series import mean, number
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.info import RunInfo
@@ -60,6 +60,11 @@ class Run:
         """The `num_workers` of the DataLoader that was trained on, if there was one."""
         workers = number(self.fact("loader").get("num_workers"))
         return None if workers is None else int(workers)
+
+    @property
+    def cpu_wait(self) -> float:
+        """The percentage of the time in which the training could have run, but had no CPU."""
+        return mean(self.steady.rows.numbers(CPU_WAIT))
 
     def fact(self, name: str) -> dict[str, Any]:
         """Return a fact that has fields of its own, or none of them."""

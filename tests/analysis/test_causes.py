@@ -222,3 +222,31 @@ def test_one_process_is_not_told_about_collectives():
 def test_a_first_batch_is_a_stall_only_if_it_never_comes(count, found):
     stall = {"event": "stall", "step": 1, "seconds": 20, "phase": "data"}
     assert kinds(summary_of([stall, *steps(count)], end=KILLED)) == found
+
+
+def test_reading_a_profile_is_no_stall():
+    stall = {"event": "stall", "step": 14, "seconds": 20, "phase": ""}
+    assert kinds(summary_of([*steps(30), stall], profiled_steps=[10, 13])) == []
+    assert kinds(summary_of([*steps(30), stall], profiled_steps=[5, 8])) == ["stall"]
+
+
+@pytest.mark.parametrize(("waiting", "found"), [(0, ["untimed"]), (80, [])])
+def test_a_busy_machine_makes_no_fault_of_a_tiny_models_overhead(waiting, found):
+    tiny = {"forward": 0.005, "backward": 0.005, "other": 0.016}
+    summary = summary_of(steps(50, tiny, {"sys/cpu_wait_percent": waiting}))
+    assert kinds(summary) == found
+    assert any("waited for a free CPU 80%" in note for note in summary.notes) == bool(waiting)
+
+
+def test_a_log_that_is_mostly_damaged_gets_no_all_clear():
+    assert "damaged" in summary_of([*steps(30), *[b"x,y\n"] * 40]).verdict
+
+
+@pytest.mark.parametrize(
+    ("first", "said"), [(20, "Begin with t.py:1 in f (20%)."), (5, "many lines")]
+)
+def test_untimed_code_without_one_cause_says_so(first, said):
+    lines = [("other", Sample(("t.py", n, "f")), 1) for n in range(2, 102 - first)]
+    event = sampled(("other", Sample(("t.py", 1, "f")), first), *lines)
+    [found] = summary_of([*steps(30, {"other": 0.1}), event]).findings
+    assert (found.location, said in found.advice) == (None, True)

@@ -27,6 +27,7 @@ _OUTLIER = 3
 # Above this GPU use, a layer in which the host waits may only be waiting for earlier ones.
 _IDLE_GPU_PERCENT = 50
 _USUAL_WORKERS = 4
+_ENOUGH_SAMPLES = 30
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,13 @@ def _heavy(run: Run, phase: str, part: float = 1.0) -> _Cost | None:
     # The worst row is left out: one hiccup, or the script's last chores, is not a bottleneck.
     worst = number(seconds.max()) or 0.0
     least = limit * (whole - worst)
-    if total - worst >= least and matters((total - worst) / steady.steps, steady.steps):
+    # A busy machine must not stretch a tiny model's overhead into a fault.
+    running = 1 - run.cpu_wait / 100
+    if total - worst >= least and matters(running * (total - worst) / steady.steps, steady.steps):
         return cost
     # Bursts of loading are a tiny model's workers starting an epoch, and no fault.
-    bursts = 0 if phase == "data" else float(seconds.filter(seconds >= _BURST).sum()) - worst
+    long = seconds.filter(seconds * running >= _BURST)
+    bursts = 0 if phase == "data" else float(long.sum()) - worst
     return cost if bursts >= max(least, SMALL_FLOOR * steady.steps) else None
 
 
@@ -185,4 +189,10 @@ def _untimed(run: Run) -> Iterator[Finding]:
         advice = 'Wrap the suspects in `with explog.timer("name"):` to see what each costs.'
         if seen := hotspots.hotspot(run.info, "other"):
             advice = "Make that line cheaper, run it less often, or move it off the loop."
+        elif lines := hotspots.busiest_lines(run.info, "other"):
+            advice = f"No one line has most of it. Begin with {' and '.join(lines)}."
+        elif outside >= _ENOUGH_SAMPLES:
+            advice = (
+                "It is spread over many lines, so do more in each pass, as with larger batches."
+            )
         yield _located(cost.finding("untimed", message, advice), seen, "line")

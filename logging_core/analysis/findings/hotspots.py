@@ -43,6 +43,17 @@ def hotspot(info: RunInfo, phase: str, by_function: bool = False) -> Hotspot | N
     return None
 
 
+def busiest_lines(info: RunInfo, phase: str) -> list[str]:
+    """Return the lines that have half the share that it takes to be named, each with its share."""
+    total = max(sample_count(info, phase), 1)
+    return [
+        f"{location} ({seen / total:.0%})"
+        for place in _listed(info, phase, "places")[:3]
+        if (location := location_of(place))
+        and at_least(seen := number(place.get("samples")) or 0) >= _SHARE / 2 * total
+    ]
+
+
 def layers(info: RunInfo) -> list[tuple[str, str, float]]:
     """Return the names, classes and samples of the layers that were seen most in `forward`."""
     return [

@@ -44,6 +44,9 @@ def stalls(run: Run) -> Iterator[Finding]:
     seen = [stall for rank in run.ranks for stall in _stalls_of(run, rank) if not stall.is_start]
     # An evaluation or a checkpoint that came to an end was only long, also for those who waited.
     paused = {stall.step for stall in seen if stall.phase in PAUSES and stall.passed}
+    match run.ranks[0].info.facts.get("profiled_steps"):
+        case [int(first), int(last)]:
+            paused |= {stall.step for stall in seen if first <= stall.step <= last + 1}
     seen = [s for s in seen if not (s.passed and paused & {s.step - 1, s.step}) and not s.is_after]
     if not seen:
         return
