@@ -14,7 +14,8 @@ SCRIPT = Path(__file__).parent / "scripts/unchanged.py"
 @pytest.fixture(scope="module")
 def captured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("captured")
-    return folder, explog("run", SCRIPT, "saved.pt", "--name", "e", cwd=folder)
+    patient = "--stall-after=1e9"  # Compiling is slow on a busy machine.
+    return folder, explog("run", patient, SCRIPT, "saved.pt", "--name", "e", cwd=folder)
 
 
 def test_weights_graphs_warnings_and_tracebacks_are_those_of_a_plain_run(captured):

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import io
+import os
 import pickle
 import sys
 import time
@@ -90,6 +91,7 @@ def compile_things():
         optimizer.zero_grad()
         loss = model(x).sum()
         loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         return loss
 
@@ -115,11 +117,17 @@ def compile_things():
         print("traced", torch.jit.trace(model, x)(x).sum().item())
 
 
-def fail_inside_a_model():
-    try:
-        nn.Sequential(nn.Linear(4, 4))(torch.randn(3))
-    except RuntimeError:
-        print(traceback.format_exc())
+def fail_inside_torch():
+    for attempt in (
+        lambda: nn.Sequential(nn.Linear(4, 4))(torch.randn(3)),
+        lambda: torch.save(nn.Linear(4, 4), "no such folder/model.pt"),
+        lambda: torch.load("no such file"),
+        lambda: os.replace("no such file", "another"),
+    ):
+        try:
+            attempt()
+        except (RuntimeError, OSError):
+            print(traceback.format_exc())
 
 
 if __name__ == "__main__":
@@ -131,5 +139,5 @@ if __name__ == "__main__":
         train_with_spawned_workers()
         compile_things()
         if sys.version_info >= (3, 11):
-            fail_inside_a_model()
+            fail_inside_torch()
     print("warnings", [str(warning.message) for warning in warned])
