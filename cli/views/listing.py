@@ -77,7 +77,7 @@ def group_lines(
         rows.append([values, count, *figures, best])
     heads = [", ".join(groups[0].args), "runs", "mean", "stdev", "min", "max", "best run"]
     lines = [*paragraph(title, width, style="bold"), *grid(heads, rows, width, left=[6])]
-    if shares := [f"{name} {share:.0%}" for name, share in influences.items()][:_MOST_NAMED]:
+    if shares := [f"{name} {share:.0%}" for name, share in influences.items()]:
         lines += paragraph(f"Variance explained by {' · '.join(shares)}", width, style="dim")
     return lines
 

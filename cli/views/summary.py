@@ -8,12 +8,12 @@ from explog.cli.views import tables
 from explog.cli.views.charts import phase_bars
 from explog.cli.views.profile import profile_lines
 from explog.cli.views.terminal import MEASURE, paragraph, shorten, status_color
+from explog.logging_core.analysis.findings.finding import SPOILS_THE_RESULT
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import counted, duration, factor, quantity, size
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.meanings import GPU_IDLE, GPU_LEAD
 
-_SPOILS_THE_RESULT = ("non_finite", "diverged", "stall")
 _LABEL_WIDTH = 12
 _LONGEST_ENDING = 400
 
@@ -64,7 +64,7 @@ def verdict(summary: Summary, width: int) -> Iterator[Text]:
             summary.verdict, width, Text("● ", "green" if clear else "dim"), "bold"
         )
     for finding in summary.findings:
-        color = "red" if finding.kind in _SPOILS_THE_RESULT else "yellow"
+        color = "red" if finding.kind in SPOILS_THE_RESULT else "yellow"
         yield from paragraph(finding.message, width, Text("● ", color), "bold")
         yield from paragraph(finding.evidence, width, Text("  "))
         yield from paragraph(finding.advice, width, Text("  Try   ", color))

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from explog.logging_core.analysis.listing_cache import Stamp, keep, recall, stamp_of
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.format import HEADER_START, INPUTS, STEP
+from explog.logging_core.logfile.format import HEADER_START, INPUTS, STEP, TIME
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.meanings import direction, is_metric, loss_column
 from explog.logging_core.logfile.names import rank_path, run_files
 from explog.logging_core.readers import is_as_written
-from explog.logging_core.readers.converted import COMMON_FILES
+from explog.logging_core.readers.folders import COMMON_FILES, event_files, is_mlflow_run
 from explog.logging_core.readers.skim import skim
-from explog.logging_core.readers.tensorboard import event_files
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.run import Run
@@ -25,10 +24,14 @@ if TYPE_CHECKING:
 # Line 1 of a log, ours or another tool's. Console output and data sets are never read further.
 _FIRST_LINE = re.compile(
     rb"\W*#\s*(?:\{|Namespace\()"
-    rb'|(?:.*[,;\t/])?\W*(?:epoch|step|total_timesteps)"? *(?:[,;\t]|\s*$)',
+    rb'|(?:.*[,;\t/])?\W*(?:epoch|step|total_timesteps)"? *(?:[,;\t]|\s*$)'
+    rb'|\{.*"(?:epoch|_?step|iter(?:ation)?|training_iteration)": *\d',
     re.IGNORECASE,
 )
 _FIRST_LINE_BYTES = 4096
+_EXPORTS = (HEADER_START, b'{"%b":' % TIME.encode())
+# In a run's folder, these are logs if they begin as one.
+_OTHER_FILES = ("log.txt", "metrics.json", "result.json", "vis_data/scalars.json")
 
 
 class Result(TypedDict):
@@ -109,8 +112,8 @@ def _namesakes(folder: Path) -> dict[Path, list[Path]]:
     for path in sorted(folder.iterdir(), key=str):
         try:
             if path.is_dir():
-                tables = [path / name for name in COMMON_FILES if (path / name).is_file()]
-                if tables or event_files(path):
+                tables = [path / name for name in _OTHER_FILES + COMMON_FILES]
+                if (tables := list(filter(_may_be_log, tables))) or _is_run_folder(path):
                     found[path] = tables[-1:] or [path]
             elif "tfevents" in path.name:
                 found[folder] = [folder]
@@ -121,6 +124,10 @@ def _namesakes(folder: Path) -> dict[Path, list[Path]]:
     return found
 
 
+def _is_run_folder(path: Path) -> bool:
+    return bool(event_files(path)) or is_mlflow_run(path)
+
+
 def _may_be_log(path: Path) -> bool:
     if path.name.startswith(".") or not path.is_file():
         return False
@@ -129,7 +136,7 @@ def _may_be_log(path: Path) -> bool:
             line = file.readline(_FIRST_LINE_BYTES).replace(b"\0", b"")
     except OSError:
         return path.suffix == ".log"  # So that it is reported.
-    if line.startswith(HEADER_START):  # An export, whose run is listed already.
+    if line.startswith(_EXPORTS):  # An export, whose run is listed already.
         return False
     return path.name.endswith(COMMON_FILES) or bool(_FIRST_LINE.match(line))
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.logfile.locks import state_folder
+from explog.logging_core.logfile.locks import ignore_in_git, state_folder
 
 # Another release may draw other figures from the same log.
 _INSTALLED = os.stat(__file__).st_mtime_ns
@@ -39,4 +39,5 @@ def keep(log: Path, stamp: Stamp, value: object) -> None:
     path = entry_path(log)
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
+        ignore_in_git(path)
         path.write_text(json.dumps([stamp, value]))

@@ -15,6 +15,7 @@ from explog.logging_core.errors import UsageError
 AGE_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _CONDITION = re.compile(r"\s*([^<>=!]+?)\s*([<>=!]=|[<>=])\s*([^<>=!\s].*?)\s*", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_MOST_INFLUENCES = 4
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -114,19 +115,34 @@ def groups(
 
 
 def influences(table: Results, figure: Column) -> dict[str, float]:
-    """Return the share of a figure's variance that each argument explains alone, the most first.
+    """Return the shares of a figure's variance that the most telling arguments explain.
 
-    This is epsilon squared, which gives an argument no credit for merely having many values.
+    Each is judged on what those before it leave. Its share is epsilon squared, which gives an
+    argument no credit for merely having many values.
     """
-    known = _finite(figure, range(len(table.runs)))
-    total, shares = _squares(list(known.values())), {}
-    for column in table.differing if 0 < total < math.inf else ():
-        parts = _partition([column], known)
-        if 1 < len(parts) < len(known):
-            within = sum(_squares([known[index] for index in part]) for part in parts)
-            unexplained = within / (len(known) - len(parts)) / (total / (len(known) - 1))
-            shares[column.name] = max(1 - unexplained, 0)
-    return dict(sorted(shares.items(), key=lambda item: -item[1]))
+    left = _finite(figure, range(len(table.runs)))
+    total, freedom = _squares(list(left.values())), len(left) - 1
+    candidates = {column.name: _partition([column], left) for column in table.differing}
+    shares: dict[str, float] = {}
+
+    def share(name: str) -> float:
+        within = sum(_squares([left[index] for index in part]) for part in candidates[name])
+        unexplained = within * freedom / (freedom - len(candidates[name]) + 1)
+        return (_squares(list(left.values())) - unexplained) / total
+
+    while 0 < total < math.inf and len(shares) < _MOST_INFLUENCES:
+        names = [
+            n for n, parts in candidates.items() if n not in shares and 1 < len(parts) <= freedom
+        ]
+        if not names:
+            break
+        best = max(names, key=share)
+        shares[best] = max(share(best), 0)
+        freedom -= len(candidates[best]) - 1
+        for part in candidates[best]:
+            mean = sum(left[index] for index in part) / len(part)
+            left.update({index: left[index] - mean for index in part})
+    return shares
 
 
 def _partition(by: Sequence[Column], runs: Iterable[int]) -> list[list[int]]:

@@ -118,7 +118,7 @@ def summarize(run: Run) -> Summary:
         steady_inputs_per_sec=steady.rate(fmt.INPUTS, steady.training_seconds()),
         tokens_per_sec=pace.rate(fmt.TOKENS, pace.seconds()),
         steady_tokens_per_sec=steady.rate(fmt.TOKENS, steady.training_seconds()),
-        step_time=stats.step_time(pace),
+        step_time=stats.step_time(run.unprofiled),
         phases=phases,
         metrics=metrics,
         repeats=_repeats(run, metrics),

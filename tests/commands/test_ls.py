@@ -209,9 +209,16 @@ def test_the_logs_of_other_tools_are_listed_and_exports_and_data_are_not():
     Path("logs/version_0/metrics.csv").write_text("loss,step\n0.5,9\n")
     Path("logs/keras.log").write_text("epoch,loss\n0,0.25\n")
     Path("logs/export.csv").write_bytes(rows(upto(3), columns=("epoch",)))
+    Path("logs/export.jsonl").write_text('{"time_spent":1,"epoch":1}\n')
+    Path("logs/version_1").mkdir()
+    Path("logs/version_1/log.txt").write_text('{"train_loss": 2.0, "step": 4}\n')
     Path("logs/iris.csv").write_text("length,width\n1,2\n")
     found = [(run["path"], run["steps"], run["loss"]) for run in listed("logs", "--sort", "name")]
-    assert found == [("logs/keras.log", 1, 0.25), ("logs/version_0/metrics.csv", 9, 0.5)]
+    assert found == [
+        ("logs/keras.log", 1, 0.25),
+        ("logs/version_0/metrics.csv", 9, 0.5),
+        ("logs/version_1/log.txt", 4, 2),
+    ]
 
 
 def test_stray_and_broken_files_do_not_spoil_the_list():

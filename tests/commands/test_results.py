@@ -140,6 +140,14 @@ def test_groups_pool_seeds_and_say_which_argument_mattered(sweep):
     assert [group["args"]["optimizer.lr"] for group in by_value] == [0.001, 0.01, 0.1]
 
 
+def test_a_small_effect_is_seen_beside_a_large_one():
+    for index, (a, b, seed) in enumerate(itertools.product((0, 1), repeat=3)):
+        rows = steps(1, values={"val_loss": 3 * a + b})
+        write_log(f"{index}.log", rows, args={"seed": seed, "b": b, "a": a})
+    # Of 20 in squares, `a` has 18 and `b` has 2. `a` loses what `b` adds to it by chance, 2 / 6.
+    assert lines("--group-by", "a")[-1] == "Variance explained by a 88% · b 10% · seed 0%"
+
+
 def test_a_notebook_gets_the_whole_table(sweep):
     write_log("g.log", [], args={"seed": 0.5, "amp": "auto", "big": 2**70, "\ud800": 1})
     frame = explog.runs()

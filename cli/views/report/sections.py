@@ -11,7 +11,7 @@ from typing import Any
 from explog.cli.views.charts import percentages
 from explog.cli.views.report.markup import Markup, row, table, tag
 from explog.cli.views.terminal import shorten
-from explog.logging_core.analysis.findings.finding import Finding
+from explog.logging_core.analysis.findings.finding import SPOILS_THE_RESULT, Finding
 from explog.logging_core.analysis.listing import Listed
 from explog.logging_core.analysis.summary import RankSummary, Summary
 from explog.logging_core.analysis.units import UNKNOWN, counted, duration, factor, quantity
@@ -56,7 +56,7 @@ def _finding(finding: Finding) -> Markup:
     gain = finding.max_speedup and f"up to {factor(finding.max_speedup)} as fast"
     lines = {"Seen": finding.evidence, "Try": finding.advice, "Gain": gain}
     details = (tag("div", tag("dt", k), tag("dd", text)) for k, text in lines.items() if text)
-    tone = "bad" if finding.kind in ("non_finite", "diverged", "stall") else "warn"
+    tone = "bad" if finding.kind in SPOILS_THE_RESULT else "warn"
     return tag(f"div.finding.{tone}", tag("p", finding.message), tag("dl", *details))
 
 
