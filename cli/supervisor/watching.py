@@ -143,12 +143,18 @@ class WatchedRun:
 
     def _has_lasted(self, finding: Finding, first_step: int, step: int, seconds: float) -> bool:
         if finding.kind == "stall":
-            # A long evaluation or checkpoint is no stall once it has ended.
-            return finding.phase not in PAUSES or seconds >= _LONG_PAUSE_FACTOR * self._stall_after
+            # A slow start, evaluation, checkpoint or profile is no stall once it has ended.
+            at = finding.step or 0
+            is_pause = at <= 1 or finding.phase in PAUSES or self._is_profiled(at)
+            return not is_pause or seconds >= _LONG_PAUSE_FACTOR * self._stall_after
         if finding.kind == "memory_growth":
             return step >= _LASTING_GROWTH * first_step or seconds >= _LASTING_SECONDS
         is_loss = finding.kind == "non_finite" and LOSS.match(finding.metric or "")
         return bool(is_loss) or step >= first_step + _LASTING_STEPS
+
+    def _is_profiled(self, step: int) -> bool:
+        first, last = self.logs[min(self.logs)].info.facts.get("profiled_steps") or (1, -1)
+        return bool(first <= step <= last + 1)
 
     def _with_caveat(self, finding: Finding) -> Finding:
         stride = max(log.stride for log in self.logs.values())

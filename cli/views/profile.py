@@ -43,8 +43,8 @@ def profile_card(title: Markup, profile: Profile) -> Markup:
 
 def _statements(profile: Profile) -> Iterator[tuple[str, str]]:
     clocks = {"cuda": "in the GPU's time", "host": "in the host's time"}
-    clock = clocks.get(profile.clock or "", "but the profiler did not see the device's time")
-    yield "Profile", f"a usual one of {counted(profile.steps, 'profiled step')}, {clock}"
+    clock = clocks.get(profile.clock or "", "without times: the profiler saw no kernels")
+    yield "Profile", f"per step, from {counted(profile.steps, 'step')}, {clock}"
     parts = ["none were counted"]
     if profile.flops_per_step:
         bound = "at least " if profile.flops_missing else ""

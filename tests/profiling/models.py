@@ -106,6 +106,11 @@ def case_compiled():
     assert counter.frame_count == 2
 
 
+def case_scripted_bystander():
+    bystander = torch.jit.script(nn.Sequential(nn.ReLU()))
+    train(mlp(), bystander(torch.ones(3, 4)))
+
+
 def own_profiler(first_step):
     profiler = torch.profiler.profile()
     actions = {first_step: profiler.start, first_step + 3: profiler.stop}

@@ -81,6 +81,10 @@ def test_a_compiled_module_is_one_layer(profiles):
     assert "torch.compile" in profiles["compiled"].flops_missing[0]
 
 
+def test_a_scripted_module_does_not_get_in_the_way(profiles):
+    assert profiles["scripted_bystander"].layers
+
+
 def test_several_models_are_told_apart(profiles):
     profile = profiles["two_models_and_workers"]
     assert {"Sequential.0", "Sequential#2.0"} <= {layer.name for layer in profile.layers}

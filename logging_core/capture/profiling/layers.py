@@ -68,7 +68,7 @@ class LayerMarks:
 def _names_of_modules() -> dict[int, str]:
     """Name all modules by id. A script may call a model's parts and never the model itself."""
     modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
-    children = {id(m): vars(m).get("_modules") or {} for m in modules}
+    children = {id(m): dict(vars(m).get("_modules", {}).items()) for m in modules}
     inner = {id(child) for named in children.values() for child in named.values()}
     names: dict[int, str] = {}
     roots: Counter[str] = Counter()

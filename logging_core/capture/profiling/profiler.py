@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import math
 import os
 import tempfile
 import threading
@@ -67,14 +68,20 @@ class Profiler:
 
     def before_step(self) -> None:
         """Start or stop. The training thread calls it after it has drained the pipeline."""
-        if self._is_over or (torch.cuda.is_initialized() and is_current_stream_capturing()):
+        if self._is_over:
             return
         self._run.pipeline.due = 0
+        if torch.cuda.is_initialized() and is_current_stream_capturing():
+            if self._window is not None:  # The operators that go into a graph do not run now.
+                self._window.until = min(self._window.until, perf_counter_ns())
+            return
         before, self._steps = self._steps, self._run.pipeline.tracker.history.steps
         if self._window is not None:
             if self._window.has_enough():
-                self._stop("its steps could not be told apart")
+                self._run.pipeline.timeline.add(ev.SETUP)  # Reading the trace is no step's time.
+                self._stop("the script was capturing a CUDA graph")
         elif self._steps >= _WARM_UP and (self._steps > before or self._steps > _WARM_UP):
+            self._run.pipeline.timeline.add(ev.SETUP)
             self._start()
 
     def finish(self, interrupted: bool) -> None:
@@ -128,6 +135,9 @@ class _Window:
     def __init__(self, run: Profiled, on_full: Callable[[], None]) -> None:
         self.thread, self._run = threading.get_ident(), run
         self._first = run.step_in_progress()
+        run.log.tell(profiled_steps=[self._first, self._first + _STEPS + 1])  # Until it is known.
+        self.until = math.inf
+        """Steps that end after this moment do not count."""
         self._ended: dict[Step, Step] = {}
         self._device = getattr(run.pipeline.gpu, "device", None)
         activities = [torch.profiler.ProfilerActivity.CPU]
@@ -153,6 +163,8 @@ class _Window:
         run.pipeline.on_steps = self._keep
 
     def has_enough(self) -> bool:
+        if self.until < math.inf:
+            return True
         is_long = perf_counter_ns() - self._marked[0] > _ENOUGH_NANOSECONDS
         return len(self._whole()) > (0 if is_long or self.marks.calls > _ENOUGH_CALLS else _STEPS)
 
@@ -187,7 +199,7 @@ class _Window:
         steps: list[list[Step]] = [[]]
         for piece in list(self._ended.values()):
             steps[-1].append(piece)
-            if piece.number:
+            if piece.number and piece.end < self.until:
                 steps.append([])
 
         def is_whole(step: list[Step]) -> bool:

@@ -174,7 +174,7 @@ def _layers(work: Sequence[tuple[Span, float]], steps: int) -> dict[str, Any]:
     prefix = f"{models.pop()}." if len(models) == 1 else ""
     layers, kinds = [], defaultdict[str, float](float)
     for (path, kind), (forward, backward) in sorted(times.items(), key=lambda x: -sum(x[1])):
-        name = path.removeprefix(prefix)
+        name = kind if len(times) == 1 and "." not in path else path.removeprefix(prefix)
         layers.append({"name": name, "type": kind, "forward": forward, "backward": backward})
         kinds[kind] += forward + backward
     return {"layers": layers[:_MOST_LAYERS], "layer_types": dict(Counter(kinds).most_common())}
