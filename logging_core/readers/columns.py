@@ -69,7 +69,8 @@ def as_run(
         rows = rows.rename({"Value": tag})
     rows = _splits_apart(rows)
     # fastai counts epochs anew in each `fit`, and a fit of one epoch would look like a repeat.
-    has_fits = keys.issuperset(_FASTAI.marks[:3]) and (as_numbers(rows[:, 0]) == 0).sum() > 1
+    epochs = _named(rows, "epoch") if keys.issuperset(_FASTAI.marks[:3]) else []
+    has_fits = any((as_numbers(rows[name]) == 0).sum() > 1 for name in epochs)
     rows = _with_steps(rows, None if has_fits else counter_of(rows), notes)
     epoch = _rising_epoch(rows)
     if _is_shuffled(rows):

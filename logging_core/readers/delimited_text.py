@@ -18,7 +18,7 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?')
 # A spreadsheet's errors, such as #DIV/0!, are cells. A spreadsheet also quotes a comment.
 _COMMENT = re.compile(r'"?#(?![A-Z][A-Z/0!?]{2,}(?:\W|$))')
 # The decimal mark is told from this many cells at the start of the file.
-_NOTATION_CELLS = 10_000
+_NOTATION_CELLS = 2_000
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,9 @@ class DelimitedText:
 def delimited_text(path: Path, texts: list[str]) -> DelimitedText:
     """Find the separator of a file, given its first lines."""
     stated = _SEPARATOR_LINE.fullmatch(texts[0])
-    separator = stated[1] if stated else max(_SEPARATORS, key=lambda s: _fit(texts, s))
+    start = "".join(texts[:HEAD_LINES])
+    possible = [s for s in _SEPARATORS if s in start or s == ","]
+    separator = stated[1] if stated else max(possible, key=lambda s: _fit(texts, s))
     head = list(islice(split_lines(texts, separator), HEAD_LINES))
     return DelimitedText(path, separator, texts, head)
 

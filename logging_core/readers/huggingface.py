@@ -7,7 +7,8 @@ from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event
 from explog.logging_core.logfile.format import STEP
 from explog.logging_core.logfile.values import plain_args, plain_values
 from explog.logging_core.readers.converted import Converted, convert
-from explog.logging_core.readers.frames import frame_of
+from explog.logging_core.readers.frames import EXACT_INTEGERS, frame_of
+from explog.logging_core.readers.numbers import POINT
 from explog.logging_core.readers.timeline import on_timeline
 
 # The rest of the state is progress, not settings.
@@ -23,8 +24,8 @@ def read(path: Path, state: dict[str, Any]) -> Converted:
     others: list[Entry] = []
     for record in state["log_history"]:
         row = plain_values(record, left_out.__setitem__) if isinstance(record, dict) else {}
-        step = row.pop("step", None)
-        if not isinstance(step, int | float) or not float(step).is_integer():
+        step = POINT.number(str(row.pop("step", "")))
+        if step is None or not 0 <= step < EXACT_INTEGERS or step != int(step):
             others.append(Damage("an entry of log_history without a step", b""))
         elif rows and rows[-1][STEP] == step and rows[-1].keys() & row.keys() <= {"epoch"}:
             rows[-1].update(row)

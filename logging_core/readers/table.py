@@ -5,6 +5,8 @@ import re
 import statistics
 from functools import partial
 
+import polars as pl
+
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.entries import Damage, Event
 from explog.logging_core.logfile.format import is_builtin
@@ -14,13 +16,14 @@ from explog.logging_core.readers.columns import COUNTERS, as_run, counter_of
 from explog.logging_core.readers.converted import Converted, convert
 from explog.logging_core.readers.csv_rows import Body, Header, Meaning, cells_under, read_body
 from explog.logging_core.readers.delimited_text import DelimitedText, Line, column_key
-from explog.logging_core.readers.frames import escaped
+from explog.logging_core.readers.frames import LINE, escaped, narrowed
 from explog.logging_core.readers.numbers import is_number
 
 # Console output may split into cells by chance, but a header has no time of day, bar or value.
 _PRINTED = re.compile(r"\d\d:\d\d:\d\d|[:=]\s+-?\d*\.\d|\d%\||\x1b|\b(INFO|DEBUG|WARNING)\b")
 # With no column of steps to vouch for a table, no more lines than this may be something else.
 _MISFITS_PER_ROW = 0.25
+_TOTALS = ("total", "sum", "mean", "average", "avg")
 
 
 def read(text: DelimitedText) -> Converted:
@@ -35,7 +38,11 @@ def read(text: DelimitedText) -> Converted:
             f"{text.path} is no table of metrics: no column counts steps, and "
             f"{len(body.others):,} lines do not fit the names on line {header.number}"
         )
-    rows, fields = as_run(text.path, body.rows, "CSV table", body.notes)
+    rows = body.rows
+    if rows.height > 1 and str(rows[-1, 0]).lower() in _TOTALS:
+        body.notes.append(f"Line {rows[LINE][-1]} sums up the others, and is left out.")
+        rows = pl.DataFrame([narrowed(rows[:-1, 0]), *rows[:-1, 1:]])
+    rows, fields = as_run(text.path, rows, "CSV table", body.notes)
     args = arguments_above([line for line in text.head if line.number < header.number])
     if isinstance(args.get("t_start"), float):
         fields["start_time"] = args.pop("t_start")
@@ -88,7 +95,10 @@ def _meaning(text: DelimitedText, first: Line, line: Line, header: Header) -> Me
     if not _is_names(line):
         return cells_under(header, line, text)
     if _is_header(line, header):
-        return _names(line)
+        known = {column_key(name): name for name in header}
+        names = _names(line)
+        respelt = Header(known.get(column_key(name), name) for name in names)
+        return respelt if len(set(respelt)) == len(names) else names
     return text.damage(line.number, "a row without a number", line.text)
 
 

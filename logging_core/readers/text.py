@@ -14,6 +14,7 @@ _HEAD_BYTES = 4096
 # A quoted cell may hold line ends. A quote that stays open for longer than this is a stray one.
 _QUOTED_LINES = 100
 _CONTROL = re.compile("[\0-\x07\x0e-\x19\x1c-\x1f]")
+_LONE_RETURN = re.compile(rb"\r(?!\n)")
 _CODE_FENCE = re.compile(rb"^```\w*$", re.MULTILINE)
 _ENCODINGS = {
     rb"\xff\xfe\0\0": "utf-32",
@@ -32,7 +33,7 @@ def read_blocks(path: Path) -> Iterator[bytes]:
             if not block.isascii():
                 block = _as_utf8(block)
             if b"\r" in block:
-                block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+                block = _LONE_RETURN.sub(b"\n", block).replace(b"\r", b"")
             yield _CODE_FENCE.sub(b"", block) if b"`" in block else block
 
 

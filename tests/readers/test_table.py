@@ -136,7 +136,7 @@ def test_a_monitor_file_gives_its_start_and_its_episodes():
 
 
 def test_a_repeated_header_may_bring_other_columns():
-    log = table("epoch,loss", "0,3", "epoch,loss", "1,2", "epoch,lr,loss", "2,0.1,1")
+    log = table("epoch,loss", "0,3", "Epoch,LOSS", "1,2", "epoch,lr,loss", "2,0.1,1")
     assert (log.steps, log.column("loss"), log.column("lr")) == ([1, 2, 3], [3, 2, 1], [0.1])
     assert not log.damage
 
@@ -179,6 +179,12 @@ def test_rows_marked_as_validation_do_not_overwrite_the_training():
     log = table("epoch,split,loss,f1", "1,train,4,", "1,val,5,0.5", "2,train,2,", "2,val,3,0.75")
     assert (log.steps, log.column("f1")) == ([1, 1, 2, 2], [0.5, 0.75])
     assert (log.column("loss"), log.column("val/loss")) == ([4, 2], [5, 3])
+
+
+def test_a_last_row_of_totals_is_no_step():
+    log = table("epoch,loss", "1,3", "2,2", "Mean,2.5")
+    assert (log.steps, log.column("loss")) == ([1, 2], [3, 2])
+    assert "Line 4 sums up" in log.notes
 
 
 def test_names_may_be_numbers():
