@@ -12,7 +12,6 @@ import polars as pl
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event, Rows
-from explog.logging_core.readers.folders import COMMON_FILES as COMMON_FILES
 from explog.logging_core.readers.folders import run_name
 from explog.logging_core.readers.frames import LINE
 

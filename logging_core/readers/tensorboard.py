@@ -12,7 +12,7 @@ from explog.logging_core.logfile.entries import Damage
 from explog.logging_core.logfile.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin
 from explog.logging_core.logfile.values import plain_args
 from explog.logging_core.readers.converted import Converted, convert
-from explog.logging_core.readers.folders import event_files as event_files
+from explog.logging_core.readers.folders import event_files
 from explog.logging_core.readers.timeline import on_timeline, rows_of_scalars
 
 _SCHEMA = {
