@@ -103,7 +103,8 @@ def _print_groups(
     """Print a table for the result, or for each figure that was asked for."""
     figures = [column for column in wanted if column not in by] or [table.result]
     order = queries.in_order(table, wanted[0]) if is_sorted and wanted[0] in by else None
-    console, records, lines = console_for(sys.stdout), [], []
+    console, lines = console_for(sys.stdout), []
+    records: list[object] = []
     for figure in figures:
         if figure is not table.result and all(as_number(v) is None for v in figure.values):
             raise UsageError(f"--group-by takes means, and {figure.name!r} holds no numbers")

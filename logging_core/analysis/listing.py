@@ -87,8 +87,10 @@ def listed(path: Path, run: "Run", metrics: "Mapping[str, Metric] | None" = None
         for name in filter(is_metric, run.values.names)
         if (m := metrics.get(name) if metrics else stats.metric(run.values, name))
     }
+    told = _told(path, run.info, results)
+    told.update(name=run.name, tags=run.ranks[0].info.tags)
     return Listed(
-        **_told(path, run.info, results) | {"name": run.name, "tags": run.ranks[0].info.tags},
+        **told,
         status=outcome.status(run),
         stalled=is_stalled(run),
         world_size=run.world_size,

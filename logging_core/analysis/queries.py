@@ -58,7 +58,7 @@ def _test(column: Column, sign: str, text: str) -> Callable[[Any], bool]:
             f"--where needs a number after '{column.name} {sign}', not {text!r}; "
             "give each condition a --where of its own"
         )
-    if sign in _ORDERS:
+    if sign in _ORDERS and number is not None:
         return lambda value: (own := as_number(value)) is not None and _ORDERS[sign](own, number)
 
     def equals(value: Any) -> bool:

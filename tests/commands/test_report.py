@@ -361,7 +361,7 @@ def test_the_table_of_a_sweep_sorts_filters_colours_and_highlights_and_the_addre
 
     write_sweep()
     browser.open("r.html", height=800)
-    heads = ["run", "status", "batch_size", "lr", "best val_acc"]
+    heads = ["run", "best val_acc", "batch_size", "lr", "status"]
     assert browser.each("#runs thead button")[:5] == heads
     assert listed()[:4] == sorted(browser.each(".verdict h3"))[::-1] == ["r15", "r14", "r13", "r12"]
     assert len(drawn()) == 24
@@ -372,7 +372,7 @@ def test_the_table_of_a_sweep_sorts_filters_colours_and_highlights_and_the_addre
     assert len(set(drawn("t.line.color"))) == 24
 
     browser.select("#runs th:nth-child(4) select", "0.1")
-    browser.click("#runs th:nth-child(5) button")
+    browser.click("#runs th:nth-child(2) button")
     browser.click("#runs tbody input")
     browser.select("#axis", "samples")
     assert listed() == [f"r0{run}" for run in range(8)]

@@ -41,7 +41,7 @@ def page(runs: Sequence[Shown]) -> str:
         title=tag("title", f"{name} · explog report"),
         verdicts=cards(sections.verdict),
         phases=cards(lambda title, run: sections.phases(title, run) if run.phases else None),
-        profiles=cards(lambda title, run: run.profile and profile_card(title, run.profile)),
+        profiles=cards(lambda name, run: profile_card(name, run.profile) if run.profile else None),
         ranks=cards(lambda title, run: sections.ranks(title, run) if run.ranks[1:] else None),
         arguments=sections.settings(titles, [run.args for run in summaries]),
         setup=sections.settings(titles, setups),

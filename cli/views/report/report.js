@@ -75,7 +75,8 @@ function setPrinting(printing) {
   // A table cannot scroll on paper, so a wide one is made smaller.
   for (const wide of all(".scroll > table")) {
     wide.style.zoom = "";
-    if (printing) wide.style.zoom = Math.min(1, wide.parentNode.clientWidth / wide.offsetWidth);
+    const share = wide.parentNode.clientWidth / wide.offsetWidth;
+    if (printing && share < 1) wide.style.zoom = 0.92 * share; // Borders and boxes shrink less than text.
   }
   for (const node of plots.keys()) (printing ? draw : refresh)(node);
 }

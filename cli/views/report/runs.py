@@ -22,9 +22,10 @@ def runs_table(table: Results, labels: Sequence[str], verdicts: Sequence[str]) -
     metrics = [column for column in table.metrics if is_result(column.name)][:_MOST_METRICS]
     columns = [
         Column(RUN, "run", list(labels)),
-        basics["status"],
+        table.result,
         *(column for column in arguments if not column.is_label),
-        *dict.fromkeys([table.result, *metrics, basics["loss"]]),
+        basics["status"],
+        *(column for column in (*metrics, basics["loss"]) if column is not table.result),
         *(basics[name] for name in ("steps", "throughput", "tag")),
         Column(RUN, "verdict", list(verdicts)),
         *(column for column in arguments if column.is_label),
