@@ -9,7 +9,7 @@ _SHORT_REACH = 3
 _MAX_HEADERS = 8
 
 _BORDER = r"[|│┃║]"
-_PROGRESS_BAR = r":? +\d+%[| ].*"
+_PROGRESS_BAR = r"(?:: *| )\d{1,3}%(?:\|| *[━─]).*"
 _LOG_PREFIX = r"^.*(?:INFO\W* |\d\d:\d\d:\d\d\S* (?:- )?(?=.* .* ))"
 _CELL = rf"{NUMBER}%?"
 # Of rows with a label, only those about the whole are read, and not those about one class.
@@ -110,7 +110,7 @@ class Tables:
             for name, cell in row.items()
             if levels[name] and compiled(_CELL).fullmatch(cell)
         }
-        is_counted = all(compiled(r"[\d,.]+(/\d+)?").fullmatch(cell) for cell in counts.values())
+        is_counted = all(compiled(r"[\d,]+(/\d+)?").fullmatch(cell) for cell in counts.values())
         has_fraction = any(not value.is_integer() for value in values.values())
         if not (is_counted and has_fraction and (counts or max(levels.values()) >= LIKELY)):
             return {}

@@ -57,6 +57,41 @@ def test_summary_writer_wandb_and_print_in_a_plain_loop():
     assert [(event.step, event.value) for event in written] == [(100, 0.5), (200, 1), (300, 1.5)]
 
 
+def test_validation_two_writers_and_a_curve_after_the_loop_keep_their_own_values():
+    columns = run("""
+        import sys, torch
+        from torch.utils.tensorboard import SummaryWriter
+
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        train, val = (torch.utils.data.DataLoader(torch.ones(8, 2), 4) for _ in range(2))
+        writers = [SummaryWriter(f"board/{name}") for name in ("train", "val", "a", "b")]
+        sys.stdout = open("out.txt", "w")
+        for epoch in range(2):
+            for x in train:
+                model.train()(x).sum().backward()
+                optimizer.step()
+                print("Acc: 10.0%")
+            with torch.no_grad():
+                for x, mean in zip(val, (90, 70)):
+                    model.eval()(x)
+                    print(f"Acc: {mean}%")
+            for number, writer in enumerate(writers):
+                writer.add_scalar("acc" if number < 2 else "f1", number, epoch)
+        for number in range(4):
+            writers[2].add_scalar("curve", 10 * number, number)
+    """)
+    assert columns == {
+        "printed/acc": {1: 10, 2: 10, 3: 10, 4: 10},
+        "printed/eval_acc": {2: 70, 4: 70},
+        "logged/train/acc": {2: 0, 4: 0},
+        "logged/val/acc": {2: 1, 4: 1},
+        "logged/f1": {2: 2, 4: 2},
+        "logged/b/f1": {2: 3, 4: 3},
+        "logged/curve": {1: 0, 2: 10, 3: 20, 4: 30},
+    }
+
+
 @pytest.mark.parametrize(
     ("package", "logger"),
     [("lightning.pytorch", "pl.loggers.TensorBoardLogger('board')"), ("pytorch_lightning", False)],

@@ -179,6 +179,44 @@ def test_a_reopened_stdout_is_watched_once():
     """) == [(0, {"loss": 1})]
 
 
+def test_a_stdout_that_is_wrapped_anew_is_read_from_its_first_line():
+    assert watch("""
+        import io
+        sys.stdout = io.TextIOWrapper(sys.stdout.detach(), encoding="utf-8")
+        print("loss 1.0")
+    """) == [(0, {"loss": 1})]
+
+
+def test_a_file_in_stdouts_place_is_read_and_still_closes_when_it_is_dropped():
+    assert watch("""
+        import gc, io
+        gc.disable()
+        for step, stream in enumerate([open(os.devnull, "w"), io.StringIO(), open("out", "w")]):
+            sys.stdout = stream
+            printed.watch_reopened()
+            print("loss 1.0")
+        stream = sys.stdout = sys.__stdout__
+        assert open("out").read() == "loss 1.0\\n"
+    """) == [(2, {"loss": 1})]
+
+
+@pytest.mark.parametrize("files", ["sys.stdout, open('out', 'w')", "open('out', 'w')"])
+def test_a_tee_is_read_once(files):
+    assert watch(f"""
+        class Tee:
+            files = [{files}]
+            def write(self, message):
+                for file in self.files:
+                    file.write(message)
+            def flush(self):
+                pass
+        sys.stdout = Tee()
+        printed.watch_reopened()
+        print("loss 1.0")
+        sys.stdout.write(message="done")
+    """) == [(0, {"loss": 1})]
+
+
 def test_explogs_own_output_and_tracebacks_are_not_read():
     assert not watch("""
         import traceback

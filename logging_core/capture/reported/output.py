@@ -7,12 +7,13 @@ import re
 import threading
 from collections import deque
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.guard import Guard
-from explog.logging_core.masking import mask_text
+from explog.logging_core.masking import has_known_secret, mask_text, scrub
 
 MAX_BYTES = 2_000_000
 """At this size the middle of the output is cut out, and a quarter of it stays at each end."""
@@ -22,6 +23,7 @@ _MAX_ROW_LENGTH = 10_000
 _HEIGHT = 24
 
 _CONTROL = r"(\n|\r|\x08+|\x1b\[[0-?]*[ -/]*[@-~])"
+_DIGITS_AS_ONE = bytes.maketrans(b"0123456789", b"1" * 10)
 
 _installed: list["Output"] = []
 
@@ -113,6 +115,8 @@ class Output:
         if len(text) > MAX_BYTES:
             start, end = text[: MAX_BYTES // 4], text[-MAX_BYTES // 4 :]
             text = "".join((start.rpartition("\n")[0], "\n", CUT, end.partition("\n")[2]))
+        if "PRIVATE KEY-----" in text:  # It spans several rows.
+            text = scrub(text)
         if stream is not self._stream:  # A line printed while a bar is shown takes the bar's row.
             self._stream, self._overwrites = stream, self._overwrites or self._is_redrawn
         rows, pieces = self._rows, re.split(_CONTROL, text)
@@ -170,4 +174,11 @@ class Output:
 
 
 def _masked(row: str) -> str:
-    return mask_text(row) if row else row
+    is_plain = _looks_plain(row.encode(errors="replace").translate(_DIGITS_AS_ONE))
+    return row if is_plain and not has_known_secret(row) else mask_text(row)
+
+
+@lru_cache(maxsize=256)
+def _looks_plain(row: bytes) -> bool:
+    """No digit decides what looks like a secret, so a line of each step is looked at once."""
+    return mask_text(text := row.decode()) == text

@@ -62,6 +62,32 @@ REPORTS = [
     ("Top-1 accuracy 76.5, F1 score: 0.5", {"top_1_accuracy": 76.5, "f1_score": 0.5}),
     ("clip_loss 0.5 loss_clip 2.0", {"clip_loss": 0.5}),
     ("│   test_loss   │   0.125   │", {"test_loss": 0.125}),
+    ("Test: [9/10]\tLoss 0.2 (0.9)\tAcc@1 50.0 ( 20.0)", {"test_loss": 0.9, "test_acc@1": 20}),
+    ("Test (EMA): [ 4/48]  Loss: 0.5 (0.75)", {"test_ema_loss": 0.75}),
+    ("Averaged stats: loss: 1.5 (2.5)", {"loss": 2.5}),
+    ("Epoch 3/10 val acc 0.5 (0.75)", {"val_acc": 0.5}),
+    ("[G loss: 1.5] [info loss: 2.5]", {"g_loss": 1.5, "info_loss": 2.5}),
+    ("Train Loss: 0.5 Vali Loss: 0.25", {"train_loss": 0.5, "vali_loss": 0.25}),
+    (
+        "epoch:2, valid (NDCG@10: 0.25, HR@10: 0.5), test (NDCG@10: 0.75)",
+        {"valid_ndcg@10": 0.25, "valid_hr@10": 0.5, "test_ndcg@10": 0.75},
+    ),
+    (" * Prec@1 61.500 Prec@5 88.250", {"prec@1": 61.5, "prec@5": 88.25}),
+    ("Validation Dice score: 0.7", {"validation_dice_score": 0.7}),
+    ("Top 1 err: 24.5, Top 5 err: 7.25", {"top_1_err": 24.5, "top_5_err": 7.25}),
+    ("error rate = 12.5%", {"error_rate": 12.5}),
+    ("mAP@0.5: 0.625 mAP@0.5:0.95: 0.375", {"map@0.5": 0.625, "map@0.5:0.95": 0.375}),
+    ("global_step=29, episodic_return=[10.]", {"episodic_return": 10}),
+    ("Episode 10 reward 200", {"reward": 200}),
+    ("Epoch: 008, Train: 0.9889, Test: 0.9000", {"train": 0.9889, "test": 0.9}),
+    ("loss in epoch 20 iteration 1: 1.25", {"loss": 1.25}),
+    ("Accuracy of plane : 50 %", {"accuracy_plane": 50}),
+    ("test final score: 19/20 = 95.00% correct", {"test_accuracy": 95}),
+    ("PSNR: 28.5dB", {"psnr": 28.5}),
+    ("Iter [50/900] decode.loss_ce: 0.5", {"decode.loss_ce": 0.5}),
+    ("a_loss,b_loss,c_loss 1.5 2.5 3.5", {"a_loss": 1.5, "b_loss": 2.5, "c_loss": 3.5}),
+    ("loss: 0.5, grad_norm: 2.5, data cost: 0.125 s", {"loss": 0.5, "grad_norm": 2.5}),
+    ("loss 0.5/lib/torch/f.py:19: UserWarning: acc 0.5", {"loss": 0.5}),
     ("loss inf, ppl -Infinity", {"loss": math.inf, "ppl": -math.inf}),
 ]
 
@@ -102,6 +128,16 @@ LOOK_ALIKES = [
     "loss: info follows",
     "loss took 0.5s, accuracy: 12ms",
     "0% packet loss, time 3.0",
+    "  k_mse: 1.0",
+    "aux_loss: 1",
+    "iou: 0.45",
+    "l_rate: 0.001",
+    "Train: 0.8, Test: 0.2",
+    "ERROR: 3.10 is too old",
+    "return code: 1",
+    "Epoch 3 time cost: 12.345",
+    "cache hit rate: 0.975",
+    "train_acc 0.5 0.75",
     "access: 1.0, account 2.5, lower 0.5, apple: 3",
 ]
 
@@ -125,9 +161,3 @@ def test_nan_counts(line):
 @given(st.floats(allow_nan=False), st.sampled_from([": ", "=", " ", " = "]))
 def test_any_float_reads_back_exactly(number, sign):
     assert parse(f"step 3, val loss{sign}{number!r}, done") == {"val_loss": number}
-
-
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(st.lists(st.sampled_from(["loss", "acc", "val", "nan", "tensor(", *" :=/,.-_%e019²٣"])))
-def test_no_jumble_raises(pieces):
-    assert all(isinstance(value, float) for value in parse("".join(pieces)).values())

@@ -1,0 +1,140 @@
+"""Metrics that only the lines above them explain."""
+
+import textwrap
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from explog.logging_core.console.reader import LineReader
+
+
+def read(text):
+    reader = LineReader()
+    return list(filter(None, map(reader.read, textwrap.dedent(text).split("\n"))))
+
+
+def test_a_table_of_epochs_goes_on_after_other_lines():
+    assert read("""
+        epoch     train_loss  valid_loss  error_rate  time
+        -----     ----------  ----------  ----------  ----
+        0         0.900000    0.800000    0.250000    00:07
+        Better model found.
+        a
+        b
+        c
+        1         0.600000    0.500000    0.125000    00:07
+        0.5       0.5         0.5         0.5         0.5
+    """) == [
+        {"train_loss": 0.9, "valid_loss": 0.8, "error_rate": 0.25},
+        {"train_loss": 0.6, "valid_loss": 0.5, "error_rate": 0.125},
+    ]
+
+
+def test_yolos_two_tables_give_no_single_class():
+    assert read("""
+          Epoch    GPU_mem   box_loss   cls_loss  Instances       Size
+           1/80      3.62G      1.125       0.75         47        640:  50%|██  | 4/8 [00:01<00:01]
+                     Class     Images  Instances      Box(P          R      mAP50  mAP50-95): 100%|██|
+                       all        128        929        0.5       0.25      0.625      0.375
+                    person        128        254        0.9        0.9        0.9        0.9
+    """) == [  # noqa: E501
+        {"box_loss": 1.125, "cls_loss": 0.75},
+        {"precision": 0.5, "recall": 0.25, "map50": 0.625, "map50_95": 0.375},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "Step\tTraining Loss\tValidation Loss\n50\t1.5\t2.5",
+            {"training_loss": 1.5, "validation_loss": 2.5},
+        ),
+        (
+            "|   AP   |  AP50  |\n|:------:|:------:|\n| 37.125 | 58.500 |",
+            {"ap": 37.125, "ap50": 58.5},
+        ),
+        ("12:00:01 INFO epoch  loss\n12:00:09 INFO 3  0.5", {"loss": 0.5}),
+        (
+            "           precision  recall  support\n  0  0.9  0.9  10\nmacro avg  0.5  0.25  20",
+            {"macro_avg_precision": 0.5, "macro_avg_recall": 0.25},
+        ),
+    ],
+)
+def test_other_tables(text, expected):
+    assert read(text) == [expected]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Computing the loss\n1.5 2.5 3.5",
+        "name  loss\na\nb\nc\n1.5  2.5",
+        "epoch,loss\n1,0.5",
+        "Layer   Params   Size\n1   2.5   3.5",
+        "| Class | IoU | Acc |\n| 0 | 95.5 | 97.5 |",
+    ],
+)
+def test_numbers_under_other_words_give_nothing(text):
+    assert read(text) == []
+
+
+def test_a_box_names_its_values_by_section():
+    assert read("""
+        -----------------------------
+        | rollout/       |          |
+        |    ep_rew_mean | 22       |
+        | time/          |          |
+        |    fps         | 1743     |
+        | eval/          |          |
+        |    mean_reward | -1.2e+03 |
+        -----------------------------
+        | loss | 0.5 |
+    """) == [{"rollout/ep_rew_mean": 22}, {"eval/mean_reward": -1200}, {"loss": 0.5}]
+
+
+def test_cocos_summary_keeps_boxes_and_masks_apart():
+    assert read("""
+        IoU metric: bbox
+         Average Precision  (AP) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = 0.375
+         Average Precision  (AP) @[ IoU=0.50      | area=   all | maxDets=100 ] = 0.500
+         Average Precision  (AP) @[ IoU=0.50:0.95 | area= small | maxDets=100 ] = -1.000
+         Average Recall     (AR) @[ IoU=0.50:0.95 | area=   all | maxDets= 10 ] = 0.750
+        IoU metric: segm
+         Average Precision  (AP) @[ IoU=0.50:0.95 | area= large | maxDets=100 ] = 0.250
+    """) == [{"ap": 0.375}, {"ap50": 0.5}, {"ar@10": 0.75}, {"segm_ap_large": 0.25}]
+
+
+def test_an_indented_line_is_about_the_data_of_its_heading():
+    assert read("""
+        Test: [9/10] Loss 0.5
+         * Acc@1 70.000
+        Validating
+          batch 100 loss: 0.25
+        Validating
+        loss: 0.125
+    """) == [{"test_loss": 0.5}, {"test_acc@1": 70}, {"loss": 0.25}, {"loss": 0.125}]
+
+
+WORDS = [
+    "loss",
+    "acc",
+    "val",
+    "nan",
+    "epoch",
+    "avg",
+    "tensor(",
+    "INFO ",
+    "  ",
+    "0.5",
+    "\x1b[",
+    "\ud800",
+]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=400)
+@given(st.lists(st.sampled_from([*WORDS, *" :=/,.-_%|()[]\n\te019²٣"]), min_size=5))
+def test_no_jumble_raises(pieces):
+    found = read("epoch  loss\n" + "".join(pieces))
+    assert all(isinstance(value, float) for line in found for value in line.values())
