@@ -24,6 +24,8 @@ _LIKELY = (
     r"|lpips|s?mape|meteor|cider|mcc|kappa|(pearson|spearman)r?|corr|epe|mpjpe|pck|nmi|ari|pesq"
     r"|stoi|(n|si)?s[dn]ri?|[psk][lr]o?cc|l(?=_pix|_total|_[gd]_)|fb(?=1)|cost|objective|b?ce|xent|kld?|recon|accs|accuracies|[pr](?=@)|(rank|top)(?=_[15]$)"
 )
+# The first words also begin names such as `f1` and `r@10`.
+_HINT = rf"[flpr]|fb|top|rank|correct|{_SURE}|{_LIKELY}"
 _COMPANION = (
     r"(^|_)(lr|learning_rate|grad_norm|gnorm|mfu|tps|tflops|box|obj|cls|ep_len_mean"
     r"|explained_variance)(_?\d+)?$|^l_"
@@ -57,8 +59,7 @@ def normal(*words: str | None) -> str:
 @lru_cache(maxsize=4096)
 def is_hint(word: str) -> bool:
     """Tell whether a line with this run of letters may have a metric."""
-    forms = (word, f"{word}1", f"{word}2", f"{word}@1", f"{word}_1", f"{word}_pix")
-    return word == "correct" or any(certainty(form, "") >= LIKELY for form in forms)
+    return bool(compiled(_HINT).fullmatch(word))
 
 
 @lru_cache(maxsize=4096)

@@ -69,7 +69,7 @@ def _lines(texts: Iterable[str]) -> Iterator[_Line]:
             continue
         reader.tables.counts = {}
         metrics = reader.read(text := without_codes(text), redrawn=bool(_BAR.search(text)))
-        if not metrics and "poch" not in text:
+        if not metrics and "epoch" not in text.lower():
             continue
         clock = _CLOCK.search(text)
         counts = " ".join(map(" ".join, reader.tables.counts.items())) or text.lower()
@@ -102,9 +102,11 @@ def _steps(lines: list[_Line], main: str) -> tuple[list[int], str]:
     counted = [line for line in own if line.count is not None]
     if 2 * len(counted) >= len(own) and len({line.count for line in counted}) >= min(len(own), 2):
         return _counted_steps(lines, main)
-    if 3 * len({line.epoch for line in own} - {None}) >= len(own):
-        return [line.epoch or 0 for line in lines], "A step is an epoch here."
     steps, step = [], 0
+    if 3 * len({line.epoch for line in own} - {None}) >= len(own):
+        for line in lines:  # Another line may look back, as to the best epoch.
+            steps.append(step := max(line.epoch or 0, 0 if main in line.metrics else step))
+        return steps, "A step is an epoch here."
     for line in lines:
         steps.append(step := step + (main in line.metrics))
     return steps, f"The lines count no steps, so each one that has {main} is taken for a step."

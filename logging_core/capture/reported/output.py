@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from explog.logging_core.capture.patching import Patches
+from explog.logging_core.console.names import compiled
 from explog.logging_core.guard import Guard
 from explog.logging_core.masking import has_known_secret, mask_text, scrub
 
@@ -119,7 +120,7 @@ class Output:
             text = scrub(text)
         if stream is not self._stream:  # A line printed while a bar is shown takes the bar's row.
             self._stream, self._overwrites = stream, self._overwrites or self._is_redrawn
-        rows, pieces = self._rows, re.split(_CONTROL, text)
+        rows, pieces = self._rows, compiled(_CONTROL).split(text)
         for index, piece in enumerate(pieces):
             if index % 2:
                 self._move(piece)
@@ -147,11 +148,11 @@ class Output:
         # Secrets are masked on the way to the disk, by when the arguments have shown some.
         texts = rows[first:] if type(file) is io.BytesIO else map(_masked, rows[first:])
         lines = [text.encode(errors="replace") for text in texts]
+        file.seek(starts[first])
+        file.write(b"\n".join(lines))
         for line in lines[:-1]:
             starts.append(starts[-1] + len(line) + 1)
         size = starts[-1] + len(lines[-1])
-        file.seek(starts[first])
-        file.write(b"\n".join(lines))
         if size < self._size:
             file.truncate(size)
         self._size = size
