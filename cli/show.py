@@ -106,7 +106,9 @@ def _restore(record: Record, target: Path) -> None:
         moved = {path: name for name, path in paths.items()}
         parts = (word.rpartition("=") for word in record.command)
         words = [option + equals + moved.get(value, value) for option, equals, value in parts]
-        again = f"cd {shlex.quote(str(working))} && {rerun_command(words)}"
+        folders = (os.path.abspath(working / name) for name in record.import_path)
+        variable = f"PYTHONPATH={shlex.quote(':'.join(folders))} " if record.import_path else ""
+        again = f"cd {shlex.quote(str(working))} && {variable}{rerun_command(words)}"
         click.echo(f"Data files are not among them. To run it again:\n  {printable(again)}")
     if any(not source.left_out for source in lost):
         sys.exit(1)

@@ -1,6 +1,7 @@
 """How this process ends."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -62,7 +63,7 @@ def _traceback(error: BaseException) -> dict[str, str]:
 
         from explog.logging_core.masking.sources import mask_source
 
-        text = "".join(traceback.format_exception(error))
+        text = re.sub(r"\x1b\[[\d;]*m", "", "".join(traceback.format_exception(error)))
         text = mask_text(mask_source(text, is_python=True)[0])
         half = _MAX_TRACEBACK // 2
         is_long = len(text) > _MAX_TRACEBACK

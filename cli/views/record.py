@@ -30,7 +30,7 @@ def record_lines(summary: Summary, record: Record, width: int) -> list[Text]:
         list(_facts(summary, record, width)),
         metric_table(summary, width, everything=False),
         _checkpoints(summary, width),
-        [Text(printable(line)) for line in (summary.traceback or "").splitlines()],
+        [Text(printable(line)) for line in (summary.traceback or "").expandtabs().splitlines()],
     ]
     return [line for section in sections if section for line in (Text(), *section)][1:]
 
@@ -79,7 +79,8 @@ def _code(record: Record) -> Iterator[str]:
     if record.not_kept:
         yield f"Sources and output are not kept: {record.not_kept}."
     if kept := [source.path for source in record.sources.values() if source.digest]:
-        names = ", ".join(sorted(kept, key=lambda name: name not in record.command)[:4])
+        kept.sort(key=lambda name: (name not in record.command, not name.endswith(".py")))
+        names = ", ".join(kept[:4])
         yield names + (f" and {len(kept) - 4:,} more" if kept[4:] else "")
     for what, paths in (
         ("Secrets are masked in", [s.path for s in record.sources.values() if s.masked_lines]),
@@ -129,16 +130,16 @@ def _pairs(values: object) -> list[str]:
 
 
 def _packed(label: str, items: Iterable[str], width: int) -> Iterator[Text]:
-    """Fill lines with items, none of which is split."""
+    """Fill lines with items, which are split only if they are longer than a line."""
     room = width - _LABEL_WIDTH
     lines: list[str] = []
-    for item in (shorten(printable(item), room) for item in items):
+    for item in (shorten(printable(item), 3 * room) for item in items):
         if lines and Text(f"{lines[-1]}  {item}").cell_len <= room:
             lines[-1] += f"  {item}"
         else:
             lines.append(item)
     for index, line in enumerate(lines):
-        yield _label("" if index else label) + line
+        yield from paragraph(line, width, _label("" if index else label))
 
 
 def _label(label: str) -> Text:

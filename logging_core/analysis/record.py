@@ -25,6 +25,7 @@ class Record:
     note: str | None
     command: list[str]
     folder: str | None
+    import_path: list[str] = field(repr=False)
     host: str | None
     start_time: float | None
     git: dict[str, Any]
@@ -62,6 +63,7 @@ def record_of(log: Path, info: RunInfo | None = None) -> Record:
         note=fact("note", str) or None,
         command=list(map(str, fact("job_command", list) or fact("command", list) or ())),
         folder=fact("folder", str),
+        import_path=list(map(str, fact("import_path", list) or ())),
         host=fact("host", str),
         start_time=fact("start_time", int | float),
         git=fact("git", dict) or {},

@@ -87,8 +87,12 @@ class ProcessLog:
         if self.recorder is not None and self._job is self._jobs[-1]:
             self.recorder.add_args(args)
 
+    def add_config(self, source: str, config: dict[str, Any]) -> None:
+        self.add_args(self._jobs[-1].beside_parsed(source, config))
+
     def add_parsed_args(self, args: dict[str, Any]) -> None:
         self._has_parser = True
+        self._jobs[-1].parsed.update(args)
         self.add_args(args)
         if self._config_files is not None and len(self._jobs) == 1:
             self._config_files.read(args)
@@ -185,11 +189,15 @@ class ProcessLog:
     def _keep_record(self, recorder: Recorder) -> None:
         facts = recorder.info.facts
         output.keep_with(recorder.writer.path, facts)
-        if self._project is not None and facts["rank"] == 0:
+        if self._project is None or facts["rank"] != 0:
+            return
+        with self._project.guard:
             record = record_folder(recorder.writer.path, facts["experiment_id"])
             snapshot.store(self._project, record, self.settings.snapshot)
-            if command := self._job.own_command(self.settings, facts["world_size"]):
-                recorder.writer.event("facts", job_command=command)
+            command = self._job.own_command(self.settings, facts["world_size"])
+            found = {"job_command": command, "import_path": snapshot.import_path(self._project)}
+            if found := {name: value for name, value in found.items() if value}:
+                recorder.writer.event("facts", **found)
 
     def _inherited_args(self) -> dict[str, Any]:
         """Return what the parent of an `mp.spawn` worker has parsed, or else the guess."""

@@ -73,11 +73,11 @@ class Capture:
         if self._run is not None or any(map(is_secret, args)):
             self._pass_on_args()
 
-    def add_config(self, config: Any) -> None:
+    def add_config(self, source: str, config: Any) -> None:
         from explog.logging_core.logfile.values import plain_config
 
         if run := self._drained_run():
-            run.log.add_args(plain_config(config))
+            run.log.add_config(source, plain_config(config))
             run.settings.share_secrets()
 
     def add_file(self, path: str) -> None:

@@ -41,10 +41,16 @@ def project(tmp_path_factory):
     """Run `a` edits a file that it has imported, and is killed. Run `b` uses the edit."""
     root = tmp_path_factory.mktemp("project")
     execute("git", "init", "-q", root)
+    write(root / "lib/__init__.py", "")
     write(root / "lib/model.py", "SCALE = 2\n")
     write(root / "site-packages/unkept.py", "")
     write(root / "site-packages/Some_Thing-1.0.dist-info/METADATA", "")
-    for name, source in {"train": TRAIN, "extra": "EXTRA = 1", "late": "", "unused": ""}.items():
+    for name, source in {
+        "train": TRAIN,
+        "extra": "EXTRA = 1",
+        "late": "# Imported after the log has opened.",
+        "unused": "",
+    }.items():
         write(root / f"work/{name}.py", source)
     variables = {"PYTHONPATH": str(root / "site-packages"), "PYTHONDONTWRITEBYTECODE": "1"}
     options = {"cwd": root / "work", "env": os.environ | variables, "status": None}
@@ -83,7 +89,9 @@ def test_show_tells_what_the_run_was_and_how_it_ended(project):
     assert found["metrics"] == {"val_acc": {"last": 0.5, "best": 0.9, "best_step": 2}}
     assert (found["folder"], found["status"]) == (str(project / "work"), "failed")
     assert found["packages"]["some-thing"] == "2.0"
-    assert list(found["sources"]) == ["../lib/model.py", "extra.py", "late.py", "train.py"]
+    assert list(found["sources"]) == [
+        *("../lib/__init__.py", "../lib/model.py", "extra.py", "late.py", "train.py")
+    ]
     screen = ask("show", "b")
     assert "Command    explog run train.py --lr=2 --end=crash\n" in screen
     assert "Secrets are masked in train.py" in screen
@@ -99,7 +107,8 @@ def test_the_record_holds_no_secret_and_is_not_for_git(project):
 def test_restored_code_is_what_the_killed_run_imported(project):
     said = explog("show", "a", "--code", "old")
     assert "old/work/train.py has *** for a secret, to be filled in, on line 10" in said.stderr
-    assert "cd old/work && explog run train.py --lr=1 --end=kill" in said.stdout
+    command = f"cd old/work && PYTHONPATH={os.getcwd()}/old explog run train.py --lr=1 --end=kill"
+    assert command in said.stdout
     variables = os.environ | {"PYTHONPATH": str(project / "site-packages")}
     again = python("train.py", "--lr=1", cwd="old/work", env=variables)
     assert again.stdout == "result 3.0 ***\n"

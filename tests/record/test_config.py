@@ -113,7 +113,10 @@ def test_each_hydra_job_has_its_own_config_command_files_and_ending():
 
 def test_what_wandb_lightning_and_the_trainer_are_given():
     source = """
-        import lightning, torch, transformers, wandb
+        import argparse, lightning, torch, transformers, wandb
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--body", default="small")
+        parser.parse_args()
         wandb.init(config={"size": 1, "password": "DUMMY123"}, mode="disabled")
         wandb.config.update({"later": 2})
         class Model(lightning.LightningModule):
@@ -127,7 +130,8 @@ def test_what_wandb_lightning_and_the_trainer_are_given():
     """
     assert "not recorded" not in explog("run", "--name", "e", write("t.py", source)).stderr
     args = record_of(Path("e.log")).args
-    expected = {"size": 1, "later": 2, "rate": 0.5, "body": "Linear", "words": "list"}
+    expected = {"size": 1, "later": 2, "rate": 0.5, "words": "list"}
+    expected |= {"body": "small", "hparams.body": "Linear"}
     expected |= {"learning_rate": 0.25, "lr_scheduler_type": "linear", "hub_token": "***"}
     assert {key: args.get(key) for key in expected} == expected
     assert "hidden" not in args

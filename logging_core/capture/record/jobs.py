@@ -17,6 +17,16 @@ class Job:
     ending: dict[str, Any] | None = None
     """The fields of its `exit` event, if it has failed."""
     has_log: bool = False
+    parsed: dict[str, Any] = field(default_factory=dict)
+    """Those of the arguments that a parser or Hydra gave."""
+
+    def beside_parsed(self, source: str, config: dict[str, Any]) -> dict[str, Any]:
+        """Name a library's values so that none replaces a parsed one that means something else."""
+        return {
+            key if self.parsed.get(key) in (None, value) else f"{source}.{key}": value
+            for key, value in config.items()
+            if not (self.parsed and value == self.parsed)  # As in `save_hyperparameters("cfg")`.
+        }
 
     def own_command(self, settings: Settings, world_size: int) -> list[str] | None:
         """Return the command that runs this job alone, if the run's command does more."""

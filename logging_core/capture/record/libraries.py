@@ -14,7 +14,7 @@ from explog.logging_core.guard import Guard, muted
 
 class Listener(Protocol):
     def add_parsed(self, args: dict[str, Any]) -> None: ...
-    def add_config(self, config: Any) -> None: ...
+    def add_config(self, source: str, config: Any) -> None: ...
     def add_file(self, path: str) -> None: ...
     def begin_job(self, config: Any, overrides: list[str] | None) -> None: ...
     def fail_job(self, error: BaseException) -> None: ...
@@ -92,16 +92,16 @@ def _yaml(listener: Listener, _: Any, stream: Any = None, *rest: Any, **more: An
 
 
 def _wandb_init(listener: Listener, run: Any, *rest: Any, **more: Any) -> None:
-    listener.add_config(run.config.as_dict())
+    listener.add_config("wandb", run.config.as_dict())
 
 
 def _wandb_update(listener: Listener, _: Any, config: Any, *rest: Any, **more: Any) -> None:
-    listener.add_config(config.as_dict())
+    listener.add_config("wandb", config.as_dict())
 
 
 def _trainer(listener: Listener, _: Any, handler: Any, args: Any, *rest: Any, **more: Any) -> None:
-    listener.add_config(args)
+    listener.add_config("training_args", args)
 
 
 def _lightning(listener: Listener, _: Any, module: Any, *rest: Any, **more: Any) -> None:
-    listener.add_config(module.hparams)
+    listener.add_config("hparams", module.hparams)

@@ -27,7 +27,19 @@ _LIBRARIES = tuple(
 
 
 def is_library(path: str) -> bool:
-    return path.startswith(_LIBRARIES) or "-packages/" in path or "/torchinductor_" in path
+    return (
+        path.startswith(_LIBRARIES)
+        or "-packages/" in path
+        or "/torchinductor_" in path
+        or path.endswith("/sitecustomize.py")
+    )
+
+
+def file_of(module: object) -> str | None:
+    with suppress(AttributeError, TypeError):  # Asking a lazy module would import it.
+        path = object.__getattribute__(module, "__dict__").get("__file__")
+        return path if isinstance(path, str) and path.endswith(".py") else None
+    return None
 
 
 class Project:
@@ -39,8 +51,11 @@ class Project:
         self.on_file: Callable[[str], object] = lambda path: None
         self.guard = Guard("some of the sources are not kept")
         self._bytes = 0
-        places = [folder, *filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep))]
-        self._roots = {_root(place) for place in places}
+        self._roots = {_root(folder)}
+        for place in os.getenv("PYTHONPATH", "").split(os.pathsep):
+            with suppress(OSError):  # As `pip install --target` fills it, it holds libraries.
+                if not any(entry.endswith(".dist-info") for entry in os.listdir(place)):
+                    self._roots.add(os.path.join(os.path.realpath(place), ""))
 
     def watch_imports(self, patches: Patches) -> None:
         original = SourceFileLoader.path_stats
@@ -54,10 +69,8 @@ class Project:
 
         patches.set(SourceFileLoader, "path_stats", path_stats)
         for module in list(sys.modules.values()):
-            with suppress(AttributeError, TypeError):  # Asking a lazy module would import it.
-                path = object.__getattribute__(module, "__dict__").get("__file__")
-                if isinstance(path, str) and path.endswith(".py"):
-                    self.add_own(path)
+            if path := file_of(module):
+                self.add_own(path)
 
     def add_named(self, words: Iterable[str], folder: str) -> None:
         """Read the scripts that a command line names, and count their folders as the project's."""

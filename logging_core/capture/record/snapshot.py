@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from explog.logging_core.capture.record.project import CONFIGS, Project
+from explog.logging_core.capture.record.project import CONFIGS, Project, file_of
 from explog.logging_core.logfile.record import (
     Source,
     add_sources,
@@ -23,14 +23,29 @@ _EXECUTED = rb"""(?:exec\(\s*open|run_path)\(\s*["']([\w./-]+\.py)["']"""
 
 def store(project: Project, record: Path, with_sources: bool) -> None:
     """Fill a run's record folder. Files that the script imports later follow at once."""
-    with project.guard:
-        record.mkdir(parents=True, exist_ok=True)
-        write_packages(record, installed_packages())
-        if with_sources:
-            project.on_file = lambda path: None
-            _add_executed(project)
-            project.on_file = lambda path: _store_files(project, record, [path])
-            _store_files(project, record, list(project.files))
+    project.on_file = lambda path: None
+    record.mkdir(parents=True, exist_ok=True)
+    write_packages(record, installed_packages())
+    if with_sources:
+        _add_executed(project)
+        project.add(os.path.join(project.folder, ".project-root"))  # rootutils fails without it.
+        project.on_file = lambda path: _store_files(project, record, [path])
+        _store_files(project, record, list(project.files))
+
+
+def import_path(project: Project) -> list[str]:
+    """Return the folders, besides the script's own, from which the project was imported.
+
+    Without them, restored code would import today's files through an editable install.
+    """
+    folders = set()
+    for path in list(project.files):
+        folder, name = os.path.split(path.removesuffix("/__init__.py").removesuffix(".py"))
+        file = file_of(sys.modules.get(name))
+        if file and os.path.realpath(file) == path:
+            folders.add(folder)
+    script = os.path.dirname(os.path.realpath(file_of(sys.modules.get("__main__")) or "any"))
+    return sorted(os.path.relpath(folder, project.folder) for folder in folders - {script})
 
 
 def installed_packages() -> dict[str, str]:
