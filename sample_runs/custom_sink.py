@@ -32,5 +32,5 @@ class BestValue(explog.ExternalLogger):
             return
         best = self.runs.get(self.run)
         if best is None or self.sign * value > self.sign * best[self.key]:
-            self.runs[self.run] = {self.key: value, "step": log_dict["cumulative_batch_count"]}
+            self.runs[self.run] = {self.key: value, "step": log_dict.step}
             self.path.write_text(json.dumps(self.runs, indent=2))

@@ -81,34 +81,22 @@ def renumber(
     if timed is None and not counts.is_sorted():
         counts, notes = _at_training_steps(counts, names, column)
     everywhere = pl.repeat(True, len(counts), eager=True)
-    axis = StepAxis(foreign=timed is None)
-    rows = pl.DataFrame({"count": counts.cast(pl.Int64)}).with_row_index("row")
-    rows = rows.with_columns(progress=pl.lit(math.nan) if progress is None else progress)
-    if timed is not None and not timed.all():
-        rows = rows.filter(timed)
-    move = pl.col("count").diff()
-    turns = move < 0
-    if timed is None:
-        turns |= (move == 0) & (pl.col("progress").diff().fill_nan(0) > 0)
-    if not events and not rows.select(turns.any()).item():
+    led = counts if timed is None or timed.all() else counts.filter(timed)
+    if not events and led.is_sorted() and (timed is not None or not _repeats(counts, progress)):
         return Renumbered(counts, everywhere, ~everywhere, notes)
 
     shapes, metrics = _shapes(len(counts), names, column)
-    turns |= (
-        pl.lit(pl.Series([row for row, _ in events], dtype=pl.UInt32))
-        .search_sorted(pl.col("row"), side="right")
-        .diff()
-        > 0
-    )
-    rows = rows.with_columns(
-        pl.col("progress").cast(pl.Float64).fill_null(math.nan),
-        shape=shapes.gather(rows["row"]),
-        stretch=turns.fill_null(False).cum_sum(),
-    )
-    offsets, behind = _run_axis(axis, rows, metrics, events)
-    steps = counts + _spread(offsets, len(counts)).forward_fill().fill_null(0)
+    rows = pl.DataFrame({"count": counts, "shape": shapes}).with_row_index("row")
+    rows = rows.with_columns(progress=pl.lit(None) if progress is None else progress)
+    rows = rows if timed is None or timed.all() else rows.filter(timed)
+    axis = StepAxis(foreign=timed is None)
+    landmarks = _landmarks(rows, [row for row, _ in events], foreign=timed is None)
+    offsets, behind = _run_axis(axis, rows, landmarks, metrics, events)
+    steps, keep = counts, everywhere
+    if any(offsets.values()):
+        steps = counts + _spread(offsets, len(counts)).forward_fill().fill_null(0)
     own = _spread(behind, len(counts))
-    steps, keep = own.fill_null(steps), everywhere
+    steps = own.fill_null(steps) if behind else steps
     for rewind in axis.rewinds:
         stays = steps[: rewind.kept_from] <= rewind.step
         keep = keep & stays.append(everywhere[rewind.kept_from :])
@@ -116,6 +104,11 @@ def renumber(
         moved = {row: rewind.apply(row, steps[row]) for row in early}
         steps = _spread(moved, len(counts)).fill_null(steps) if moved else steps
     return Renumbered(steps, keep, own.is_not_null(), notes + _notes(axis, int((~keep).sum())))
+
+
+def _repeats(counts: pl.Series, progress: pl.Series | None) -> bool:
+    """Tell whether an epoch ever ends without moving the count."""
+    return progress is not None and ((counts.diff() == 0) & (progress.diff() > 0)).any()
 
 
 def _at_training_steps(
@@ -158,21 +151,41 @@ def _shapes(
     return shapes, metrics
 
 
+def _landmarks(rows: pl.DataFrame, event_rows: list[int], foreign: bool) -> list[int]:
+    """Return the rows that the axis needs, as long as the others keep up with the training.
+
+    Within a stretch the count does not fall, and there is no event. Of each stretch, it needs the
+    first and last row of each shape, and the row before the count's last rise.
+    """
+    if rows.is_empty():
+        return []
+    moves, shapes = rows["count"].diff(), rows["shape"]
+    turns = moves < 0
+    if foreign and rows["progress"].dtype.is_numeric():
+        turns |= (moves == 0) & (rows["progress"].diff() > 0)
+    after_events = rows["row"].search_sorted(pl.Series(event_rows, dtype=pl.UInt32))
+    starts = pl.concat([turns.arg_true(), after_events]).sort()
+    starts = starts.filter((starts > 0) & (starts < len(rows)))
+    ends = pl.concat([starts - 1, pl.Series([len(rows) - 1], dtype=pl.UInt32)])
+    rises = (moves > 0).arg_true()
+    before = rises.search_sorted(ends, side="right")
+    last_rises = rises.gather(before.filter(before > 0) - 1)
+    changes = (shapes[1:] != shapes[:-1]).arg_true()
+    edges = pl.concat([starts, ends, changes, changes + 1]).unique().sort()
+    kinds = shapes.gather(edges) ^ starts.search_sorted(edges, side="right").hash()
+    needed = edges.filter(kinds.is_first_distinct() | kinds.is_last_distinct())
+    return sorted({*needed, *(last_rises - 1)})
+
+
 def _run_axis(
     axis: StepAxis,
     rows: pl.DataFrame,
+    landmarks: list[int],
     metrics: Mapping[int, list[str]],
     events: Sequence[tuple[int, Event]],
 ) -> tuple[dict[int, int], dict[int, int]]:
-    """Return the offset from each row on where it may change, and the step of each row behind.
-
-    Within a stretch the count does not fall. Once a row there has kept up with the training, so do
-    the rest, and the axis needs only the first and last of each shape, and the last two counts.
-    """
-    count = pl.col("count")
-    key = pl.struct("stretch", "shape", count == count.max().over("stretch"))
-    needed = rows.select(key.is_first_distinct() | key.is_last_distinct()).to_series().arg_true()
-    landmarks, due = [*needed.to_list(), len(rows)], deque(events)
+    """Return the offset from each row on where it may change, and the step of each row behind."""
+    landmarks, due = [*landmarks, len(rows)], deque(events)
     numbers, counts, progress, shapes = (rows[n] for n in ("row", "count", "progress", "shape"))
     offsets, behind, index = {}, {}, 0
     while index < len(rows) or due:
@@ -182,7 +195,8 @@ def _run_axis(
             offsets[axis.row] = axis.offset
             continue
         axis.row = row = numbers[index]
-        step = axis.place(counts[index], metrics[shapes[index]], progress[index])
+        so_far = math.nan if progress[index] is None else progress[index]
+        step = axis.place(counts[index], metrics[shapes[index]], so_far)
         offsets[row] = axis.offset
         if axis.is_behind:
             behind[row] = step
