@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -182,6 +183,8 @@ class Appender:
                 os.close(folder)
 
     def _sync_often(self) -> None:
+        # A signal that the script blocks, to wait for it, must not land on this thread.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         synced = -1
         while not self._closing.wait(SYNC_INTERVAL):
             if has_moved := self._has_moved():

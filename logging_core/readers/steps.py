@@ -1,53 +1,16 @@
-"""Makes one run of another tool's rows, whose steps and clock may start again."""
+"""Applies the rule for steps, `logfile.step_axis`, to a whole table at the speed of polars."""
 
 import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import polars as pl
 
 from explog.logging_core.logfile.entries import Event
-from explog.logging_core.logfile.format import ELAPSED, FIXED_COLUMNS, STEP, TIME
 from explog.logging_core.logfile.meanings import loss_column
-from explog.logging_core.logfile.step_axis import StepAxis, final_step, metrics_among
-
-Row = dict[str, Any]
-
-
-def metrics_of(row: Row) -> list[str]:
-    """Return the columns that say something about a step, rather than count it."""
-    return [name for name in row if name not in FIXED_COLUMNS and name.lower() != "epoch"]
-
-
-def merged(rows: Iterable[Row]) -> list[Row]:
-    """Join neighbouring rows of one step, unless they have a metric or a time in common."""
-    result: list[Row] = []
-    for row in rows:
-        own = {*metrics_of(row), *row.keys() & {TIME}}
-        if result and result[-1][STEP] == row[STEP] and not result[-1].keys() & own:
-            result[-1].update(row)
-        else:
-            result.append(row)
-    return result
-
-
-def join_passes(rows: list[Row], notes: list[str], epoch: str = "") -> None:
-    """Do as `renumber` for a foreign log's rows, in place. A replaced row is emptied."""
-    axis = StepAxis(foreign=True)
-    steps = [axis.place(row[STEP], metrics_of(row), row.get(epoch, math.nan)) for row in rows]
-    for number, (row, step) in enumerate(zip(rows, steps, strict=True)):
-        row[STEP] = final_step(axis.rewinds, number, step)
-        if row[STEP] is None:
-            row.clear()
-    notes += _notes(axis, replaced=sum(not row for row in rows))
-    values = [(name, row[STEP]) for row in rows for name in metrics_of(row)]
-    if repeated := len(values) - len(set(values)):
-        notes.append(
-            f"{repeated:,} values repeat a metric within a step; a table of steps has the last."
-        )
+from explog.logging_core.logfile.step_axis import StepAxis, metrics_among
 
 
 @dataclass(frozen=True)
@@ -172,7 +135,7 @@ def _landmarks(rows: pl.DataFrame, event_rows: list[int], foreign: bool) -> list
     last_rises = rises.gather(before.filter(before > 0) - 1)
     changes = (shapes[1:] != shapes[:-1]).arg_true()
     edges = pl.concat([starts, ends, changes, changes + 1]).unique().sort()
-    kinds = shapes.gather(edges) ^ starts.search_sorted(edges, side="right").hash()
+    kinds = shapes.gather(edges) ^ starts.search_sorted(edges, side="right").cast(pl.UInt64)
     needed = edges.filter(kinds.is_first_distinct() | kinds.is_last_distinct())
     return sorted({*needed, *(last_rises - 1)})
 
@@ -225,18 +188,3 @@ def _notes(axis: StepAxis, replaced: int) -> list[str]:
             f"{'row' if replaced == 1 else 'rows'}."
         )
     return notes
-
-
-def add_times(rows: Iterable[Row]) -> None:
-    """Give each row that moves both the step and the clock on the time since the last such row."""
-    step, since, latest, offset = 0, 0.0, 0.0, 0.0
-    for row in rows:
-        if ELAPSED not in row:
-            continue
-        if row[ELAPSED] + offset < latest:
-            offset = latest
-        row[ELAPSED] = latest = row[ELAPSED] + offset
-        if row[STEP] > step and latest > since:
-            row.setdefault(TIME, latest - since)
-        if TIME in row or not step:
-            step, since = row[STEP], latest

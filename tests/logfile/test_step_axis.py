@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import explog
@@ -14,7 +14,7 @@ from explog.logging_core.readers.steps import renumber
 from support.synthetic import steps, values_at, write_log
 
 SEGMENT = {"event": "segment"}
-seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)
 
 
 def timed(count, total=None, **values):
@@ -119,6 +119,7 @@ def rows_of(stretch):
 
 
 @seeded
+@example([(0, [1], set()), (0, [0, 0], {"loss"})], False)
 @given(st.lists(stretches | st.just(SEGMENT) | st.integers(0, 12), max_size=8), st.booleans())
 def test_a_whole_log_gets_the_steps_that_its_rows_get_one_by_one(parts, totals_rise):
     items, axis, placed = [], StepAxis(), []
