@@ -52,6 +52,7 @@ _NOT_A_REPORT = r"""(?x)
                | \ * (?:return|yield|if|elif|while|assert|raise|def)\b )
     | ^\s*\# \ *\w+\ =                                              # A printed file of settings.
     | ^\ + '? (?!val|test|eval) [\w.]+ '? :\ \d+\.\d ,? $
+    | \ \ (?!(?i:val|test|eval|dev|train|info|overall)) [\w.-]+ :\ precision:     # One class's.
     | \w\( \w+= | Namespace\(                                       # The repr of an object.
     | [a-z](?:Warning|Error|Exception):
     """
@@ -60,6 +61,8 @@ _HYPERPARAMETER = (
     r"(?:seed|batch_size|epochs|workers|weight_decay|momentum|dropout|optimizer|_dir|_path)"
     r"['\"]? ?[:=]"
 )
+# `Test: 0.900`, and the header of YOLOv5, are about metrics without naming one.
+_NAMELESS = rf"(?:{SPLIT})[:=] ?0+\.0|gpu_mem"
 _FILE_TALK = r"sav(?:e|ing)|load|restor|resum|writ|checkpoint"
 _WORDS_BEFORE = r"(?<![\w./%'-])(?:[a-z][\w-]*\.? )+$"
 _SPLIT_WORD = rf"(?<![\w/.=-])((?:{SPLIT})(?: \(ema\))?)(?![\w/=-]|\.\w| time|:? *\d+(?:\.| ?m?s))"
@@ -110,7 +113,8 @@ def outline(line: str) -> tuple[str, bool]:
 def _outline(zeroed: bytes) -> tuple[str, bool]:
     line = zeroed.decode()
     words = compiled("[a-z]+").findall(text := line.lower())
-    if not ("epoch" in words or any(map(names.is_hint, words))):
+    is_hinted = any(map(names.is_hint, words))
+    if not (is_hinted or ("epoch" in words and compiled(_NAMELESS).search(text))):
         return "", False
     if compiled(_NOT_A_REPORT).search(line) or len(compiled(_HYPERPARAMETER).findall(text)) > 1:
         return "", False

@@ -23,7 +23,8 @@ _STEP = re.compile(
 )
 _FRACTION = re.compile(r"(?<![\w/.:-])(\d{1,15}) ?/ *(\d{1,15})(?![\w/.:-])")
 _CLOCK = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[ T_](\d\d):(\d\d):(\d\d)(?:[.,](\d{1,6}))?")
-_BAR = re.compile(r"%\||━|\[=*>?\.*\]")
+# tqdm's bar, unless an ordinary line has been printed onto its end.
+_BAR = re.compile(r"%\|[^\]]*\]\s*$")
 
 
 @dataclass(frozen=True, slots=True)

@@ -130,6 +130,7 @@ LOOK_ALIKES = [
     "0% packet loss, time 3.0",
     "  k_mse: 1.0",
     "aux_loss: 1",
+    "    PARK: precision:  88.25%; recall:  75.50%",
     "iou: 0.45",
     "l_rate: 0.001",
     "Train: 0.8, Test: 0.2",

@@ -53,6 +53,11 @@ def test_a_bar_gives_a_value_when_it_changes():
     assert curve(lines, "val_loss") == [(1, 0.5)]
 
 
+def test_a_line_printed_onto_a_bar_gives_all_its_values():
+    lines = [f"100%|█| 9/9 [00:01<00:00, 5.00it/s]epoch {n} | loss: 0.5" for n in (1, 2)]
+    assert curve(lines) == [(1, 0.5), (2, 0.5)]
+
+
 def test_timestamps_give_the_time():
     stamps = ["2031-03-04 23:59:59,500", "2031-03-05 00:00:01,750", "2031-99-99 00:00:00,000"]
     lines = [f"{stamp} - INFO - step {n} loss: 0.5" for n, stamp in enumerate(stamps)]

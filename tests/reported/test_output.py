@@ -72,6 +72,15 @@ def test_the_start_and_the_end_stay(monkeypatch, opens_at, lines_per_write):
     assert min(len(start), len(end)) > 1900
 
 
+def test_bars_that_were_drawn_before_the_log_opened_are_drawn_over():
+    kept = output.Output()
+    kept.add(None, "\router 0\n\rinner 0\x1b[A")
+    kept.move_to(FILE)
+    kept.add(None, "\router 1")
+    kept.close()
+    assert FILE.read_text() == "outer 1\ninner 0"
+
+
 def test_a_later_segment_goes_on_in_the_same_file(kept):
     kept.add(None, "\rkilled in a bar")
     later = output.Output()

@@ -102,11 +102,14 @@ class Output:
             try:
                 self._write()
                 earlier = self._file.getvalue() if isinstance(self._file, io.BytesIO) else b""
+                rows_below, is_redrawn = len(self._rows) - 1 - self._row, self._is_redrawn
                 self._file.close()
                 self._begin(path.open("r+b", buffering=0))
                 if self._size and os.pread(self._file.fileno(), 1, self._size - 1) != b"\n":
                     earlier = b"\n" + earlier
                 self._draw(None, earlier.decode())
+                if earlier:  # A log opens in the first step, when bars have been drawn.
+                    self._row, self._is_redrawn = self._row - rows_below, is_redrawn
                 self._write()
             finally:
                 self._lock.release()
