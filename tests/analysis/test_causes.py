@@ -250,3 +250,7 @@ def test_untimed_code_without_one_cause_says_so(first, said):
     event = sampled(("other", Sample(("t.py", 1, "f")), first), *lines)
     [found] = summary_of([*steps(30, {"other": 0.1}), event]).findings
     assert (found.location, said in found.advice) == (None, True)
+
+
+def test_two_like_evaluations_are_no_hiccup():
+    assert kinds(summary_of(steps(30, lambda s: {} if s % 15 else {"eval": 1.0}))) == ["eval_heavy"]

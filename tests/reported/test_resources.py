@@ -75,3 +75,10 @@ def test_a_failing_probe_warns_once_and_spares_the_others(gpus, monkeypatch, cap
     left = {column for column in probe.read() if "cpu" not in column}
     assert left == {"sys/gpu_memory_bytes", "sys/gpu_percent"}
     assert capsys.readouterr().err.count("sys/rss_bytes is no longer measured") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs /proc.")
+def test_private_memory_follows_an_allocation_between_walks():
+    memory = resources.PrivateMemory()
+    block = b"x" * 2**26
+    assert memory.read() == pytest.approx(len(block), rel=0.2)

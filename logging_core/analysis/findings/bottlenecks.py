@@ -93,6 +93,8 @@ def _heavy(run: Run, phase: str, part: float = 1.0) -> _Cost | None:
         return None
     # The worst row is left out: one hiccup, or the script's last chores, is not a bottleneck.
     worst = number(seconds.max()) or 0.0
+    if phase in PAUSES:  # These are few, so the worst is only cut down to the next.
+        worst -= number(seconds.top_k(2).min()) or 0.0
     least = limit * (whole - worst)
     # A busy machine must not stretch a tiny model's overhead into a fault.
     running = 1 - run.cpu_wait / 100

@@ -18,7 +18,8 @@ from explog.logging_core.logfile.meanings import GPU_MEMORY
 
 # The kernel counts CPU time in ticks of up to 10 ms, which would swamp a shorter interval.
 MIN_CPU_INTERVAL = 0.1
-_RARELY = 300
+# The seconds before the first walk over a worker's pages, and the pause after one, in walks.
+_FIRST_WALK, _WALK_FACTOR = 10, 1000
 _CGROUPS = "/sys/fs/cgroup"
 _STATISTICS = ("memory_allocated", "memory_reserved", "max_memory_allocated")
 _GPU_MEMORY = dict(zip(GPU_MEMORY, _STATISTICS, strict=True))
@@ -98,20 +99,31 @@ class Resources:
 
 
 class PrivateMemory:
-    """The bytes that no other process shares. A forked worker's RSS would count its parent's."""
+    """The bytes that no other process shares. A forked worker's RSS would count its parent's.
+
+    What it allocates shows in its RSS at once. The parent's pages that it copies show only when the
+    kernel walks all of them, which must stay a small part of the worker's time.
+    """
 
     def __init__(self) -> None:
-        self._due, self._bytes = 0.0, 0
+        self._shared, self._due = _anonymous_bytes(), time.monotonic() + _FIRST_WALK
 
     def read(self) -> int:
         if time.monotonic() >= self._due:
             began = time.thread_time()
             with suppress(OSError):
                 text = Path("/proc/self/smaps_rollup").read_bytes()
-                self._bytes = 1024 * sum(map(int, re.findall(rb"Private_Dirty: +(\d+)", text)))
-            # The kernel walks all pages for it, which must stay a small part of the worker's time.
-            self._due = time.monotonic() + _RARELY * (time.thread_time() - began)
-        return self._bytes
+                private = 1024 * sum(map(int, re.findall(rb"Private_Dirty: +(\d+)", text)))
+                self._shared = _anonymous_bytes() - private
+            self._due = time.monotonic() + _WALK_FACTOR * (time.thread_time() - began)
+        return max(_anonymous_bytes() - self._shared, 0)
+
+
+def _anonymous_bytes() -> int:
+    with suppress(OSError):
+        resident, of_files = map(int, Path("/proc/self/statm").read_bytes().split()[1:3])
+        return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
+    return 0
 
 
 def memory_limit() -> int:
