@@ -128,7 +128,7 @@ def _reworded(text: str) -> str:
         if len(keys) == len(numbers):
             pairs = map(": ".join, zip(keys, numbers, strict=True))
             return text[: listed.start()] + ", ".join(pairs)
-    return compiled(_NUMBER_FIRST).sub(r"| accuracy: \1\2%", text)
+    return re.sub(_NUMBER_FIRST, r"| accuracy: \1\2%", text)
 
 
 def split_of(text: str) -> str:

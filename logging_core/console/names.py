@@ -47,12 +47,12 @@ SPLIT = (
 COUNTER = r"(?:mini-?)?batch(?:es)?|epochs?|steps?|iter(?:ation)?s?|episodes?|updates?|round"
 _OWN_SPLIT = rf"(?:^|[_/.])({SPLIT})(?:$|[_/.]|loss|acc|err)"
 _HAS_NO_SPLIT = ("lr", "learning_rate", "grad_norm", "gnorm")
-_SHORT_SPLIT = {"validat": "val", "vali": "val", "testing": "test", "evaluat": "eval"}
+_SHORT_SPLIT = {"validat": "val", "testing": "test", "evaluat": "eval"}
 
 
 def normal(*words: str | None) -> str:
     """Join printed words into a name."""
-    name = "_".join(word.rstrip(".") for word in words if word)
+    name = "_".join("val" if word == "vali" else word.rstrip(".") for word in words if word)
     return re.sub(r"[-_ ()%]+", "_", name).strip("_")
 
 

@@ -67,7 +67,7 @@ REPORTS = [
     ("Averaged stats: loss: 1.5 (2.5)", {"loss": 2.5}),
     ("Epoch 3/10 val acc 0.5 (0.75)", {"val_acc": 0.5}),
     ("[G loss: 1.5] [info loss: 2.5]", {"g_loss": 1.5, "info_loss": 2.5}),
-    ("Train Loss: 0.5 Vali Loss: 0.25", {"train_loss": 0.5, "vali_loss": 0.25}),
+    ("Train Loss: 0.5 Vali Loss: 0.25", {"train_loss": 0.5, "val_loss": 0.25}),
     (
         "epoch:2, valid (NDCG@10: 0.25, HR@10: 0.5), test (NDCG@10: 0.75)",
         {"valid_ndcg@10": 0.25, "valid_hr@10": 0.5, "test_ndcg@10": 0.75},
