@@ -79,8 +79,8 @@ def _code(record: Record) -> Iterator[str]:
     if record.not_kept:
         yield f"Sources and output are not kept: {record.not_kept}."
     if kept := [source.path for source in record.sources.values() if source.digest]:
-        kept.sort(key=lambda name: (name not in record.command, not name.endswith(".py")))
-        names = ", ".join(kept[:4])
+        kept.sort(key=lambda name: (name not in record.command, name.count("/")))
+        names = ", ".join(os.path.basename(n) if n.startswith("..") else n for n in kept[:4])
         yield names + (f" and {len(kept) - 4:,} more" if kept[4:] else "")
     for what, paths in (
         ("Secrets are masked in", [s.path for s in record.sources.values() if s.masked_lines]),

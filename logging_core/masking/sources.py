@@ -29,7 +29,7 @@ _ASSIGNED = rf"""(?x) (?P<rest>\w{{0,20}})
     (?: ["']?\]? (?: :\ ?[\w\[\]|\ ]{{1,30}}? )? \ *=\s* | ["']?\ *:\s*
       | (?P<call> ["'],\s* (?:type=\w+,\s*)? (?P<default>default=)? ) )
     (?P<value> [rb]?{_QUOTED} | [\[(] (?:\s*{_QUOTED},?){{1,99}} )"""
-_BARE = r"""(?x) (?P<rest>\w{0,20}) (?: \ *: | = | (?P<option>\ (?=[^\s-])) ) \ *
+_BARE = r"""(?x) (?P<rest>\w{0,20}) (?: \ *: | (?P<equals>\ *=) | (?P<option>\ (?=[^\s-])) ) \ *
     (?P<value> (?!["'\[]) [^\s#] (?:(?!\ \#)[^\r\n])* | (?=\r?\n) )"""
 _NO_SECRET = r"(?i)|null|none|true|false|~|\?{3}|\$.*|<.*>|\{\w*\}|\*+|[|>][+-]?"
 # Under a name such as `key` or `token`, only a long mix of letters and digits is a secret.
@@ -88,7 +88,7 @@ def _bare_secrets(text: str, start: int, match: re.Match[str]) -> Iterator[Span]
     """Find `name: value` and the block below `name:` in YAML, `NAME=value` and `--name value`."""
     before, name = _name(text, start, match)
     value, begin = match["value"], match.start("value")
-    if match["option"] or text[match.end("rest")] == "=":
+    if match["option"] or match["equals"]:
         value = re.split(r"[\s;&\"']", value)[0]
         if _holds_secret(name, value) and (name[0] == "-" or not match["option"]):
             yield begin, begin + len(value)

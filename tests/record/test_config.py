@@ -79,8 +79,11 @@ def test_absl_gives_the_scripts_flags_and_only_those_of_its_own_that_are_set():
         flags.DEFINE_integer("steps", 1, "", short_name="s")
         app.run(lambda argv: explog.log(a=1))
     """
-    explog("run", "--name", "e", write("t.py", source), "-s", "2", "--verbosity=1")
-    assert record_of(Path("e.log")).args == {"rate": 0.3, "steps": 2, "verbosity": 1}
+    write("f.txt", "--verbosity=1")
+    explog("run", "--name", "e", write("t.py", source), "-s", "2", "--flagfile=f.txt")
+    record = record_of(Path("e.log"))
+    assert record.args == {"rate": 0.3, "steps": 2, "verbosity": 1}
+    assert list(record.sources) == ["f.txt", "t.py"]
 
 
 def test_each_hydra_job_has_its_own_config_command_files_and_ending():

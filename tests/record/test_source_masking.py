@@ -95,6 +95,7 @@ def test_a_known_secret_without_quotes_leaves_yaml_that_loads():
 
 def test_a_shell_script_and_a_private_key():
     source = "export HF_TOKEN=DUMMY; python t.py --api-key DUMMY --lr 1 # the password is long\n"
+    source += "password = DUMMY\n"
     assert mask_source(source, is_python=False)[0] == source.replace("DUMMY", '"***"')
     block = "-----BEGIN PRIVATE KEY-----{}-----END PRIVATE KEY-----"
     assert mask_source(block.format("\nDUMMY" * 4), is_python=True)[0] == block.format("***")

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
@@ -12,7 +13,7 @@ from explog.logging_core.capture.patching import Patches
 from explog.logging_core.dynamo import dynamo_skip_recursive
 from explog.logging_core.guard import Guard
 
-CODE = (".py", ".sh")
+_CODE = (".py", ".sh", ".gin", ".cfg", ".conf", ".ini")
 CONFIGS = (".yaml", ".yml", ".json", ".toml")
 MAX_CODE_BYTES = 10**6
 # A larger JSON or YAML file is data.
@@ -24,6 +25,7 @@ _LIBRARIES = tuple(
     folder + os.sep
     for folder in (os.path.dirname(os.__file__), explog.__path__[0], f"{sys.prefix}/bin")
 )
+_real_folder = cache(os.path.realpath)
 
 
 def is_library(path: str) -> bool:
@@ -73,18 +75,23 @@ class Project:
                 self.add_own(path)
 
     def add_named(self, words: Iterable[str], folder: str) -> None:
-        """Read the scripts that a command line names, and count their folders as the project's."""
-        for word in words:
-            path = os.path.realpath(os.path.join(folder, word)) if word.endswith(CODE) else ""
+        """Read the code that a command line names. A script's folder is the project's."""
+        parts = [part for word in words for part in word.split("=", 1)]
+        for option, word in zip(["", *parts], parts, strict=False):
+            if not (word.endswith(_CODE) or option == "--flagfile"):
+                continue
+            path = os.path.realpath(os.path.join(folder, word))
             if os.path.isfile(path) and not is_library(path):
-                self._roots = self._roots | {_root(os.path.dirname(path))}
+                if path.endswith(".py"):
+                    self._roots = self._roots | {_root(os.path.dirname(path))}
                 self.add(path)
 
     def add_own(self, path: str) -> None:
         """Read a file if it is the project's."""
         with self.guard:
             if not is_library(path := os.fspath(path)):
-                path = os.path.realpath(path)
+                folder, name = os.path.split(os.path.abspath(path))
+                path = os.path.join(_real_folder(folder), name)
                 below = (path[len(root) - 1 :] for root in self._roots if path.startswith(root))
                 if any("/." not in part for part in below) and not is_library(path):
                     self.add(path)

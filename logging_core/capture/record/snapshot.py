@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from explog.logging_core.capture.record.project import CONFIGS, Project, file_of
+from explog.logging_core.capture.record.project import Project, file_of
 from explog.logging_core.logfile.record import (
     Source,
     add_sources,
@@ -42,7 +42,7 @@ def import_path(project: Project) -> list[str]:
     for path in list(project.files):
         folder, name = os.path.split(path.removesuffix("/__init__.py").removesuffix(".py"))
         file = file_of(sys.modules.get(name))
-        if file and os.path.realpath(file) == path:
+        if file and os.path.realpath(file) == os.path.realpath(path):
             folders.add(folder)
     script = os.path.dirname(os.path.realpath(file_of(sys.modules.get("__main__")) or "any"))
     return sorted(os.path.relpath(folder, project.folder) for folder in folders - {script})
@@ -74,7 +74,7 @@ def _store_files(project: Project, record: Path, paths: Iterable[str]) -> None:
         name, content = os.path.relpath(path, project.folder), project.files[path]
         if content is None:
             sources.append(Source(name, left_out="too large, or one too many"))
-        elif path.endswith(CONFIGS) and is_surely_secret(Path(path).stem):
+        elif not path.endswith(".py") and is_surely_secret(Path(path).stem):
             sources.append(Source(name, left_out="its name says that it holds secrets"))
         else:
             digest, text = digest_of(content), content.decode(errors="surrogateescape")
