@@ -121,11 +121,11 @@ def test_workers_are_sampled_timed_and_measured_from_before_the_first_step(metho
 
 
 @linux_only
-def test_a_hang_that_holds_the_gil_is_named_and_not_interrupted():
+def test_a_hang_that_holds_the_gil_is_named_and_no_call_or_signal_is_disturbed():
     write(
         "t.py",
         """
-        import ctypes, explog, pathlib, time
+        import ctypes, explog, os, pathlib, signal, time
         def hang():
             while '"stall"' not in pathlib.Path("e.log").read_text():
                 assert ctypes.PyDLL(None).sleep(4) == 0
@@ -133,6 +133,9 @@ def test_a_hang_that_holds_the_gil_is_named_and_not_interrupted():
             explog.step()
             time.sleep(0.001)
         hang()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        os.kill(os.getpid(), signal.SIGUSR1)
+        assert signal.sigwait([signal.SIGUSR1]) == signal.SIGUSR1
         for _ in range(3): explog.step()
         """,
     )

@@ -21,6 +21,7 @@ from explog.logging_core.runs.settings import Settings
 from explog.logging_core.timing.phases import NANOSECONDS
 
 _RESOURCE_INTERVAL = 1.0
+_EARLY_INTERVAL = 0.2
 # After so many nanoseconds without an event, the training thread is not about to poll the GPU.
 _GPU_PAUSE = 1_000_000_000
 _BEAT_INTERVAL = 500_000_000
@@ -82,7 +83,7 @@ class Watcher:
             self._stopped = True
 
     def _wait_and_look(self) -> bool:
-        stacks.wait_for_look(self._looks)
+        stacks.wait_for_look(self._looks) if self.sees_training else sleep(_EARLY_INTERVAL)
         if self._stopped:
             if self._heartbeat is not None:
                 self._heartbeat.remove()
