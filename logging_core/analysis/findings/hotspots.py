@@ -28,8 +28,8 @@ class Hotspot:
 
 def hotspot(info: RunInfo, phase: str, by_function: bool = False) -> Hotspot | None:
     """Return the line with most of a phase's time, or the busiest line of such a function."""
-    seen: Counter[object] = Counter()
-    tops: dict[object, tuple[Location, Any]] = {}
+    seen: Counter[Any] = Counter()
+    tops: dict[Any, tuple[Location, Any]] = {}
     for place in _listed(info, phase, "places"):
         if location := location_of(place):
             key = (location.file, location.function) if by_function else location

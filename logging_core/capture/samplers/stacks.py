@@ -13,7 +13,7 @@ Place = tuple[str, int, str]
 Layer = tuple[str, str]
 """A module's name, as in `Net.blocks.3.norm`, and its class."""
 
-# Looks are more frequent until there are enough to name a line. Each costs about 0.3 ms of this
+# Looks are more frequent until there are enough to name a line. Each costs about 0.5 ms of this
 # thread's CPU time. Odd intervals keep them out of step with a regular loop.
 _FIRST_INTERVAL = 0.053
 _LATER_INTERVAL = 0.251
