@@ -53,7 +53,8 @@ def ending_of(error: BaseException | None) -> dict[str, Any]:
         code = error.code if isinstance(error.code, int) else int(error.code is not None)
         return {"status": "failed" if code else "finished", "exit_code": code}
     status, code = ("killed", 130) if isinstance(error, KeyboardInterrupt) else ("failed", 1)
-    return {"status": status, "exit_code": code, "error": describe(error), **_traceback(error)}
+    text = mask_text(describe(error))
+    return {"status": status, "exit_code": code, "error": text, **_traceback(error)}
 
 
 def _traceback(error: BaseException) -> dict[str, str]:

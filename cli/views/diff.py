@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from explog.cli.views.record import commit_text, value_text
+from explog.cli.views.record import value_text
 from explog.cli.views.terminal import grid, paragraph, shorten
 from explog.logging_core.analysis.record import Record
 from explog.logging_core.analysis.units import UNKNOWN
@@ -28,7 +28,7 @@ def diff_lines(old: Record, new: Record, width: int) -> list[Text]:
         "Packages" if has_packages else "Versions": [
             _packages(run) if has_packages else run.versions for run in runs
         ],
-        "Git": [{"commit": commit_text(run.git)} if run.git else {} for run in runs],
+        "Git": [_git(run.git) for run in runs],
     }
     sections, same = [], []
     for title, (before, after) in parts.items():
@@ -46,6 +46,10 @@ def diff_lines(old: Record, new: Record, width: int) -> list[Text]:
     notes += [f"The same in both: {', '.join(same)}."] if same else []
     sections.append([line for note in notes for line in paragraph(note, width, style="dim")])
     return [line for section in sections if section for line in (Text(), *section)][1:]
+
+
+def _git(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: str(value)[:10] if key == "commit" else value for key, value in state.items()}
 
 
 def _packages(run: Record) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def value_text(value: Any) -> str:
     return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
 
 
-def commit_text(git: Mapping[str, Any]) -> str | None:
+def _commit(git: Mapping[str, Any]) -> str | None:
     changes = ", with uncommitted changes" if git.get("dirty") else ""
     return f"{str(git.get('commit'))[:10]} on {git.get('branch')}{changes}" if git else None
 
@@ -68,7 +68,7 @@ def _facts(summary: Summary, record: Record, width: int) -> Iterator[Text]:
     for optimizer in record.optimizers:
         items = [str(optimizer.get("class")), *_pairs(optimizer.get("settings"))]
         yield from _packed("Optimizer", items, width)
-    yield from labelled("Commit", commit_text(record.git))
+    yield from labelled("Commit", _commit(record.git))
     yield from labelled("Code", *_code(record))
     versions = [f"{name} {version}" for name, version in record.versions.items()]
     installed = [f"({len(record.packages):,} installed)"] if record.packages else []

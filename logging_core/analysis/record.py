@@ -94,5 +94,5 @@ def _why_not_kept(facts: Mapping[str, Any], store: Path) -> str | None:
     if os.path.exists(store / SOURCES):
         return None
     if os.path.exists(store.parents[1] / "ids" / store.name):
-        return "the script was stopped before it logged anything"
+        return "the run ended before any of its Pythons had logged anything"
     return "its .explog/ folder is not beside the log"

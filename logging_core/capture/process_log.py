@@ -63,9 +63,9 @@ class ProcessLog:
         """Keep the project's files, and the settings in them, with each log of this process."""
         self._project = project
         with project.guard:
-            is_first = self.settings.is_first_process()
-            words = self.settings.command if is_first else mask_own_command(sys.argv)
-            self._config_files = ConfigFiles(project, words[1:])
+            # A notebook's command line names the kernel's connection file.
+            words = [] if "ipykernel" in sys.modules else mask_own_command(sys.argv[1:])
+            self._config_files = ConfigFiles(project, words)
 
     def open(self, start_time: float | None = None) -> Recorder:
         with self._lock:

@@ -32,7 +32,7 @@ TRAIN = """
     print("result", args.lr * model.SCALE + EXTRA, args.password, flush=True)
     if args.end == "kill":
         os.kill(os.getpid(), 9)
-    assert args.end != "crash", args.password
+    assert args.end != "crash", f"{args.password} token={'dummy'.upper()}456"
 """
 
 
@@ -95,7 +95,7 @@ def test_show_tells_what_the_run_was_and_how_it_ended(project):
     screen = ask("show", "b")
     assert "Command    explog run train.py --lr=2 --end=crash\n" in screen
     assert "Secrets are masked in train.py" in screen
-    assert screen.endswith("AssertionError: ***\n")
+    assert screen.endswith("AssertionError: *** token=***\n")
     assert ask("show", "a", "--output") == "result 3.0 ***\n"
 
 
