@@ -20,6 +20,7 @@ def logs(tmp_path_factory):
     ("case", "samples"),
     {
         "dump_before_the_optimizer": [6] * 4,
+        "scripted_model": [6] * 4,
         "probe_before_set_up": [8] * 3,
         "frozen_encoder_first": [6] * 4,
         "validation_before_backward": [6] * 4,

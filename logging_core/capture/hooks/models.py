@@ -163,9 +163,8 @@ def _is_ids(array: Any) -> bool:
 
 def unwrapped(model: Any) -> Any:
     """Return the script's own model from inside DistributedDataParallel or torch.compile."""
-    while (inner := model._modules.get("module") or model._modules.get("_orig_mod")) is not None:
-        model = inner
-    return model
+    inner = (child for name, child in model._modules.items() if name in ("module", "_orig_mod"))
+    return next(map(unwrapped, inner), model)
 
 
 def _parameter_names(model: nn.Module) -> list[str]:

@@ -36,6 +36,10 @@ def case_dump_before_the_optimizer():
     fit(model, [randn(6, 4)] * 4)
 
 
+def case_scripted_model():
+    fit(torch.jit.script(nn.Sequential(nn.Embedding(9, 4))), [torch.randint(9, (6, 2))] * 4)
+
+
 def case_probe_before_set_up():
     model = Net(forward=1)
     model(randn(1, 4))
