@@ -137,7 +137,7 @@ def main() -> None:
 
 def _receive() -> Any:
     """Read one line, and no more. A forked child of a notebook may keep the pipe from ending."""
-    return json.loads(sys.stdin.buffer.raw.readline() or "null")  # type: ignore[attr-defined]
+    return json.loads(sys.stdin.buffer.raw.readline() or "null")  # type: ignore[union-attr]
 
 
 def _watch(settings: Settings, alerts: TextIO) -> None:

@@ -14,7 +14,7 @@ from explog.logging_core.analysis.loading.load import combine
 from explog.logging_core.analysis.loading.rank_log import RankLoader, RankLog
 from explog.logging_core.analysis.pace import PAUSES
 from explog.logging_core.analysis.summary import as_json, summarize
-from explog.logging_core.logfile.entries import Cells, Event
+from explog.logging_core.logfile.entries import Cells, Event, Rows
 from explog.logging_core.logfile.follower import Follower
 from explog.logging_core.logfile.format import STEP, TIME
 from explog.logging_core.logfile.info import RunInfo
@@ -53,15 +53,17 @@ class ThinnedLog:
         self._begin_segment()
 
     def poll(self) -> None:
-        for item in self.follower.poll():
+        for item in self.follower.entries():
             self.has_news = True
             if isinstance(item, Event):
                 self.info.add(item)
                 self.is_urgent |= item.kind == "stall"
                 if item.kind == "segment":  # What went wrong before a restart is no news.
                     self._begin_segment()
-            elif isinstance(item, dict):
-                self._add(item)
+            elif isinstance(item, Rows):
+                for row in self._needed(item).decode():
+                    if isinstance(row, dict):
+                        self._add(row)
 
     def log(self) -> RankLog:
         self.has_news = self.is_urgent = False
@@ -79,6 +81,16 @@ class ThinnedLog:
         """Each row, and whether it is pinned: kept as it is for good."""
         self._spoiled: set[str] = set()
         self.info.stalls.clear()
+
+    def _needed(self, rows: Rows) -> Rows:
+        """Leave out rows that a later one with as many empty cells would be merged over."""
+        if self.stride == 1 or b"nan" in rows.data or b"inf" in rows.data:
+            return rows
+        records = rows.records()
+        gaps = (record.split(b",").count(b"") for record in records[:-_LATEST_ROWS])
+        last = {(index // self.stride, empty): index for index, empty in enumerate(gaps)}
+        kept = [*(records[index] for index in sorted(last.values())), *records[-_LATEST_ROWS:]]
+        return Rows(rows.columns, b"\n".join(kept) + b"\n")
 
     def _add(self, row: Cells) -> None:
         self._latest.append((row, False))

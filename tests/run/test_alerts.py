@@ -12,7 +12,7 @@ import pytest
 from explog.cli.supervisor import alerts
 from explog.cli.supervisor.watching import ThinnedLog, WatchedRun
 from explog.logging_core.logfile.opening import open_log
-from support import EXPLOG, events, explog, summary, wait_for, write
+from support import EXPLOG, events, explog, python, summary, wait_for, write
 
 NAN = math.nan
 
@@ -53,6 +53,15 @@ def test_a_nan_is_told_at_once_and_once_with_its_exact_step_however_long_the_run
     assert (found.kind, found.step) == ("non_finite", 31_007)
     assert run.watched.logs[0].log().rows.height < 1200
     assert run.train(100, loss(lambda step: NAN)) == []
+
+
+def test_thinning_keeps_the_columns_that_few_rows_have():
+    run = LiveRun()
+    for _ in range(4):
+        run.train(5000, lambda step, _: {"val": step} if step % 1000 == 333 else {})
+    assert run.watched.logs[0].log().rows["val"].drop_nulls().to_list() == [
+        *range(333, 20_000, 1000)
+    ]
 
 
 def test_a_nan_on_the_last_rank_alone_is_told():
@@ -182,3 +191,19 @@ def test_a_script_that_ignores_sigterm_is_killed(monkeypatch):
 def test_an_unknown_kind_is_refused_before_anything_runs():
     result = explog("run", "--stop-on=nan", write("t.py", LOOP), status=2)
     assert "no kind 'nan'; choose from non_finite, diverged" in result.stderr
+
+
+def test_explog_capture_alerts_too():
+    source = """
+        import time, explog
+        with explog.capture("a") as log:
+            for step in range(12000):
+                explog.log(loss=float("inf") if step == 3 else 1.0)
+                time.sleep(0.01)
+                if '"alert"' in log.read_text():
+                    print("while live")
+                    break
+    """
+    result = python(write("t.py", source))
+    assert "while live" in result.stdout
+    assert [line for line in result.stderr.splitlines() if line.startswith("explog: loss became")]

@@ -27,7 +27,7 @@ class LayerMarks:
         self._names = _names_of_modules()
         self._open: set[Any] = set()
         self._patches = Patches()
-        original = nn.Module._call_impl
+        original: Any = nn.Module._call_impl
         enter, leave = dynamo.shield(LayerMarks._enter), dynamo.shield(LayerMarks._leave)
 
         @dynamo.dynamo_skip_frame

@@ -40,6 +40,8 @@ _ENOUGH_NANOSECONDS = 5_000_000_000
 _WORK = (ev.CALL, ev.BACKWARD, ev.UPDATE)
 _OWN_PROFILER = "the script runs a profiler of its own"
 
+_uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
+
 
 class Profiled(Protocol):
     """What a profiler needs of the run."""
@@ -71,7 +73,7 @@ class Profiler:
         if self._is_over:
             return
         self._run.pipeline.due = 0
-        if torch.cuda.is_initialized() and is_current_stream_capturing():
+        if _uses_cuda() and is_current_stream_capturing():
             if self._window is not None:  # The operators that go into a graph do not run now.
                 self._window.until = min(self._window.until, perf_counter_ns())
             return
@@ -91,7 +93,7 @@ class Profiler:
     def _start(self) -> None:
         if self._run.log.open().info.facts.get("rank"):
             self._is_over = True
-        elif self._obstacle or torch.autograd._profiler_enabled():
+        elif self._obstacle or torch._C._autograd._profiler_enabled():
             self._stop(_OWN_PROFILER)
         else:
             self._is_over = True  # Unless it starts.
@@ -124,7 +126,7 @@ class Profiler:
     def _leave_to_parent(self) -> None:
         """A DataLoader's worker would otherwise record for as long as it lives."""
         if self._window is not None:
-            torch.autograd._enable_record_function(False)
+            torch._C._autograd._enable_record_function(False)
             self._window.marks.remove()
             self._is_over = True
 
@@ -141,7 +143,7 @@ class _Window:
         self._ended: dict[Step, Step] = {}
         self._device = getattr(run.pipeline.gpu, "device", None)
         activities = [torch.profiler.ProfilerActivity.CPU]
-        if torch.cuda.is_initialized():
+        if _uses_cuda():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
         self._profile = torch.profiler.profile(activities=activities, record_shapes=True)
         quiet = Patches()
@@ -226,7 +228,7 @@ class _Window:
         return lambda time: padded[bisect_right(starts, time)]
 
     def _device_facts(self) -> dict[str, Any]:
-        name = torch.cuda.get_device_name(self._device) if torch.cuda.is_initialized() else None
+        name = torch.cuda.get_device_name(self._device) if _uses_cuda() else None
         peak = None
         with self._run.guard(f"{PEAK_VARIABLE} is left out, since it is no number"):
             peak = float(os.getenv(PEAK_VARIABLE) or 0) or None
