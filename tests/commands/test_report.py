@@ -98,6 +98,15 @@ def test_a_failed_run_says_how_it_ended_and_what_was_damaged():
     assert "Left out 1 damaged line" in text
 
 
+def test_a_profiled_run_has_its_layers_on_the_page():
+    layer = {"name": "head", "type": "Linear", "forward": 0.01, "backward": 0.03}
+    profile = {"steps": 2, "layers": [layer], "layer_types": {"Linear": 0.04}}
+    profile |= {"clock": "host", "flops_per_step": 1e9, "flops_missing": [], "trace": None}
+    page = report(write_log("a.log", steps(3)), write_log("b.log", steps(3), profile=profile))
+    assert "head Linear 100.0% 10.0 ms 30.0 ms" in table(section(page, "profile"))
+    assert re.findall(r'class="(run-\d)"', section(page, "profile")) == ["run-1"]
+
+
 def test_a_short_curve_is_exact_and_in_the_order_of_its_steps():
     rows = [values_at(2, acc=0.1 + 0.2), values_at(1, acc=-math.inf), *steps(3, values={"s": "a"})]
     found = curves(report(write_log("e.log", rows)))
