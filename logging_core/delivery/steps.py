@@ -15,6 +15,9 @@ from explog.logging_core.logfile.step_axis import EVENTS, Rewind, StepAxis, fina
 # A script logs a few values between loading a checkpoint and its first step.
 _MAX_EARLY_ROWS = 100
 
+_Placed = tuple[Cells, float, int]
+"""A row's cells, its Unix time and its step."""
+
 
 class SinkSteps:
     """Call `note` with each event of a log. For each row, call `place`, and then `send` it."""
@@ -24,10 +27,10 @@ class SinkSteps:
         self._events = self._rewinds = 0
         """How many events about steps have been noted, and how many rewinds passed on."""
         self._coming: list[Rewind] = []
-        self._early: deque[tuple[int, LogDict]] = deque(maxlen=_MAX_EARLY_ROWS)
-        self._row: LogDict | None = None
+        self._early: deque[tuple[int, _Placed]] = deque(maxlen=_MAX_EARLY_ROWS)
+        self._row: _Placed = ({}, 0.0, 0)
         self._rewind_to: int | None = None
-        self._moved: list[LogDict] = []
+        self._moved: list[_Placed] = []
 
     def note(self, event: Event) -> None:
         self._events += event.kind in EVENTS
@@ -63,22 +66,21 @@ class SinkSteps:
         if rewinds := axis.rewinds[self._rewinds :]:
             self._rewinds += len(rewinds)
             self._rewind_to = after = max(min(rewind.step for rewind in rewinds), 0)
-            for early, row in self._early:
-                if row.step > after and (to := final_step(rewinds, early, row.step)) is not None:
-                    self._moved.append(LogDict.of(row, row.wall_time, to))
+            for early, (values, logged_at, was) in self._early:
+                if was > after and (now := final_step(rewinds, early, was)) is not None:
+                    self._moved.append((values, logged_at, now))
             self._early.clear()
-        self._row = LogDict.of(cells, wall_time, step)
+        self._row = (cells, wall_time, step)
         if axis.is_resuming:
             self._early.append((number, self._row))
         return True
 
     def send(self, sink: ContainedSink) -> bool:
         """Give a sink the row that was placed last. Return False if that failed."""
-        assert self._row is not None
         rows, arrived = [self._row], True
         if self._rewind_to is not None and hasattr(sink.sink, "rewind"):
             # That also drops what was logged ahead of the first step, so it is sent again.
             rows, arrived = self._moved + rows, sink.attempt("rewind", self._rewind_to)
         for row in rows:
-            arrived &= sink.attempt("log", LogDict.of(row, row.wall_time, row.step))
+            arrived &= sink.attempt("log", LogDict.of(*row))
         return arrived
