@@ -54,6 +54,7 @@ _NOT_A_REPORT = r"""(?x)
     | ^\ + '? (?!val|test|eval) [\w.]+ '? :\ \d+\.\d ,? $
     | \ \ (?!(?i:val|test|eval|dev|train|info|overall)) [\w.-]+ :\ precision:     # One class's.
     | \w\( \w+= | Namespace\(                                       # The repr of an object.
+    | ^\W*\d+\ +[|│]\ [\w.]+\ +[|│]\ [A-Z]\w+\ +[|│]\ +\d+(?:\.\d)?\b(?!\.)  # A table of layers.
     | [a-z](?:Warning|Error|Exception):
     """
 # One of these may be part of a progress line. Two make it a dump of settings.

@@ -102,6 +102,8 @@ LOOK_ALIKES = [
     "model_acc_0.91_loss_0.25.pt",
     "train.py:3: UserWarning: loss 0.5 looks odd",
     "ValueError: loss is nan",
+    "1 | criterion | CrossEntropyLoss | 0 | train",
+    "│ 17 │ loss │ PerceptualLoss │ 14.7 M │ eval │",
     "Namespace(aux_loss=0.5, lr=0.1)",
     "Settings(lr=0.1, aux_loss=0.5)",
     "{'seed': 1, 'batch_size': 8, 'aux_loss': 0.5}",
