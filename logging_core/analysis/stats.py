@@ -103,7 +103,11 @@ def metric(rows: Table, name: str) -> Metric | None:
     sound = finite(floats)
 
     def step_of(index: int | None) -> int | None:
-        return None if index is None else rows[STEP].filter(cells.is_not_null())[index]
+        if index is None:
+            return None
+        return int(
+            rows[STEP][cells.is_not_null().arg_true()[index] if cells.has_nulls() else index]
+        )
 
     way = direction(name)
     best_index = (sound.arg_max() if way > 0 else sound.arg_min()) if way else None

@@ -33,5 +33,6 @@ def logs_of_cases(script, folder):
     options = ["--name=c", "--stall-after=1e9"]  # A script's own clock may stand still.
     result = run_explog("run", *options, script, cwd=folder, env=environment)
     said = [line for line in result.stderr.splitlines() if line.startswith("explog: ")]
+    said = [line for line in said if "loss became NaN" not in line]  # Some cases plant one.
     assert [line.split()[1] for line in said] in (["running"], ["running", "wrote"]), said
     return {read_start(log).fields["args"]["case"]: log for log in Path(folder).glob("c*.log")}
