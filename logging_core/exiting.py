@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -70,3 +71,14 @@ def _traceback(error: BaseException) -> dict[str, str]:
         is_long = len(text) > _MAX_TRACEBACK
         return {"traceback": f"{text[:half]}\n...\n{text[-half:]}" if is_long else text}
     return {}
+
+
+def keep_dying_of_ctrl_c() -> None:
+    """Call it last in an exit handler, so that Python still ends by SIGINT after a Ctrl-C.
+
+    Python forgets the interrupt at any `exec` or `eval`, which importing a module may do, and then
+    exits with 1. It notes one again when such a call raises it.
+    """
+    if type(uncaught_error()) is KeyboardInterrupt:
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")

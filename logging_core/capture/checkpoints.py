@@ -3,10 +3,11 @@
 import os
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from explog.logging_core.capture.process_log import ProcessLog
 from explog.logging_core.logfile.entries import Event
@@ -28,7 +29,10 @@ _MAX_LOADED = 64
 class Checkpoints:
     def __init__(self, log: ProcessLog) -> None:
         self._log = log
-        self._loaded: deque[str] = deque(maxlen=_MAX_LOADED)
+        self._loaded: deque[tuple[str, WeakValueDictionary[int, Any]]] = deque(maxlen=_MAX_LOADED)
+        """The files that were loaded, each with some of the weights that it gave, by their ids."""
+        self._restored: set[str] = set()
+        """Those whose weights went into a model. The script may only have looked at the others."""
 
     def saved(self, path: str, step: int) -> None:
         if found := _identify(path):
@@ -43,24 +47,35 @@ class Checkpoints:
                 fields.pop("renamed_from", None)
                 self._write(fields if is_copy else fields | {"renamed_from": path})
 
-    def loaded(self, path: str) -> None:
+    def loaded(self, path: str, weights: Iterable[Any]) -> None:
         """Take a file that the script loads before its first step."""
-        self._loaded.append(path)
-        if find_rank()[1] > 1:  # One rank may load it for all, and then broadcast the weights.
-            with suppress(OSError):
-                self._note(os.getpid()).write_bytes(b"\0".join(map(os.fsencode, self._loaded)))
+        self._loaded.append((path, WeakValueDictionary({id(each): each for each in weights})))
+        self._share()
 
-    def resumed_from(self) -> Checkpoint | None:
-        """Return the latest of the log's checkpoints that the script has loaded."""
-        recorder, paths = self._log.open(), set(self._loaded)
-        known = list(recorder.info.checkpoints.values())
-        if recorder.info.facts["world_size"] > 1:
+    def restored(self, weights: Iterable[Any]) -> None:
+        """Take the weights that the script puts into a model before its first step."""
+        ids = set(map(id, weights))
+        self._restored.update(path for path, own in self._loaded if not ids.isdisjoint(own))
+        self._share()
+
+    def in_use(self) -> list[Checkpoint]:
+        """Return the log's checkpoints that the script may go on from."""
+        recorder = self._log.open()
+        facts, known = recorder.info.facts, list(recorder.info.checkpoints.values())
+        loaded = {path for path, _ in self._loaded}
+        if facts["world_size"] > 1:
             for note in self._log.settings.folder.glob(self._note("*").name):
-                paths.update(map(os.fsdecode, note.read_bytes().split(b"\0")))
-        if paths and recorder.info.facts["rank"]:
+                loaded.update(map(os.fsdecode, note.read_bytes().split(b"\0")))
+        if loaded and facts["rank"]:
             known += _checkpoints_in(rank_path(recorder.writer.path, 0))
-        found = (each for path in paths for each in _matches(path, known))
-        return max(found, key=lambda checkpoint: checkpoint["step"], default=None)
+        restored = [each for path in self._restored for each in _matches(path, known)]
+        return restored or [each for path in loaded for each in _matches(path, known)]
+
+    def _share(self) -> None:
+        if find_rank()[1] > 1:  # One rank may load for all, and then broadcast the weights.
+            paths = self._restored or {path for path, _ in self._loaded}
+            with suppress(OSError):
+                self._note(os.getpid()).write_bytes(b"\0".join(map(os.fsencode, paths)))
 
     def _write(self, checkpoint: Checkpoint) -> None:
         recorder = self._log.open()

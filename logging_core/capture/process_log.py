@@ -105,6 +105,9 @@ class ProcessLog:
         if self._job is self._jobs[0]:  # The script has logged before it called Hydra.
             self._job = self._jobs[-1]
             self._job.has_log = self.recorder is not None
+        elif self.recorder is not None:
+            self._keep_output(self.recorder)
+            output.hold()
         self.add_parsed_args(args)
 
     def fail_job(self, error: BaseException) -> None:
@@ -168,6 +171,8 @@ class ProcessLog:
     def close(self, error: BaseException | None) -> None:
         """Leave the log to the supervisor, or end it if that has died."""
         elapsed = self.open().elapsed()
+        if self._job is not self._jobs[-1]:
+            self._keep_output(self.open())
         if others := sum(not job.has_log for job in self._jobs[1:]):
             self.add_note(_JOBS_WITHOUT_LOG.format(others, len(self._jobs) - 1))
         self._close((self._job.ending or ending_of(error)) | {"elapsed": elapsed})
@@ -186,9 +191,12 @@ class ProcessLog:
                 args = self._config_files.merged_with(args)
         return args
 
+    def _keep_output(self, recorder: Recorder) -> None:
+        output.keep_with(recorder.writer.path, recorder.info.facts)
+
     def _keep_record(self, recorder: Recorder) -> None:
         facts = recorder.info.facts
-        output.keep_with(recorder.writer.path, facts)
+        self._keep_output(recorder)
         if self._project is None or facts["rank"] != 0:
             return
         with self._project.guard:

@@ -14,8 +14,9 @@ from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.record import libraries
 from explog.logging_core.capture.record.project import Project
 from explog.logging_core.capture.reported import arguments, logged, printed
+from explog.logging_core.exiting import keep_dying_of_ctrl_c
 from explog.logging_core.guard import Guard
-from explog.logging_core.masking import is_secret, mask_command
+from explog.logging_core.masking import add_secret_variables, is_secret, mask_command
 
 if TYPE_CHECKING:
     from explog.logging_core.capture.run import CapturedRun
@@ -55,6 +56,7 @@ class Capture:
     def finish(self) -> None:
         if self._run is not None:
             self._run.finish()
+        keep_dying_of_ctrl_c()
 
     def stop(self, error: BaseException | None) -> None:
         """End the log, and leave this process as it was. Patches that others hold do nothing."""
@@ -111,6 +113,7 @@ class Capture:
         with self._lock:
             if self._run is None:
                 mask_command(sys.orig_argv)  # From now on its secrets are masked in errors too.
+                add_secret_variables(os.environ)
                 active.run = self._run = run = CapturedRun(Settings(**self._fields))
                 run.log.record(self._project)
                 self.patches.at_fork("before", run.before_fork)

@@ -65,6 +65,12 @@ _HYPERPARAMETER = (
 # `Test: 0.900`, and the header of YOLOv5, are about metrics without naming one.
 _NAMELESS = rf"(?:{SPLIT})[:=] ?0+\.0|gpu_mem"
 _FILE_TALK = r"sav(?:e|ing)|load|restor|resum|writ|checkpoint"
+# What stands before a line's first metric may say that it is not the present value of the whole.
+_LOOKS_BACK = r"\b(?:no improvement|not improve|previous|old|removing|deleting)\b"
+_ABOUT_THE_BEST = r"\bbest\b"
+_ABOUT_A_CLASS = r"\b((?:class|category) [\w-]+)\W+$"
+_ABOUT_A_DATA_SET = rf"\[(?!(?:{SPLIT}|{COUNTER}|rank\d*|debug)\])([a-z][\w-]*)\]\W*$"
+_SPLIT_AFTER = rf"([a-z]\w*)( ?[:=]? ?)({NUMBER}%?) \(({SPLIT})\)"
 _WORDS_BEFORE = r"(?<![\w./%'-])(?:[a-z][\w-]*\.? )+$"
 _SPLIT_WORD = rf"(?<![\w/.=-])((?:{SPLIT})(?: \(ema\))?)(?![\w/=-]|\.\w| time|:? *\d+(?:\.| ?m?s))"
 PROGRESS = rf"(?<![a-z])(?:{COUNTER}|ep|it)\W{{0,4}}\d|\d ?/ *\d"
@@ -95,6 +101,8 @@ def parse(line: str, split: str = "") -> Metrics:
     text = line.replace("INFO", "|").lower()
     if "top " in text or " @" in text or "'s " in text:
         text = compiled(r"(?<=top) (?=[15]\b)|'s ").sub("-", compiled(" ?@ ?").sub("@", text))
+    if has_split and ")" in text:
+        text = compiled(_SPLIT_AFTER).sub(r"| \4 \1: \3", text)
     metrics, surest = _pairs(text, split, has_split)
     if surest < LIKELY and (reworded := _reworded(text)) != text:
         metrics, surest = _pairs(reworded, split, has_split)
@@ -142,6 +150,7 @@ def _pairs(text: str, split: str, has_split: bool) -> tuple[Metrics, int]:
     metrics, means = Metrics(), {}
     splits = list(compiled(_SPLIT_WORD).finditer(text)) if has_split else []
     surest, start, previous = names.NONE, 0, ""
+    subject: str | None = ""
     for pair in compiled(_PAIR).finditer(text):
         before, start = text[start : pair.start()], pair.end()
         while splits and splits[0].start() < pair.start():
@@ -152,6 +161,10 @@ def _pairs(text: str, split: str, has_split: bool) -> tuple[Metrics, int]:
         if not (level := _weigh(pair, name, level)) or (name == "cost" and surest == SURE):
             continue
         name = names.in_split(name, split)
+        subject = subject if metrics else _subject(text[: pair.start()], name)
+        if subject is None:
+            break
+        name = names.normal(subject, name) if subject and subject not in name else name
         if name in metrics:  # The second `acc` of `loss acc val_loss acc`.
             name = names.in_split(name, names.own_split(previous))
         if pair["mean"] and not pair["total"] and name not in metrics:
@@ -166,6 +179,18 @@ def _pairs(text: str, split: str, has_split: bool) -> tuple[Metrics, int]:
     elif means and metrics.names_split and compiled(_BATCH_OF_MANY).search(text):
         metrics.update({name: mean for name, mean in means.items() if names.is_held_out(name)})
     return metrics, surest
+
+
+def _subject(opening: str, name: str) -> str | None:
+    """Return the prefix for a line about the best model or a part of the data. None drops it."""
+    if compiled(_LOOKS_BACK).search(opening):
+        return None
+    if "best" not in name and "test" not in name and compiled(_ABOUT_THE_BEST).search(opening):
+        return "best"
+    part = compiled(_ABOUT_A_CLASS).search(opening)
+    if not part and names.is_held_out(name):
+        part = compiled(_ABOUT_A_DATA_SET).search(opening)
+    return names.normal(part[1]) if part else ""
 
 
 @lru_cache(maxsize=1024)
@@ -227,7 +252,7 @@ def _weigh(pair: re.Match[str], name: str, level: int) -> int:
     if is_whole:  # It is more often a count, above all within a sentence.
         stands_alone = sign or compiled(r"\s*(?:$|[|,;])").match(pair.string, pair.end())
         is_count = level == LIKELY and not compiled("re(w|turn)|score").search(name)
-        if sign in ("|", "│") and not is_count:
+        if not is_count and (sign in ("|", "│") or (sign and names.is_held_out(name))):
             return level if level == names.COMPANION else SURE
         return min(level, LIKELY) if stands_alone and not is_count else names.NONE
     is_plain = name in ("error", "cost", "score", "return")

@@ -8,6 +8,8 @@ from explog.logging_core.logfile import format as fmt
 
 TIMER_PREFIX = "timer/"
 RESOURCE_PREFIX = "sys/"
+GRAPH_PHASE = "graph"
+"""The replay of a CUDA graph, which holds the forward and backward passes themselves."""
 GPU_LEAD, GPU_IDLE, GPU_SYNC = "sys/gpu_lead", "sys/gpu_idle", "sys/gpu_sync"
 """A step's seconds: by which the host ran ahead at most, and that each waited for the other."""
 GPU_MEMORY = ("sys/gpu_allocated_bytes", "sys/gpu_memory_bytes", "sys/gpu_peak_bytes")

@@ -53,6 +53,7 @@ _NAMED_VALUE = r"""(?x) (?<![\w.-])
     """
 # A shorter value would turn up by chance in unrelated text.
 _MIN_SCRUBBED_LENGTH = 6
+_MIN_VARIABLE_LENGTH = 8
 # Up to here, a search for each secret is faster than one pass for all.
 _FEW_SECRETS = 100
 
@@ -84,6 +85,14 @@ def is_surely_secret(name: str) -> bool:
 def add_secret_options(options: Iterable[str]) -> None:
     """Mask the values of these options in a command line, whatever their names."""
     _secret_options.update(options)
+
+
+def add_secret_variables(environment: Mapping[str, str]) -> None:
+    """Mask the values of variables such as `HF_TOKEN` wherever they turn up. Paths are none."""
+    for name, value in environment.items():
+        is_mixed = re.search(r"\d", value) and re.search("[A-Za-z]", value)
+        if len(value) >= _MIN_VARIABLE_LENGTH and is_mixed and value[0] != "/" and is_secret(name):
+            _hide(name, value)
 
 
 def hidden(value: Any) -> Any:

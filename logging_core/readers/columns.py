@@ -7,9 +7,16 @@ from typing import Any
 
 import polars as pl
 
-from explog.logging_core.logfile.format import ELAPSED, STEP
+from explog.logging_core.logfile.format import ELAPSED, STEP, is_builtin
 from explog.logging_core.readers.delimited_text import column_key
-from explog.logging_core.readers.frames import EXACT_INTEGERS, LINE, as_numbers, count_of, stacked
+from explog.logging_core.readers.frames import (
+    EXACT_INTEGERS,
+    LINE,
+    as_numbers,
+    column_name,
+    count_of,
+    stacked,
+)
 from explog.logging_core.readers.numbers import text_among_numbers
 from explog.logging_core.readers.timeline import on_timeline
 
@@ -20,6 +27,8 @@ COUNTERS = (
     *("batch", "epoch", "epochs", "episode", "round"),
 )
 _CLOCKS = ("time_elapsed", "elapsed_time", "elapsed", "time_total_s", "wall_time", "timestamp")
+_METRIC_NAMES = ("metric", "name", "key", "tag")
+_MAX_NAMES = 200
 _SPLITS = ("split", "phase", "mode", "set", "stage")
 _SPLIT_NAME = r"(?i)^(train(ing)?|e?val(id|idation)?|test|dev)$"
 # No run lasts 30 years, so from here on a clock tells the Unix time: in seconds, or in thousandths.
@@ -67,7 +76,7 @@ def as_run(
     # A file downloaded from TensorBoard has its metric's name in its own: run-a-tag-loss.csv.
     if "Value" in rows and (tag := path.stem.partition("-tag-")[2]) and tag not in rows:
         rows = rows.rename({"Value": tag})
-    rows = _splits_apart(rows)
+    rows = _splits_apart(_names_apart(_without_index(rows)))
     # fastai counts epochs anew in each `fit`, and a fit of one epoch would look like a repeat.
     epochs = _named(rows, "epoch") if keys.issuperset(_FASTAI.marks[:3]) else []
     has_fits = any((as_numbers(rows[name]) == 0).sum() > 1 for name in epochs)
@@ -84,6 +93,31 @@ def as_run(
 def counter_of(rows: pl.DataFrame) -> str | None:
     """Return the column that counts the steps."""
     return next((name for name in _named(rows, *COUNTERS) if _counts(rows, name)), None)
+
+
+def _without_index(rows: pl.DataFrame) -> pl.DataFrame:
+    """Drop the row numbers that pandas writes in a first column without a name."""
+    first = rows[:, 0]
+    is_nameless = first.name == "column 1" and rows.height > 1
+    is_index = is_nameless and first.equals(pl.int_range(rows.height, eager=True))
+    return rows.drop(first.name) if is_index else rows
+
+
+def _names_apart(rows: pl.DataFrame) -> pl.DataFrame:
+    """Where each row has one metric's name and its value, give each metric a column."""
+    texts = (rows[name] for name in _named(rows, *_METRIC_NAMES) if rows[name].dtype == pl.String)
+    names, values = next(texts, None), _named(rows, "value")
+    if names is None or names.has_nulls() or not values or names.n_unique() > _MAX_NAMES:
+        return rows
+    cells, rows = as_numbers(rows[values[0]]), rows.drop(names.name, values[0])
+    return rows.hstack(
+        [
+            cells.set(names != name, None).alias(
+                column_name(f"user/{name}" if name in rows or is_builtin(name) else name)
+            )
+            for name in names.unique(maintain_order=True)
+        ]
+    )
 
 
 def _splits_apart(rows: pl.DataFrame) -> pl.DataFrame:

@@ -76,11 +76,15 @@ def test_checkpoints_keep_their_steps_under_any_later_name():
 
 
 RESUMES = """
-    start, stop = torch.load(sys.argv[1])["step"] if sys.argv[2:] else 0, int(sys.argv[-1])
-    for step in train(range(start + 1, stop + 1)):
+    start = 0
+    if sys.argv[2:]:
+        saved, later = torch.load(sys.argv[1]), torch.load("7.pt")  # It only looks at that one.
+        model.load_state_dict(saved["model"])
+        start = saved["step"]
+    for step in train(range(start + 1, int(sys.argv[-1]) + 1)):
         explog.log(own_step=step)
-        if step == 5:
-            torch.save({"model": model.state_dict(), "step": step}, "5.pt")
+        if step in (5, 7):
+            torch.save({"model": model.state_dict(), "step": step}, f"{step}.pt")
 """
 
 

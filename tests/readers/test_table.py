@@ -20,6 +20,15 @@ def test_sparse_cells_stay_empty_and_what_is_unknown_is_not_made_up():
     assert log.notes == "The step is the column step."
 
 
+def test_a_column_of_names_gives_a_metric_for_each_and_pandas_index_gives_none():
+    log = table(",step,key,value", "0,1,loss,0.5", "1,2,loss,0.25", "2,2,val_acc,0.75")
+    assert log.rows == [
+        {"cumulative_batch_count": 1, "loss": 0.5},
+        {"cumulative_batch_count": 2, "loss": 0.25},
+        {"cumulative_batch_count": 2, "val_acc": 0.75},
+    ]
+
+
 def test_validation_that_counts_its_own_steps_is_no_restart():
     log = table("epoch,step,loss,val", "0,50,3,", "0,0,,9", "0,1,,8", "1,100,2,", "1,50,,7")
     assert log.steps == [50, 50, 50, 100, 100]

@@ -86,14 +86,16 @@ def test_absl_gives_the_scripts_flags_and_only_those_of_its_own_that_are_set():
     assert list(record.sources) == ["f.txt", "t.py"]
 
 
-def test_each_hydra_job_has_its_own_config_command_files_and_ending():
+def test_each_hydra_job_has_its_own_config_command_files_and_ending(monkeypatch):
+    monkeypatch.setenv("MY_SERVICE_TOKEN", "DUMMY456789")
     write("conf/config.yaml", "defaults: [{model: a}, _self_]\nlr: 0.1\napi_key: DUMMY123")
     write("conf/model/a.yaml", "width: 2\nonly_a: ${lr}")
     write("conf/model/b.yaml", "width: 3")
     source = """
-        import hydra, torch
+        import hydra, os, torch
         @hydra.main("conf", "config", version_base=None)
         def main(config):
+            print("width", config.model.width, os.environ["MY_SERVICE_TOKEN"])
             model = torch.nn.Linear(config.model.width, 1)
             optimizer = torch.optim.SGD(model.parameters(), config.lr)
             for _ in range(3):
@@ -108,6 +110,9 @@ def test_each_hydra_job_has_its_own_config_command_files_and_ending():
     assert second.args == {"model": {"width": 3}, "lr": 0.5, "api_key": "***"}
     assert second.command[1:] == ["t.py", "model=b", "lr=0.5"]
     assert {"t.py", "conf/config.yaml", "conf/model/b.yaml"} <= set(second.sources)
+    for log, width in (("e.log", 2), ("e-2.log", 3)):
+        output = explog("show", log, "--output").stdout.splitlines()
+        assert [line for line in output if line.startswith("width")] == [f"width {width} ***"]
     ends = [events(log, "end")[0] for log in ("e.log", "e-2.log")]
     assert [end["status"] for end in ends] == ["failed", "finished"]
     assert ends[0]["traceback"].endswith("AssertionError: ***\n")

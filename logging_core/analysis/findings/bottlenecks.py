@@ -12,6 +12,7 @@ from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.series import median, number, zeroed
 from explog.logging_core.analysis.units import counted, duration
 from explog.logging_core.logfile.format import PHASES, STEP
+from explog.logging_core.logfile.meanings import GRAPH_PHASE
 
 # The share of the run from which a phase is worth mending. Saving can be all but free, while
 # some loading, evaluation and code between the phases belong to every run.
@@ -67,7 +68,7 @@ def bottlenecks(run: Run) -> Iterator[Finding]:
         yield from _slow_layer(run)
         yield from _untimed(run)
         for timer in run.steady.phases:
-            is_outside = timer not in (*PHASES, *hotspots.timers_within(run.info))
+            is_outside = timer not in (*PHASES, GRAPH_PHASE, *hotspots.timers_within(run.info))
             if is_outside and (cost := _heavy(run, timer)):
                 message = f'The timer "{timer}" takes {cost.share} of the time'
                 found = cost.finding(

@@ -10,6 +10,7 @@ from explog.logging_core.capture import events as ev
 from explog.logging_core.capture.hooks import cuda
 from explog.logging_core.capture.hooks.observer import Observer
 from explog.logging_core.capture.hooks.wrappers import FAILED, Args, Kwargs
+from explog.logging_core.logfile.meanings import GRAPH_PHASE
 
 _captured: "weakref.WeakKeyDictionary[Any, list[ev.Event]]" = weakref.WeakKeyDictionary()
 
@@ -44,7 +45,7 @@ def begin_replay(observer: Observer, args: Args, kwargs: Kwargs) -> None:
     trains = any(event[2] in (ev.BACKWARD, ev.UPDATED) for event in events)
     if trains and not process.trains(timeline, _loss_of(events)):
         return
-    phase, timeline.span = "graph" if trains else "forward", "graph"
+    phase, timeline.span = GRAPH_PHASE if trains else "forward", "graph"
     calls = {fact: dataclasses.replace(fact) for _, _, kind, fact in events if kind == ev.CALL}
     observer.replayed = events, calls
     first, *others = calls.values() or [None]

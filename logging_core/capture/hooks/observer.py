@@ -59,6 +59,7 @@ class Observer:
         """The events of the CUDA graph that is being replayed, and copies of its calls."""
         self.saving: list[tuple[str, int] | None] = []
         """The path and step of each save that is under way, if it is of a checkpoint."""
+        self.loading: str | None = None
         self._grad_norms: list[Scalar | None] = []
         """What the script has clipped since the last update."""
         self._open: list[OpenCall] = []

@@ -220,7 +220,7 @@ class _Patches(Patches):
             save, load = _OTHER_SAVERS.get(module.__name__, ("save", "load"))
             self._time(module, save, "checkpoint", guard, saving.begin_phase)
             self._surround(module, save, guard, saving.begin_save, end_save)
-            self._surround(module, load, guard, saving.begin_load, _nothing)
+            self._surround(module, load, guard, saving.begin_load, saving.end_load)
 
         def patch_lightning(module: Any) -> None:  # It has torch save into memory.
             saver = module.TorchCheckpointIO
@@ -229,6 +229,7 @@ class _Patches(Patches):
         patch(torch.serialization)
         self.set(torch, "save", torch.serialization.save)
         self.set(torch, "load", torch.serialization.load)
+        self._notice(torch.nn.Module, "load_state_dict", guard, saving.restored)
         for saver in _OTHER_SAVERS:
             self.when_imported(saver, guard.wrap(patch))
         for package in ("lightning.fabric", "lightning_fabric"):

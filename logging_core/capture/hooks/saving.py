@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -19,6 +19,7 @@ _PLACES = ("f", "filename", "path", "checkpoint_id", "storage_writer", "storage_
 # Deep enough for an optimizer's state inside a dict of states.
 _MAX_DEPTH = 5
 _MAX_FIELDS = 32
+_MAX_WEIGHTS = 256
 
 
 def begin_phase(observer: Observer, args: Args, kwargs: Kwargs) -> None:
@@ -37,7 +38,8 @@ def begin_save(observer: Observer, args: Args, kwargs: Kwargs) -> None:
     observer.saving.append(None)
     contents = next((kwargs[name] for name in _CONTENTS if name in kwargs), args and args[0])
     path = _place(args[1:], kwargs)
-    if path and not muted.depth and not isinstance(contents, Tensor) and _holds_weights(contents):
+    is_checkpoint = not isinstance(contents, Tensor) and next(_weights(contents), None) is not None
+    if path and is_checkpoint and not muted.depth:
         step = observer.run.steps_completed()
         observer.saving[-1] = (path, step) if step else None
 
@@ -52,8 +54,19 @@ def end_save(observer: Observer, args: Args, result: Any) -> None:
 
 
 def begin_load(observer: Observer, args: Args, kwargs: Kwargs) -> None:
-    if not (observer.run.started or observer.timeline.span) and (path := _place(args, kwargs)):
-        observer.run.checkpoints.loaded(path)
+    is_set_up = not (observer.run.started or observer.timeline.span)
+    observer.loading = _place(args, kwargs) if is_set_up else None
+
+
+def end_load(observer: Observer, args: Args, result: Any) -> None:
+    if observer.loading and result is not FAILED:
+        observer.run.checkpoints.loaded(observer.loading, islice(_weights(result), _MAX_WEIGHTS))
+
+
+def restored(observer: Observer, args: Args, result: Any) -> None:
+    """Take a call of a module's `load_state_dict`."""
+    if not observer.run.started:
+        observer.run.checkpoints.restored(_weights(args[1:2]))
 
 
 def renamed(observer: Observer, args: Args, result: Any, is_copy: bool = False) -> None:
@@ -76,11 +89,14 @@ def _place(args: Args, kwargs: Kwargs) -> str | None:
     return None
 
 
-def _holds_weights(value: Any, depth: int = 0) -> bool:
-    """Tell a checkpoint from saved arguments, a scheduler's state or a generator's."""
-    if isinstance(value, Tensor):
-        return value.is_floating_point()
+def _weights(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield the first weights in a value. Saved arguments and a generator's state have none."""
     if isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
-        fields = islice(value.values() if isinstance(value, Mapping) else value, _MAX_FIELDS)
-        return any(_holds_weights(field, depth + 1) for field in fields)
-    return hasattr(type(value), "state_dict")
+        for field in islice(value.values() if isinstance(value, Mapping) else value, _MAX_FIELDS):
+            yield from _weights(field, depth + 1)
+    elif _is_weight(value) or hasattr(type(value), "state_dict"):
+        yield value
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

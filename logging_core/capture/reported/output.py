@@ -49,6 +49,13 @@ def keep_with(log: Path, facts: Mapping[str, Any]) -> None:
             output.move_to(rank_path(folder / "output.txt", facts.get("rank", 0)))
 
 
+def hold() -> None:
+    """Keep further output in memory, until it is known which run's record it belongs to."""
+    for output in _installed:
+        with output.guard:
+            output.close()
+
+
 class Output:
     """Writes each line as it ends or is redrawn, so that a kill loses none."""
 
