@@ -133,7 +133,7 @@ def _frame(tails: dict[int, _Tail]) -> Frame:
     logs = {rank: _recent(tails[rank].log) for rank in sorted(tails)}
     run = combine(logs.items(), alone=len(logs) == 1)
     # Rank by rank, since their recent rows differ; and steady, since the first has no row before.
-    paces = {rank: pace_of(log.steps).steady(log.starts) for rank, log in logs.items()}
+    paces = {rank: pace_of(log.steps, log.info).steady(log.starts) for rank, log in logs.items()}
     counted, summary = [paces[rank.number] for rank in run.counted], summarize(run)
     rate = sum(pace.rate(fmt.INPUTS, pace.training_seconds()) or 0 for pace in counted)
     ranks = tuple(replace(rank, phases=stats.phases(paces[rank.rank])) for rank in summary.ranks)

@@ -10,6 +10,7 @@ from explog.logging_core.analysis.series import finite, increments, median, rati
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.logfile.info import RunInfo
 
 PAUSES = ("eval", "checkpoint")
 
@@ -100,10 +101,13 @@ class Pace:
         return times
 
 
-def pace_of(steps: Table) -> Pace:
+def pace_of(steps: Table, info: RunInfo) -> Pace:
     """Return the pace of a table that has one row for each step."""
     rows = steps.filter(steps.numbers(fmt.TIME).is_not_null())
     inputs = rows.counts(fmt.INPUTS)
+    if "steps_by" in info.facts and not info.facts.get("joined"):
+        # Capture writes a row for each step, also after steps that the log does not have.
+        return Pace(rows, pl.repeat(1, rows.height, dtype=pl.Int64, eager=True))
     spans = _spans(rows, inputs)
     if _inherits(inputs, rows.numbers(fmt.TIME)):
         rows = rows.replace({fmt.INPUTS: inputs.clone().scatter(0, None)})

@@ -65,7 +65,7 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
     times = [(event or {}).get("elapsed") for event in (log.info.exit, log.info.end)]
     times.append(steps.numbers(fmt.ELAPSED).max())
     gauges = (name for name in steps.names if name.startswith((TIMER_PREFIX, RESOURCE_PREFIX)))
-    pace = None if alone else pace_of(steps)
+    pace = None if alone else pace_of(steps, log.info)
     return Rank(
         number=rank,
         path=log.path,

@@ -78,12 +78,12 @@ class Run:
 
     @cached_property
     def pace(self) -> Pace:
-        return pace_of(self.steps)
+        return pace_of(self.steps, self.info)
 
     @cached_property
     def steady(self) -> Pace:
         """The timed rows after warm-up, with times in which evaluation and checkpoints show."""
-        pace = pace_of(self.eval_rank_steps) if self.eval_rank_steps else self.pace
+        pace = pace_of(self.eval_rank_steps, self.info) if self.eval_rank_steps else self.pace
         return pace.steady(self.starts).unprofiled(self.ranks[0].info)
 
     @cached_property

@@ -1,6 +1,7 @@
 """Checkpoints are logged with their steps, and a run that loads one goes on from its step."""
 
 import os
+import statistics
 from pathlib import Path
 
 import pytest
@@ -110,9 +111,11 @@ def test_the_script_can_say_where_it_resumes():
     for step in train(range(start, start + 4)):
         explog.step(number=step + 1)
     """
-    run(write("train.py", LOOP + script), 1)
-    run("train.py", 3)
-    assert column("a.log", "cumulative_batch_count") == [1, 2, 3, 4, 3, 4, 5, 6]
+    run(write("train.py", LOOP + script), 101)
+    mean = statistics.mean(column("a.log", "time_spent"))
+    assert summary("a.log")["step_time"]["mean"] == pytest.approx(mean)
+    run("train.py", 103)
+    assert column("a.log", "cumulative_batch_count") == [*range(101, 105), *range(103, 107)]
     assert column("a.log", "cumulative_input_count") == [8, 16, 24, 32, 24, 32, 40, 48]
 
 
