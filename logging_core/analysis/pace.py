@@ -10,7 +10,6 @@ from explog.logging_core.analysis.series import finite, increments, median, rati
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.info import RunInfo
 
 PAUSES = ("eval", "checkpoint")
 
