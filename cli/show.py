@@ -20,7 +20,7 @@ from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.meanings import is_metric
-from explog.logging_core.logfile.names import run_files
+from explog.logging_core.logfile.names import rank_path, run_files
 from explog.logging_core.logfile.record import read_content
 
 _OF_THE_SUMMARY = (
@@ -65,7 +65,7 @@ def command(log: Path, json_output: bool, output: bool, code: Path | None) -> No
 
 def _print_output(log: Path, record: Record) -> None:
     rank = next(rank for rank, path in run_files(log).items() if path == log)
-    path = record.store / (f"output.rank{rank}.txt" if rank else "output.txt")
+    path = rank_path(record.store / "output.txt", rank)
     if path.exists():
         text = path.read_text(errors="replace")
         click.echo(re.sub(r"[^\n\t -~]+", lambda match: printable(match[0]), text), nl=False)

@@ -6,7 +6,6 @@ import click
 
 from explog.cli.log_path import LOG, own_files
 from explog.logging_core.errors import UsageError
-from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.format import MAX_TEXT_LENGTH, encode_event, printable
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.locks import is_live
@@ -30,10 +29,7 @@ def command(
     if len(note or "") > MAX_TEXT_LENGTH:
         raise UsageError(f"a note has at most {MAX_TEXT_LENGTH:,} characters")
     for log in dict.fromkeys([own_files(log)[0] for log in logs]):
-        info = RunInfo()
-        for entry in scan(log):
-            if isinstance(entry, Event):
-                info.add(entry)
+        info = RunInfo.of(scan(log))
         old_note = info.facts.get("note") or ""
         new_note = old_note if note is None else scrub(note)
         tags = [tag for tag in dict.fromkeys([*info.tags, *added]) if tag not in removed]

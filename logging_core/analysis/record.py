@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.names import record_folder, run_files
 from explog.logging_core.logfile.record import SOURCES, Source, read_packages, read_sources
@@ -44,10 +43,7 @@ def record_of(log: Path, info: RunInfo | None = None) -> Record:
     """Return the record of the run that `log` belongs to. `info` saves reading its first rank."""
     log = next(iter(run_files(log).values()))
     if info is None:
-        info = RunInfo()
-        for entry in read_entries(log):
-            if isinstance(entry, Event):
-                info.add(entry)
+        info = RunInfo.of(read_entries(log))
     facts = info.facts
 
     def fact(name: str, kind: Any) -> Any:

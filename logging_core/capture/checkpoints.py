@@ -113,8 +113,4 @@ def _matches(path: str, known: list[Checkpoint]) -> Iterator[Checkpoint]:
 
 
 def _checkpoints_in(log: Path) -> list[Checkpoint]:
-    info = RunInfo()
-    for entry in scan(log) if log.exists() else ():
-        if isinstance(entry, Event):
-            info.add(entry)
-    return list(info.checkpoints.values())
+    return list(RunInfo.of(scan(log)).checkpoints.values()) if log.exists() else []

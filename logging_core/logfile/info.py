@@ -1,11 +1,12 @@
 """What the comment lines of one log say about its run."""
 
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.logfile.entries import Event
+from explog.logging_core.logfile.entries import Entry, Event
 from explog.logging_core.logfile.locks import is_live
 
 
@@ -26,6 +27,15 @@ class RunInfo:
     hotspots: dict[str, Any] | None = None
     checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The `path`, `step` and `bytes` of what was last saved under each path, the oldest first."""
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry]) -> "RunInfo":
+        """Fold together the events among a log's entries."""
+        info = cls()
+        for entry in entries:
+            if isinstance(entry, Event):
+                info.add(entry)
+        return info
 
     def add(self, event: Event) -> None:
         fields = dict(event.fields)
