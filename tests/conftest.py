@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +23,24 @@ os.environ.update(
 )
 for name in ("WANDB_API_KEY", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "FORCE_COLOR"):
     os.environ.pop(name, None)
+
+QUICK_START = Path(__file__).parent / "support/quick_start"
+# These folders test how a script starts and exits, so their Pythons stay as users have them.
+STOCK_PYTHON = {"run", "cuda"}
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the libraries that the test files have imported."""
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Unlike a fixture, this also reaches the processes that module-scoped fixtures start."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.path.parent.name not in STOCK_PYTHON:
+            patch.setenv("PYTHONPATH", str(QUICK_START), prepend=os.pathsep)
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

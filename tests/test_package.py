@@ -7,7 +7,7 @@ from pathlib import Path
 
 import explog
 import explog.sinks
-from support import ROOT, SAMPLES, execute, python, summary, write
+from support import ROOT, SAMPLES, execute, python, summary, with_import_path, write
 from support import explog as run_explog
 
 
@@ -48,7 +48,7 @@ def test_the_wheel_trains_the_sample_beside_a_users_own_cli_and_sinks(tmp_path):
         "explog_cli",
     }
 
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    environment = with_import_path(site)
     where = "import explog.cli.run as module; print(module.__file__)"
     assert execute(sys.executable, "-c", where, env=environment).stdout.startswith(str(site))
     for name in ("cli.py", "sinks/__init__.py", "logging_core.py"):

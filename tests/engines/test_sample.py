@@ -1,21 +1,20 @@
 """sample_runs/engines.py under every engine, in one process and in two."""
 
 import json
-import os
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
 
-from support import SAMPLES, explog, python, rows, write
+from support import SAMPLES, explog, python, rows, with_import_path, write
 
 SAMPLE = SAMPLES / "engines.py"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def on_cpu():
-    return os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(SAMPLES)}
+    return with_import_path(SAMPLES) | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def train(*arguments):

@@ -1,10 +1,13 @@
 """Helpers that tests share. Each test runs in a scratch folder, so paths are relative."""
 
+import io
 import json
+import os
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from explog.logging_core.logfile.entries import Damage, Event, Rows
@@ -41,13 +44,22 @@ def python(*arguments, **options):
     return execute(sys.executable, *arguments, **options)
 
 
+def with_import_path(folder):
+    """Return an environment in which Python also finds the modules of this folder."""
+    paths = filter(None, [str(folder), os.getenv("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
 def summary(path):
-    """Return `explog summarize --json`, parsed strictly."""
+    """Return `explog summarize --json`, parsed strictly. It runs here, which spares a process."""
+    from explog.cli.summarize import command
 
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
-    return json.loads(explog("summarize", path, "--json").stdout, parse_constant=refuse)
+    with redirect_stdout(io.StringIO()) as output:
+        command.main([str(path), "--json"], standalone_mode=False)
+    return json.loads(output.getvalue(), parse_constant=refuse)
 
 
 def _items(path):

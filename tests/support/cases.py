@@ -4,12 +4,11 @@ Under `explog run`, each child that trains gets a log of its own, as the trials 
 """
 
 import multiprocessing
-import os
 from pathlib import Path
 
 import explog
 from explog.logging_core.logfile.scanner import read_start
-from support import ROOT
+from support import ROOT, with_import_path
 from support import explog as run_explog
 
 
@@ -29,7 +28,7 @@ def _run(name, case):
 
 def logs_of_cases(script, folder):
     """Run the script's cases, and return their logs by name. explog must have no complaint."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    environment = with_import_path(ROOT / "tests")
     options = ["--name=c", "--stall-after=1e9"]  # A script's own clock may stand still.
     result = run_explog("run", *options, script, cwd=folder, env=environment)
     said = [line for line in result.stderr.splitlines() if line.startswith("explog: ")]
