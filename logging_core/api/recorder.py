@@ -55,6 +55,11 @@ class Recorder:
         """Write a row that has no timings."""
         self.write((EMPTY, self.elapsed(), EMPTY, EMPTY, step, EMPTY), values)
 
+    def event(self, kind: str, /, **fields: Any) -> None:
+        """Write an event, and keep `info` up to date with it."""
+        self.writer.event(kind, **fields)
+        self.info.add(Event(kind, fields))
+
     def step_for_call(self) -> int:
         """Return the step of an `explog.log` call. Where nothing else makes steps, it is one."""
         with self.writer.lock:
@@ -87,8 +92,7 @@ class Recorder:
 
     def add_args(self, args: dict[str, Any]) -> None:
         if any(self.info.args.get(key, ...) != value for key, value in args.items()):
-            self.writer.event("args", args=args)
-            self.info.add(Event("args", {"args": args}))
+            self.event("args", args=args)
             for sink in self.sinks if self._pid == os.getpid() else ():
                 sink.update_runtime_args(self.info.sink_args())
 

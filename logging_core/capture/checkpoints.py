@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet
 
 from explog.logging_core.capture.process_log import ProcessLog
-from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.names import rank_path
 from explog.logging_core.logfile.scanner import scan
@@ -20,7 +19,7 @@ from explog.logging_core.runs.launchers import find_rank
 Checkpoint = dict[str, Any]
 """The fields of a `checkpoint` event."""
 
-# A file of torch's ends in the checksums of all its parts, so its end tells it from any other.
+# torch's files end with the checksums of all their parts, so the end is enough to identify one.
 _END_BYTES = 65_536
 # A script may load any number of data files before it trains, but its checkpoint comes late.
 _MAX_LOADED = 64
@@ -29,61 +28,64 @@ _MAX_LOADED = 64
 class Checkpoints:
     def __init__(self, log: ProcessLog) -> None:
         self._log = log
-        self._loaded: deque[tuple[str, WeakValueDictionary[int, Any]]] = deque(maxlen=_MAX_LOADED)
-        """The files that were loaded, each with some of the weights that it gave, by their ids."""
+        self._loaded: deque[tuple[str, WeakSet[Any]]] = deque(maxlen=_MAX_LOADED)
+        """The files that were loaded, each with the storages of some of its weights."""
         self._restored: set[str] = set()
         """Those whose weights went into a model. The script may only have looked at the others."""
 
     def saved(self, path: str, step: int) -> None:
         if found := _identify(path):
-            self._write({"path": scrub(path), "step": step, **found})
+            self._log.open().event("checkpoint", path=scrub(path), step=step, **found)
 
     def moved(self, source: str, target: str, is_copy: bool) -> None:
         """Follow a file, or a folder with checkpoints in it, to a new name."""
         recorder, source = self._log.recorder, scrub(source)
-        for path, checkpoint in list(recorder.info.checkpoints.items()) if recorder else ():
+        if recorder is None:
+            return
+        for path, checkpoint in list(recorder.info.checkpoints.items()):
             if path == source or path.startswith(source + os.sep):
                 fields = {**checkpoint, "path": scrub(target) + path[len(source) :]}
                 fields.pop("renamed_from", None)
-                self._write(fields if is_copy else fields | {"renamed_from": path})
+                renamed = {} if is_copy else {"renamed_from": path}
+                recorder.event("checkpoint", **fields, **renamed)
 
     def loaded(self, path: str, weights: Iterable[Any]) -> None:
-        """Take a file that the script loads before its first step."""
-        self._loaded.append((path, WeakValueDictionary({id(each): each for each in weights})))
+        """Remember a file that the script loads before its first step."""
+        self._loaded.append((path, _storages(weights)))
         self._share()
 
     def restored(self, weights: Iterable[Any]) -> None:
-        """Take the weights that the script puts into a model before its first step."""
-        ids = set(map(id, weights))
-        self._restored.update(path for path, own in self._loaded if not ids.isdisjoint(own))
+        """Note the files whose weights the script puts into a model before its first step."""
+        storages = _storages(weights)
+        self._restored.update(path for path, own in self._loaded if not storages.isdisjoint(own))
         self._share()
 
     def in_use(self) -> list[Checkpoint]:
         """Return the log's checkpoints that the script may go on from."""
-        recorder = self._log.open()
+        recorder, settings = self._log.open(), self._log.settings
         facts, known = recorder.info.facts, list(recorder.info.checkpoints.values())
         loaded = {path for path, _ in self._loaded}
         if facts["world_size"] > 1:
-            for note in self._log.settings.folder.glob(self._note("*").name):
-                loaded.update(map(os.fsdecode, note.read_bytes().split(b"\0")))
-        if loaded and facts["rank"]:
-            known += _checkpoints_in(rank_path(recorder.writer.path, 0))
+            for note in settings.folder.glob("*.loaded"):
+                loaded.update(settings.read_note(note.name, []))
+        if loaded and facts["rank"] and (first := rank_path(recorder.writer.path, 0)).exists():
+            known += RunInfo.of(scan(first)).checkpoints.values()
         restored = [each for path in self._restored for each in _matches(path, known)]
         return restored or [each for path in loaded for each in _matches(path, known)]
 
     def _share(self) -> None:
         if find_rank()[1] > 1:  # One rank may load for all, and then broadcast the weights.
             paths = self._restored or {path for path, _ in self._loaded}
-            with suppress(OSError):
-                self._note(os.getpid()).write_bytes(b"\0".join(map(os.fsencode, paths)))
+            self._log.settings.write_note(f"{os.getpid()}.loaded", list(paths))
 
-    def _write(self, checkpoint: Checkpoint) -> None:
-        recorder = self._log.open()
-        recorder.writer.event("checkpoint", **checkpoint)
-        recorder.info.add(Event("checkpoint", checkpoint))
 
-    def _note(self, pid: int | str) -> Path:
-        return self._log.settings.folder / f"{pid}.loaded"
+def _storages(weights: Iterable[Any]) -> "WeakSet[Any]":
+    """Refer to tensors by their storages, since torch cannot swap a tensor that has a weakref."""
+    storages: WeakSet[Any] = WeakSet()
+    for weight in weights:
+        with suppress(AttributeError, RuntimeError):  # A module has none, nor has a sparse tensor.
+            storages.add(weight.untyped_storage())
+    return storages
 
 
 def _identify(path: str) -> Checkpoint | None:
@@ -107,10 +109,6 @@ def _matches(path: str, known: list[Checkpoint]) -> Iterator[Checkpoint]:
     if known and (found := _identify(path)):
         alike = [each for each in known if found.items() <= each.items()]
         same = [each for each in alike if os.path.realpath(each["path"]) == os.path.realpath(path)]
-        # Files of safetensors can end alike, in weights that are frozen.
+        # Two safetensors files end alike if their last weights are frozen, so the path decides.
         if len({each["step"] for each in same or alike}) == 1:
             yield (same or alike)[0]
-
-
-def _checkpoints_in(log: Path) -> list[Checkpoint]:
-    return list(RunInfo.of(scan(log)).checkpoints.values()) if log.exists() else []

@@ -1,12 +1,10 @@
 """The log of one process below `explog run`. It opens at its first use, when the rank is known."""
 
-import json
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +94,7 @@ class ProcessLog:
         self.add_args(args)
         if self._config_files is not None and len(self._jobs) == 1:
             self._config_files.read(args)
-        with suppress(OSError):
-            self._args_note(os.getpid()).write_text(json.dumps(self._jobs[-1].args))
+        self.settings.write_note(f"{os.getpid()}.args", self._jobs[-1].args)
 
     def begin_job(self, args: dict[str, Any], overrides: list[str] | None) -> None:
         """Take the config of a Hydra job, and its overrides if it is one of several."""
@@ -113,21 +110,23 @@ class ProcessLog:
     def fail_job(self, error: BaseException) -> None:
         self._jobs[-1].ending = ending_of(error)
 
-    def tell(self, **facts: Any) -> None:
+    def add_facts(self, **facts: Any) -> None:
         """Record how the run is measured, where that is new."""
         if new := {key: value for key, value in facts.items() if self._facts.get(key) != value}:
             self._facts.update(new)
             if self.recorder is not None:
                 self.recorder.writer.event("facts", **new)
 
+    tell = add_facts
+
     def add_note(self, note: str) -> None:
         """Record something that was assumed or lost, for the summary to say."""
         if note not in (notes := self._facts.get("notes", [])):
-            self.tell(notes=[*notes, note])
+            self.add_facts(notes=[*notes, note])
 
     def add_partial(self, count: str) -> None:
         """Record that some steps lack their `samples` or `tokens`, so that the sum is no total."""
-        self.tell(partial=sorted({*self._facts.get("partial", ()), count}))
+        self.add_facts(partial=sorted({*self._facts.get("partial", ()), count}))
 
     def begin_next_run(self, moment: int) -> None:
         """End this log as finished, and open the next one for a training that began at `moment`."""
@@ -210,12 +209,8 @@ class ProcessLog:
     def _inherited_args(self) -> dict[str, Any]:
         """Return what the parent of an `mp.spawn` worker has parsed, or else the guess."""
         if is_multiprocessing_child():
-            with suppress(OSError, ValueError):
-                return dict(json.loads(self._args_note(parent_pid()).read_bytes()))
+            return dict(self.settings.read_note(f"{parent_pid()}.args", self.settings.args))
         return self.settings.args
-
-    def _args_note(self, pid: int) -> Path:
-        return self.settings.folder / f"{pid}.args"
 
     def _find_parents(self) -> Recorder | None:
         for claim in read_claims(self.settings):

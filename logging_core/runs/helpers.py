@@ -25,20 +25,17 @@ def leave_values(settings: Settings, values: Mapping[str, Any]) -> None:
 
 def adopted_args(settings: Settings) -> dict[str, Any]:
     """Return what the helper that has left the most values had parsed, or else the guess."""
-    if note := _longest_note(settings):
-        with suppress(OSError, ValueError):
-            return dict(json.loads(note.with_suffix(".args").read_bytes()))
-    return settings.args
+    note = _longest_note(settings)
+    return dict(settings.read_note(f"{note.stem}.args", settings.args)) if note else settings.args
 
 
 def adopt_values(settings: Settings, writer: LogWriter) -> bool:
     """Write the rows of the helper that has left the most. Tell whether there was one."""
     if (note := _longest_note(settings)) is None:
         return False
+    rows = map(json.loads, note.read_bytes().splitlines())
     with writer.lock, suppress(ValueError):  # A kill may have cut the last line off.
-        for step, (elapsed, values) in enumerate(
-            map(json.loads, note.read_bytes().splitlines()), 1
-        ):
+        for step, (elapsed, values) in enumerate(rows, 1):
             writer.write((EMPTY, elapsed, EMPTY, EMPTY, step, EMPTY), values)
     return True
 

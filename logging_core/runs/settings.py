@@ -60,7 +60,7 @@ class Settings:
     @property
     def command(self) -> list[str]:
         """The command line, without the secrets that this process or another has come to know."""
-        return mask_own_command(self._shared_command())
+        return mask_own_command(self.read_note(_COMMAND_NOTE, self.words))
 
     @property
     def args(self) -> dict[str, Any]:
@@ -69,9 +69,9 @@ class Settings:
 
     def share_secrets(self) -> None:
         """Mask the command anew for the run's other processes, which may never parse it."""
-        shared = self._shared_command()
+        shared = self.read_note(_COMMAND_NOTE, self.words)
         if (masked := mask_own_command(shared)) != shared:
-            self._share_command(masked)
+            self.write_note(_COMMAND_NOTE, masked)
 
     def is_first_process(self) -> bool:
         """Tell whether this process is the one that the supervisor started."""
@@ -83,28 +83,29 @@ class Settings:
         paths = filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")])
         fields = asdict(self)
         if len(json.dumps(self.words)) > _MAX_COMMAND_BYTES:
-            self._share_command(self.words)
+            self.write_note(_COMMAND_NOTE, self.words)
             fields["words"] = [word[:100] for word in self.words[:20]] + ["..."]
-        # Two lines come before the JSON, for a Python that cannot or need not read it: whose
-        # children start capture at once, and the folder for notes.
+        # Two plain lines come before the JSON, so that a starting Python need not import `json`.
+        # The first says whose children start capture at once, and the second is the notes' folder.
         eager = "all" if self.patterns else self.supervisor_pid
         return environment | {
             VARIABLE: f"{eager}\n{self.folder}\n{json.dumps(fields)}",
             "PYTHONPATH": os.pathsep.join(paths),
         }
 
-    def _shared_command(self) -> list[str]:
+    def read_note(self, name: str, default: Any) -> Any:
         try:
-            return list(json.loads((self.folder / _COMMAND_NOTE).read_bytes()))
+            return json.loads((self.folder / name).read_bytes())
         except (OSError, ValueError):
-            return self.words
+            return default
 
-    def _share_command(self, command: list[str]) -> None:
+    def write_note(self, name: str, value: object) -> None:
+        """Leave a JSON value for the run's other processes, which never see it half written."""
         draft = self.folder / f"{os.uname().nodename}.{os.getpid()}.draft"
         with suppress(OSError):
             draft.touch(0o600)
-            draft.write_text(json.dumps(command))
-            draft.replace(self.folder / _COMMAND_NOTE)
+            draft.write_text(json.dumps(value))
+            draft.replace(self.folder / name)
 
 
 def without_capture(environment: Mapping[str, str]) -> dict[str, str]:

@@ -37,9 +37,8 @@ def begin_save(observer: Observer, args: Args, kwargs: Kwargs) -> None:
     """Note the step now, since training goes on while another thread saves."""
     observer.saving.append(None)
     contents = next((kwargs[name] for name in _CONTENTS if name in kwargs), args and args[0])
-    path = _place(args[1:], kwargs)
-    is_checkpoint = not isinstance(contents, Tensor) and next(_weights(contents), None) is not None
-    if path and is_checkpoint and not muted.depth:
+    path = None if muted.depth or isinstance(contents, Tensor) else _place(args[1:], kwargs)
+    if path and next(_weights(contents), None) is not None:
         step = observer.run.steps_completed()
         observer.saving[-1] = (path, step) if step else None
 

@@ -1,7 +1,6 @@
 """Marks each call of a module in the profiler's trace, by the module's place in its model."""
 
 import gc
-import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from explog.logging_core import dynamo
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.profiling.trace import layer_mark
-
-# How DistributedDataParallel, FSDP, torch.compile and checkpointing name the module that they wrap.
-_WRAPPED = re.compile(r"^module$|^_orig_mod$|^_\w+_wrapped_module$")
+from explog.logging_core.capture.wrapped_models import children_of, unwrapped
 
 
 class LayerMarks:
@@ -68,29 +65,22 @@ class LayerMarks:
 def _names_of_modules() -> dict[int, str]:
     """Name all modules by id. A script may call a model's parts and never the model itself."""
     modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
-    children = {id(m): dict(vars(m).get("_modules", {}).items()) for m in modules}
-    inner = {id(child) for named in children.values() for child in named.values()}
+    inner = {id(child) for module in modules for child in children_of(module).values()}
     names: dict[int, str] = {}
     roots: Counter[str] = Counter()
 
-    def unwrap(module: Any) -> list[Any]:
-        named = children.get(id(module), {})
-        is_wrapper = len(named) == 1 and _WRAPPED.match(next(iter(named)))
-        return [module, *unwrap(*named.values())] if is_wrapper else [module]
-
     def add(module: Any, path: str) -> None:
         if id(module) not in names:
-            wrapped = unwrap(module)
-            mark = layer_mark(path, type(wrapped[-1]).__name__)
-            names.update(dict.fromkeys(map(id, wrapped), mark))
-            for name, child in children.get(id(wrapped[-1]), {}).items():
-                add(child, f"{path}.{name}")
+            model = unwrapped(module)
+            names[id(module)] = layer_mark(path, type(model).__name__)
+            for name, child in children_of(module).items():
+                add(child, f"{path}.{name}" if module is model else path)
 
     for module in modules:
         # torch.compile's back ends call graphs that are none of the user's layers.
-        is_graph = issubclass(type(module), torch.fx.GraphModule) and not children[id(module)]
+        is_graph = issubclass(type(module), torch.fx.GraphModule) and not children_of(module)
         if id(module) not in inner and not is_graph:
-            kind = type(unwrap(module)[-1]).__name__
+            kind = type(unwrapped(module)).__name__
             roots[kind] += 1
             add(module, kind if roots[kind] == 1 else f"{kind}#{roots[kind]}")
     return names

@@ -61,12 +61,14 @@ class Profiler:
         self._window: _Window | None = None
         self._steps = 0
         self._is_over = False
-        self._obstacle = _OWN_PROFILER if os.getenv("NSYS_PROFILING_SESSION_ID") else ""
+        self._has_rival = bool(os.getenv("NSYS_PROFILING_SESSION_ID"))
+        """Whether the script runs, or has run, another profiler."""
         patches.at_fork("after_in_child", self._leave_to_parent)
         # A process can have one profiler at a time. Each of torch's begins with one of these.
         for name in ("_prepare_profiler", "_enable_profiler"):
-            begin = getattr(torch.autograd.profiler, name)
-            patches.set(torch.autograd.profiler, name, self._standing_back(begin))
+            self._stop_before(torch.autograd.profiler, name, _OWN_PROFILER, patches)
+        # torch's profiler keeps weak references to the operators' inputs, and a swap refuses those.
+        self._stop_before(torch.utils, "swap_tensors", "the script swaps tensors", patches)
 
     def before_step(self) -> None:
         """Start or stop. The training thread calls it after it has drained the pipeline."""
@@ -93,16 +95,16 @@ class Profiler:
     def _start(self) -> None:
         if self._run.log.open().info.facts.get("rank"):
             self._is_over = True
-        elif self._obstacle or torch._C._autograd._profiler_enabled():
+        elif self._has_rival or torch._C._autograd._profiler_enabled():
             self._stop(_OWN_PROFILER)
         else:
-            self._is_over = True  # Unless it starts.
+            self._is_over = True  # It stays so if starting fails.
             with self._guard, muted:
                 too_long = functools.partial(self._stop, "a step calls too many layers")
                 self._window, self._is_over = _Window(self._run, too_long), False
 
-    def _stop(self, excuse: str, interrupted: bool = False) -> None:
-        """Write the profile of the steps so far, or else the excuse for having none."""
+    def _stop(self, reason: str, interrupted: bool = False) -> None:
+        """Write the profile of the steps so far, or else a note that gives the `reason`."""
         window = self._window
         # A profiler belongs to the thread that started it.
         if self._is_over or (window is not None and window.thread != threading.get_ident()):
@@ -110,18 +112,22 @@ class Profiler:
         self._window, self._is_over = None, True
         with self._guard, muted:
             if window is None or not window.close(interrupted):
-                self._run.log.add_note(f"There is no profile: {excuse}.")
+                self._run.log.add_note(f"There is no profile: {reason}.")
 
-    def _standing_back(self, begin: Callable[..., Any]) -> Callable[..., Any]:
+    def _stop_before(self, owner: Any, name: str, reason: str, patches: Patches) -> None:
+        """End the profile early if the script calls a function that cannot run beside it."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
         @dynamo_skip_recursive
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not muted.depth:
-                self._obstacle = _OWN_PROFILER
+                self._has_rival |= reason is _OWN_PROFILER
                 if self._window is not None:
-                    self._stop(_OWN_PROFILER)
-            return begin(*args, **kwargs)
+                    self._stop(reason)
+            return original(*args, **kwargs)
 
-        return wrapper
+        patches.set(owner, name, wrapper)
 
     def _leave_to_parent(self) -> None:
         """A DataLoader's worker would otherwise record for as long as it lives."""
@@ -137,7 +143,7 @@ class _Window:
     def __init__(self, run: Profiled, on_full: Callable[[], None]) -> None:
         self.thread, self._run = threading.get_ident(), run
         self._first = run.step_in_progress()
-        run.log.tell(profiled_steps=[self._first, self._first + _STEPS + 1])  # Until it is known.
+        run.log.add_facts(profiled_steps=[self._first, self._first + _STEPS + 1])  # An estimate.
         self.until = math.inf
         """Steps that end after this moment do not count."""
         self._ended: dict[Step, Step] = {}
@@ -159,7 +165,7 @@ class _Window:
         finally:
             quiet.undo()
         self._marked: list[int] = []
-        for _ in range(3):  # A pause may come between a mark and its reading of the clock.
+        for _ in range(3):  # Several tries, as a pause may come between a mark and the clock.
             with torch._C._profiler._RecordFunctionFast(trace.CLOCK_MARK):
                 self._marked.append(perf_counter_ns())
         run.pipeline.on_steps = self._keep
@@ -168,7 +174,8 @@ class _Window:
         if self.until < math.inf:
             return True
         is_long = perf_counter_ns() - self._marked[0] > _ENOUGH_NANOSECONDS
-        return len(self._whole()) > (0 if is_long or self.marks.calls > _ENOUGH_CALLS else _STEPS)
+        is_large = self.marks.calls > _ENOUGH_CALLS
+        return len(self._whole_steps()) > (0 if is_long or is_large else _STEPS)
 
     def close(self, interrupted: bool) -> bool:
         """Stop, and write the profile. Return False if no whole step was seen."""
@@ -179,24 +186,28 @@ class _Window:
             self._profile.profiler.use_device = None  # type: ignore[union-attr]
         with nullcontext() if self._device is None else torch.cuda.device(self._device):
             self._profile.stop()
-        run.log.tell(profiled_steps=[self._first, run.step_in_progress()])
+        run.log.add_facts(profiled_steps=[self._first, run.step_in_progress()])
         # The first step pays for the profiler's own warm-up.
-        if not (steps := self._whole()[1:] or self._whole()):
-            return False
-        with tempfile.TemporaryDirectory() as folder:
-            self._profile.export_chrome_trace(file := os.path.join(folder, "trace.json"))
-            text = Path(file).read_text(errors="replace")
-        del self._profile
+        steps = self._whole_steps()[1:] or self._whole_steps()
+        try:
+            if not steps:
+                return False
+            with tempfile.TemporaryDirectory() as folder:
+                self._profile.export_chrome_trace(file := os.path.join(folder, "trace.json"))
+                text = Path(file).read_text(errors="replace")
+        finally:
+            # The results refer to tensors, and would otherwise live until a garbage collection.
+            self._profile.profiler = None
         spans = trace.read_spans(text)
-        profile = trace.figures(spans, self._places(steps, spans), len(steps))
-        run.log.tell(profile=profile | self._device_facts() | {"trace": self._save(text)})
+        profile = trace.figures(spans, self._step_and_phase(steps, spans), len(steps))
+        run.log.add_facts(profile=profile | self._device_facts() | {"trace": self._save(text)})
         return True
 
     def _keep(self, steps: list[Step]) -> None:
-        for step in steps:  # A GPU's times will take the place of the host's in the original.
+        for step in steps:  # Copies, because a GPU's times later replace the host's.
             self._ended.setdefault(step, replace(step))
 
-    def _whole(self) -> list[list[Step]]:
+    def _whole_steps(self) -> list[list[Step]]:
         """Return the pieces of each step that did all its training inside the window."""
         steps: list[list[Step]] = [[]]
         for piece in list(self._ended.values()):
@@ -211,7 +222,7 @@ class _Window:
 
         return list(filter(is_whole, steps[:-1]))
 
-    def _places(
+    def _step_and_phase(
         self, steps: list[list[Step]], spans: list[trace.Span]
     ) -> Callable[[float], tuple[int, str] | None]:
         """Return a function that gives the step and the phase of a time in the trace."""

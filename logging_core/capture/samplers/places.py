@@ -46,7 +46,9 @@ class Places:
             if file.startswith(_EXPLOG):
                 continue
             if _PACKAGES in file:
-                library = library or (file.rpartition(_PACKAGES)[2], *place[1:])
+                # Compiling runs through many libraries, so it is named by its entry point.
+                if library is None or file.endswith("torch/_dynamo/convert_frame.py"):
+                    library = file.rpartition(_PACKAGES)[2], *place[1:]
             elif not file.startswith(_PYTHON):
                 own = file.removeprefix(self._folder), *place[1:]
                 break

@@ -8,6 +8,8 @@ from time import monotonic, sleep
 from types import FrameType
 from typing import Any
 
+from explog.logging_core.capture.wrapped_models import children_of, unwrapped
+
 Place = tuple[str, int, str]
 """A file, a line and a function. A stack is a list of them, the innermost first."""
 Layer = tuple[str, str]
@@ -21,7 +23,6 @@ _FIRST_LOOKS = 100
 # Python's usual switch interval, which the wait for the GIL can take, and a little more.
 _NOTICE = 0.006
 _SHORT_SWITCH = 1e-4
-_WRAPPED = ("module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module")
 
 _get_interval = sys.getswitchinterval
 _changed: list[tuple[float, Any]] = []
@@ -90,17 +91,16 @@ def layer_of(frames: list[FrameType]) -> Layer | None:
     modules = [module for f in calls if (module := f.f_locals.get("self")) is not None]
     if not modules:
         return None
-    model = layer = modules[0]
+    model = layer = unwrapped(modules[0])
     path: list[str] = []
-    for module in modules[1:]:
+    for module in map(unwrapped, modules[1:]):
         if names := _path_to(module, layer):
-            path, layer = path + [name for name in names if name not in _WRAPPED], module
-            model = model if path else module
+            path, layer = path + names, module
     return (".".join([type(model).__name__, *path]), type(layer).__name__) if path else None
 
 
 def _path_to(module: Any, parent: Any) -> list[str]:
-    """Search the submodules breadth first, and call none of the script's code for it."""
+    """Return the names that lead from `parent` down to `module`, without those of wrappers."""
     queue: list[tuple[list[str], Any]] = [([], parent)]
     seen = set()
     for path, each in queue:
@@ -108,7 +108,5 @@ def _path_to(module: Any, parent: Any) -> list[str]:
             return path
         if id(each) not in seen:
             seen.add(id(each))
-            children = vars(each).get("_modules")
-            items = children.copy().items() if isinstance(children, dict) else ()
-            queue += [([*path, name], child) for name, child in items if child is not None]
+            queue += [([*path, name], unwrapped(x)) for name, x in children_of(each).items()]
     return []

@@ -67,7 +67,7 @@ class Watcher:
         with Guard(lost := "resources are not sampled"):
             self._places.add_enclosing(stacks.stack_of(stacks.frames_of(get_ident())))
             self._heartbeat = Heartbeat(self._run.settings.folder, TRAINER)
-            self._run.log.tell(memory_limit=memory_limit())
+            self._run.log.add_facts(memory_limit=memory_limit())
             probe = Resources(self._workers.usage)
 
             def sample() -> bool:
