@@ -8,9 +8,9 @@ import click
 
 from explog.cli.log_path import LOG
 from explog.cli.views.comparison import comparison_lines
+from explog.cli.views.progress import load_with_progress
 from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis.comparison import compare, gate
-from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import as_json
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
@@ -34,7 +34,7 @@ def command(base: Path, other: tuple[Path, ...], json_output: bool, percent: flo
     """Set runs side by side, and say how much faster or slower than BASE each is."""
     if percent is not None and not 0 <= percent < 100:
         raise UsageError(f"--fail-if-slower takes a percentage from 0 to below 100, not {percent}")
-    runs, changes = compare(map(load, (base, *other)))
+    runs, changes = compare(map(load_with_progress, (base, *other)))
     gates = [] if percent is None else [gate(change, percent) for change in changes]
     if json_output:
         fields = as_json({"runs": runs, "changes": changes, "gates": gates})

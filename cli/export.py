@@ -9,18 +9,16 @@ import click
 import polars as pl
 
 from explog.cli.log_path import LOG
-from explog.cli.views.progress import rank_progress
+from explog.cli.views.progress import load_with_progress
 from explog.logging_core.analysis import outcome
-from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.listing import EXPORT_STARTS
 from explog.logging_core.analysis.run import Run, step_frame
 from explog.logging_core.analysis.units import counted
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.format import HEADER_START, TIME, encode_header, printable
+from explog.logging_core.logfile.format import encode_header, printable
 
 _ENDINGS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
-# How each kind of export begins. No log does, so these are the only files that are replaced.
-_BEGINNINGS = (HEADER_START, b'{"%b":' % TIME.encode(), b"PAR1")
 _SLICE_ROWS = 50_000
 
 
@@ -50,13 +48,12 @@ def command(log: Path, output: Path, kind: str | None) -> None:
         _check_replaceable(output, log)
     elif kind == "parquet" and sys.stdout.isatty():
         raise UsageError("Parquet is not for a terminal; give -o FILE.parquet")
-    with rank_progress() as progress:
-        run = load(log, progress)
+    run = load_with_progress(log)
     for note in outcome.notes(run):
         say(printable(note))
     with click.open_file(output, "wb") as file:
         for chunk in _chunks(run, kind):
-            file.write(_harmless(chunk) if file.isatty() else chunk)
+            file.write(_for_terminal(chunk) if file.isatty() else chunk)
     if not to_stdout:
         say(f"wrote {printable(output)} with {counted(run.steps.height, 'row')}")
 
@@ -65,13 +62,9 @@ def _check_replaceable(output: Path, log: Path) -> None:
     if not output.is_file():
         return
     with output.open("rb") as file:
-        beginning = file.read(max(map(len, _BEGINNINGS)))
-    is_source = log.exists() and output.samefile(log)
-    if (
-        is_source
-        or output.suffix == ".log"
-        or (beginning and not beginning.startswith(_BEGINNINGS))
-    ):
+        start = file.read(max(map(len, EXPORT_STARTS)))
+    is_log = output.suffix == ".log" or (log.exists() and output.samefile(log))
+    if is_log or (start and not start.startswith(EXPORT_STARTS)):
         raise UsageError(f"{output} exists and may be a log; choose another name, or remove it")
 
 
@@ -91,5 +84,5 @@ def _chunks(run: Run, kind: str) -> Iterator[bytes]:
             yield part.write_csv(include_header=False).encode()
 
 
-def _harmless(chunk: bytes) -> bytes:
+def _for_terminal(chunk: bytes) -> bytes:
     return "\n".join(map(printable, chunk.decode(errors="replace").split("\n"))).encode()

@@ -11,12 +11,16 @@ from explog.logging_core.logfile.names import run_files
 from explog.logging_core.logfile.scanner import read_start
 
 
+def log_path(path: str | os.PathLike[str]) -> Path:
+    """Take `exp1` for `exp1.log`, also beside a folder `exp1` of the script's checkpoints."""
+    name = os.fspath(path)
+    is_short = not os.path.isfile(name) and os.path.isfile(f"{name}.log")
+    return Path(f"{name}.log" if is_short else name)
+
+
 class _LogPath(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
-        """Take `exp1` for `exp1.log`, also beside a folder `exp1` of the script's checkpoints."""
-        name = os.fspath(value)
-        is_short = not os.path.isfile(name) and os.path.isfile(f"{name}.log")
-        return Path(f"{name}.log" if is_short else name)
+        return log_path(value)
 
 
 LOG = _LogPath()

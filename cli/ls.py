@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
-from rich.text import Text
 
-from explog.cli.views.listing import group_lines, head, table_lines
-from explog.cli.views.terminal import console_for, show
+from explog.cli.views.listing import group_lines, long_head, table_lines
+from explog.cli.views.terminal import console_for, sections, show
 from explog.logging_core.analysis import queries
 from explog.logging_core.analysis.listing import list_runs
 from explog.logging_core.analysis.results import ARGUMENT, Column, Results, as_number
@@ -103,20 +102,19 @@ def _print_groups(
     """Print a table for the result, or for each figure that was asked for."""
     figures = [column for column in wanted if column not in by] or [table.result]
     order = queries.in_order(table, wanted[0]) if is_sorted and wanted[0] in by else None
-    console, lines = console_for(sys.stdout), []
+    console, tables = console_for(sys.stdout), []
     records: list[object] = []
     for figure in figures:
         if figure is not table.result and all(as_number(v) is None for v in figure.values):
             raise UsageError(f"--group-by takes means, and {figure.name!r} holds no numbers")
         groups = queries.groups(table, by, figure, order)[:: -1 if reverse else 1]
         records += ({"key": figure.name} | vars(group) for group in groups)
-        title = "last loss" if figure.qualified == "loss" else head(table, figure)
         shares = queries.influences(table, figure)
-        lines += [Text(), *group_lines(groups, title, shares, folder, console.width)]
+        tables.append(group_lines(groups, long_head(table, figure), shares, folder, console.width))
     if json_output:
         click.echo(_strict(records))
     else:
-        show(console, lines[1:])
+        show(console, sections(*tables))
 
 
 def _strict(records: Sequence[object]) -> str:

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import re
+import shutil
 import sys
 from importlib import import_module
 
@@ -10,6 +12,7 @@ import click
 import explog
 from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
+from explog.logging_core.masking import scrub
 
 COMMANDS = {
     "run": "Run a training script and log it.",
@@ -56,9 +59,20 @@ def main() -> None:
     try:
         cli(prog_name="explog")
     except ExplogError as error:
-        say(str(error))
+        say(_fitted(str(error)))
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:
         place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         say(f"{place}{error.strerror or error}")
         sys.exit(1)
+
+
+def _fitted(message: str) -> str:
+    """On a terminal, break a long error at its punctuation, so that no name or command is split."""
+    if not os.isatty(2):
+        return message
+    from explog.cli.views.terminal import fill  # `explog run` has no other use for rich.
+
+    indent = " " * len("explog: ")
+    clauses = re.split(r"(?<=[,;:]) ", scrub(message))
+    return f"\n{indent}".join(fill(clauses, shutil.get_terminal_size().columns - len(indent)))

@@ -6,12 +6,11 @@ from pathlib import Path
 import click
 
 from explog.cli.log_path import LOG
-from explog.cli.views.progress import rank_progress
+from explog.cli.views.progress import load_with_progress
 from explog.cli.views.report.page import BEGINNING, page
 from explog.cli.views.report.plots import plots_of
-from explog.cli.views.report.sections import Shown
+from explog.cli.views.report.sections import ReportedRun
 from explog.logging_core.analysis.listing import listed
-from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.units import counted, size
 from explog.logging_core.errors import UsageError
@@ -52,10 +51,9 @@ def _one_for_each_run(logs: Sequence[Path]) -> list[Path]:
     return paths
 
 
-def _condensed(path: Path, runs: int) -> Shown:
+def _condensed(path: Path, runs: int) -> ReportedRun:
     """Keep only what the page needs, so that one run's rows are in memory at a time."""
-    with rank_progress() as progress:
-        run = load(path, progress)
+    run = load_with_progress(path)
     summary = summarize(run)
     figures = listed(path, run, summary.metrics)
-    return Shown(figures, summary, run.info.facts, plots_of(run, summary, runs))
+    return ReportedRun(figures, summary, run.info.facts, plots_of(run, summary, runs))

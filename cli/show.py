@@ -10,16 +10,16 @@ from pathlib import Path
 import click
 
 from explog.cli.log_path import LOG
+from explog.cli.views.progress import load_with_progress
 from explog.cli.views.record import record_lines
 from explog.cli.views.terminal import console_for, show
-from explog.logging_core.analysis.loading.load import load
-from explog.logging_core.analysis.record import Record, record_of, rerun_command
+from explog.logging_core.analysis.listing import listed
+from explog.logging_core.analysis.record import Record, record_of, rerun_words
 from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.analysis.units import counted
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.meanings import is_metric
 from explog.logging_core.logfile.names import rank_path, run_files
 from explog.logging_core.logfile.record import read_content
 
@@ -48,15 +48,11 @@ def command(log: Path, json_output: bool, output: bool, code: Path | None) -> No
     elif code is not None:
         _restore(record_of(log), code)
     else:
-        run = load(log)
+        run = load_with_progress(log)
         summary, record = summarize(run), record_of(log, run.ranks[0].info)
         if json_output:
             fields = {name: getattr(summary, name) for name in _OF_THE_SUMMARY}
-            fields["metrics"] = {
-                name: {"last": metric.last, "best": metric.best, "best_step": metric.best_step}
-                for name, metric in summary.metrics.items()
-                if is_metric(name)
-            }
+            fields["metrics"] = listed(log, run, summary.metrics).metrics
             click.echo(json.dumps(as_json(fields) | as_json(record), indent=2, allow_nan=False))
         else:
             console = console_for(sys.stdout)
@@ -102,13 +98,16 @@ def _restore(record: Record, target: Path) -> None:
             say(f"{printable(path)} has *** for a secret, to be filled in, on line {lines}")
     click.echo(f"Wrote {counted(len(paths) - len(lost), 'file')} to {printable(target)}.")
     if record.command:
-        # An absolute path would run the file as it is today.
-        moved = {path: name for name, path in paths.items()}
-        parts = (word.rpartition("=") for word in record.command)
-        words = [option + equals + moved.get(value, value) for option, equals, value in parts]
-        folders = (os.path.abspath(working / name) for name in record.import_path)
-        variable = f"PYTHONPATH={shlex.quote(':'.join(folders))} " if record.import_path else ""
-        again = f"cd {shlex.quote(str(working))} && {variable}{rerun_command(words)}"
+        again = _command_in(working, record, {path: name for name, path in paths.items()})
         click.echo(f"Data files are not among them. To run it again:\n  {printable(again)}")
     if any(not source.left_out for source in lost):
         sys.exit(1)
+
+
+def _command_in(working: Path, record: Record, restored: dict[str, str]) -> str:
+    """Return the command for the restored files. An absolute path would run today's file."""
+    parts = (word.rpartition("=") for word in record.command)
+    words = [option + equals + restored.get(value, value) for option, equals, value in parts]
+    folders = (os.path.abspath(working / name) for name in record.import_path)
+    variable = f"PYTHONPATH={shlex.quote(':'.join(folders))} " if record.import_path else ""
+    return f"cd {shlex.quote(str(working))} && {variable}{' '.join(rerun_words(words))}"

@@ -8,12 +8,11 @@ from typing import TextIO
 import click
 
 from explog.cli.log_path import LOG
-from explog.cli.views.progress import rank_progress
+from explog.cli.views.progress import load_with_progress
 from explog.cli.views.summary import summary_lines
 from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis.listing import listed, remember
 from explog.logging_core.analysis.listing_cache import stamp_of
-from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import Summary, as_json, summarize
 from explog.logging_core.logfile.locks import state_folder
 from explog.logging_core.logfile.names import rank_files, rank_path
@@ -28,8 +27,7 @@ from explog.logging_core.logfile.names import rank_files, rank_path
 def command(log: Path, json_output: bool, everything: bool) -> None:
     """Say where a run's time went, and what to do about it.
 
-    LOG is the log of any rank of a run, or a log of Caffe2, Lightning, Keras, Hugging Face or
-    TensorBoard.
+    LOG is the log of any rank of a run, or another tool's log, or saved console output.
     """
     if json_output:
         click.echo(json.dumps(as_json(_summary_of(log)), indent=2, allow_nan=False))
@@ -45,12 +43,10 @@ def print_summary(path: Path, stream: TextIO, everything: bool = False) -> None:
 
 def _summary_of(path: Path) -> Summary:
     """Read a run. Since that is most of the work, also keep its figures for `explog ls`."""
-    files = (
-        list(rank_files(path).values()) if path.is_file() and state_folder(path).is_dir() else []
-    )
+    has_cache = path.is_file() and state_folder(path).is_dir()
+    files = list(rank_files(path).values()) if has_cache else []
     stamp = stamp_of(files)
-    with rank_progress() as progress:
-        run = load(path, progress)
+    run = load_with_progress(path)
     summary = summarize(run)
     if files == [rank.path for rank in run.ranks]:
         remember(rank_path(path, 0), stamp, [listed(files[0], run, summary.metrics)])

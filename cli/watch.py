@@ -14,17 +14,17 @@ from pathlib import Path
 import click
 from rich.console import Console
 
-from explog.cli.log_path import LOG
+from explog.cli.log_path import LOG, log_path
 from explog.cli.summarize import print_summary
 from explog.cli.views.live import Frame, live_lines
 from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis import stats
+from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.loading.load import combine
 from explog.logging_core.analysis.loading.rank_log import RankLoader, RankLog
-from explog.logging_core.analysis.pace import pace_of
-from explog.logging_core.analysis.series import number
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.table import Table
+from explog.logging_core.analysis.timings import timings_of
 from explog.logging_core.guard import say
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile import step_axis
@@ -55,7 +55,7 @@ def command(log: Path) -> None:
             say(f"waiting for {printable(log)}; a run opens its log at its first step")
         while not (log.exists() and log.stat().st_size) and time.monotonic() < deadline:
             time.sleep(REFRESH_SECONDS / 2)
-            log = LOG.convert(log, None, None)
+            log = log_path(log)
         if not is_as_written(log):
             print_summary(log, sys.stdout)
             say("only explog's own logs can be followed, so this is the summary")
@@ -87,13 +87,13 @@ class _Tail:
         self.follower, self.info = Follower(path), RunInfo()
         self.reads = 0
         """How often a whole log has grown. Each time leaves a piece that later reads must join."""
-        self.log: RankLog
+        self.log = RankLoader(path).log()
         self._whole = RankLoader(path) if is_whole else None
         self._recent: deque[Entry] = deque(maxlen=RECENT_ROWS)
 
     def read(self) -> None:
         # Asked first, because a run may write its last rows and end while they are read.
-        status, is_new = self.info.status(self.follower.path), not hasattr(self, "log")
+        status, is_new = self.info.status(self.follower.path), False
         for entry in self.follower.entries():
             self._add(entry)
             is_new = True
@@ -121,7 +121,7 @@ class _Tail:
             self._recent.append(entry)
 
 
-def _recent(log: RankLog) -> RankLog:
+def _last_rows_of(log: RankLog) -> RankLog:
     def last_rows(table: Table) -> Table:
         height = min(table.height, RECENT_ROWS)
         return Table(table.names, height, lambda name: table[name].tail(height))
@@ -130,13 +130,14 @@ def _recent(log: RankLog) -> RankLog:
 
 
 def _frame(tails: dict[int, _Tail]) -> Frame:
-    logs = {rank: _recent(tails[rank].log) for rank in sorted(tails)}
+    logs = {rank: _last_rows_of(tails[rank].log) for rank in sorted(tails)}
     run = combine(logs.items(), alone=len(logs) == 1)
-    # Rank by rank, since their recent rows differ; and steady, since the first has no row before.
-    paces = {rank: pace_of(log.steps, log.info).steady(log.starts) for rank, log in logs.items()}
-    counted, summary = [paces[rank.number] for rank in run.counted], summarize(run)
-    rate = sum(pace.rate(fmt.INPUTS, pace.training_seconds()) or 0 for pace in counted)
-    ranks = tuple(replace(rank, phases=stats.phases(paces[rank.rank])) for rank in summary.ranks)
+    # The ranks' recent rows are of different steps, so each rank's rate is taken by itself.
+    # Its first row has no row before it, and is left out as a warm-up would be.
+    steady = {n: timings_of(log.steps, log.info).steady(log.starts) for n, log in logs.items()}
+    counted, summary = [steady[rank.number] for rank in run.counted], summarize(run)
+    rate = sum(own.rate(fmt.INPUTS, own.training_seconds()) or 0 for own in counted)
+    ranks = tuple(replace(rank, phases=stats.phases(steady[rank.rank])) for rank in summary.ranks)
     phases = stats.phases(run.steady)
     summary = replace(summary, steady_inputs_per_sec=rate, phases=phases, ranks=ranks)
     silence = time.time() - max(rank.info.wall_time(rank.elapsed or 0) for rank in run.ranks)

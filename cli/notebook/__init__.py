@@ -1,1 +1,1 @@
-"""What a notebook calls: `explog.capture` and `explog.read`."""
+"""What a notebook calls: `explog.capture`, `explog.read` and `explog.runs`."""

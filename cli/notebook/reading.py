@@ -10,6 +10,7 @@ import polars as pl
 from rich.console import Console
 from rich.text import Text
 
+from explog.cli.log_path import log_path
 from explog.cli.views.summary import headline, summary_lines
 from explog.cli.views.terminal import WIDTH
 from explog.logging_core.analysis.listing import list_runs
@@ -52,7 +53,7 @@ class LoadedRun:
 
 def read(path: str | os.PathLike[str]) -> LoadedRun:
     """Read any log that `explog summarize` opens, together with the other ranks of its run."""
-    run = load(Path(path).expanduser())
+    run = load(log_path(os.path.expanduser(path)))
     return LoadedRun(run.name, step_frame(run), ShownSummary(**vars(summarize(run))))
 
 
@@ -66,7 +67,7 @@ def runs(folder: str | os.PathLike[str] = ".") -> pl.DataFrame:
     for column in (*table.arguments, *table.metrics):
         name = column.qualified if column.name in {*columns, "tags"} else column.name
         columns[name] = column.values
-        for part in ("last", "best_step") if column.is_judged else ():
+        for part in ("last", "best_step") if column.has_best else ():
             columns[f"{name}.{part}"] = table.parts(column.name, part)
     tags = [list(map(encodable, run.tags)) for run in found]
     frame = pl.DataFrame({encodable(name): _series(values) for name, values in columns.items()})

@@ -1,1 +1,1 @@
-"""Rendering of summaries for terminals and browsers."""
+"""Renders what analysis has worked out, for terminals and browsers."""

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from rich.text import Text
 
 from explog.cli.views.terminal import grid, paragraph, shorten
-from explog.logging_core.analysis.comparison import Change, Side
+from explog.logging_core.analysis.comparison import Change, ComparedRun
 from explog.logging_core.analysis.units import UNKNOWN, duration, figure, quantity
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.meanings import is_metric
@@ -17,7 +17,9 @@ _CAVEAT = "Intervals cover the noise within runs. One run each cannot show the n
 _RUNS_ABREAST, _NAME_WIDTH = 3, 18
 
 
-def comparison_lines(runs: Sequence[Side], changes: Sequence[Change], width: int) -> Iterator[Text]:
+def comparison_lines(
+    runs: Sequence[ComparedRun], changes: Sequence[Change], width: int
+) -> Iterator[Text]:
     for change in changes:
         yield from paragraph(change.sentence, width, Text("● ", _COLORS.get(change.verdict, "dim")))
     for at in range(0, len(changes), _RUNS_ABREAST):
@@ -30,7 +32,9 @@ def comparison_lines(runs: Sequence[Side], changes: Sequence[Change], width: int
         yield from [Text()] * (index == 0) + paragraph(note, width, Text("Note  ", "dim"))
 
 
-def _rows(runs: Sequence[Side], changes: Sequence[Change], room: int) -> list[list[str | Text]]:
+def _rows(
+    runs: Sequence[ComparedRun], changes: Sequence[Change], room: int
+) -> list[list[str | Text]]:
     rows: list[list[str | Text]] = [["steps", *(quantity(run.summary.steps) for run in runs)]]
     if any(run.summary.world_size > 1 for run in runs):
         rows.append(["ranks", *(quantity(run.summary.world_size) for run in runs)])

@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from explog.cli.views.record import value_text
-from explog.cli.views.terminal import grid, paragraph, shorten
+from explog.cli.views.terminal import grid, paragraph, sections, shorten
 from explog.logging_core.analysis.record import Record
 from explog.logging_core.analysis.units import UNKNOWN
 from explog.logging_core.logfile.format import printable
@@ -30,22 +30,22 @@ def diff_lines(old: Record, new: Record, width: int) -> list[Text]:
         ],
         "Git": [_git(run.git) for run in runs],
     }
-    sections, same = [], []
+    tables, same = [], []
     for title, (before, after) in parts.items():
         if rows := list(_changes(before, after, width // 3)):
             heads = [title, *(shorten(name, width // 3) for name in names)]
-            sections.append(grid(heads, rows, width, left=[1, 2]))
+            tables.append(grid(heads, rows, width, left=[1, 2]))
         elif before:
             same.append(title.lower())
     notes = [f"The code of {run.log} is not kept: {run.not_kept}." for run in runs if run.not_kept]
     if not notes:
-        sections.append(code := list(_code(old, new)))
+        tables.append(code := list(_code(old, new, names)))
         same += [] if code else ["code"]
         if any(source.masked_lines for run in runs for source in run.sources.values()):
             notes.append("Masked secrets are not compared.")
     notes += [f"The same in both: {', '.join(same)}."] if same else []
-    sections.append([line for note in notes for line in paragraph(note, width, style="dim")])
-    return [line for section in sections if section for line in (Text(), *section)][1:]
+    remarks = (line for note in notes for line in paragraph(note, width, style="dim"))
+    return sections(*tables, remarks)
 
 
 def _git(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,13 +76,13 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], room: int) -> Itera
                 yield ["" if start else key, *(text[start : start + room] for text in texts)]
 
 
-def _code(old: Record, new: Record) -> Iterator[Text]:
+def _code(old: Record, new: Record, names: list[str]) -> Iterator[Text]:
     """Yield a unified diff."""
     for path in sorted({*old.sources, *new.sources}):
         one, other = old.sources.get(path), new.sources.get(path)
         if one is None or other is None:
             # The other run may have had the file too, and merely not used it.
-            yield Text(printable(f"Only {(old if one else new).log.stem} used {path}"), "bold")
+            yield Text(printable(f"Only {names[0 if one else 1]} used {path}"), "bold")
         elif one.digest != other.digest or not one.digest:
             before, after = read_content(old.store, one), read_content(new.store, other)
             if before is None or after is None:

@@ -8,10 +8,10 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from explog.cli.views.terminal import grid, paragraph, shorten, status_color
-from explog.logging_core.analysis.listing import Listed
+from explog.logging_core.analysis.listing import ListedRun
 from explog.logging_core.analysis.queries import AGE_UNITS, Group
 from explog.logging_core.analysis.results import ARGUMENT, METRIC, Column, Results, spelled
-from explog.logging_core.analysis.units import UNKNOWN, figure, quantity
+from explog.logging_core.analysis.units import UNKNOWN, figure, quantity, some_of
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.meanings import plain_name
 
@@ -21,7 +21,7 @@ _LONGEST_CELL = 20
 _MOST_NAMED = 5
 
 
-def listing_lines(runs: Sequence[Listed], folder: Path, now: float, width: int) -> list[Text]:
+def listing_lines(runs: Sequence[ListedRun], folder: Path, now: float, width: int) -> list[Text]:
     return table_lines(Results(runs, now), range(len(runs)), [], folder, width)
 
 
@@ -58,8 +58,7 @@ def table_lines(
     heads = ["Log", *(shown[key][0] for key in keys)]
     lines = grid(heads, rows, width - min(room + _LONGEST_LOG // 2, 0), left=[1])
     if left_out := [c.name for c in table.differing if c.qualified not in shown]:
-        more = f" and {len(left_out) - _MOST_NAMED:,} more" * (len(left_out) > _MOST_NAMED)
-        note = f"Also differing: {', '.join(left_out[:_MOST_NAMED])}{more} (see --show)"
+        note = f"Also differing: {some_of(left_out, _MOST_NAMED)} (see --show)"
         lines += paragraph(note, width, style="dim")
     return lines
 
@@ -86,8 +85,9 @@ def head(table: Results, column: Column) -> str:
     """Return a short name, without leading parts that tell the column from no other."""
     name = column.name
     if column.kind == METRIC:
-        namesakes = sum(plain_name(other.name) == plain_name(name) for other in table.metrics)
-        name = f"{'best' if column.way else 'last'} {plain_name(name) if namesakes == 1 else name}"
+        is_unique = sum(plain_name(c.name) == plain_name(name) for c in table.metrics) == 1
+        short = plain_name(name) if is_unique else name
+        name = f"best {short}" if column.has_best else f"last {short}"
     elif column.kind == ARGUMENT:
         others = [f".{other.name}" for other in table.differing if other is not column]
         others += (f".{basic}" for basic in table.basics)
@@ -99,6 +99,10 @@ def head(table: Results, column: Column) -> str:
     elif name == "throughput":
         name = "samples/s"
     return shorten(printable(name), _LONGEST_LOG)
+
+
+def long_head(table: Results, column: Column) -> str:
+    return "last loss" if column.qualified == "loss" else head(table, column)
 
 
 def cells(table: Results, column: Column) -> list[str]:

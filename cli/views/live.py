@@ -29,7 +29,7 @@ _MAX_CURVES = 64
 
 @dataclass(frozen=True)
 class Frame:
-    """`summary` has the pace of the last `steps` steps. `curves` is the first rank's run."""
+    """`summary` has the speed of the last `steps` steps. `curves` is the first rank's run."""
 
     summary: Summary
     steps: float
@@ -48,7 +48,7 @@ def live_lines(frame: Frame, width: int, height: int) -> list[Text]:
     if summary.status == "running" and frame.silence > _SILENT_SECONDS:
         parts.append(f"quiet for {duration(frame.silence)}")
     top = [*headline(summary, width)[:3], Text(" · ".join(parts))]
-    ranks = rank_table(summary.ranks, width)
+    ranks = rank_table(summary, width)
     room = max(height - len(top) - len(ranks) - _CHART_HEIGHT - 4, 2)
     longest = sorted(phases, key=lambda name: -phases[name].share)[:room]
     bars = phase_bars({n: phases[n] for n in phases if n in longest}, width) if phases else []
@@ -103,12 +103,12 @@ def _chart(title: str, curve: pl.DataFrame, width: int, height: int) -> list[Tex
     """Draw a line through the means, and `!` where a value is not finite."""
     columns, rows = max(width - _LABEL_WIDTH - 1, 1), max(height - 2, 1)
     means = _means(curve, 2 * columns)
-    sound = [(x, mean) for x, mean in means if math.isfinite(mean)]
+    finite = [(x, mean) for x, mean in means if math.isfinite(mean)]
     broken = {x // 2 for x, mean in means if not math.isfinite(mean)}
-    low, high = (end((mean for _, mean in sound), default=math.nan) for end in (min, max))
+    low, high = (end((mean for _, mean in finite), default=math.nan) for end in (min, max))
     # Halved, so that the range of the largest floats does not overflow.
     span = 0 if math.isclose(low, high) else high / 2 - low / 2
-    points = [(x, (ratio(mean / 2 - low / 2, span) or 0) * (4 * rows - 1)) for x, mean in sound]
+    points = [(x, (ratio(mean / 2 - low / 2, span) or 0) * (4 * rows - 1)) for x, mean in finite]
     cells = [[_BLANK] * columns for _ in range(rows)]
     for (x, y), (next_x, next_y) in pairwise([*points[:1], *points]):
         dots = max(next_x - x, math.ceil(abs(next_y - y)), 1)

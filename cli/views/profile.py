@@ -1,47 +1,35 @@
 """A profile, for the terminal and for the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from rich.text import Text
 
-from explog.cli.views.report.markup import Markup, row, table, tag
-from explog.cli.views.terminal import grid, paragraph, shorten
-from explog.logging_core.analysis.profile import Operator, Profile
+from explog.cli.views.terminal import LABEL_WIDTH, grid, labelled, shorten
+from explog.logging_core.analysis.profile import Profile
 from explog.logging_core.analysis.units import counted, duration, quantity
 from explog.logging_core.logfile.format import printable
 
 _ROWS_IN_TERMINAL = 5
-_ROWS_IN_REPORT = 12
 _MOST_TYPES = 4
-_LABEL_WIDTH = 12
 _LONGEST_TYPE = 22
-_GAP = "margin-top:12px"
+
+HeadsAndRows = tuple[list[str], list[list[str]]]
 
 
 def profile_lines(profile: Profile | None, width: int, everything: bool = False) -> list[Text]:
     if profile is None:
         return []
     lines = []
-    for label, text in _statements(profile):
-        lines += paragraph(text, width, Text(label.ljust(_LABEL_WIDTH), "dim"))
+    for label, text in profile_statements(profile):
+        lines += labelled(label, text, width)
     if profile.trace:  # It is not wrapped, so that it can be copied.
-        lines.append(Text.assemble(("Trace".ljust(_LABEL_WIDTH), "dim"), printable(profile.trace)))
-    for heads, rows in _tables(profile, None if everything else _ROWS_IN_TERMINAL):
+        lines.append(Text.assemble(("Trace".ljust(LABEL_WIDTH), "dim"), printable(profile.trace)))
+    for heads, rows in profile_tables(profile, None if everything else _ROWS_IN_TERMINAL):
         lines += [Text(), *grid(heads, rows, width, left=[1] if heads[1] == "type" else [])]
     return lines
 
 
-def profile_card(title: Markup, profile: Profile) -> Markup:
-    trace = [("Trace", f"{profile.trace}, for ui.perfetto.dev")] if profile.trace else []
-    statements = (tag("p", tag("b", k), f" {text}") for k, text in [*_statements(profile), *trace])
-    tables = (
-        tag("div", table("numbers", heads, (row(name, cells) for name, *cells in rows)), style=_GAP)
-        for heads, rows in _tables(profile, _ROWS_IN_REPORT)
-    )
-    return tag("article.card", tag("h3", title), *statements, *tables)
-
-
-def _statements(profile: Profile) -> Iterator[tuple[str, str]]:
+def profile_statements(profile: Profile) -> Iterator[tuple[str, str]]:
     clocks = {"cuda": "in the GPU's time", "host": "in the host's time"}
     clock = clocks.get(profile.clock or "", "without times: the profiler saw no kernels")
     yield "Profile", f"per step, from {counted(profile.steps, 'step')}, {clock}"
@@ -63,11 +51,11 @@ def _statements(profile: Profile) -> Iterator[tuple[str, str]]:
         yield "By type", " · ".join(shares[:_MOST_TYPES])
 
 
-def _tables(profile: Profile, most: int | None) -> Iterator[tuple[list[str], list[list[str]]]]:
+def profile_tables(profile: Profile, most: int | None) -> Iterator[HeadsAndRows]:
     if total := sum(profile.layer_types.values()):
         rows = [
             [
-                layer.name.ljust(_LABEL_WIDTH - 2),
+                layer.name.ljust(LABEL_WIDTH - 2),
                 shorten(layer.type, _LONGEST_TYPE),
                 f"{(layer.forward + layer.backward) / total:.1%}",
                 *map(duration, (layer.forward, layer.backward)),
@@ -77,11 +65,8 @@ def _tables(profile: Profile, most: int | None) -> Iterator[tuple[list[str], lis
         yield ["Layer", "type", "share", "forward", "backward"], rows
     for head, operators in (("Operator", profile.operators), ("Transfer", profile.transfers)):
         if operators:
-            yield [head, "calls", "per step"], _operator_rows(operators[:most])
-
-
-def _operator_rows(operators: Sequence[Operator]) -> list[list[str]]:
-    return [[each.name, quantity(each.calls), duration(each.seconds)] for each in operators]
+            rows = [[op.name, quantity(op.calls), duration(op.seconds)] for op in operators[:most]]
+            yield [head, "calls", "per step"], rows
 
 
 def _flops(count: float) -> str:

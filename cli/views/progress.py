@@ -1,28 +1,25 @@
 """A progress bar for reading many ranks."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from pathlib import Path
 
 from explog.cli.views.terminal import console_for
+from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.run import Run
 
 # Fewer files than this are read before a bar could be.
 _MANY_RANKS = 16
 
 
-@contextmanager
-def rank_progress() -> Iterator[Callable[[int, int], None]]:
-    """Give the callback that `load` takes. It draws on stderr, if that is a terminal."""
-    with ExitStack() as stack:
-        bars = []
+def load_with_progress(path: Path) -> Run:
+    """Load a run, with a bar on stderr if that is a terminal."""
+    return load(path, _track)
 
-        def update(done: int, total: int) -> None:
-            if done == 1 and total >= _MANY_RANKS and sys.stderr.isatty():
-                from rich.progress import Progress  # Short runs do not pay for this import.
 
-                bar = Progress(console=console_for(sys.stderr), transient=True)
-                bars.append((stack.enter_context(bar), bar.add_task("Reading ranks", total=total)))
-            for bar, task in bars:
-                bar.update(task, completed=done)
+def _track(ranks: list[int]) -> Iterable[int]:
+    if len(ranks) < _MANY_RANKS or not sys.stderr.isatty():
+        return ranks
+    from rich.progress import track  # Short runs do not pay for this import.
 
-        yield update
+    return track(ranks, "Reading ranks", console=console_for(sys.stderr), transient=True)

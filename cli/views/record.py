@@ -12,27 +12,28 @@ from rich.text import Text
 
 from explog.cli.views.summary import headline
 from explog.cli.views.tables import metric_table
-from explog.cli.views.terminal import grid, paragraph, shorten
-from explog.logging_core.analysis.record import Record, rerun_command
+from explog.cli.views.terminal import fill, grid, labelled, sections, shorten
+from explog.logging_core.analysis.fields import mapping
+from explog.logging_core.analysis.record import Record, rerun_words
 from explog.logging_core.analysis.summary import Summary
-from explog.logging_core.analysis.units import counted, quantity, size
+from explog.logging_core.analysis.units import counted, quantity, size, some_of
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.meanings import result_column
 from explog.logging_core.logfile.values import dotted
 
 _LABEL_WIDTH = 11
 _LAST_CHECKPOINTS = 5
+_MOST_FILES = 4
 
 
 def record_lines(summary: Summary, record: Record, width: int) -> list[Text]:
-    sections = [
+    return sections(
         headline(summary, width),
-        list(_facts(summary, record, width)),
+        _facts(summary, record, width),
         metric_table(summary, width, everything=False),
         _checkpoints(summary, width),
         [Text(printable(line)) for line in (summary.traceback or "").expandtabs().splitlines()],
-    ]
-    return [line for section in sections if section for line in (Text(), *section)][1:]
+    )
 
 
 def value_text(value: Any) -> str:
@@ -45,34 +46,46 @@ def _commit(git: Mapping[str, Any]) -> str | None:
 
 
 def _facts(summary: Summary, record: Record, width: int) -> Iterator[Text]:
-    def labelled(label: str, *texts: str | None) -> Iterator[Text]:
-        for index, text in enumerate(filter(None, texts)):
-            yield from paragraph(text, width, _label("" if index else label))
+    room = width - _LABEL_WIDTH
 
-    yield from labelled("Tags", ", ".join(summary.tags))
-    yield from labelled("Note", record.note)
+    def wrapped(label: str, *texts: str | None) -> Iterator[Text]:
+        for index, text in enumerate(filter(None, texts)):
+            yield from labelled("" if index else label, text, width, _LABEL_WIDTH)
+
+    def packed(label: str, items: Iterable[str]) -> Iterator[Text]:
+        short = (shorten(printable(item), 3 * room) for item in items)
+        return wrapped(label, *fill(short, room, gap="  "))
+
+    yield from wrapped("Tags", ", ".join(summary.tags))
+    yield from wrapped("Note", record.note)
     with suppress(OverflowError, ValueError, OSError):
         if record.start_time:
             when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.start_time))
-            yield from labelled("Started", f"{when} on {record.host}" if record.host else when)
-    # These are not wrapped, so that they can be copied.
+            yield from wrapped("Started", f"{when} on {record.host}" if record.host else when)
     if record.folder:
-        yield _label("Folder") + printable(shlex.quote(record.folder))
+        yield from _for_a_shell("Folder", [shlex.quote(record.folder)], room)
     if record.command:
-        yield _label("Command") + printable(rerun_command(record.command))
-    yield from _packed("Config", _pairs(record.args), width)
+        yield from _for_a_shell("Command", rerun_words(record.command), room)
+    yield from packed("Config", _pairs(record.args))
     for model in record.models:
         count = model.get("parameters")
         parameters = f", {counted(count, 'parameter')}" if isinstance(count, int) else ""
-        yield from labelled("Model", f"{model.get('class')}{parameters}")
+        yield from wrapped("Model", f"{model.get('class')}{parameters}")
     for optimizer in record.optimizers:
-        items = [str(optimizer.get("class")), *_pairs(optimizer.get("settings"))]
-        yield from _packed("Optimizer", items, width)
-    yield from labelled("Commit", _commit(record.git))
-    yield from labelled("Code", *_code(record))
+        settings = _pairs(optimizer.get("settings"))
+        yield from packed("Optimizer", [str(optimizer.get("class")), *settings])
+    yield from wrapped("Commit", _commit(record.git))
+    yield from wrapped("Code", *_code(record))
     versions = [f"{name} {version}" for name, version in record.versions.items()]
     installed = [f"({len(record.packages):,} installed)"] if record.packages else []
-    yield from _packed("Packages", versions + installed, width)
+    yield from packed("Packages", versions + installed)
+
+
+def _for_a_shell(label: str, words: list[str], room: int) -> Iterator[Text]:
+    """Break only between words, and with a backslash, so that the lines can be pasted."""
+    lines = " \\\n".join(fill(map(printable, words), room - 2)).split("\n")
+    for index, line in enumerate(lines):
+        yield Text.assemble((("" if index else label).ljust(_LABEL_WIDTH), "dim"), line)
 
 
 def _code(record: Record) -> Iterator[str]:
@@ -80,8 +93,7 @@ def _code(record: Record) -> Iterator[str]:
         yield f"Sources and output are not kept: {record.not_kept}."
     if kept := [source.path for source in record.sources.values() if source.digest]:
         kept.sort(key=lambda name: (name not in record.command, name.count("/")))
-        names = ", ".join(os.path.basename(n) if n.startswith("..") else n for n in kept[:4])
-        yield names + (f" and {len(kept) - 4:,} more" if kept[4:] else "")
+        yield some_of([os.path.basename(n) if n.startswith("..") else n for n in kept], _MOST_FILES)
     for what, paths in (
         ("Secrets are masked in", [s.path for s in record.sources.values() if s.masked_lines]),
         ("Not kept:", [s.path for s in record.sources.values() if s.left_out]),
@@ -103,13 +115,8 @@ def _checkpoints(summary: Summary, width: int) -> list[Text]:
         nearest = min(stepped, key=lambda each: abs((each.step or 0) - best))
     shown = [each for each in saved if each is nearest or each in saved[-_LAST_CHECKPOINTS:]]
     rows = [
-        [
-            _from_here(each.path),
-            quantity(each.step),
-            size(each.bytes),
-            "gone" * (each not in present),
-        ]
-        for each in shown
+        [_from_here(c.path), quantity(c.step), size(c.bytes), "" if c in present else "gone"]
+        for c in shown
     ]
     lines = grid(["Checkpoint", "step", "size", ""], rows, width)
     if hidden := len(saved) - len(shown):
@@ -125,22 +132,4 @@ def _from_here(path: str) -> str:
 
 
 def _pairs(values: object) -> list[str]:
-    flat = dotted(values) if isinstance(values, dict) else {}
-    return [f"{key}={value_text(value)}" for key, value in flat.items()]
-
-
-def _packed(label: str, items: Iterable[str], width: int) -> Iterator[Text]:
-    """Fill lines with items, which are split only if they are longer than a line."""
-    room = width - _LABEL_WIDTH
-    lines: list[str] = []
-    for item in (shorten(printable(item), 3 * room) for item in items):
-        if lines and Text(f"{lines[-1]}  {item}").cell_len <= room:
-            lines[-1] += f"  {item}"
-        else:
-            lines.append(item)
-    for index, line in enumerate(lines):
-        yield from paragraph(line, width, _label("" if index else label))
-
-
-def _label(label: str) -> Text:
-    return Text.assemble((label.ljust(_LABEL_WIDTH), "dim"))
+    return [f"{key}={value_text(value)}" for key, value in dotted(mapping(values)).items()]

@@ -7,37 +7,31 @@ from rich.text import Text
 from explog.cli.views import tables
 from explog.cli.views.charts import phase_bars
 from explog.cli.views.profile import profile_lines
-from explog.cli.views.terminal import MEASURE, paragraph, shorten, status_color
+from explog.cli.views.terminal import MEASURE, labelled, paragraph, sections, shorten, status_color
 from explog.logging_core.analysis.findings.finding import SPOILS_THE_RESULT
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import counted, duration, factor, quantity, size
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.meanings import GPU_IDLE, GPU_LEAD
 
-_LABEL_WIDTH = 12
 _LONGEST_ENDING = 400
 
 
 def summary_lines(summary: Summary, width: int, everything: bool = False) -> list[Text]:
-    sections = [
+    return sections(
         headline(summary, width),
-        list(verdict(summary, width)),
-        list(figures(summary, width)),
+        _verdict(summary, width),
+        _figures(summary, width),
         phase_bars(summary.phases, width) if summary.phases else [],
-        tables.rank_table(summary.ranks, width),
+        tables.rank_table(summary, width),
         profile_lines(summary.profile, width, everything),
         tables.metric_table(summary, width, everything),
         tables.timer_table(summary.metrics, width, everything),
-        [line for note in summary.notes for line in _labelled("Note", note, width)],
-    ]
-    return [line for section in sections if section for line in (Text(), *section)][1:]
+        [line for note in summary.notes for line in labelled("Note", note, width)],
+    )
 
 
 def headline(summary: Summary, width: int) -> list[Text]:
-    # Another tool's log does not say how its run ended.
-    foreign = summary.source and summary.status == "incomplete"
-    state = printable(summary.source) if foreign else summary.status
-    state = "stalled" if summary.stalled else state
     parts = [counted(summary.steps, "step")]
     if summary.inputs is not None:
         parts.append(counted(summary.inputs, "sample"))
@@ -47,9 +41,9 @@ def headline(summary: Summary, width: int) -> list[Text]:
         parts.append(duration(summary.wall_time))
     if summary.tags:
         parts.append(printable(", ".join(summary.tags)))
-    color = "" if foreign else status_color(state)
+    color = "" if summary.state == summary.source else status_color(summary.state)
     name = Text(shorten(printable(summary.name), width), "bold")
-    rest = Text.assemble((state, color), *(f" · {part}" for part in parts))
+    rest = Text.assemble((printable(summary.state), color), *(f" · {part}" for part in parts))
     title = name + " · " + rest
     lines = [title] if title.cell_len <= width else [name, *rest.wrap(MEASURE, width)]
     if summary.ending:
@@ -57,12 +51,10 @@ def headline(summary: Summary, width: int) -> list[Text]:
     return lines
 
 
-def verdict(summary: Summary, width: int) -> Iterator[Text]:
+def _verdict(summary: Summary, width: int) -> Iterator[Text]:
     if not summary.findings:
-        clear = summary.status == "finished" and summary.verdict.startswith("No bottleneck")
-        yield from paragraph(
-            summary.verdict, width, Text("● ", "green" if clear else "dim"), "bold"
-        )
+        bullet = Text("● ", "green" if summary.is_all_clear else "dim")
+        yield from paragraph(summary.verdict, width, bullet, "bold")
     for finding in summary.findings:
         color = "red" if finding.kind in SPOILS_THE_RESULT else "yellow"
         yield from paragraph(finding.message, width, Text("● ", color), "bold")
@@ -72,31 +64,31 @@ def verdict(summary: Summary, width: int) -> Iterator[Text]:
             yield Text.assemble(("  Gain  ", color), f"up to {factor(finding.max_speedup)} as fast")
 
 
-def figures(summary: Summary, width: int) -> Iterator[Text]:
+def _figures(summary: Summary, width: int) -> Iterator[Text]:
     times = summary.step_time
     samples = _rates(summary.steady_inputs_per_sec, summary.inputs_per_sec, "samples")
     if samples or times.p50 is not None:
-        yield from _labelled("Throughput", samples or "samples were not measured", width)
+        yield from labelled("Throughput", samples or "samples were not measured", width)
     if tokens := _rates(summary.steady_tokens_per_sec, summary.tokens_per_sec, "tokens"):
         total = "" if summary.tokens is None else f" · {quantity(summary.tokens)} in all"
-        yield from _labelled("", tokens + total, width)
+        yield from labelled("", tokens + total, width)
     if times.p50 is not None:
         tail = {"median": times.p50, "p95": times.p95, "p99": times.p99, "max": times.max}
         text = " · ".join(f"{name} {duration(seconds)}" for name, seconds in tail.items())
-        yield from _labelled("Step time", text, width)
+        yield from labelled("Step time", text, width)
     lead, idle = summary.metrics.get(GPU_LEAD), summary.metrics.get(GPU_IDLE)
     if lead and idle and lead.mean is not None and idle.mean is not None:
         text = f"idle for {duration(idle.mean)} a step · the host runs {duration(lead.mean)} ahead"
-        yield from _labelled("GPU", text, width)
+        yield from labelled("GPU", text, width)
     if resources := list(_resources(summary)):
-        yield from _labelled("Resources", " · ".join(resources), width)
+        yield from labelled("Resources", " · ".join(resources), width)
     ways = {"steps": summary.steps_by, "samples": summary.samples_by, "tokens": summary.tokens_by}
     if known := [f"{name} by {way}" for name, way in ways.items() if way]:
         clock = ["time by CUDA events"] if summary.clock == "cuda" else []
-        yield from _labelled("Counted", " · ".join(known + clock), width)
+        yield from labelled("Counted", " · ".join(known + clock), width)
     if summary.losses:
-        text = " · ".join(f"{column}: {printable(name)}" for column, name in summary.losses.items())
-        yield from _labelled("Losses", text, width)
+        text = " · ".join(f"{column}: {name}" for column, name in summary.losses.items())
+        yield from labelled("Losses", text, width)
 
 
 def _rates(steady: float | None, overall: float | None, unit: str) -> str | None:
@@ -114,7 +106,3 @@ def _resources(summary: Summary) -> Iterator[str]:
     for name, label in (("rss_bytes", "memory"), ("gpu_memory_bytes", "GPU memory")):
         if use := summary.metrics.get(f"sys/{name}"):
             yield f"peak {label} {size(use.max)}"
-
-
-def _labelled(label: str, text: str, width: int) -> list[Text]:
-    return paragraph(text, width, Text(label.ljust(_LABEL_WIDTH), "dim"))

@@ -11,6 +11,7 @@ from rich.text import Span, Text
 from explog.logging_core.logfile.format import printable
 
 WIDTH = 80
+LABEL_WIDTH = 12
 _NARROWEST = 70
 MEASURE = Console(width=WIDTH)
 """What rich needs in order to wrap text. Nothing is printed to it."""
@@ -64,6 +65,26 @@ def paragraph(text: str, width: int, lead: Text | None = None, style: str = "") 
         line.rstrip()
     indent = Text(" " * lead.cell_len)
     return [Text.assemble(indent if index else lead, line) for index, line in enumerate(lines)]
+
+
+def labelled(label: str, text: str, width: int, indent: int = LABEL_WIDTH) -> list[Text]:
+    return paragraph(text, width, Text(label.ljust(indent), "dim"))
+
+
+def fill(items: Iterable[str], width: int, gap: str = " ") -> list[str]:
+    """Put as many items on each line as fit. An item is never split."""
+    lines: list[str] = []
+    for item in items:
+        if lines and cell_len(lines[-1] + gap + item) <= width:
+            lines[-1] += gap + item
+        else:
+            lines.append(item)
+    return lines
+
+
+def sections(*parts: Iterable[Text]) -> list[Text]:
+    """Join the parts that have any lines, with an empty line between them."""
+    return [line for part in map(list, parts) if part for line in (Text(), *part)][1:]
 
 
 def grid(

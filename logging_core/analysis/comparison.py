@@ -8,10 +8,10 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.analysis import stats
-from explog.logging_core.analysis.pace import PAUSES, Pace
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.series import median, ratio, windows, zeroed
 from explog.logging_core.analysis.summary import Summary, summarize
+from explog.logging_core.analysis.timings import PAUSES, StepTimings
 from explog.logging_core.logfile.format import INPUTS, TOKENS
 from explog.logging_core.logfile.values import dotted
 
@@ -38,7 +38,7 @@ class Rate:
 
 
 @dataclass(frozen=True)
-class Side:
+class ComparedRun:
     """One run. `rates` is by unit, the best first, and `phases` has a steady step's seconds."""
 
     name: str
@@ -63,17 +63,17 @@ class Change:
     cause: str | None = None
 
 
-def compare(runs: Iterable[Run]) -> tuple[list[Side], list[Change]]:
+def compare(runs: Iterable[Run]) -> tuple[list[ComparedRun], list[Change]]:
     """Return the runs, with only the arguments that differ, and their changes from the first."""
-    sides = list(map(_side, runs))
-    names = [side.name for side in sides]
+    compared = list(map(_compared, runs))
+    names = [run.name for run in compared]
     # Most other tools record no arguments, which is not the same as a run without any.
-    known = [side.args for side in sides if side.args or not side.summary.source]
-    for index, side in enumerate(sides):
-        args = {n: v for n, v in side.args.items() if any(_differ(v, k.get(n, ...)) for k in known)}
-        name = side.name if names.count(side.name) == 1 else side.path
-        sides[index] = replace(side, name=name, args=args)
-    return sides, [_change(sides[0], side) for side in sides[1:]]
+    known = [run.args for run in compared if run.args or not run.summary.source]
+    for index, run in enumerate(compared):
+        args = {n: v for n, v in run.args.items() if any(_differ(v, k.get(n, ...)) for k in known)}
+        name = run.name if names.count(run.name) == 1 else run.path
+        compared[index] = replace(run, name=name, args=args)
+    return compared, [_change(compared[0], run) for run in compared[1:]]
 
 
 def rate(amounts: pl.Series, seconds: pl.Series, steps: float) -> Rate | None:
@@ -86,10 +86,10 @@ def rate(amounts: pl.Series, seconds: pl.Series, steps: float) -> Rate | None:
         return Rate(per_sec, None, count)
     works, times = ([float(w.sum()) for w in windows(each, count)] for each in (amounts, seconds))
     blocks = list(zip(works, times, strict=True))
-    paces = sorted((time / work for work, time in blocks if min(work, time) > 0), reverse=True)
+    slowness = sorted((time / work for work, time in blocks if min(work, time) > 0), reverse=True)
     capped = [_measured(blocks)] + [
-        _measured([(work, min(time, work * pace)) for work, time in blocks])
-        for pace in paces[1 : count // 2]
+        _measured([(work, min(time, work * limit)) for work, time in blocks])
+        for limit in slowness[1 : count // 2]
     ]
     return Rate(per_sec, capped[0][1], count, tuple(capped))
 
@@ -124,16 +124,17 @@ def gate(change: Change, percent: float) -> str:
     return "failed" if high < limit or is_gross else "passed" if low >= limit else "unclear"
 
 
-def _side(run: Run) -> Side:
+def _compared(run: Run) -> ComparedRun:
     summary, steady, seconds = summarize(run), run.steady, _wall_seconds(run.steady)
     counts = {"samples": steady.rows.numbers(INPUTS), "tokens": steady.rows.numbers(TOKENS)}
     counts["steps"] = steady.spans
     rates = {unit: r for unit, each in counts.items() if (r := rate(each, seconds, steady.steps))}
     phases = {name: phase.mean for name, phase in stats.phases(steady).items() if phase.mean}
-    return Side(run.name, str(run.ranks[0].path), dotted(summary.args), rates, phases, summary)
+    args = dotted(summary.args)
+    return ComparedRun(run.name, str(run.ranks[0].path), args, rates, phases, summary)
 
 
-def _wall_seconds(steady: Pace) -> pl.Series:
+def _wall_seconds(steady: StepTimings) -> pl.Series:
     """Return times that add up to all that passed, with the usual pauses spread over the steps.
 
     Pauses must count, since a loader's workers fetch ahead during them. But a block that happens
@@ -151,7 +152,7 @@ def _differ(one: object, other: object) -> bool:
     return one != other and repr(one) != repr(other)  # NaN is the same as NaN here.
 
 
-def _change(base: Side, other: Side) -> Change:
+def _change(base: ComparedRun, other: ComparedRun) -> Change:
     unit = next((unit for unit in base.rates if unit in other.rates), "")
     obstacle = _obstacle(base, unit) or _obstacle(other, unit)
     if obstacle or not (bounds := interval(base.rates[unit], other.rates[unit])):
@@ -174,13 +175,13 @@ def _change(base: Side, other: Side) -> Change:
     return Change(other.name, verdict, sentence, unit, speedup, bounds, phases, cause)
 
 
-def _obstacle(side: Side, unit: str) -> str | None:
-    if len(side.summary.ranks) < side.summary.world_size:
-        return f"{side.name} lacks the logs of some ranks."
-    if not side.rates and side.summary.steps and not side.summary.step_time.max:
-        return f"{side.name} has no timings."
-    short = not side.rates or (unit and side.rates[unit].error is None)
-    return f"{side.name} {_TOO_SHORT}." if short else None
+def _obstacle(run: ComparedRun, unit: str) -> str | None:
+    if len(run.summary.ranks) < run.summary.world_size:
+        return f"{run.name} lacks the logs of some ranks."
+    if not run.rates and run.summary.steps and not run.summary.step_time.max:
+        return f"{run.name} has no timings."
+    short = not run.rates or (unit and run.rates[unit].error is None)
+    return f"{run.name} {_TOO_SHORT}." if short else None
 
 
 def _sentence(

@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from explog.logging_core.analysis.fields import number, text
 from explog.logging_core.analysis.listing_cache import Stamp, keep, recall, stamp_of
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.format import HEADER_START, INPUTS, STEP, TIME
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.meanings import direction, is_metric, loss_column
+from explog.logging_core.logfile.format import HEADER_START, INPUTS, TIME
+from explog.logging_core.logfile.meanings import is_metric, loss_column
 from explog.logging_core.logfile.names import rank_path, run_files
-from explog.logging_core.readers import is_as_written
 from explog.logging_core.readers.folders import COMMON_FILES, event_files, is_mlflow_run
-from explog.logging_core.readers.skim import skim
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.run import Run
@@ -29,19 +27,20 @@ _FIRST_LINE = re.compile(
     re.IGNORECASE,
 )
 _FIRST_LINE_BYTES = 4096
-_EXPORTS = (HEADER_START, b'{"%b":' % TIME.encode())
+EXPORT_STARTS = (HEADER_START, b'{"%b":' % TIME.encode(), b"PAR1")
+"""How the files of `explog export` begin. No log does."""
 # In a run's folder, these are logs if they begin as one.
 _OTHER_FILES = ("log.txt", "metrics.json", "result.json", "vis_data/scalars.json")
 
 
-class Result(TypedDict):
+class MetricResult(TypedDict):
     last: float
     best: float | None
     best_step: int | None
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedRun:
     """The fields mean what they do in a summary. `loss` is the last value of `loss_name`."""
 
     path: str
@@ -57,49 +56,58 @@ class Listed:
     loss: float | None
     args: dict[str, Any]
     tags: list[str]
-    metrics: dict[str, Result]
+    metrics: dict[str, MetricResult]
 
 
-def list_runs(folder: Path, only: Container[str] | None = None) -> tuple[list[Listed], list[str]]:
+def list_runs(
+    folder: Path, only: Container[str] | None = None
+) -> tuple[list[ListedRun], list[str]]:
     """Return the runs in `folder` and right below it, and why any log could not be read.
 
     `only` names the files of rank 0 that are wanted.
     """
-    runs: list[Listed] = []
+    runs: list[ListedRun] = []
     problems = []
-    for first, files in _namesakes(folder).items():
+    for first, files in _candidates(folder).items():
         try:
             if only is None or first.name in only:
-                runs += _recalled(first, files) or _read(first, files)
+                runs += _cached(first, files) or _read(first, files)
         except (LogError, OSError) as error:
             problems.append(str(error))
     return runs, problems
 
 
-def listed(path: Path, run: "Run", metrics: "Mapping[str, Metric] | None" = None) -> Listed:
+def listed(path: Path, run: "Run", metrics: "Mapping[str, Metric] | None" = None) -> ListedRun:
     """Return a loaded run's figures. `metrics` are those of its summary, if that has been made."""
-    # Imported late: polars takes longer to load than a thousand runs take to list.
+    # Imported late: polars takes longer to load than a thousand cached runs take to list.
     from explog.logging_core.analysis import outcome, stats
-    from explog.logging_core.analysis.summary import is_stalled
 
     results = {
-        name: Result(last=m.last, best=m.best, best_step=m.best_step)
+        name: MetricResult(last=m.last, best=m.best, best_step=m.best_step)
         for name in filter(is_metric, run.values.names)
         if (m := metrics.get(name) if metrics else stats.metric(run.values, name))
     }
-    told = _told(path, run.info, results)
-    told.update(name=run.name, tags=run.ranks[0].info.tags)
-    return Listed(
-        **told,
+    facts, loss_name = run.info.facts, loss_column(results)
+    start = number(facts.get("start_time"))
+    return ListedRun(
+        path=str(path),
+        name=run.name,
         status=outcome.status(run),
-        stalled=is_stalled(run),
+        stalled=outcome.is_stalled(run),
+        source=text(facts.get("source")),
+        start_time=path.stat().st_mtime if start is None else start,
         world_size=run.world_size,
         steps=run.last_step,
-        inputs_per_sec=run.pace.rate(INPUTS, run.pace.seconds()),
+        inputs_per_sec=run.timings.rate(INPUTS, run.timings.seconds()),
+        loss_name=loss_name,
+        loss=results[loss_name]["last"] if loss_name else None,
+        args=dict(run.info.args),
+        tags=run.ranks[0].info.tags,
+        metrics=results,
     )
 
 
-def remember(first: Path, stamp: Stamp, runs: Sequence[Listed]) -> None:
+def remember(first: Path, stamp: Stamp, runs: Sequence[ListedRun]) -> None:
     """Keep the runs of one name for later listings, unless they may change while their files don't.
 
     A live run does so when its process dies, and another tool's when a file beside it changes.
@@ -108,7 +116,7 @@ def remember(first: Path, stamp: Stamp, runs: Sequence[Listed]) -> None:
         keep(first, stamp, [vars(run) | {"path": Path(run.path).name} for run in runs])
 
 
-def _namesakes(folder: Path) -> dict[Path, list[Path]]:
+def _candidates(folder: Path) -> dict[Path, list[Path]]:
     """Return what may be logs, under the name of rank 0."""
     found: dict[Path, list[Path]] = defaultdict(list)
     for path in sorted(folder.iterdir(), key=str):
@@ -138,73 +146,35 @@ def _may_be_log(path: Path) -> bool:
             line = file.readline(_FIRST_LINE_BYTES).replace(b"\0", b"")
     except OSError:
         return path.suffix == ".log"  # So that it is reported.
-    if line.startswith(_EXPORTS):  # An export, whose run is listed already.
+    if line.startswith(EXPORT_STARTS):  # An export, whose run is listed already.
         return False
     return path.name.endswith(COMMON_FILES) or bool(_FIRST_LINE.match(line))
 
 
-def _recalled(first: Path, files: list[Path]) -> list[Listed]:
+def _cached(first: Path, files: list[Path]) -> list[ListedRun]:
     try:
         kept = recall(first, stamp_of(files))
-        return [Listed(**run | {"path": str(first.with_name(run["path"]))}) for run in kept]
+        return [ListedRun(**run | {"path": str(first.with_name(run["path"]))}) for run in kept]
     except (OSError, ValueError, TypeError, LookupError):  # There is no entry, or a spoilt one.
         return []
 
 
-def _read(first: Path, files: list[Path]) -> list[Listed]:
+def _read(first: Path, files: list[Path]) -> list[ListedRun]:
     stamp = stamp_of(files)
-    runs = [_skimmed(own) or _loaded(own[0]) for own in _by_run(files)]
+    runs = [_loaded(path) for path in _first_ranks(files)]
     remember(first, stamp, runs)
     return runs
 
 
-def _by_run(paths: list[Path]) -> Iterator[list[Path]]:
-    """Yield the files of each run by rank, since an earlier run may have left ranks behind."""
+def _first_ranks(paths: list[Path]) -> Iterator[Path]:
+    """Yield the first file of each run, since an earlier run may have left ranks behind."""
     while paths:
         files = list(run_files(paths[0]).values()) if len(paths) > 1 else paths
-        yield files
+        yield files[0]
         paths = [path for path in paths if path not in files]
 
 
-def _skimmed(files: list[Path]) -> Listed | None:
-    path = files[0]
-    log = skim(path) if len(files) == 1 and is_as_written(path) else None
-    if log is None or log.info.facts.get("world_size", 1) != 1 or log.info.facts.get("rank"):
-        return None
-    results = {}
-    for name in filter(is_metric, log.columns):
-        cells = log.columns[name]
-        if values := [cell for cell in cells if cell is not None]:
-            best = (max if way > 0 else min)(values) if (way := direction(name)) else None
-            step = None if best is None else log.columns[STEP][cells.index(best)]
-            results[name] = Result(last=values[-1], best=best, best_step=step)
-    return Listed(
-        **_told(path, log.info, results),
-        status=log.info.status(path),
-        stalled=False,
-        world_size=1,
-        steps=log.steps,
-        inputs_per_sec=log.inputs_per_sec,
-    )
-
-
-def _loaded(path: Path) -> Listed:
-    from explog.logging_core.analysis.loading.load import load
+def _loaded(path: Path) -> ListedRun:
+    from explog.logging_core.analysis.loading.load import load  # Late, as in `listed`.
 
     return listed(path, load(path))
-
-
-def _told(path: Path, info: RunInfo, results: dict[str, Result]) -> dict[str, Any]:
-    """Return the fields that come from a log's events and results."""
-    start, loss_name = info.facts.get("start_time"), loss_column(results)
-    return {
-        "path": str(path),
-        "name": str(info.facts.get("name") or path.stem),
-        "source": str(source) if (source := info.facts.get("source")) else None,
-        "start_time": start if isinstance(start, int | float) else path.stat().st_mtime,
-        "loss_name": loss_name,
-        "loss": results[loss_name]["last"] if loss_name else None,
-        "args": dict(info.args),
-        "tags": info.tags,
-        "metrics": results,
-    }

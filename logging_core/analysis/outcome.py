@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from explog.logging_core.analysis.fields import number, sequence
+from explog.logging_core.analysis.findings.hotspots import is_mostly_compiling
 from explog.logging_core.analysis.rank import Rank
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import number
-from explog.logging_core.analysis.units import counted, size
-from explog.logging_core.logfile.format import INPUTS, TOKENS
+from explog.logging_core.analysis.units import counted, size, some_of
+from explog.logging_core.logfile.format import ELAPSED, INPUTS, TOKENS
 from explog.logging_core.logfile.meanings import GPU_MEMORY
 
 # Where ranks disagree, the first of these stands for the run.
@@ -20,6 +21,17 @@ _BUSY_PERCENT = 25
 def status(run: Run) -> str:
     found = {rank.status for rank in run.ranks}
     return next((status for status in _STATUSES if status in found), "incomplete")
+
+
+def is_stalled(run: Run) -> bool:
+    """Tell whether a live run has made no step since its last stall."""
+    for info in (rank.info for rank in run.ranks if rank.status == "running"):
+        if info.stalls:
+            # A stall of an earlier segment lies before the time at which this one began.
+            times = (info.facts.get("elapsed"), run.timings.rows.numbers(ELAPSED).max())
+            if (number(info.stalls[-1].get("elapsed")) or 0) > max(number(t) or 0 for t in times):
+                return True
+    return False
 
 
 def ending(run: Run) -> dict[str, object]:
@@ -58,14 +70,13 @@ def first_to_stop(run: Run) -> Rank:
 
 
 def notes(run: Run) -> Iterator[str]:
-    given = run.info.facts.get("notes")
-    yield from map(str, given if isinstance(given, list) else ())
+    yield from map(str, sequence(run.info.facts.get("notes")))
     yield from _capture_notes(run)
     yield from _rank_notes(run)
     yield from run.counted[0].notes
     if run.info.segments > 1:
         yield f"The run has {run.info.segments} segments; the time between them is in no figure."
-    if run.pace.rows[INPUTS].null_count() and run.pace.spans[0] is None:
+    if run.timings.rows[INPUTS].null_count() and run.timings.spans[0] is None:
         yield "The first row counts work from before the log began, and is in no rate."
     damage = sum((rank.damage for rank in run.ranks), Counter[str]())
     for reason, count in damage.items():
@@ -79,7 +90,7 @@ def notes(run: Run) -> Iterator[str]:
 def _capture_notes(run: Run) -> Iterator[str]:
     for name, column in (("samples", INPUTS), ("tokens", TOKENS)):
         if run.is_partial(name):
-            cells = run.pace.rows.numbers(column)
+            cells = run.timings.rows.numbers(column)
             yield (
                 f"{name.capitalize()} were counted in only {cells.count():,} of "
                 f"{counted(len(cells), 'step')}, so there is no total. "
@@ -95,6 +106,8 @@ def _capture_notes(run: Run) -> Iterator[str]:
             f"Phases were timed on the host, while the {run.info.facts['device']} device runs "
             "behind it. They show where the host waited, and no finding rests on them."
         )
+    if is_mostly_compiling(run.info, "eval"):
+        yield "Most of the time in `eval` went to torch.compile, which was compiling the model."
     if run.cpu_wait >= _BUSY_PERCENT:
         yield (
             f"The training waited for a free CPU {run.cpu_wait:.0f}% of the time. "
@@ -145,6 +158,5 @@ def _how(rank: Rank) -> str:
 
 
 def _listed(ranks: Sequence[int], count: int | None = None) -> str:
-    count, shown = count or len(ranks), ranks[:_LISTED_RANKS]
-    more = f" and {count - len(shown):,} more" if count > len(shown) else ""
-    return f"rank{'s' if count > 1 else ''} {', '.join(map(str, shown))}{more}"
+    noun = "ranks" if (count or len(ranks)) > 1 else "rank"
+    return f"{noun} {some_of(ranks, _LISTED_RANKS, count)}"

@@ -1,12 +1,13 @@
-"""What `--profile` saw in a few steps, set against the pace of the others."""
+"""What `--profile` saw in a few steps, set against the speed of the others."""
 
 import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import number, ratio
+from explog.logging_core.analysis.series import ratio
 
 # The makers' figures in TFLOP/s, for dense 16-bit products. The first name that matches counts.
 _PEAKS = {

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from explog.logging_core.analysis import fields
 from explog.logging_core.analysis.results import RUN, Column, Results, as_number, identity, spelled
 from explog.logging_core.errors import UsageError
 
@@ -84,7 +85,7 @@ def in_order(table: Results, column: Column, reverse: bool = False) -> list[int]
         if value is not None and value == value:  # NaN is not equal to itself.
             number = None if column.kind == RUN and isinstance(value, str) else as_number(value)
             keys[index] = (1, 0.0, spelled(value)) if number is None else (0, number, "")
-    known = sorted(keys, key=keys.__getitem__, reverse=(column.way > 0) != reverse)
+    known = sorted(keys, key=keys.__getitem__, reverse=(column.direction > 0) != reverse)
     return known + [index for index in range(len(values)) if index not in keys]
 
 
@@ -92,11 +93,11 @@ def groups(
     table: Results, by: Sequence[Column], figure: Column, order: Sequence[int] | None = None
 ) -> list[Group]:
     """Pool the runs that agree in `by`. Without an order of runs, the best mean comes first."""
-    found, sign = [], -1 if figure.way > 0 else 1
+    found, sign = [], -1 if figure.direction > 0 else 1
     for members in _partition(by, order or range(len(table.runs))):
         known = _finite(figure, members)
         values = list(known.values())
-        best = min(known, key=lambda index: sign * known[index]) if known and figure.way else None
+        best = min(known, key=lambda i: sign * known[i], default=None) if figure.direction else None
         found.append(
             Group(
                 args={column.name: column.values[members[0]] for column in by},
@@ -153,8 +154,8 @@ def _partition(by: Sequence[Column], runs: Iterable[int]) -> list[list[int]]:
 
 
 def _finite(column: Column, runs: Iterable[int]) -> dict[int, float]:
-    numbers = ((index, as_number(column.values[index])) for index in runs)
-    return {index: float(n) for index, n in numbers if n is not None and abs(n) < 2**1023}
+    numbers = ((index, fields.number(as_number(column.values[index]))) for index in runs)
+    return {index: value for index, value in numbers if value is not None}
 
 
 def _squares(values: Sequence[float]) -> float:

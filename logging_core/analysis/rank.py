@@ -9,17 +9,17 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.analysis import stats
+from explog.logging_core.analysis.fields import number, text
 from explog.logging_core.analysis.loading.rank_log import RankLog
-from explog.logging_core.analysis.pace import Pace, pace_of
-from explog.logging_core.analysis.series import mean, number, windows
+from explog.logging_core.analysis.series import mean, windows
 from explog.logging_core.analysis.table import Table
+from explog.logging_core.analysis.timings import StepTimings, timings_of
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.meanings import RESOURCE_PREFIX, TIMER_PREFIX
 
-HOST_BYTES, WORKER_BYTES, GPU_BYTES = "sys/rss_bytes", "sys/worker_bytes", "sys/gpu_memory_bytes"
-# Enough to see a trend, and little for a thousand ranks.
-_MEMORY_SAMPLES = 100
+# The readings of a resource that are kept: enough for a chart, and little for a thousand ranks.
+_MOST_READINGS = 500
 # The median of this many stretches ignores a hiccup, but not a delay every few steps.
 _STRETCHES = 5
 
@@ -36,18 +36,18 @@ class Rank:
     inputs: int | float | None
     tokens: int | float | None
     elapsed: float | None
+    readings: dict[str, pl.DataFrame]
+    """For each resource, `step` and `value` of some of its readings, the last one included."""
     phases: dict[str, stats.Phase]
+    """This and the fields below serve to compare ranks, and are empty for a run's only rank."""
     usual: dict[str, float]
-    """The seconds that each phase takes in a usual step. Both are empty for a run's only rank."""
+    """The seconds that each phase takes in a usual step."""
     gauges: dict[str, stats.Metric]
     """Timers and resources, which are pooled over ranks where other values are averaged."""
-    memory: dict[str, list[tuple[int, float]]]
-    """Steps and bytes, by column."""
 
     @property
     def host(self) -> str | None:
-        host = self.info.facts.get("host")
-        return None if host is None else str(host)
+        return text(self.info.facts.get("host"))
 
     @property
     def ending(self) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class Rank:
 
 
 def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
-    """Condense a log. The phases of a rank that is `alone` are the run's, and are left to it."""
+    """Condense a log. `alone` says that the run has no other rank."""
     steps = log.steps
     timed = steps[fmt.TIME].is_not_null()
     # In another tool's log, a coarse clock can leave the last steps without a time.
@@ -64,8 +64,9 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
     numbers = steps[fmt.STEP].filter(timed) if is_timed else steps[fmt.STEP]
     times = [(event or {}).get("elapsed") for event in (log.info.exit, log.info.end)]
     times.append(steps.numbers(fmt.ELAPSED).max())
-    gauges = (name for name in steps.names if name.startswith((TIMER_PREFIX, RESOURCE_PREFIX)))
-    pace = None if alone else pace_of(steps, log.info)
+    resources = [name for name in steps.names if name.startswith(RESOURCE_PREFIX)]
+    gauges = [] if alone else [*resources, *(n for n in steps.names if n.startswith(TIMER_PREFIX))]
+    timings = None if alone else timings_of(steps, log.info)
     return Rank(
         number=rank,
         path=log.path,
@@ -77,10 +78,10 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
         inputs=_count(steps.counts(fmt.TOTAL_INPUTS).max()) or _sum(steps, fmt.INPUTS),
         tokens=_sum(steps, fmt.TOKENS),
         elapsed=max((time for time in map(number, times) if time is not None), default=None),
-        phases=stats.phases(pace) if pace else {},
-        usual=_usual(pace.steady(log.starts).unprofiled(log.info)) if pace else {},
+        readings={name: _readings(steps, name) for name in resources},
+        phases=stats.phases(timings) if timings else {},
+        usual=_usual(timings.steady(log.starts).unprofiled(log.info)) if timings else {},
         gauges={name: found for name in gauges if (found := stats.metric(log.rows, name))},
-        memory={name: _samples(steps, name) for name in (HOST_BYTES, WORKER_BYTES, GPU_BYTES)},
     )
 
 
@@ -94,7 +95,7 @@ def _sum(steps: Table, name: str) -> int | float | None:
     return _count(amounts.sum()) if amounts.count() else None
 
 
-def _usual(steady: Pace) -> dict[str, float]:
+def _usual(steady: StepTimings) -> dict[str, float]:
     usual = {}
     for phase in steady.phases if steady.steps else ():
         times = steady.per_step(steady.seconds(phase)).fill_null(0)
@@ -102,9 +103,9 @@ def _usual(steady: Pace) -> dict[str, float]:
     return usual
 
 
-def _samples(steps: Table, name: str) -> list[tuple[int, float]]:
-    if name not in steps.names:
-        return []
-    samples = pl.DataFrame({"step": steps[fmt.STEP], "bytes": steps.numbers(name)}).drop_nulls()
-    every = len(samples) // _MEMORY_SAMPLES + 1
-    return samples.gather_every(every, offset=(len(samples) - 1) % every).rows()  # With the last.
+def _readings(steps: Table, name: str) -> pl.DataFrame:
+    values = steps.numbers(name)
+    rows = values.is_not_null().arg_true()
+    every = len(rows) // _MOST_READINGS + 1
+    rows = rows.gather_every(every, offset=(len(rows) - 1) % every)
+    return pl.DataFrame({"step": steps[fmt.STEP].gather(rows), "value": values.gather(rows)})

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from explog.logging_core.analysis.fields import mapping, number, sequence, text
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.names import record_folder, run_files
 from explog.logging_core.logfile.record import SOURCES, Source, read_packages, read_sources
@@ -45,27 +46,23 @@ def record_of(log: Path, info: RunInfo | None = None) -> Record:
     if info is None:
         info = RunInfo.of(read_entries(log))
     facts = info.facts
-
-    def fact(name: str, kind: Any) -> Any:
-        return facts.get(name) if isinstance(facts.get(name), kind) else None
-
-    store = record_folder(log.resolve(), fact("experiment_id", str) or "none")
+    store = record_folder(log.resolve(), text(facts.get("experiment_id")) or "none")
     listed = read_sources(store)
     sources = {source.path: source for source in listed}
     return Record(
         log=log,
         store=store,
         args=info.args,
-        note=fact("note", str) or None,
-        command=list(map(str, fact("job_command", list) or fact("command", list) or ())),
-        folder=fact("folder", str),
-        import_path=list(map(str, fact("import_path", list) or ())),
-        host=fact("host", str),
-        start_time=fact("start_time", int | float),
-        git=fact("git", dict) or {},
-        optimizers=[each for each in fact("optimizers", list) or () if isinstance(each, dict)],
-        models=[each for each in fact("models", list) or () if isinstance(each, dict)],
-        versions=fact("versions", dict) or {},
+        note=text(facts.get("note")),
+        command=list(map(str, sequence(facts.get("job_command") or facts.get("command")))),
+        folder=text(facts.get("folder")),
+        import_path=list(map(str, sequence(facts.get("import_path")))),
+        host=text(facts.get("host")),
+        start_time=number(facts.get("start_time")),
+        git=mapping(facts.get("git")),
+        optimizers=[each for each in sequence(facts.get("optimizers")) if isinstance(each, dict)],
+        models=[each for each in sequence(facts.get("models")) if isinstance(each, dict)],
+        versions=mapping(facts.get("versions")),
         packages=read_packages(store),
         sources=dict(sorted(sources.items())),
         changed_sources=sorted({s.path for s in listed if s.digest != sources[s.path].digest}),
@@ -73,13 +70,13 @@ def record_of(log: Path, info: RunInfo | None = None) -> Record:
     )
 
 
-def rerun_command(command: list[str]) -> str:
-    """Return the shell's words for running a recorded command under explog again."""
+def rerun_words(command: list[str]) -> list[str]:
+    """Return the words, quoted for a shell, that run a recorded command under explog again."""
     is_own_python = os.path.dirname(command[0]) == os.path.dirname(sys.executable)
     is_script = "python" in os.path.basename(command[0]) and "".join(command[1:2]).endswith(".py")
     is_taken = any(word.partition("=")[0] in ("--", "--name", "--sink") for word in command)
     words = command[1:] if is_own_python and is_script and not is_taken else ["--", *command]
-    return shlex.join(["explog", "run", *words])
+    return ["explog", "run", *map(shlex.quote, words)]
 
 
 def _why_not_kept(facts: Mapping[str, Any], store: Path) -> str | None:

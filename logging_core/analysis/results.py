@@ -11,7 +11,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from explog.logging_core.analysis.listing import Listed
+from explog.logging_core.analysis.listing import ListedRun
+from explog.logging_core.analysis.units import some_of
 from explog.logging_core.errors import UsageError
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.meanings import direction, is_result, plain_name, result_column
@@ -29,7 +30,7 @@ class Column:
     name: str
     values: list[Any]
     """One for each run, or None. Of a metric the best one, or the last if none is the best."""
-    way: int = 0
+    direction: int = 0
     """1 if higher values are better, -1 if lower ones are, or 0."""
 
     @property
@@ -37,8 +38,8 @@ class Column:
         return self.name if self.kind == RUN else f"{self.kind}.{self.name}"
 
     @property
-    def is_judged(self) -> bool:
-        return self.kind == METRIC and self.way != 0
+    def has_best(self) -> bool:
+        return self.kind == METRIC and self.direction != 0
 
     @property
     def is_label(self) -> bool:
@@ -49,7 +50,7 @@ class Column:
 
 
 class Results:
-    def __init__(self, runs: Sequence[Listed], now: float | None = None) -> None:
+    def __init__(self, runs: Sequence[ListedRun], now: float | None = None) -> None:
         self.runs = runs
         self._now = time.time() if now is None else now
 
@@ -78,19 +79,21 @@ class Results:
     @cached_property
     def metrics(self) -> list[Column]:
         names = dict.fromkeys(chain.from_iterable(run.metrics for run in self.runs))
-        ways = ((name, direction(name)) for name in names)
-        return [Column(METRIC, n, self.parts(n, "best" if way else "last"), way) for n, way in ways]
+        return [
+            Column(METRIC, n, self.parts(n, "best" if direction(n) else "last"), direction(n))
+            for n in names
+        ]
 
     @cached_property
     def differing(self) -> list[Column]:
-        """The arguments that differ between the runs, the most telling first."""
+        """The arguments that differ. Labels, and those that few runs have, come last."""
 
-        def dullness(column: Column) -> tuple[bool, bool, int]:
+        def order(column: Column) -> tuple[bool, bool, int]:
             known = [value for value in column.values if value is not None]
             return column.is_label, len(set(map(identity, known))) == 1, -len(known)
 
         found = (c for c in self.arguments if any(v != c.values[0] for v in c.values))
-        return sorted((c for c in found if len(set(map(identity, c.values))) > 1), key=dullness)
+        return sorted((c for c in found if len(set(map(identity, c.values))) > 1), key=order)
 
     @cached_property
     def result(self) -> Column:
@@ -174,12 +177,11 @@ def _fit(key: str, column: Column) -> tuple[int, ...] | None:
     if not is_near:
         return (1,)
     # `lr` means the argument `optimizer.lr` rather than the column that follows its schedule.
-    return 0, is_metric and not column.way, bool(before), is_metric and not before
+    return 0, is_metric and not column.direction, bool(before), is_metric and not before
 
 
 def _listed(columns: Sequence[Column]) -> str:
     names = list(dict.fromkeys(column.name for column in columns))
     if len(names) == 1:
         names = [column.qualified for column in columns]
-    more = len(names) - _MOST_CANDIDATES
-    return printable(", ".join(names[:_MOST_CANDIDATES])) + (f" and {more:,} more" * (more > 0))
+    return printable(some_of(names, _MOST_CANDIDATES))

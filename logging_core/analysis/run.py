@@ -6,15 +6,23 @@ from typing import Any
 
 import polars as pl
 
-from explog.logging_core.analysis.pace import Pace, pace_of
+from explog.logging_core.analysis.fields import integer, mapping, sequence
 from explog.logging_core.analysis.rank import Rank
-from explog.logging_core.analysis.series import mean, number
+from explog.logging_core.analysis.series import mean
 from explog.logging_core.analysis.table import Table
+from explog.logging_core.analysis.timings import StepTimings, timings_of
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.meanings import COUNTS
 
 CPU_WAIT = "sys/cpu_wait_percent"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    step: int | None
+    bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,8 @@ class Run:
 
     @property
     def world_size(self) -> int:
-        declared = (number(rank.info.facts.get("world_size")) or 1 for rank in self.ranks)
-        return max(int(max(declared)), self.ranks[-1].number + 1)
+        declared = (integer(rank.info.facts.get("world_size")) or 1 for rank in self.ranks)
+        return max(*declared, self.ranks[-1].number + 1)
 
     @property
     def last_step(self) -> int:
@@ -58,8 +66,7 @@ class Run:
     @property
     def loader_workers(self) -> int | None:
         """The `num_workers` of the DataLoader that was trained on, if there was one."""
-        workers = number(self.fact("loader").get("num_workers"))
-        return None if workers is None else int(workers)
+        return integer(self.fact("loader").get("num_workers"))
 
     @property
     def cpu_wait(self) -> float:
@@ -67,28 +74,33 @@ class Run:
         return mean(self.steady.rows.numbers(CPU_WAIT))
 
     def fact(self, name: str) -> dict[str, Any]:
-        """Return a fact that has fields of its own, or none of them."""
-        fields = self.info.facts.get(name)
-        return fields if isinstance(fields, dict) else {}
+        """Return the fields of a fact that has some, such as `loader` or `hardware`."""
+        return mapping(self.info.facts.get(name))
 
     def is_partial(self, count: str) -> bool:
         """Tell whether some steps lack their `samples` or `tokens`, so that there is no total."""
-        found = (rank.info.facts.get("partial") for rank in self.counted)
-        return any(isinstance(counts, list) and count in counts for counts in found)
+        return any(count in sequence(rank.info.facts.get("partial")) for rank in self.counted)
+
+    @property
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        """What any rank has saved, by step."""
+        saved = {
+            path: Checkpoint(path, integer(fields.get("step")), integer(fields.get("bytes")))
+            for rank in reversed(self.ranks)
+            for path, fields in rank.info.checkpoints.items()
+        }
+        return tuple(sorted(saved.values(), key=lambda checkpoint: checkpoint.step or 0))
 
     @cached_property
-    def pace(self) -> Pace:
-        return pace_of(self.steps, self.info)
+    def timings(self) -> StepTimings:
+        return timings_of(self.steps, self.info)
 
     @cached_property
-    def steady(self) -> Pace:
+    def steady(self) -> StepTimings:
         """The timed rows after warm-up, with times in which evaluation and checkpoints show."""
-        pace = pace_of(self.eval_rank_steps, self.info) if self.eval_rank_steps else self.pace
-        return pace.steady(self.starts).unprofiled(self.ranks[0].info)
-
-    @cached_property
-    def unprofiled(self) -> Pace:
-        return self.pace.unprofiled(self.ranks[0].info)
+        rows = self.eval_rank_steps
+        timings = timings_of(rows, self.info) if rows else self.timings
+        return timings.steady(self.starts).unprofiled(self.ranks[0].info)
 
 
 def step_frame(run: Run) -> pl.DataFrame:

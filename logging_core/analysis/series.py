@@ -5,14 +5,8 @@ from itertools import pairwise
 
 import polars as pl
 
+from explog.logging_core.analysis.fields import number
 from explog.logging_core.readers.frames import EXACT_INTEGERS
-
-
-def number(value: object) -> float | None:
-    """Return a finite number as a float, and anything else as None."""
-    if isinstance(value, int | float) and abs(value) < 2**1023:
-        return float(value)
-    return value if isinstance(value, float) and math.isfinite(value) else None
 
 
 def finite(values: pl.Series) -> pl.Series:
@@ -23,6 +17,7 @@ def finite(values: pl.Series) -> pl.Series:
 
 
 def is_huge(column: pl.Series) -> bool:
+    """Tell whether a column reaches the size from which floats round integers."""
     ends = (column.min(), column.max())
     return any(isinstance(end, int | float) and abs(end) >= EXACT_INTEGERS for end in ends)
 

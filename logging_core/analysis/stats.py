@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 
 import polars as pl
 
-from explog.logging_core.analysis.pace import Pace
-from explog.logging_core.analysis.series import as_floats, finite, number, quantile, ratio, windows
+from explog.logging_core.analysis.fields import number
+from explog.logging_core.analysis.series import as_floats, finite, quantile, ratio, windows
 from explog.logging_core.analysis.table import Table
+from explog.logging_core.analysis.timings import StepTimings
 from explog.logging_core.logfile.format import STEP
-from explog.logging_core.logfile.meanings import RESOURCE_PREFIX, direction
+from explog.logging_core.logfile.meanings import direction
 
 # Enough for a sparkline.
 CURVE_POINTS = 12
 # What printing a value to four digits can change.
 _SAME_WITHIN = 1e-3
 _MOST_DECIMALS = 9
-_MOST_READINGS = 500
 
 
 @dataclass(frozen=True)
@@ -61,17 +61,15 @@ class Metric:
     first_non_finite_step: int | None
     curve: tuple[float, ...] = field(repr=False)
     """The means of even stretches, NaN where a stretch holds a value that is not finite."""
-    readings: pl.DataFrame | None = field(default=None, repr=False, compare=False)
-    """Of a resource, some of the `step` and `value` pairs, so that ranks can be drawn together."""
 
 
-def step_time(pace: Pace) -> StepTime:
-    seconds = pace.seconds()
-    times = pace.per_step(seconds).drop_nulls()
+def step_time(timings: StepTimings) -> StepTime:
+    seconds = timings.seconds()
+    times = timings.per_step(seconds).drop_nulls()
     if times.is_empty():
         return StepTime()
     return StepTime(
-        mean=_mean_per_step(seconds, pace),
+        mean=_mean_per_step(seconds, timings),
         stdev=number(times.std()),
         min=number(times.min()),
         p50=quantile(times, 0.5),
@@ -81,13 +79,13 @@ def step_time(pace: Pace) -> StepTime:
     )
 
 
-def phases(pace: Pace) -> dict[str, Phase]:
+def phases(timings: StepTimings) -> dict[str, Phase]:
     found = {}
-    for name in pace.phases:
-        seconds = pace.seconds(name)
-        times = pace.per_step(seconds).drop_nulls()
+    for name in timings.phases:
+        seconds = timings.seconds(name)
+        times = timings.per_step(seconds).drop_nulls()
         tails = quantile(times, 0.5), quantile(times, 0.95)
-        found[name] = Phase(float(seconds.sum()), 0.0, _mean_per_step(seconds, pace), *tails)
+        found[name] = Phase(float(seconds.sum()), 0.0, _mean_per_step(seconds, timings), *tails)
     whole = sum(phase.total for phase in found.values())
     return {name: replace(p, share=ratio(p.total, whole) or 0.0) for name, p in found.items()}
 
@@ -100,19 +98,17 @@ def metric(rows: Table, name: str) -> Metric | None:
     if values.is_empty():
         return None
     floats = as_floats(values)
-    sound = finite(floats)
+    usable = finite(floats)
 
     def step_of(index: int | None) -> int | None:
-        if index is None:
-            return None
-        return int(
-            rows[STEP][cells.is_not_null().arg_true()[index] if cells.has_nulls() else index]
-        )
+        if index is not None and cells.has_nulls():
+            index = cells.is_not_null().arg_true()[index]
+        return None if index is None else int(rows[STEP][index])
 
-    way = direction(name)
-    best_index = (sound.arg_max() if way > 0 else sound.arg_min()) if way else None
-    variance = number(sound.var())
-    exact = values if values.dtype.is_integer() else sound
+    better = direction(name)
+    best_index = (usable.arg_max() if better > 0 else usable.arg_min()) if better else None
+    variance = number(usable.var())
+    exact = values if values.dtype.is_integer() else usable
     low, high = (end if isinstance(end, int) else number(end) for end in (exact.min(), exact.max()))
     means = (number(stretch.mean()) for stretch in windows(floats, CURVE_POINTS))
     return Metric(
@@ -121,15 +117,14 @@ def metric(rows: Table, name: str) -> Metric | None:
         last=values[-1],
         min=low,
         max=high,
-        mean=number(sound.mean()),
+        mean=number(usable.mean()),
         variance=variance,
         stdev=None if variance is None else math.sqrt(variance),
         best=None if best_index is None else values[best_index],
         best_step=step_of(best_index),
-        non_finite=sound.null_count(),
-        first_non_finite_step=step_of(sound.is_null().arg_max() if sound.has_nulls() else None),
+        non_finite=usable.null_count(),
+        first_non_finite_step=step_of(usable.is_null().arg_max() if usable.has_nulls() else None),
         curve=tuple(math.nan if mean is None else mean for mean in means),
-        readings=_readings(rows, name) if name.startswith(RESOURCE_PREFIX) else None,
     )
 
 
@@ -145,12 +140,12 @@ def is_repeat(steps: Table, name: str, of: str) -> bool:
 
 def pooled(parts: Sequence[Metric]) -> Metric:
     """Return the statistics of all the values of several ranks taken together."""
-    sound = [(p.count - p.non_finite, p.mean, p.variance or 0) for p in parts if p.mean is not None]
-    if len(parts) == 1 or not sound:
+    known = [(p.count - p.non_finite, p.mean, p.variance or 0) for p in parts if p.mean is not None]
+    if len(parts) == 1 or not known:
         return parts[0]
-    size = sum(count for count, _, _ in sound)
-    centre = sum(count * mean for count, mean, _ in sound) / size
-    squares = sum((n - 1) * var + n * (mean - centre) * (mean - centre) for n, mean, var in sound)
+    size = sum(count for count, _, _ in known)
+    centre = sum(count * mean for count, mean, _ in known) / size
+    squares = sum((n - 1) * var + n * (mean - centre) * (mean - centre) for n, mean, var in known)
     variance = ratio(squares, size - 1)
     return replace(
         parts[0],
@@ -164,11 +159,6 @@ def pooled(parts: Sequence[Metric]) -> Metric:
     )
 
 
-def _readings(rows: Table, name: str) -> pl.DataFrame:
-    frame = pl.DataFrame({"step": rows[STEP], "value": rows.numbers(name)}).drop_nulls()
-    return frame.gather_every(len(frame) // _MOST_READINGS + 1)
-
-
-def _mean_per_step(seconds: pl.Series, pace: Pace) -> float | None:
-    known = seconds.filter(pace.spans.is_not_null()) if pace.spans.has_nulls() else seconds
-    return ratio(float(known.sum()), pace.steps)
+def _mean_per_step(seconds: pl.Series, timings: StepTimings) -> float | None:
+    known = seconds.filter(timings.spans.is_not_null()) if timings.spans.has_nulls() else seconds
+    return ratio(float(known.sum()), timings.steps)

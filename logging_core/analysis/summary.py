@@ -8,12 +8,12 @@ from itertools import combinations
 from typing import Any
 
 from explog.logging_core.analysis import outcome, stats
-from explog.logging_core.analysis.findings.diagnosis import all_clear, findings_of
+from explog.logging_core.analysis.fields import integer, text
+from explog.logging_core.analysis.findings.diagnosis import NO_BOTTLENECK, all_clear, findings_of
 from explog.logging_core.analysis.findings.finding import Finding
 from explog.logging_core.analysis.findings.stragglers import waits
 from explog.logging_core.analysis.profile import Profile, profile_of
-from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import number
+from explog.logging_core.analysis.run import Checkpoint, Run
 from explog.logging_core.analysis.stats import Metric, Phase, StepTime
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.meanings import plain_name
@@ -30,13 +30,6 @@ class RankSummary:
     compute: float | None
     """The seconds of a usual step in which the rank waits neither for data nor for a rank."""
     wait: float | None
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    path: str
-    step: int | None
-    bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -84,24 +77,34 @@ class Summary:
     findings: tuple[Finding, ...]
     notes: tuple[str, ...]
 
+    @property
+    def state(self) -> str:
+        """The status as it is shown. Another tool's log may not say how its run ended."""
+        if self.stalled:
+            return "stalled"
+        return self.source if self.source and self.status == "incomplete" else self.status
+
+    @property
+    def is_all_clear(self) -> bool:
+        return self.status == "finished" and self.verdict == NO_BOTTLENECK
+
 
 def summarize(run: Run) -> Summary:
-    pace, steady, facts, ending = run.pace, run.steady, run.info.facts, outcome.ending(run)
-    phases, metrics = stats.phases(pace), _metrics(run)
+    timings, steady, facts, ending = run.timings, run.steady, run.info.facts, outcome.ending(run)
+    phases, metrics = stats.phases(timings), _metrics(run)
     findings = findings_of(run, metrics)
-    code = ending.get("exit_code")
     return Summary(
         name=run.name,
-        experiment_id=_text(facts.get("experiment_id")),
-        source=_text(facts.get("source")),
+        experiment_id=text(facts.get("experiment_id")),
+        source=text(facts.get("source")),
         args=dict(run.info.args),
         tags=tuple(run.ranks[0].info.tags),
         status=outcome.status(run),
-        stalled=is_stalled(run),
-        exit_code=code if isinstance(code, int) else None,
-        signal=_text(ending.get("signal")),
-        error=_text(ending.get("error")),
-        traceback=_text(outcome.first_to_stop(run).ending.get("traceback")),
+        stalled=outcome.is_stalled(run),
+        exit_code=integer(ending.get("exit_code")),
+        signal=text(ending.get("signal")),
+        error=text(ending.get("error")),
+        traceback=text(outcome.first_to_stop(run).ending.get("traceback")),
         ending=outcome.sentence(run),
         verdict=findings[0].message if findings else all_clear(run, phases),
         steps=run.last_step,
@@ -109,37 +112,25 @@ def summarize(run: Run) -> Summary:
         tokens=None if run.is_partial("tokens") else _total(r.tokens for r in run.counted),
         wall_time=max((r.elapsed for r in run.ranks if r.elapsed is not None), default=None),
         world_size=run.world_size,
-        steps_by=_text(facts.get("steps_by")),
-        samples_by=_text(facts.get("samples_by")),
-        tokens_by=_text(facts.get("tokens_by")),
-        clock=_text(facts.get("clock")),
-        losses=_texts(facts.get("losses")),
-        inputs_per_sec=pace.rate(fmt.INPUTS, pace.seconds()),
+        steps_by=text(facts.get("steps_by")),
+        samples_by=text(facts.get("samples_by")),
+        tokens_by=text(facts.get("tokens_by")),
+        clock=text(facts.get("clock")),
+        losses={name: str(model) for name, model in run.fact("losses").items() if model},
+        inputs_per_sec=timings.rate(fmt.INPUTS, timings.seconds()),
         steady_inputs_per_sec=steady.rate(fmt.INPUTS, steady.training_seconds()),
-        tokens_per_sec=pace.rate(fmt.TOKENS, pace.seconds()),
+        tokens_per_sec=timings.rate(fmt.TOKENS, timings.seconds()),
         steady_tokens_per_sec=steady.rate(fmt.TOKENS, steady.training_seconds()),
-        step_time=stats.step_time(run.unprofiled),
+        step_time=stats.step_time(timings.unprofiled(run.ranks[0].info)),
         phases=phases,
         metrics=metrics,
         repeats=_repeats(run, metrics),
-        checkpoints=_checkpoints(run),
+        checkpoints=run.checkpoints,
         ranks=_ranks(run, phases),
         profile=profile_of(run),
         findings=findings,
         notes=tuple(outcome.notes(run)),
     )
-
-
-def is_stalled(run: Run) -> bool:
-    live = (rank.info for rank in run.ranks if rank.status == "running")
-    # A stall of an earlier segment lies before the cumulative time at which this one began.
-    moments = [
-        moment
-        for info in live
-        for stall in info.stalls
-        if (moment := number(stall.get("elapsed")) or 0) > (number(info.facts.get("elapsed")) or 0)
-    ]
-    return bool(moments) and max(moments) > (number(run.pace.rows.numbers(fmt.ELAPSED).max()) or 0)
 
 
 def as_json(value: Any) -> Any:
@@ -165,21 +156,11 @@ def _metrics(run: Run) -> dict[str, Metric]:
 
 
 def _repeats(run: Run, names: Iterable[str]) -> frozenset[str]:
-    namesakes: dict[str, list[str]] = {}
+    by_plain_name: dict[str, list[str]] = {}
     for name in sorted(names, key=len):
-        namesakes.setdefault(plain_name(name), []).append(name)
-    pairs = (pair for group in namesakes.values() for pair in combinations(group, 2))
+        by_plain_name.setdefault(plain_name(name), []).append(name)
+    pairs = (pair for group in by_plain_name.values() for pair in combinations(group, 2))
     return frozenset(copy for name, copy in pairs if stats.is_repeat(run.steps, copy, of=name))
-
-
-def _checkpoints(run: Run) -> tuple[Checkpoint, ...]:
-    saved = {path: f for rank in reversed(run.ranks) for path, f in rank.info.checkpoints.items()}
-    found = (Checkpoint(p, _whole(f.get("step")), _whole(f.get("bytes"))) for p, f in saved.items())
-    return tuple(sorted(found, key=lambda checkpoint: checkpoint.step or 0))
-
-
-def _whole(value: object) -> int | None:
-    return None if (count := number(value)) is None else int(count)
 
 
 def _ranks(run: Run, phases: dict[str, Phase]) -> tuple[RankSummary, ...]:
@@ -197,13 +178,3 @@ def _ranks(run: Run, phases: dict[str, Phase]) -> tuple[RankSummary, ...]:
 def _total(counts: Iterable[float | None]) -> float | None:
     known = [count for count in counts if count is not None]
     return sum(known) if known else None
-
-
-def _texts(values: object) -> dict[str, str]:
-    return (
-        {key: str(text) for key, text in values.items() if text} if isinstance(values, dict) else {}
-    )
-
-
-def _text(value: object) -> str | None:
-    return str(value) if value else None

@@ -31,7 +31,7 @@ class Table:
         return finite(as_floats(self[name]))
 
     def counts(self, name: str) -> pl.Series:
-        """Do as `numbers`, but save the copy of a column of integers."""
+        """Return what `numbers` does, except that integers stay so, which saves a copy."""
         column = self[name]
         return column if column.dtype.is_integer() else finite(as_floats(column))
 

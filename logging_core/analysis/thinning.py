@@ -7,7 +7,7 @@ import polars as pl
 from explog.logging_core.analysis.series import finite, ratio, windows
 
 
-def landmarks(values: pl.Series, stretches: int) -> list[int]:
+def extremes(values: pl.Series, stretches: int) -> list[int]:
     """Return the rows to draw: both ends, and each stretch's lowest, highest and first non-finite.
 
     `values` are floats, with no empty cell.

@@ -1,6 +1,7 @@
 """Numbers as people read them. Each function gives a dash for what is unknown."""
 
 import math
+from collections.abc import Sequence
 
 UNKNOWN = "-"
 
@@ -28,6 +29,12 @@ def quantity(value: float | None) -> str:
 
 def counted(count: float, noun: str) -> str:
     return f"{quantity(count)} {noun}{'' if count == 1 else 's'}"
+
+
+def some_of(names: Sequence[object], most: int, count: int | None = None) -> str:
+    """List the first few names, and say how many more there are, of `count` if that is given."""
+    more = (count or len(names)) - min(len(names), most)
+    return ", ".join(map(str, names[:most])) + (f" and {more:,} more" if more > 0 else "")
 
 
 def figure(value: float | None) -> str:

@@ -254,3 +254,19 @@ def test_untimed_code_without_one_cause_says_so(first, said):
 
 def test_two_like_evaluations_are_no_hiccup():
     assert kinds(summary_of(steps(30, lambda s: {} if s % 15 else {"eval": 1.0}))) == ["eval_heavy"]
+
+
+COMPILER = ("torch/_dynamo/convert_frame.py", 9, "__call__")
+
+
+@pytest.mark.parametrize("sample", [Sample(WARP, COMPILER), Sample(COMPILER)])
+def test_compiling_after_the_training_is_no_slow_evaluation(sample):
+    def summary(seconds, compiling):
+        event = sampled(("eval", sample, compiling), ("eval", Sample(DECODE), 20))
+        return summary_of([*steps(100, lambda s: {"eval": seconds.get(s)}), event])
+
+    compiled = summary({100: 30}, compiling=80)
+    assert kinds(compiled) == []
+    assert "torch.compile" in compiled.notes[0]
+    assert kinds(summary({100: 30}, compiling=5)) == ["eval_heavy"]
+    assert kinds(summary({20: 30, 40: 3, 60: 3, 80: 3, 100: 3}, compiling=80)) == ["eval_heavy"]

@@ -15,6 +15,7 @@ from rich.cells import cell_len
 from explog.cli.summarize import print_summary
 from explog.cli.views.charts import percentages, sparkline
 from explog.logging_core.analysis import units
+from explog.logging_core.logfile.locks import writer_lock
 from support import EXPLOG, execute, explog, python, summary, write
 from support.synthetic import steps, values_at, write_log, write_rank
 
@@ -231,3 +232,37 @@ def test_a_scripts_deep_arguments_get_one_line_and_read_back_as_written():
     [said] = python(write("t.py", script)).stderr.splitlines()
     assert "at most 16 deep" in said
     assert summary("e.log")["notes"] == []
+
+
+@pytest.mark.parametrize(("is_live", "first"), [(False, "5"), (True, "2")])
+def test_a_short_rank_stands_out_only_once_the_run_has_ended(is_live, first):
+    for rank in range(6):
+        rows = steps(19 if rank == 5 else 20, {"data" if rank == 2 else "backward": 0.5})
+        lock = writer_lock(write_rank(rank, 6, rows, end=None))
+    if is_live:
+        lock.acquire()
+    shown = screen()
+    lock.release()
+    assert re.search(r"^median .*\n(\d)", shown, re.MULTILINE)[1] == first
+
+
+def test_a_log_without_phases_gets_no_verdict_on_speed():
+    lines = (f"2031-03-04 10:00:{n:02},101 epoch {n}: loss {1 / n:.3f}\n" for n in range(1, 21))
+    Path("nohup.out").write_text("".join(lines))
+    assert "● No verdict on speed: phases were not timed" in screen("nohup.out")
+
+
+def test_a_long_error_is_broken_between_names_on_a_terminal_only():
+    names = [f"printed/metric_number_{n}" for n in range(8)]
+    write_log("e.log", steps(1, values=dict.fromkeys(names, 1)))
+    ours, theirs = pty.openpty()
+    words = ["ls", "--sort", "typo"]
+    subprocess.run([*EXPLOG, *words], stderr=theirs, env=os.environ | {"COLUMNS": "80"})
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while chunk := terminal.read(4096):
+            shown += chunk
+    [line] = explog(*words, status=2).stderr.splitlines()
+    assert shown.decode().split() == line.split()
+    assert max(map(len, shown.splitlines())) <= 80 < len(line)

@@ -321,3 +321,9 @@ def test_a_header_for_each_row_is_parsed_in_one_call(monkeypatch):
     assert run.steps["k7"].to_list() == [7 if step == 7 else None for step in range(1, 301)]
     assert run.steps["note"].drop_nulls().to_list() == ["a,b"] * 150
     assert run.ranks[0].damage == {"the wrong number of cells": 1}
+
+
+def test_a_notebook_may_leave_out_the_ending_too():
+    write_log("e.log", steps(3))
+    Path("e").mkdir()
+    assert explog.read("e").summary.steps == 3

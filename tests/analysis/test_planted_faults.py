@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 import explog as library
+from explog.logging_core.analysis.loading.load import load
 from support import explog
 from support.faults import write_script
 from support.synthetic import kinds
@@ -21,7 +22,8 @@ def run(*arguments, launcher=(sys.executable,)):
 def test_a_slow_loader_is_found_and_mending_it_gains_what_was_predicted():
     healthy, faulty = run("none", 40), run("loader", 40)
     assert (kinds(healthy), kinds(faulty)) == ([], ["input_bound"])
-    assert "num_workers=0" in faulty.findings[0].advice
+    advice = "num_workers=0" if load(Path("e.log")).fact("hardware")["cpus"] > 1 else "on 1 CPU"
+    assert advice in faulty.findings[0].advice
     real = healthy.steady_inputs_per_sec / faulty.steady_inputs_per_sec
     assert faulty.findings[0].max_speedup == approx(real, rel=0.5)
 

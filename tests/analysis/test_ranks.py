@@ -165,9 +165,9 @@ def test_a_stall_is_laid_at_the_rank_that_stands_apart():
     assert [(f.kind, f.rank, f.location.line) for f in summary().findings] == [("stall", 2, 7)]
 
 
-def test_progress_is_reported_after_each_rank():
+def test_a_progress_bar_is_given_every_rank():
     for rank in range(3):
         write_rank(rank, 3, steps(2))
-    calls = []
-    load(Path("e.log"), lambda *call: calls.append(call))
-    assert calls == [(1, 3), (2, 3), (3, 3)]
+    given = []
+    run = load(Path("e.log"), lambda ranks: given.extend(ranks) or ranks)
+    assert given == [rank.number for rank in run.ranks] == [0, 1, 2]

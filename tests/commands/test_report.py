@@ -14,7 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 from explog.cli.report import command
-from explog.logging_core.analysis.thinning import landmarks, means
+from explog.logging_core.analysis.thinning import extremes, means
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.logfile import format as fmt
 from support import explog, python, wait_for
@@ -76,7 +76,7 @@ def test_thinning_keeps_both_ends_and_the_extremes_of_every_stretch():
     for start in range(0, 1000, 100):
         if sound := [row for row in range(start, start + 100) if math.isfinite(values[row])]:
             expected |= {min(sound, key=values.__getitem__), max(sound, key=values.__getitem__)}
-    assert landmarks(pl.Series(values), 10) == sorted(expected)
+    assert extremes(pl.Series(values), 10) == sorted(expected)
 
 
 def test_means_leave_out_what_is_not_finite_together_with_its_weight():

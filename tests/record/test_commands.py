@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -97,6 +98,16 @@ def test_show_tells_what_the_run_was_and_how_it_ended(project):
     assert "Secrets are masked in train.py" in screen
     assert screen.endswith("AssertionError: *** token=***\n")
     assert ask("show", "a", "--output") == "result 3.0 ***\n"
+
+
+def test_a_long_command_fits_the_screen_and_can_be_pasted():
+    words = ["train.py", *(f"--option-{n}=a value's {n}" for n in range(9))]
+    open_log(Path("long.log"), {"command": ["python", *words]}, append=False)[0].close()
+    screen = ask("show", "long")
+    assert max(map(len, screen.splitlines())) <= 80
+    pasted = re.search(r"^Command +((?:.*\\\n)+.*)", screen, re.MULTILINE)[1]
+    said = execute("sh", "-c", f"printf '%s\\n' {pasted}").stdout
+    assert said.splitlines() == ["explog", "run", "--", "python", *words]
 
 
 def test_the_record_holds_no_secret_and_is_not_for_git(project):

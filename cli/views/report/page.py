@@ -9,12 +9,11 @@ from string import Template
 
 from plotly.offline import get_plotlyjs
 
-from explog.cli.views.profile import profile_card
 from explog.cli.views.report import sections
 from explog.cli.views.report.markup import Markup, tag
 from explog.cli.views.report.plots import overlaid
 from explog.cli.views.report.runs import runs_table
-from explog.cli.views.report.sections import Shown
+from explog.cli.views.report.sections import ReportedRun
 from explog.logging_core.analysis.results import Results
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.logfile.format import printable
@@ -25,7 +24,7 @@ _SCRIPTS = ("text.js", "runs.js", "plots.js", "report.js")
 _MOST_IN_TITLE = 4
 
 
-def page(runs: Sequence[Shown]) -> str:
+def page(runs: Sequence[ReportedRun]) -> str:
     labels, summaries = _labels(runs), [run.summary for run in runs]
     titles = [tag("span.key", t, style=f"--color:var(--color-{i})") for i, t in enumerate(labels)]
     setups = [{k: r.facts[k] for k in _SETUP if r.facts.get(k)} for r in runs]
@@ -40,9 +39,9 @@ def page(runs: Sequence[Shown]) -> str:
     return BEGINNING + Template(_asset("report.html")).substitute(
         title=tag("title", f"{name} · explog report"),
         verdicts=cards(sections.verdict),
-        phases=cards(lambda title, run: sections.phases(title, run) if run.phases else None),
-        profiles=cards(lambda name, run: profile_card(name, run.profile) if run.profile else None),
-        ranks=cards(lambda title, run: sections.ranks(title, run) if run.ranks[1:] else None),
+        phases=cards(sections.phases),
+        profiles=cards(sections.profile),
+        ranks=cards(sections.ranks),
         arguments=sections.settings(titles, [run.args for run in summaries]),
         setup=sections.settings(titles, setups),
         plots=_embedded([{"label": t, **own} for t, own in zip(labels, plots, strict=True)]),
@@ -53,7 +52,7 @@ def page(runs: Sequence[Shown]) -> str:
     )
 
 
-def _labels(runs: Sequence[Shown]) -> list[str]:
+def _labels(runs: Sequence[ReportedRun]) -> list[str]:
     """Label the runs of one folder by their names, and others by where their paths differ."""
     paths = [Path(os.path.abspath(run.listed.path)) for run in runs]
     names = [run.summary.name for run in runs]

@@ -9,11 +9,11 @@ from typing import Any
 
 import polars as pl
 
-from explog.logging_core.analysis.pace import Pace
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import as_floats, finite, windows
+from explog.logging_core.analysis.series import as_floats, finite, windows, zeroed
 from explog.logging_core.analysis.summary import Summary
-from explog.logging_core.analysis.thinning import landmarks, means
+from explog.logging_core.analysis.thinning import extremes, means
+from explog.logging_core.analysis.timings import StepTimings
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.format import printable
@@ -37,13 +37,13 @@ _MOST_READINGS = 1000
 
 def plots_of(run: Run, summary: Summary, runs: int) -> dict[str, Any]:
     """Return what plots.js draws of a run that shares the page with others, `runs` in all."""
-    pace, names = run.pace, [name for name in summary.metrics if name != fmt.TOKENS]
+    timings, names = run.timings, [name for name in summary.metrics if name != fmt.TOKENS]
     room = _PAGE_STRETCHES // runs
-    stretches = max(min(room // (len(names) + len(pace.phases) + 1), _CURVE_STRETCHES), 1)
+    stretches = max(min(room // (len(names) + len(timings.phases) + 1), _CURVE_STRETCHES), 1)
     # However many metrics there are, the curves that everyone looks at stay fine.
     fine = max(min(room // 30, _CURVE_STRETCHES), stretches)
     losses = sorted((name for name in names if "loss" in name), key=len)[:3]
-    curves = list(_speeds(pace, fine))
+    curves = list(_speeds(timings, fine))
     for name in names:
         cells = run.values[fmt.STEP], as_floats(run.values[name])
         if name.startswith(RESOURCE_PREFIX) and len(run.counted) > 1:
@@ -52,7 +52,7 @@ def plots_of(run: Run, summary: Summary, runs: int) -> dict[str, Any]:
     marks = [
         (f.step, f.metric and printable(f.metric)) for f in summary.findings if f.step is not None
     ]
-    phases = _phases(pace, min(stretches, _MEAN_STRETCHES))
+    phases = _phases(timings, min(stretches, _MEAN_STRETCHES))
     axes = {"time": _axis(run, fmt.ELAPSED, fine), "samples": _axis(run, fmt.TOTAL_INPUTS, fine)}
     curves = [curve for curve in curves if curve["steps"]]
     return {"curves": curves, "phases": phases, "marks": marks, "axes": axes}
@@ -105,8 +105,8 @@ def _axis(run: Run, column: str, most: int) -> dict[str, list[float]]:
 
 def _mean_of_ranks(run: Run, name: str) -> tuple[pl.Series, pl.Series]:
     """Return the mean of the ranks' latest readings, since each takes them at other steps."""
-    readings = [rank.gauges[name].readings for rank in run.counted if name in rank.gauges]
-    ranks = [own.sort("step").get_columns() for own in readings if own is not None and len(own)]
+    readings = (rank.readings[name] for rank in run.counted if name in rank.readings)
+    ranks = [own.get_columns() for own in readings if len(own)]
     if not ranks:
         return run.values[fmt.STEP], as_floats(run.values[name])
     steps = pl.concat([own for own, _ in ranks]).unique().sort()
@@ -122,26 +122,26 @@ def _kind(name: str) -> dict[str, str]:
     return {"name": printable(name), "kind": kind, "unit": unit}
 
 
-def _speeds(pace: Pace, stretches: int) -> Iterator[dict[str, Any]]:
-    steps, seconds = pace.rows[fmt.STEP], pace.seconds()
+def _speeds(timings: StepTimings, stretches: int) -> Iterator[dict[str, Any]]:
+    steps, seconds = timings.rows[fmt.STEP], timings.seconds()
     for column, noun in ((fmt.INPUTS, "samples"), (fmt.TOKENS, "tokens")):
         # Weighted by time, a mean of rates is the stretch's total over its time.
-        curve = _curve(steps, finite(pace.rows.numbers(column) / seconds), seconds, stretches)
+        curve = _curve(steps, finite(timings.rows.numbers(column) / seconds), seconds, stretches)
         yield curve | {"name": f"Throughput, {noun}/s", "kind": "throughput", "unit": ""}
-    curve = _curve(steps, pace.per_step(seconds), pace.spans, stretches)
+    curve = _curve(steps, timings.per_step(seconds), timings.spans, stretches)
     yield curve | {"name": "Step time", "kind": "time", "unit": "s"}
 
 
 def _curve(
     steps: pl.Series, values: pl.Series, weights: pl.Series | None, stretches: int
 ) -> dict[str, Any]:
-    """Return a curve's landmarks, with text for what is not finite, and its means."""
+    """Return a curve's extremes, with text for what is not finite, and its means."""
     frame = pl.DataFrame({"step": steps, "value": values})
     frame = frame.with_columns(weight=1.0 if weights is None else weights).drop_nulls()
     if not frame["step"].is_sorted():
         frame = frame.sort("step", maintain_order=True)
     steps, values, weights = frame.get_columns()
-    rows = pl.Series(landmarks(values, stretches), dtype=pl.UInt32)
+    rows = pl.Series(extremes(values, stretches), dtype=pl.UInt32)
     shown = [value if math.isfinite(value) else figure(value) for value in values.gather(rows)]
     count = min(stretches, len(values) // _FEWEST_IN_A_MEAN, _MEAN_STRETCHES)
     return {
@@ -154,13 +154,13 @@ def _curve(
     }
 
 
-def _phases(pace: Pace, stretches: int) -> dict[str, Any]:
+def _phases(timings: StepTimings, stretches: int) -> dict[str, Any]:
     """Return the steps of each stretch, and each phase's seconds per step in it."""
-    parts = {phase: pace.per_step(pace.seconds(phase).fill_null(0)) for phase in pace.phases}
+    parts = {name: timings.per_step(zeroed(timings.seconds(name))) for name in timings.phases}
     return {
-        "ends": [part[-1] for part in windows(pace.rows[fmt.STEP], stretches)],
-        "spans": [part.sum() for part in windows(pace.spans, stretches)],
+        "ends": [part[-1] for part in windows(timings.rows[fmt.STEP], stretches)],
+        "spans": [part.sum() for part in windows(timings.spans, stretches)],
         "seconds": [
-            (printable(name), means(s, pace.spans, stretches)) for name, s in parts.items()
+            (printable(name), means(s, timings.spans, stretches)) for name, s in parts.items()
         ],
     }

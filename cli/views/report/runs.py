@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from explog.cli.views.listing import cells, head
+from explog.cli.views.listing import cells, long_head
 from explog.logging_core.analysis import queries
+from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.results import ARGUMENT, RUN, Column, Results, as_number
-from explog.logging_core.analysis.series import number
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.meanings import is_result
 
@@ -48,10 +48,10 @@ def _described(table: Results, column: Column) -> dict[str, Any]:
     numbers = [number(as_number(value)) for value in column.values]
     return {
         "key": printable(column.qualified),
-        "head": "last loss" if column.qualified == "loss" else head(table, column),
+        "head": long_head(table, column),
         "kind": "text" if is_own or set(numbers) == {None} else "number",
-        "way": 0 if column.qualified == "steps" else column.way,
-        "falls": column.way > 0,
+        "way": 0 if column.qualified == "steps" else column.direction,
+        "falls": column.direction > 0,
         "filters": column.kind == ARGUMENT or column.qualified in ("status", "tag"),
         "texts": list(map(printable, column.values)) if is_own else cells(table, column),
         "numbers": numbers,

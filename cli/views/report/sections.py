@@ -1,24 +1,25 @@
-"""The parts of the page that are text: verdicts, phases, ranks and arguments."""
+"""The parts of the page that are text: verdicts, phases, profiles, ranks and arguments."""
 
 import json
-import math
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from explog.cli.views.charts import percentages
+from explog.cli.views.profile import profile_statements, profile_tables
+from explog.cli.views.ranks import rank_rows
 from explog.cli.views.report.markup import Markup, row, table, tag
 from explog.cli.views.terminal import shorten
 from explog.logging_core.analysis.findings.finding import SPOILS_THE_RESULT, Finding
-from explog.logging_core.analysis.listing import Listed
-from explog.logging_core.analysis.summary import RankSummary, Summary
-from explog.logging_core.analysis.units import UNKNOWN, counted, duration, factor, quantity
+from explog.logging_core.analysis.listing import ListedRun
+from explog.logging_core.analysis.summary import Summary
+from explog.logging_core.analysis.units import UNKNOWN, duration, factor, quantity
 from explog.logging_core.logfile.format import PHASES
 from explog.logging_core.logfile.values import dotted
 
 _MOST_RANKS = 8
+_PROFILE_ROWS = 12
 _RANKS_NOTE = "After the median come the ranks that stopped early, then those that wait least."
 _LONGEST_TEXT = 600
 # As many as report.css defines.
@@ -26,25 +27,21 @@ _TIMER_COLORS = 4
 
 
 @dataclass(frozen=True)
-class Shown:
+class ReportedRun:
     """A run as the page needs it."""
 
-    listed: Listed
+    listed: ListedRun
     summary: Summary
     facts: dict[str, Any]
     plots: dict[str, Any]
 
 
 def verdict(title: Markup, run: Summary) -> Markup:
-    # Another tool's log does not say how its run ended.
-    state = run.source if run.source and run.status == "incomplete" else run.status
-    state = "stalled" if run.stalled else state
-    tone = {"finished": "good", "failed": "bad", "killed": "bad"}.get(state, "plain")
-    clear = "good" if tone == "good" and run.verdict.startswith("No bottleneck") else "plain"
-    all_clear = tag(f"div.finding.{clear}", tag("p", run.verdict))
+    tone = {"finished": "good", "failed": "bad", "killed": "bad"}.get(run.state, "plain")
+    all_clear = tag(f"div.finding.{'good' if run.is_all_clear else 'plain'}", tag("p", run.verdict))
     return tag(
         "article.card.verdict",
-        tag("header", tag("h3", title), tag(f"span.badge.{tone}", state)),
+        tag("header", tag("h3", title), tag(f"span.badge.{tone}", run.state)),
         run.ending and tag(f"p.ending.{tone}", shorten(run.ending, _LONGEST_TEXT)),
         *(map(_finding, run.findings) if run.findings else [all_clear]),
         *(tag("p.note", note) for note in run.notes),
@@ -74,7 +71,9 @@ def _figures(run: Summary) -> Iterator[tuple[str, str]]:
     return (figure for figure in figures if figure[1] != UNKNOWN)
 
 
-def phases(title: Markup, run: Summary) -> Markup:
+def phases(title: Markup, run: Summary) -> Markup | None:
+    if not run.phases:
+        return None
     shares = percentages([phase.share for phase in run.phases.values()])
     rows = []
     for index, (name, phase) in enumerate(run.phases.items()):
@@ -91,30 +90,30 @@ def _bar(shares: Mapping[str, float]) -> Markup:
     return tag("span.bar", *(tag("i", style=style) for style in styles))
 
 
-def ranks(title: Markup, run: Summary) -> Markup:
-    """Show every rank of a few; of many, the median and those that stopped early or are slowest."""
-    data = {r.rank: r.phases["data"].mean for r in run.ranks if "data" in r.phases}
-    figures = {r.rank: [r.steps, r.inputs, data.get(r.rank), r.compute, r.wait] for r in run.ranks}
-    known = ([v for v in column if v is not None] for column in zip(*figures.values(), strict=True))
-    middle = [statistics.median_low(column) if column else None for column in known]
+def profile(title: Markup, run: Summary) -> Markup | None:
+    if run.profile is None:
+        return None
+    statements = list(profile_statements(run.profile))
+    if run.profile.trace:
+        statements.append(("Trace", f"{run.profile.trace}, for ui.perfetto.dev"))
+    parts = [tag("p", tag("b", label), f" {text}") for label, text in statements]
+    for heads, rows in profile_tables(run.profile, _PROFILE_ROWS):
+        figures = table("numbers", heads, (row(name, cells) for name, *cells in rows))
+        parts.append(tag("div", figures, style="margin-top:12px"))
+    return tag("article.card", tag("h3", title), *parts)
 
-    def oddness(rank: RankSummary) -> tuple[float, float]:
-        # Ranks of a live run are a few steps apart merely by being read one after another.
-        steps = 0 if run.status == "running" else min(rank.steps, middle[0] or 0)
-        return steps, math.inf if rank.wait is None else rank.wait
 
-    many = len(run.ranks) > _MOST_RANKS
-    shown = sorted(run.ranks, key=oddness)[: _MOST_RANKS - 1] if many else run.ranks
-    lines = [("median", counted(len(run.ranks), "rank"), "", middle)] if many else []
-    lines += [(str(r.rank), r.host or UNKNOWN, r.status, figures[r.rank]) for r in shown]
-    longest = max(sum(filter(None, numbers[2:])) for *_, numbers in lines) or 1
-    rows = []
-    for name, host, status, (steps, inputs, *times) in lines:
+def ranks(title: Markup, run: Summary) -> Markup | None:
+    if len(run.ranks) < 2:
+        return None
+    shown, rows = rank_rows(run, _MOST_RANKS), []
+    longest = max(sum(filter(None, rank.times)) for rank in shown) or 1
+    for name, host, status, counts, times in shown:
         shares = zip(("data", "forward", "other"), ((t or 0) / longest for t in times), strict=True)
-        counts = quantity(steps), quantity(inputs)
-        rows.append(row(name, [_bar(dict(shares)), *map(duration, times), *counts, status, host]))
+        figures = [*map(duration, times), *map(quantity, counts)]
+        rows.append(row(name, [_bar(dict(shares)), *figures, status, host]))
     heads = ["Rank", "a usual step", "data", "compute", "waiting", "steps", "samples", "", "host"]
-    note = tag("p.note", _RANKS_NOTE) if many else None
+    note = tag("p.note", _RANKS_NOTE) if len(run.ranks) > _MOST_RANKS else None
     return tag("article.card", tag("h3", title), table("numbers.ranks", heads, rows), note)
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
+from explog.logging_core.analysis.fields import integer, number
 from explog.logging_core.analysis.findings import hotspots
 from explog.logging_core.analysis.findings.finding import SMALL_FLOOR, Finding, matters, speedup
-from explog.logging_core.analysis.pace import PAUSES
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import median, number, zeroed
+from explog.logging_core.analysis.series import median, zeroed
+from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import counted, duration
 from explog.logging_core.logfile.format import PHASES, STEP
 from explog.logging_core.logfile.meanings import GRAPH_PHASE
@@ -67,14 +68,7 @@ def bottlenecks(run: Run) -> Iterator[Finding]:
     if {"forward", "backward"} <= set(run.steady.phases):
         yield from _slow_layer(run)
         yield from _untimed(run)
-        for timer in run.steady.phases:
-            is_outside = timer not in (*PHASES, GRAPH_PHASE, *hotspots.timers_within(run.info))
-            if is_outside and (cost := _heavy(run, timer)):
-                message = f'The timer "{timer}" takes {cost.share} of the time'
-                found = cost.finding(
-                    "timer_heavy", message, "Make it cheaper or run it less often."
-                )
-                yield _located(found, hotspots.hotspot(run.info, timer), "line")
+        yield from _heavy_timers(run)
 
 
 def _heavy(run: Run, phase: str, part: float = 1.0) -> _Cost | None:
@@ -88,7 +82,9 @@ def _heavy(run: Run, phase: str, part: float = 1.0) -> _Cost | None:
     if total <= 0 or total < limit * whole or whole <= 0:
         return None
     cost = _Cost(phase, seconds, whole, steady.steps)
-    if phase in PAUSES and total >= max(_LONE_PAUSE, whole / 2):
+    # Compiling happens once, so it is left out below as the worst row.
+    is_long_pause = phase in PAUSES and total >= max(_LONE_PAUSE, whole / 2)
+    if is_long_pause and not hotspots.is_mostly_compiling(run.info, phase):
         return cost
     if phase not in PAUSES and not _on_every_rank(run, [phase, *timers]):
         return None
@@ -147,7 +143,7 @@ def _loader_advice(run: Run) -> str:
     loader, workers = run.fact("loader"), run.loader_workers
     if workers is None:
         return "Load batches ahead of the step, as a DataLoader with num_workers=4 does."
-    cpus = int(number(run.fact("hardware").get("cpus")) or 1000)
+    cpus = integer(run.fact("hardware").get("cpus")) or 1000
     if workers == 0 and cpus > 1:
         more = f"num_workers={min(_USUAL_WORKERS, cpus)}"
         return f"The DataLoader has num_workers=0, so it loads between steps; try {more}."
@@ -182,6 +178,15 @@ def _slow_layer(run: Run) -> Iterator[Finding]:
                 found = replace(found, evidence=evidence, location=place.location)
             yield found
             return
+
+
+def _heavy_timers(run: Run) -> Iterator[Finding]:
+    for timer in run.steady.phases:
+        is_outside = timer not in (*PHASES, GRAPH_PHASE, *hotspots.timers_within(run.info))
+        if is_outside and (cost := _heavy(run, timer)):
+            message = f'The timer "{timer}" takes {cost.share} of the time'
+            found = cost.finding("timer_heavy", message, "Make it cheaper or run it less often.")
+            yield _located(found, hotspots.hotspot(run.info, timer), "line")
 
 
 def _untimed(run: Run) -> Iterator[Finding]:

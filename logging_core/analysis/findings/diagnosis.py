@@ -12,11 +12,12 @@ from explog.logging_core.analysis.findings.memory import memory_growth, out_of_m
 from explog.logging_core.analysis.findings.slowdown import slowdown
 from explog.logging_core.analysis.findings.stalls import stalls
 from explog.logging_core.analysis.findings.stragglers import stragglers
-from explog.logging_core.analysis.pace import PAUSES
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.stats import Metric, Phase
+from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import counted
 
+NO_BOTTLENECK = "No bottleneck found."
 # With fewer steps or rows after the warm-up, one slow step would decide the diagnosis.
 _FEWEST_STEPS = 10
 _FEWEST_ROWS = 3
@@ -58,17 +59,17 @@ def all_clear(run: Run, phases: dict[str, Phase]) -> str:
         return "The run was stopped. Up to then, it had no bottleneck."
     if status == "killed":
         return "The run was stopped, and its timings and values do not show why."
-    if not run.pace.rows.height:
+    if not run.timings.rows.height:
         if steps or run.values.height:
             return "The log has no timings, and its values show no problem."
         return "No step was logged, so the run is too short to tell."
     if not _long_enough(run):
-        rows = run.pace.rows.height
+        rows = run.timings.rows.height
         length = counted(rows, "row") if steps > rows + _FEWEST_STEPS else counted(steps, "step")
         return f"With {length}, the run is too short to tell where its time goes."
     if not phases:
         remedy = "" if run.info.facts.get("supervisor") else "; `explog run` times them"
-        return f"No problem found, but phases were not timed{remedy}."
+        return f"No verdict on speed: phases were not timed{remedy}."
     if not run.has_true_phases:
-        return "No problem found, but the device's own time was not measured."
-    return "No bottleneck found."
+        return "No verdict on speed: the device's own time was not measured."
+    return NO_BOTTLENECK

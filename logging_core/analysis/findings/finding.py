@@ -1,11 +1,10 @@
 """What a rule reports, and the limits that all rules share."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import polars as pl
 
-from explog.logging_core.analysis.series import number
+from explog.logging_core.analysis.fields import integer, mapping
 
 # Python itself takes a large share of a tiny model's step, and a busy machine stretches it. A
 # loss below this many seconds a step is no fault,
@@ -50,10 +49,10 @@ class Finding:
 
 def location_of(fields: object) -> Location | None:
     """Return the place that an event names, if it names one."""
-    if not isinstance(fields, Mapping) or not fields.get("file"):
+    place = mapping(fields)
+    if not place.get("file"):
         return None
-    line = int(number(fields.get("line")) or 0)
-    return Location(str(fields["file"]), line, str(fields.get("function")))
+    return Location(str(place["file"]), integer(place.get("line")) or 0, str(place.get("function")))
 
 
 def onset(values: pl.Series, level: float, start: int = 0) -> int:

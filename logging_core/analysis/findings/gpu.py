@@ -21,10 +21,7 @@ def idle_gpu(run: Run) -> Iterator[Finding]:
         return
     step = median(run.steady.training_seconds())
     idle, waited, lead = (median(rows.numbers(name)) for name in (GPU_IDLE, GPU_SYNC, GPU_LEAD))
-    is_busy = (
-        "sys/gpu_percent" in rows.names and median(rows.numbers("sys/gpu_percent")) >= _BUSY_PERCENT
-    )
-    if is_busy or not step:
+    if median(rows.numbers("sys/gpu_percent")) >= _BUSY_PERCENT or not step:
         return
     if min(idle, waited) >= _SYNC_BOUND * step:
         yield Finding(
@@ -44,5 +41,4 @@ def idle_gpu(run: Run) -> Iterator[Finding]:
             f"The host gets at most {duration(lead)} ahead in a {duration(step)} step, so kernels "
             "end as fast as they are launched.",
             'Use larger batches, a fused optimizer, or torch.compile(mode="reduce-overhead").',
-            None,
         )

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from explog.logging_core.analysis.fields import integer, mapping, number, sequence, text
 from explog.logging_core.analysis.findings.finding import Location, location_of
-from explog.logging_core.analysis.series import number
 from explog.logging_core.logfile.info import RunInfo
 
 # A line is named if it has this share of a phase's samples, beyond their noise.
 _SHARE = 0.2
+# The sampler names this file for whatever runs while torch.compile compiles.
+_COMPILER = "torch/_dynamo/convert_frame.py"
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,13 @@ def hotspot(info: RunInfo, phase: str, by_function: bool = False) -> Hotspot | N
     for place in _listed(info, phase, "places"):
         if location := location_of(place):
             key = (location.file, location.function) if by_function else location
-            seen[key] += int(number(place.get("samples")) or 0)
+            seen[key] += integer(place.get("samples")) or 0
             tops.setdefault(key, (location, place.get("inside")))
     for key, count in seen.most_common(1):
         total = max(sample_count(info, phase), count, 1)
         if at_least(count) >= _SHARE * total:
             location, inside = tops[key]
-            return Hotspot(location, count / total, str(inside) if inside else None)
+            return Hotspot(location, count / total, text(inside))
     return None
 
 
@@ -54,6 +56,15 @@ def busiest_lines(info: RunInfo, phase: str) -> list[str]:
     ]
 
 
+def is_mostly_compiling(info: RunInfo, phase: str) -> bool:
+    compiling = (
+        integer(place.get("samples")) or 0
+        for place in _listed(info, phase, "places")
+        if _COMPILER in f"{place.get('file')} {place.get('inside')}"
+    )
+    return sum(compiling) > max(sample_count(info, phase), 0) / 2
+
+
 def layers(info: RunInfo) -> list[tuple[str, str, float]]:
     """Return the names, classes and samples of the layers that were seen most in `forward`."""
     return [
@@ -64,7 +75,7 @@ def layers(info: RunInfo) -> list[tuple[str, str, float]]:
 
 def timers_within(info: RunInfo) -> dict[str, str]:
     """Return the phase inside which each `explog.timer` ran, if any."""
-    timers = _mapping(_mapping(info.hotspots).get("timers"))
+    timers = mapping(mapping(info.hotspots).get("timers"))
     return {timer: str(phase) for timer, phase in timers.items() if phase}
 
 
@@ -78,14 +89,9 @@ def at_least(count: float) -> float:
 
 
 def _phase(info: RunInfo, phase: str) -> Mapping[str, Any]:
-    event = _mapping(info.hotspots)
-    return event if phase == "other" else _mapping(_mapping(event.get("phases")).get(phase))
+    event = mapping(info.hotspots)
+    return event if phase == "other" else mapping(mapping(event.get("phases")).get(phase))
 
 
 def _listed(info: RunInfo, phase: str, key: str) -> list[Mapping[str, Any]]:
-    items = _phase(info, phase).get(key)
-    return list(map(_mapping, items)) if isinstance(items, list) else []
-
-
-def _mapping(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else {}
+    return list(map(mapping, sequence(_phase(info, phase).get(key))))

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 
 import polars as pl
 
+from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.findings.finding import SHORTEST, STRETCHES, Finding, onset
-from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import as_floats, median, number, windows
+from explog.logging_core.analysis.run import Checkpoint, Run
+from explog.logging_core.analysis.series import as_floats, median, windows
 from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.logfile.format import STEP, TOKENS
@@ -88,10 +89,10 @@ def _before_non_finite(run: Run, metrics: Metrics, step: int) -> tuple[str, str]
         facts.append(f"the learning rate was {figure(rates[-1])}")
     text = f" Just before, {' and '.join(facts)}." if facts else ""
     # Gradients that were not finite have spoiled the weights one step before the loss.
-    sound = step - 1 - (len(norms) > 0 and not math.isfinite(norms[-1]))
-    if saved := _checkpoint_up_to(run, sound):
-        text += f" The last checkpoint before it is {saved[1]}, from step {saved[0]:,}."
-    elif run.info.checkpoints:
+    last_good = step - 1 - (len(norms) > 0 and not math.isfinite(norms[-1]))
+    if saved := _checkpoint_up_to(run, last_good):
+        text += f" The last checkpoint before it is {saved.path}, from step {saved.step:,}."
+    elif run.checkpoints:
         text += " No checkpoint from before it is left."
     return text, advice
 
@@ -163,7 +164,7 @@ def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
         if now > then - _WORSE_LOSS * abs(then) or _still_improves(run, metrics, step):
             continue
         saved = _checkpoint_up_to(run, step)
-        keep = saved[1] if saved and saved[0] == step else f"the weights of step {step:,}"
+        keep = saved.path if saved and saved.step == step else f"the weights of step {step:,}"
         yield Finding(
             "overfitting",
             f"The model overfits: {name} was best at step {step:,}.",
@@ -189,10 +190,9 @@ def _lower_the_rate(metrics: Metrics) -> str:
     return "Lower the learning rate, warm it up for longer, or clip gradients"
 
 
-def _checkpoint_up_to(run: Run, step: int) -> tuple[int, str] | None:
-    saved = (item for rank in run.ranks for item in rank.info.checkpoints.items())
-    steps = ((number(fields.get("step")), path) for path, fields in saved)
-    return max(((int(n), path) for n, path in steps if n is not None and n <= step), default=None)
+def _checkpoint_up_to(run: Run, step: int) -> Checkpoint | None:
+    earlier = [saved for saved in run.checkpoints if saved.step is not None and saved.step <= step]
+    return earlier[-1] if earlier else None
 
 
 def _training_loss(metrics: Metrics) -> str | None:

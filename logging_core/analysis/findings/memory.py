@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from explog.logging_core.analysis import outcome
+from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.findings.finding import Finding
-from explog.logging_core.analysis.rank import GPU_BYTES, HOST_BYTES, WORKER_BYTES, Rank
+from explog.logging_core.analysis.rank import Rank
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import number
 from explog.logging_core.analysis.units import size
 
+HOST_BYTES, WORKER_BYTES, GPU_BYTES = "sys/rss_bytes", "sys/worker_bytes", "sys/gpu_memory_bytes"
 # Allocators fill their pools early in a run, and then grow by a little now and again.
 _SETTLING = 0.2
 _FEWEST_READINGS = 3
@@ -20,6 +21,7 @@ _LEAST_SHARE = 0.1
 _NEAR_THE_LIMIT = 0.8
 
 Reading = tuple[int, float]
+"""A step, and the bytes in use at it."""
 
 
 def out_of_memory(run: Run) -> Iterator[Finding]:
@@ -34,7 +36,7 @@ def out_of_memory(run: Run) -> Iterator[Finding]:
     if not was_killed or ending.get("stopped_on") or outcome.status(run) in ("running", "finished"):
         return
     first = outcome.first_to_stop(run)
-    readings = [rank.memory.get(HOST_BYTES) for rank in run.ranks if rank.host == first.host]
+    readings = [_readings(rank, HOST_BYTES) for rank in run.ranks if rank.host == first.host]
     used = sum(each[-1][1] for each in readings if each)
     limit = number(first.info.facts.get("memory_limit") or run.fact("hardware").get("memory"))
     if limit and used >= _NEAR_THE_LIMIT * limit:
@@ -77,11 +79,15 @@ def memory_growth(run: Run) -> Iterator[Finding]:
         )
 
 
+def _readings(rank: Rank, name: str) -> list[Reading]:
+    return rank.readings[name].rows() if name in rank.readings else []
+
+
 def _growth(rank: Rank, name: str) -> tuple[float, Reading, Reading] | None:
     """Return the growth and its first and last reading, if the floor rose in every quarter."""
-    readings = [r for r in rank.memory.get(name, ()) if r[0] >= _SETTLING * rank.steps]
+    readings = [r for r in _readings(rank, name) if r[0] >= _SETTLING * rank.steps]
     # Workers that have ended took their memory with them, whatever it had come to.
-    if name == HOST_BYTES and (workers := rank.memory.get(WORKER_BYTES)):
+    if name == HOST_BYTES and (workers := _readings(rank, WORKER_BYTES)):
         while readings and readings[-1][0] > workers[-1][0] >= (1 - _SETTLING) * rank.steps:
             readings.pop()
     if (parts := min(len(readings), _PARTS)) < _FEWEST_READINGS:

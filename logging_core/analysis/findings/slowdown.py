@@ -13,9 +13,9 @@ from explog.logging_core.analysis.findings.finding import (
     onset,
     speedup,
 )
-from explog.logging_core.analysis.pace import PAUSES
 from explog.logging_core.analysis.run import CPU_WAIT, Run
 from explog.logging_core.analysis.series import mean, median, windows
+from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import duration, factor
 from explog.logging_core.logfile.format import INPUTS, STEP, TOKENS
 from explog.logging_core.logfile.meanings import CAPTURED_LOSS
@@ -89,9 +89,8 @@ def _more_work(run: Run, levels: Levels) -> float:
     losses = (levels(rows[n].is_not_null()) for n in rows.names if CAPTURED_LOSS.fullmatch(n))
     if any(not first and last for first, last in losses):
         return float("inf")
-    first, last = levels(
-        run.steady.per_step(rows.counts(TOKENS if TOKENS in rows.names else INPUTS))
-    )
+    work = rows.counts(TOKENS if TOKENS in rows.names else INPUTS)
+    first, last = levels(run.steady.per_step(work))
     return max(last / first, 1) if first else 1
 
 
@@ -124,5 +123,5 @@ def _lost_its_cpu(run: Run, phase: str | None, slower: float, levels: Levels) ->
 
 
 def _between_readings(cells: pl.Series) -> pl.Series:
-    """A reading is of the time before it."""
+    """Give each row the next reading, since a reading covers the time before it."""
     return cells.backward_fill().forward_fill()

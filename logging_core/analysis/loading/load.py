@@ -1,14 +1,14 @@
 """Loads a run from the logs of its ranks, one at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from explog.logging_core.analysis.loading.merging import Merger, aligned
 from explog.logging_core.analysis.loading.rank_log import RankLoader, RankLog
-from explog.logging_core.analysis.pace import PAUSES
 from explog.logging_core.analysis.rank import Rank, rank_of
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.table import Table
+from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.names import run_files
 from explog.logging_core.readers import read_parsed
@@ -17,23 +17,11 @@ from explog.logging_core.readers import read_parsed
 _LONE_PAUSE_FACTOR = 1.5
 
 
-def load(path: Path, progress: Callable[[int, int], None] | None = None) -> Run:
-    """Return the run that the log at `path` belongs to.
-
-    `progress(done, total)` is called after each rank's file.
-    """
+def load(path: Path, track: Callable[[list[int]], Iterable[int]] = iter) -> Run:
+    """Return the run that the log at `path` belongs to. `track` may wrap its ranks in a bar."""
     files = run_files(path)
-
-    def logs() -> Iterator[tuple[int, RankLog]]:
-        for done, (rank, file) in enumerate(files.items(), 1):
-            loader = RankLoader(file)
-            for entry in read_parsed(file):
-                loader.add(entry)
-            yield rank, loader.log()
-            if progress is not None:
-                progress(done, len(files))
-
-    return combine(logs(), alone=len(files) == 1)
+    logs = ((rank, _read(files[rank])) for rank in track(list(files)))
+    return combine(logs, alone=len(files) == 1)
 
 
 def combine(logs: Iterable[tuple[int, RankLog]], alone: bool) -> Run:
@@ -48,6 +36,13 @@ def combine(logs: Iterable[tuple[int, RankLog]], alone: bool) -> Run:
         else:
             groups[joined] = _Group(rank, log)
     return groups[max(groups)].run(tuple(ranks))
+
+
+def _read(path: Path) -> RankLog:
+    loader = RankLoader(path)
+    for entry in read_parsed(path):
+        loader.add(entry)
+    return loader.log()
 
 
 class _Group:

@@ -16,6 +16,8 @@ from explog.logging_core.analysis.table import MEMORY_CELLS, Table, empty_cells
 
 
 class Store:
+    """The file has no name, so no kill can leave it behind. That rules out polars' own scans."""
+
     def __init__(self) -> None:
         self.height = 0
         self._cells = 0
@@ -60,9 +62,7 @@ class Store:
         return pl.read_ipc_stream(data).to_series()
 
     def _column(self, height: int, name: str) -> pl.Series:
-        pieces = {
-            at: self._cells_of(piece) for at, piece in self._pieces[name].items() if at < height
-        }
+        pieces = {at: self._cells_of(p) for at, p in self._pieces[name].items() if at < height}
         kind = _common_type(list(pieces.values()))
         column = pl.Series(dtype=kind)
         for start, piece in pieces.items():
