@@ -12,6 +12,15 @@ from support import ROOT, SAMPLES, execute, python, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+# It follows the lines in which train.py parses its arguments.
+TRAINING_WITHOUT_TORCH = """
+import explog
+for step in range(1, 41):
+    explog.step(samples=args.batch_size)
+    explog.log(loss=1 / step)
+print("val_acc 0.5")
+"""
+
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
@@ -39,6 +48,9 @@ def test_python_examples_run(page):
 @pages_with("sh")
 @pytest.mark.usefixtures("_among_the_samples")
 def test_shell_examples_run(page):
+    if page.name != "guide.md":  # The guide trains for real. The others spare seconds a run.
+        parsing = re.findall(r"^ +(.*\bparser\b.*)", Path("train.py").read_text(), re.MULTILINE)
+        write("train.py", "\n".join(["import argparse", *parsing, TRAINING_WITHOUT_TORCH]))
     if saved := re.search(r"Save it as `(.*?)`", page.read_text()):
         write(saved[1], blocks(page, "python")[0])
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
