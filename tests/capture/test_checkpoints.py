@@ -8,6 +8,7 @@ import pytest
 
 from explog.logging_core.analysis.loading.load import load
 from support import column, events, explog, summary, write
+from support.cases import logs_by_case, run_script
 
 LOOP = """
     import os, shutil, signal, sys, torch, explog
@@ -22,8 +23,8 @@ LOOP = """
 """
 
 
-def run(script, *arguments, status=0):
-    return explog("run", "--name=a", "--append", script, *arguments, status=status)
+def run(script, *arguments):
+    explog("run", "--name=a", "--append", script, *arguments)
 
 
 def checkpoints(log="a.log"):
@@ -119,53 +120,18 @@ def test_the_script_can_say_where_it_resumes():
     assert column("a.log", "cumulative_input_count") == [8, 16, 24, 32, 24, 32, 40, 48]
 
 
-LIGHTNING = """
-    import os, sys, lightning, torch
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(4, 1)
-        def training_step(self, batch):
-            if self.global_step == 8 and not resumes:
-                sys.exit(3)
-            return self.layer(batch).pow(2).mean()
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-    resumes = os.path.exists("saved")
-    saver = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{step}", save_top_k=-1)
-    trainer = lightning.Trainer(max_epochs=2, logger=False, callbacks=[saver])
-    loader = torch.utils.data.DataLoader(torch.randn(40, 4), 8)
-    trainer.fit(Model(), loader, ckpt_path="saved/step=5.ckpt" if resumes else None)
-"""
-TRANSFORMERS = """
-    import os, sys, torch, transformers
-    class Stop(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            if state.global_step == 8 and not resumes:
-                sys.exit(3)
-    resumes = os.path.exists("saved")
-    sizes = dict(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
-    data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 56
-    options = transformers.TrainingArguments(
-        "saved", max_steps=10, save_steps=5, per_device_train_batch_size=8, report_to=[]
-    )
-    trainer = transformers.Trainer(model, options, train_dataset=data, callbacks=[Stop])
-    trainer.train(resume_from_checkpoint=resumes)
-"""
-
-
-@pytest.mark.parametrize(
-    ("source", "last"),
-    [(LIGHTNING, "saved/step=10.ckpt"), (TRANSFORMERS, "saved/checkpoint-10/model.safetensors")],
-    ids=["lightning", "transformers"],
-)
-def test_frameworks_go_on_from_their_checkpoints(source, last):
-    run(write("train.py", source), status=3)
-    run("train.py")
-    found = summary("a.log")
-    assert (found["steps"], found["inputs"], found["metrics"]["loss"]["count"]) == (10, 80, 10)
-    assert checkpoints()[last] == 10
+def test_frameworks_go_on_from_their_checkpoints():
+    for _ in range(2):
+        run_script(Path(__file__).parent / "scripts/resuming.py", "--name=a", "--append")
+    logs = logs_by_case(".")
+    for case, last in {
+        "lightning": "lightning/step=10.ckpt",
+        "trainer": "trainer/checkpoint-10/model.safetensors",
+    }.items():
+        found = summary(logs[case])
+        assert (found["steps"], found["inputs"], found["metrics"]["loss"]["count"]) == (10, 80, 10)
+        assert column(logs[case], "cumulative_batch_count") == [*range(1, 9), *range(6, 11)]
+        assert checkpoints(logs[case])[last] == 10
 
 
 def test_ranks_go_on_from_a_checkpoint_that_only_one_of_them_loads():
@@ -185,31 +151,3 @@ def test_ranks_go_on_from_a_checkpoint_that_only_one_of_them_loads():
         explog("run", "--name=a", "--append", "--", *launch, write("train.py", LOOP + script))
     assert column("a.rank1.log", "cumulative_batch_count") == [1, 2, 3, 4, 3, 4, 5]
     assert summary("a.log")["inputs"] == 2 * 5 * 8
-
-
-def test_the_norm_of_clipped_gradients_is_logged_for_each_optimizer():
-    script = """
-    import explog, torch
-    from torch.nn.utils import clip_grad_norm_
-    def clip(model, norm):
-        for parameter in model.parameters():
-            parameter.grad.fill_(norm)
-        clip_grad_norm_(model.parameters(), 1)
-    first, second = torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False)
-    both = torch.nn.Sequential(first, second)
-    optimizers = [torch.optim.SGD(both.parameters(), 0.1)]
-    for step in range(4):
-        both(torch.ones(2, 1)).sum().backward()
-        clip(first, 3), clip(second, 4)
-        for optimizer in optimizers:
-            optimizer.step()
-        if step == 1:
-            optimizer, optimizers = None, []
-            optimizers += [torch.optim.SGD(each.parameters(), 0.1) for each in (first, second)]
-        if step == 3:
-            explog.log(grad_norm=7)
-    """
-    run(write("train.py", script))
-    assert column("a.log", "grad_norm") == [5, 5, 3, None]
-    assert column("a.log", "grad_norm_2") == [None, None, 4, None]
-    assert summary("a.log")["metrics"]["grad_norm"]["last"] == 7

@@ -5,15 +5,14 @@ from pathlib import Path
 import pytest
 
 from support import column, explog, write
+from support.cases import run_script
 
 # The script's clock is the only one that capture reads, and its thread is kept from draining.
 SCRIPT = """
-import os, sys, time, torch
-from explog.logging_core.capture import events, pipeline
+import os, torch
 from explog.logging_core.capture.samplers.watcher import Watcher
+from support import clock
 
-now = [time.perf_counter_ns()]
-events.perf_counter_ns = pipeline.perf_counter_ns = lambda: now[0]
 Watcher.look = lambda self: None
 
 def run(name, milliseconds, steps, optimizers, saves):
@@ -29,7 +28,7 @@ def run(name, milliseconds, steps, optimizers, saves):
                     os.kill(os.getpid(), 9)
                 loss.backward()
                 optimizer.step()
-            now[0] += milliseconds * 10**6
+            clock.spend(milliseconds)
             if saves and step == steps - 1:
                 torch.save({}, "checkpoint.pt")
 
@@ -49,7 +48,7 @@ CASES = {
 @pytest.fixture(scope="module")
 def steps(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kills")
-    explog("run", "--name=e", write(folder / "t.py", f"CASES = {CASES}\n{SCRIPT}"), cwd=folder)
+    run_script(write(folder / "t.py", f"CASES = {CASES}\n{SCRIPT}"), "--name=e", cwd=folder)
     logs = ["e.log", *(f"e-{number}.log" for number in range(2, len(CASES) + 1))]
     return dict(zip(CASES, (len(column(folder / log, "loss")) for log in logs), strict=True))
 
@@ -60,7 +59,8 @@ def test_only_the_slow_step_in_progress_is_lost(steps, case):
 
 
 def test_fast_steps_are_written_in_batches_of_a_tenth_of_a_second(steps):
-    assert 199 - 100 / 3 <= steps["fast"] < 199
+    # After the first two, steps of 3 ms are written 34 at a time.
+    assert steps["fast"] == 2 + 5 * 34
 
 
 def test_the_steps_of_a_checkpoint_are_written_when_the_next_begins(steps):

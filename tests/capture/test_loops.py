@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from support import column, events, rows
+from support import column, events, rows, summary
 from support.cases import logs_of_cases
 
 
@@ -196,12 +196,18 @@ def test_a_signal_handler_that_saves_inside_a_hook_changes_no_step(logs):
     log = logs["saves_from_a_signal_handler"]
     assert column(log, "input_count") == [8] * 200
     assert milliseconds(log, "backward") == [3] * 200
-    assert milliseconds(log, "other")[:-1] == [1] * 199
+    assert milliseconds(log, "other") == [1] * 200
 
 
 def test_phases_are_right_again_after_the_script_has_caught_a_ctrl_c(logs):
-    for phase, spent in {"data": 4, "forward": 2, "backward": 3, "other": 1}.items():
-        assert milliseconds(logs["caught_interrupts"], phase)[-7:-1] == [spent] * 6
+    last_epoch = {
+        "data": [4 + 4] + [4] * 9,  # The interrupted step's fetch goes to the next step.
+        "forward": [2] * 10,
+        "backward": [3] * 10,
+        "other": [1] * 10,
+    }
+    for phase, times in last_epoch.items():
+        assert milliseconds(logs["caught_interrupts"], phase)[-10:] == times
 
 
 def test_batches_that_are_dropped_after_their_forward_pass_do_not_count(logs):
@@ -240,3 +246,18 @@ def test_a_model_trainer_log_joins_the_run_and_gets_its_phases(logs):
     assert milliseconds(log, "forward") == [6, 6]
     assert milliseconds(log, "backward") == [9, 9]
     assert not list(log.parent.glob("ignored*"))
+
+
+def test_the_norm_of_clipped_gradients_is_logged_for_each_optimizer(logs):
+    assert column(logs["clipping"], "grad_norm") == [5, 5, 3, None]
+    assert column(logs["clipping"], "grad_norm_2") == [None, None, 4, None]
+    assert summary(logs["clipping"])["metrics"]["grad_norm"]["last"] == 7
+
+
+def test_an_engines_calls_count_once(logs):
+    log = logs["engine"]
+    assert (column(log, "input_count"), column(log, "loss")) == ([4] * 3, [1.5] * 3)
+    times = {"forward": 20, "backward": 30, "optimizer": 5, "checkpoint": 40, "spent": 95}
+    for phase, time in times.items():
+        assert milliseconds(log, phase) == [time] * 3
+    assert not [key for row in rows(log) for key in row if key.startswith(("phase/", "timer/"))]

@@ -2,39 +2,52 @@
 
 import pytest
 
-from support import column, explog, summary, write
+from support import column, summary, write
+from support.cases import logs_of_cases
 
 SCRIPT = """
-import sys, time, types, torch
+import types, torch, torch._dynamo
+from support import clock
+from support.cases import run_cases
 
-class OnDevice(torch.Tensor):
-    is_cpu, is_mps = False, sys.argv[1] == "mps"
-    device = types.SimpleNamespace(type=sys.argv[1])
+def train(kind):
+    class OnDevice(torch.Tensor):
+        is_cpu, is_mps = False, kind == "mps"
+        device = types.SimpleNamespace(type=kind)
 
-    def __float__(self):
-        print("waited")
-        return super().__float__()
+        def __float__(self):
+            print("waited", file=waits, flush=True)
+            return super().__float__()
 
-    def item(self):
-        return float(self)
+        def item(self):
+            return float(self)
 
-model = torch.nn.Linear(4, 1)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-for x in torch.utils.data.DataLoader(torch.ones(256, 4), 8):
-    torch.autograd._engine_run_backward(
-        (model(x).sum().as_subclass(OnDevice),), (torch.ones(()),), False, False, (),
-        allow_unreachable=True, accumulate_grad=True,
-    )
-    optimizer.step()
-    time.sleep(0.03)  # On a CPU, this would be a finding.
+    waits = open(f"{kind}.txt", "w")
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x in torch.utils.data.DataLoader(torch.ones(256, 4), 8):
+        torch.autograd._engine_run_backward(
+            (model(x).sum().as_subclass(OnDevice),), (torch.ones(()),), False, False, (),
+            allow_unreachable=True, accumulate_grad=True,
+        )
+        optimizer.step()
+        clock.spend(300)  # On a CPU, this would be a finding.
+
+run_cases({f"case_{kind}": lambda kind=kind: train(kind) for kind in ("mps", "xla")})
 """
 
 
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("devices")
+    return logs_of_cases(write(folder / "t.py", SCRIPT), folder)
+
+
 @pytest.mark.parametrize(("device", "reads"), [("mps", 2), ("xla", 0)])
-def test_the_loss_is_rarely_read_and_no_finding_rests_on_host_times(device, reads):
-    stdout = explog("run", "--name=e", write("t.py", SCRIPT), device).stdout
-    assert stdout.count("waited") == reads
-    assert sum(loss is not None for loss in column("e.log", "loss")) == reads
-    found = summary("e.log")
+def test_the_loss_is_rarely_read_and_no_finding_rests_on_host_times(logs, device, reads):
+    log = logs[device]
+    assert log.with_name(f"{device}.txt").read_text().count("waited") == reads
+    assert sum(loss is not None for loss in column(log, "loss")) == reads
+    found = summary(log)
     assert (found["steps"], found["inputs"], found["findings"]) == (32, 256, [])
     assert f"while the {device} device runs behind" in found["notes"][0]

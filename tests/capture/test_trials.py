@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from support import column, events, explog, rows, summary, write
+from support.cases import run_script
 
 TRAIN = """
 import torch
@@ -20,20 +21,25 @@ def train(size, steps=12):
 
 def test_each_fold_has_its_log_arguments_sink_and_summary():
     script = """
-import explog, time
+import explog, os, sys
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from support import clock
+if child := os.fork():  # Only a child gets that clock.
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+register_optimizer_step_pre_hook(lambda *_: clock.spend(20))
 for size in (2, 3, 5):
-    time.sleep(1)
+    clock.spend(500)
     explog.config(size=size)
     train(size)
 raise ValueError("after the last fold")
 """
     options = ["--name=e", "--sink=tensorboard"]
-    stderr = explog("run", *options, write("t.py", TRAIN + script), status=1).stderr
+    stderr = run_script(write("t.py", TRAIN + script), *options, status=1).stderr
     for log, size in {"e.log": 2, "e-2.log": 3, "e-3.log": 5}.items():
         found = summary(log)
         assert (found["steps"], found["inputs"], found["args"]) == (12, 12 * size, {"size": size})
         assert found["status"] == ("failed" if size == 5 else "finished")
-        assert found["step_time"]["max"] < 1
+        assert column(log, "time_spent") == [0.02] * 12
         assert rows(log)[-1]["printed/val_loss"] == size
         assert list(Path("runs", found["experiment_id"]).glob("*tfevents*"))
     assert re.findall(r"12 steps · (\d+) samples", stderr) == ["24", "36", "60"]

@@ -2,11 +2,11 @@
 
 import re
 from pathlib import Path
-from statistics import median
 
 import pytest
 
-from support import explog, python, rows, summary, write
+from support import column, explog, python, rows, summary, write
+from support.cases import logs_of_cases
 
 SCRIPT = Path(__file__).parent / "scripts/unchanged.py"
 
@@ -38,7 +38,8 @@ def test_planted_sleeps_show_in_their_phases(captured):
         "other": 0.035,
     }
     for phase, pause in planted.items():
-        assert median(row[f"time_{phase}"] for row in steps) >= pause
+        # A busy machine wakes the script late, but not in all ten steps.
+        assert pause <= min(row[f"time_{phase}"] for row in steps) < pause + 0.05
     for row in steps:
         phases = [time for name, time in row.items() if name.startswith("time_")]
         assert sum(phases) == pytest.approx(2 * row["time_spent"])
@@ -61,15 +62,12 @@ def test_submodules_run_none_of_explogs_code():
     assert explog("run", "t.py").stdout.split() == ["True", "False"]
 
 
-@pytest.mark.parametrize("error", ["Exception", "TimeoutError", "RuntimeError"])
-def test_what_a_signal_handler_raises_inside_explog_reaches_the_script(error):
+def test_what_a_signal_handler_raises_inside_explog_reaches_the_script():
     write(
         "t.py",
-        f"""
-        import os, signal, sys, torch, explog
-        def handler(*_):
-            raise {error}("time is up")
-        signal.signal(signal.SIGUSR1, handler)
+        """
+        import functools, os, signal, sys, torch, torch._dynamo, explog
+        from support.cases import run_cases
 
         def signalling(function):
             def wrapper(*args):
@@ -79,29 +77,35 @@ def test_what_a_signal_handler_raises_inside_explog_reaches_the_script(error):
                 return result
             return wrapper
 
+        def train(error):
+            def handler(*_):
+                raise error("time is up")
+            signal.signal(signal.SIGUSR1, handler)
+
+            model, caught = torch.nn.Linear(2, 1), 0
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for owner, name in ((os, "write"), (torch.Tensor, "item")):
+                setattr(owner, name, signalling(original := getattr(owner, name)))
+                for step in range(20):
+                    try:
+                        armed[:] = [signal.SIGUSR1] * (step == 10)
+                        model(torch.ones(1, 2)).sum().backward()
+                        optimizer.step()
+                        armed[:] = [signal.SIGUSR1] * (step == 15)
+                        explog.log(value=torch.tensor(step))
+                    except error:
+                        caught += 1
+                setattr(owner, name, original)
+            assert caught == 4
+
         explog.logging_core.capture.pipeline.DRAIN_INTERVAL = 0
-        model, caught, armed = torch.nn.Linear(2, 1), 0, []
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for owner, name in ((os, "write"), (torch.Tensor, "item")):
-            setattr(owner, name, signalling(original := getattr(owner, name)))
-            for step in range(20):
-                try:
-                    armed[:] = [signal.SIGUSR1] * (step == 10)
-                    model(torch.ones(1, 2)).sum().backward()
-                    optimizer.step()
-                    armed[:] = [signal.SIGUSR1] * (step == 15)
-                    explog.log(value=torch.tensor(step))
-                except {error}:
-                    caught += 1
-            setattr(owner, name, original)
-        print(caught)
+        armed, errors = [], [Exception, TimeoutError, RuntimeError]
+        run_cases({f"case_{e.__name__}": functools.partial(train, e) for e in errors})
         """,
     )
-    result = explog("run", "t.py", "--name", "e")
-    assert result.stdout == "4\n"
-    assert result.stderr.count("explog: ") == 1
-    steps = [row["cumulative_batch_count"] for row in rows("e.log") if "time_spent" in row]
-    assert steps == list(range(1, 39))
+    logs = logs_of_cases("t.py", ".")
+    for error in ("Exception", "TimeoutError", "RuntimeError"):
+        assert column(logs[error], "cumulative_batch_count") == list(range(1, 39))
 
 
 def test_a_moved_name_or_a_fault_turns_one_measurement_off():
@@ -167,6 +171,7 @@ def test_nothing_is_kept_alive_and_an_optimizer_class_pickles_by_value():
         "t.py",
         """
         import gc, weakref, cloudpickle, torch
+        import torch._dynamo  # If an optimizer imports it, torch itself keeps that one alive.
         gc.disable()
         class Mine(torch.optim.SGD):
             def step(self):
@@ -187,7 +192,7 @@ def test_nothing_is_kept_alive_and_an_optimizer_class_pickles_by_value():
         open("class.pickle", "wb").write(copied)
         """,
     )
-    assert python("t.py").stdout == explog("run", "t.py").stdout
+    assert explog("run", "t.py").stdout == "0\n"
     use = (
         "import pickle, sys, torch; sys.modules['explog'] = None; "
         "pickle.load(open('class.pickle', 'rb'))([torch.ones(1)], 0.1).step()"

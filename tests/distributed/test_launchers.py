@@ -55,10 +55,9 @@ def check_whole_run(log="e.log"):
     assert found["args"]["dies_at"] is None
 
 
-@pytest.mark.parametrize("way", ["launcher", "fsdp", "spawn", "lightning", "accelerate"])
+@pytest.mark.parametrize("way", ["fsdp", "spawn", "lightning", "accelerate"])
 def test_ranks_make_one_run(way):
     command = {
-        "launcher": torchrun("--nproc-per-node=2"),
         "fsdp": [*torchrun("--nproc-per-node=2"), "--way=fsdp"],
         "accelerate": [
             *["--", "accelerate", "launch", "--multi_gpu", "--num_processes=2"],

@@ -130,35 +130,3 @@ def test_two_ranks_under_torchrun_train_resume_and_agree(one_process):
             "frozen": "Linear",
         }
         assert json.loads(Path(f"{rank}.json").read_text()) == [expected, expected]
-
-
-def test_explog_run_counts_an_engines_calls_once():
-    script = """
-        import time, torch, explog
-
-        class Slow:
-            def __reduce__(self):
-                time.sleep(0.1)
-                return int, ()
-
-        engine = explog.AMPEngine("cpu", {"init_scale": 8.0}, dtype=torch.float16)
-        model, _, optimizer, _ = engine.init_components(
-            lambda: torch.nn.Linear(2, 1), optimizer_fn=lambda params: torch.optim.SGD(params, 0.0)
-        )
-        model.weight.register_hook(lambda gradient: time.sleep(0.1))
-        optimizer.register_step_pre_hook(lambda *args: time.sleep(0.1))
-        for batch in torch.utils.data.DataLoader(torch.ones(12, 2), batch_size=4):
-            loss = model(batch).sum() * 0 + 1.5
-            engine.zero_grad(loss, model, optimizer)
-            engine.backward_loss(loss, model, optimizer)
-            engine.optimizer_step(loss, model, optimizer)
-            engine.save_checkpoint(engine.pack_checkpoint(model, slow=Slow()), "c.pt")
-    """
-    explog("run", "--name", "e", write("t.py", script))
-    steps = [row for row in rows("e.log") if "time_spent" in row]
-    assert [(row["input_count"], row["loss"]) for row in steps] == [(4, 1.5)] * 3
-    for row in steps:
-        spent = row.pop("time_spent")
-        assert min(row["time_backward"], row["time_optimizer"], row["time_checkpoint"]) >= 0.1
-        assert sum(row[key] for key in row if key.startswith("time_")) == pytest.approx(spent)
-        assert not [key for key in row if key.startswith(("phase/", "timer/"))]

@@ -11,10 +11,11 @@ import threading
 import numpy
 import torch
 import torch.distributed as distributed
-from loops import Net, clock, expect, loader, sgd, train
+from loops import Net, expect, loader, sgd, train
 from torch import nn, randn
 from torch.utils.data import BatchSampler, DataLoader
 
+from support import clock
 from support.cases import run_cases
 
 

@@ -13,7 +13,6 @@ import queue
 import random
 import sys
 import threading
-import time
 from pathlib import Path
 
 import torch
@@ -24,23 +23,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import explog
-from explog.logging_core.capture import events, pipeline
+from explog.logging_core.capture import pipeline
 from explog.logging_core.runs import active
+from support import clock
 from support.cases import run_cases
-
-
-class FakeTime:
-    """The clock that capture reads. It moves only when the script says so."""
-
-    def __init__(self):
-        self.now = time.perf_counter_ns()
-
-    def spend(self, milliseconds):
-        self.now += round(milliseconds * 1_000_000)
-
-
-clock = FakeTime()
-events.perf_counter_ns = pipeline.perf_counter_ns = lambda: clock.now
 
 
 class Net(nn.Module):
@@ -69,6 +55,12 @@ class Slow(Dataset):
         return torch.randn(4), torch.randn(1)
 
 
+class SlowToSave:
+    def __reduce__(self):
+        clock.spend(40)
+        return dict, ()
+
+
 def loader(samples, batch_size=8, cost=0, **options):
     return DataLoader(Slow(samples, cost), batch_size, **options)
 
@@ -95,11 +87,6 @@ def case_phases():
             clock.spend(2)
             return super().forward(*args)
 
-    class Checkpoint:
-        def __reduce__(self):
-            clock.spend(40)
-            return dict, ()
-
     model = Net(forward=20, backward=30)
     optimizer = sgd(model)
     optimizer.register_step_post_hook(lambda *_: clock.spend(5))
@@ -110,7 +97,7 @@ def case_phases():
             clock.spend(3)
         clock.spend(30)
     pickle.dumps(model.state_dict())
-    torch.save(Checkpoint(), "phases.pt")
+    torch.save(SlowToSave(), "phases.pt")
 
 
 def case_last_batch():
@@ -511,14 +498,16 @@ def case_caught_interrupts():
     chance, model = random.Random(0), Net(forward=2, backward=3)
     optimizer = sgd(model)
 
-    def interrupt(frame, event, _):
-        if "/capture/" in frame.f_code.co_filename and chance.random() < 0.02:
+    def interrupt(probability, frame, *_):
+        if "/capture/" in frame.f_code.co_filename and chance.random() < probability:
             raise KeyboardInterrupt
 
-    for tracer in [None] + [interrupt] * 200 + [None]:
+    # The last interrupt comes at a known place: after the fetch, and before the forward pass.
+    for probability in [0] + [0.02] * 200 + [1, 0]:
+        tracer = functools.partial(interrupt, probability)
         with contextlib.suppress(KeyboardInterrupt):
             for index, batch in enumerate(loader(8 * 10, cost=0.5)):
-                sys.settrace(tracer if index > 2 else None)
+                sys.settrace(tracer if probability and index > 2 else None)
                 train(model, optimizer, *batch)
                 clock.spend(1)
         sys.settrace(None)
@@ -604,6 +593,42 @@ def case_joined():
                 train(model, optimizer, *batch)
             log.log(epoch * 24, epoch * 3, {"loss": 1 / epoch})
     assert Path(log.filename).name.startswith("c-")
+
+
+def case_clipping():
+    def clip(model, norm):
+        for parameter in model.parameters():
+            parameter.grad.fill_(norm)
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+
+    first, second = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+    both = nn.Sequential(first, second)
+    optimizers = [sgd(both)]
+    for step in range(4):
+        both(torch.ones(2, 1)).sum().backward()
+        clip(first, 3)
+        clip(second, 4)
+        for optimizer in optimizers:
+            optimizer.step()
+        if step == 1:
+            optimizer, optimizers = None, []  # The old one is gone before the new ones are made.
+            optimizers += [sgd(first), sgd(second)]
+        if step == 3:
+            explog.log(grad_norm=7)
+
+
+def case_engine():
+    engine = explog.AMPEngine("cpu", {"init_scale": 8.0}, dtype=torch.float16)
+    model, _, optimizer, _ = engine.init_components(
+        lambda: Net(forward=20, backward=30), optimizer_fn=lambda model: sgd(model, 0)
+    )
+    optimizer.register_step_pre_hook(lambda *_: clock.spend(5))
+    for x, _ in loader(12, 4):
+        loss = model(x).sum() * 0 + 1.5
+        engine.zero_grad(loss, model, optimizer)
+        engine.backward_loss(loss, model, optimizer)
+        engine.optimizer_step(loss, model, optimizer)
+        engine.save_checkpoint(engine.pack_checkpoint(model, slow=SlowToSave()), "engine.pt")
 
 
 if __name__ == "__main__":

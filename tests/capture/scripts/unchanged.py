@@ -11,7 +11,6 @@ import traceback
 import warnings
 
 import torch
-import torch._dynamo
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

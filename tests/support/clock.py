@@ -1,0 +1,15 @@
+"""Gives capture a clock that only the script moves, in the children that it forks after this."""
+
+import time
+
+from explog.logging_core.capture import events, pipeline
+
+_now = time.perf_counter_ns()
+
+
+def spend(milliseconds):
+    global _now
+    _now += round(milliseconds * 1_000_000)
+
+
+events.perf_counter_ns = pipeline.perf_counter_ns = lambda: _now
