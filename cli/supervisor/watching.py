@@ -23,13 +23,13 @@ from explog.logging_core.logfile.names import rank_path
 from explog.logging_core.runs.log_registry import Claim, read_claims
 from explog.logging_core.runs.settings import Settings
 
-# The rules read trends from 20 stretches, for which so many rows are plenty.
+# The rules divide a run into 20 parts to find trends, for which so many rows are plenty.
 _MOST_ROWS = 1000
 _LATEST_ROWS = 16
 _MOST_PINNED = 8 * _LATEST_ROWS
 # Of more ranks, the first and the last are followed. A pipeline has its loss on the last.
 _MOST_RANKS = 8
-# The rules are applied so seldom that they take this share of a core.
+# The pause between two applications of the rules is chosen so that they take this share of a core.
 _CPU_SHARE = 0.01
 # The rules judge a run by how it ends, and a run that goes on may recover: from a spike of the
 # loss, or from a gradient that overflowed. Memory also grows for a while as caches fill.
@@ -79,11 +79,14 @@ class ThinnedLog:
         self._older: list[tuple[Cells, bool]] = []
         self._latest: deque[tuple[Cells, bool]] = deque()
         """Each row, and whether it is pinned: kept as it is for good."""
-        self._spoiled: set[str] = set()
+        self._non_finite: set[str] = set()
         self.info.stalls.clear()
 
     def _needed(self, rows: Rows) -> Rows:
-        """Leave out rows that a later one with as many empty cells would be merged over."""
+        """Skip rows that `_merge` would overwrite, since decoding is most of the cost.
+
+        Of each `stride` rows the last of each shape stays, told by its number of empty cells.
+        """
         if self.stride == 1 or b"nan" in rows.data or b"inf" in rows.data:
             return rows
         records = rows.records()
@@ -94,10 +97,10 @@ class ThinnedLog:
 
     def _add(self, row: Cells) -> None:
         self._latest.append((row, False))
-        spoiled = {k for k, v in row.items() if type(v) is float and not math.isfinite(v)}
-        new = spoiled - self._spoiled
+        non_finite = {k for k, v in row.items() if type(v) is float and not math.isfinite(v)}
+        new = non_finite - self._non_finite
         if new and (self._pinned < _MOST_PINNED or any(map(LOSS.match, new))):
-            self._spoiled |= new
+            self._non_finite |= new
             self._pinned += len(self._latest)
             self._latest = deque((each, True) for each, _ in self._latest)
             self.is_urgent = True
@@ -110,12 +113,12 @@ class ThinnedLog:
 
     def _merge(self, row: Cells, is_pinned: bool) -> None:
         last, was_pinned = self._older[-1] if self._older else (row, True)
-        if is_pinned or was_pinned or self._stretch(last) != self._stretch(row):
+        if is_pinned or was_pinned or self._bucket(last) != self._bucket(row):
             self._older.append((row, is_pinned))
-        else:  # A row without a time may be out of order, and must not move one that has.
+        else:  # An untimed row may be out of order, so a timed row keeps its own step.
             last |= row if TIME in row or TIME not in last else row | {STEP: last.get(STEP, 0)}
 
-    def _stretch(self, row: Cells) -> float:
+    def _bucket(self, row: Cells) -> float:
         return abs(float(row.get(STEP) or 0)) // self.stride
 
 
@@ -147,6 +150,8 @@ class WatchedRun:
         lasting = []
         for key, finding in reversed(new.items()):
             step, moment = self._since[key]
+            if is_last and finding.kind in ("diverged", "non_finite"):
+                step = finding.step or step  # It may have held long before this look.
             if self._has_lasted(finding, step, summary.steps, now - moment):
                 self._given.add(key)
                 del self._since[key]

@@ -79,6 +79,14 @@ def test_a_spike_is_no_alert_but_a_divergence_is():
     assert found.kind == "diverged"
 
 
+@pytest.mark.parametrize(("steps", "kinds"), [(10, []), (200, ["diverged"])])
+def test_a_divergence_that_is_first_seen_at_the_end_counts_if_it_has_lasted(steps, kinds):
+    run = LiveRun()
+    run.train(300, loss(lambda step: 1 + 100 / (step + 100)))
+    assert run.train(steps, loss(lambda step: 1000.0), seconds=0) == []
+    assert [found.kind for found in run.watched.poll(run.now, is_last=True)] == kinds
+
+
 def test_a_metric_that_overflows_for_a_step_is_no_alert():
     run = LiveRun()
     assert run.train(50, lambda step, _: {"norm": math.inf if step == 50 else 1.0}) == []
