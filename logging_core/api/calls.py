@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import ContextDecorator, closing
 from typing import Any, cast
 
@@ -72,14 +72,19 @@ class timer(ContextDecorator):
             return super().__call__(function)
 
         @functools.wraps(function)
-        def timed(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        def timed(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             with closing(function(*args, **kwargs)) as items:
+                resume, given = items.send, None
                 while True:
-                    with self:
-                        item = next(items, items)
-                    if item is items:
-                        return
-                    yield item
+                    try:
+                        with self:
+                            item = resume(given)
+                    except StopIteration as stop:
+                        return stop.value
+                    try:
+                        resume, given = items.send, (yield item)
+                    except Exception as error:  # noqa: BLE001 - it is thrown into the generator
+                        resume, given = items.throw, error
 
         return cast(F, timed)
 

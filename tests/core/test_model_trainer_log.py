@@ -417,6 +417,20 @@ def test_a_column_with_a_line_end_keeps_its_name_when_read():
     assert (frame["a,b\n"][0], frame["text"][0]) == (0.5, "1_0")
 
 
+def test_a_timed_generator_still_takes_values_and_errors_and_returns():
+    @explog.timer("load")
+    def echo():
+        try:
+            yield (yield "first")
+        except KeyError:
+            return "caught"
+
+    items = echo()
+    assert (next(items), items.send("second")) == ("first", "second")
+    with pytest.raises(StopIteration, match="caught"):
+        items.throw(KeyError())
+
+
 def test_a_timer_on_a_generator_times_each_item():
     @explog.timer("data")
     def batches():
