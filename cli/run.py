@@ -24,6 +24,8 @@ from explog.logging_core.runs.settings import STALL_AFTER, Settings
 
 
 class _Run(click.Command):
+    """Notes whether `--` came before the words, which click does not tell."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given = list(args)
         rest = super().parse_args(ctx, args)
@@ -129,17 +131,14 @@ def _supervise(words: list[str], settings: Settings, logs: Logs, stop_on: set[st
         finally:
             child.forbid_interrupt()
             summaries.close()
-    return status or int(alerts.has_cause)
+    return status or int(alerts.has_failed_run)
 
 
 def _shown(settings: Settings) -> str:
     """Return the command up to the script. Only its parser knows which arguments are secrets."""
-    start, rest = (
-        settings.words[: settings.first_argument],
-        settings.words[settings.first_argument :],
-    )
-    more = f" with {len(rest):,} argument{'s' * (len(rest) > 1)}" if rest else ""
-    return printable(shlex.join(start)) + more
+    count = len(settings.words[settings.first_argument :])
+    more = f" with {count:,} argument{'s' * (count > 1)}" if count else ""
+    return printable(shlex.join(settings.words[: settings.first_argument])) + more
 
 
 def _end_as(status: int) -> NoReturn:

@@ -21,12 +21,21 @@ def host_facts() -> dict[str, Any]:
     hardware = {
         "system": f"{system.sysname} {system.machine}",
         "cpus": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
-        "memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "memory": physical_memory(),
     }
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is not None and cuda.is_initialized():
+    if cuda := initialized_cuda():
         hardware["gpu"] = cuda.get_device_name()
     return {"host": system.nodename, "versions": versions, "hardware": hardware}
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def initialized_cuda() -> Any:
+    """Return `torch.cuda` if the script has initialised CUDA, which explog must never do first."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
 
 
 def git_state(folder: str) -> dict[str, Any] | None:

@@ -34,8 +34,8 @@ class Alerts:
         """`pid` is the command's, to which SIGTERM goes at a finding of a kind in `stop_on`."""
         self.settings, self.stop_on, self._pid = settings, stop_on, pid
         self.stopped_on: str | None = None
-        self.has_cause = False
-        """Whether there was such a finding, even if the command had ended by then."""
+        self.has_failed_run = False
+        """Whether a finding in `stop_on` came, even if the command had ended by then."""
         self._has_ended = False
         self._processes: list[Any] = []
         self._deadline = 0.0
@@ -45,13 +45,13 @@ class Alerts:
         kind, path = finding["kind"], Path(log)
         with Guard(f"an alert could not be added to {path.name}"):
             secondary_writer(path).event("alert", **finding)
-        # The script's own process may have told of its first stall.
+        # The script's own process has usually printed the first stall already.
         if kind != "stall" or claim(self.settings.folder / "stalled") or self._has_stalled:
             is_first = rank_path(path, 0).name == Path(self.settings.log).name
             say(printable(finding["message"] if is_first else f"{path.name}: {finding['message']}"))
         self._has_stalled |= kind == "stall"
-        if kind in self.stop_on and not self.has_cause:
-            self.has_cause = True
+        if kind in self.stop_on and not self.has_failed_run:
+            self.has_failed_run = True
             outcome = "fails the run" if self._has_ended else "sends SIGTERM to the script"
             say(f"--stop-on {kind} {outcome}")
             if not self._has_ended:

@@ -5,13 +5,13 @@ import shutil
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
-from explog.cli.supervisor.pythons import choose_python
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
 
-# Only these are explog's after the script, for good: a new option never takes one of a script's.
+# Only these are explog's after the script. Adding to them would take an option from some script.
 _TAKEN = ("--name", "--sink")
 
 
@@ -72,6 +72,25 @@ def launch_command(words: Sequence[str], python: str | None) -> Launch:
             first_argument = index + 1
             break
     return Launch([program, *words[1:]], stem, first_argument, [])
+
+
+def choose_python(given: str | None) -> str:
+    """Return `--python` if it is given, else explog's own if that can train, else that on PATH."""
+    if given is not None:
+        path = os.path.join(given, "bin", "python") if os.path.isdir(given) else given
+        if found := shutil.which(path):
+            return found
+        raise UsageError(f"--python {given} is no program; name a Python, or a venv's folder")
+    if not _is_tool_install() and find_spec("torch"):
+        return sys.executable
+    return shutil.which("python") or shutil.which("python3") or sys.executable
+
+
+def _is_tool_install() -> bool:
+    """Tell whether pipx or uv made this environment for explog alone."""
+    prefix = Path(sys.prefix)
+    is_marked = any((prefix / mark).exists() for mark in ("pipx_metadata.json", "uv-receipt.toml"))
+    return is_marked or prefix.resolve().parent.name.startswith("archive-v")  # Made by `uvx`.
 
 
 def _find_program(name: str) -> str | None:

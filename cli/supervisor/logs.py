@@ -82,13 +82,13 @@ class Logs:
         """End the logs with the command's status and `why` it stopped. Return those to show."""
         self._done.set()
         with self._watching:
-            self._look()
+            self._read_claims()
         if not self._claims and (claim := self._lost_claim()):
             self._add(claim, self._log)
         if not self._claims and self._settings.alone and not locks.is_live(self._log):
             with Guard("no log could be written"):
                 open_own_log(self._settings, adopted_args(self._settings))[0].close(finished=False)
-            self._look()
+            self._read_claims()
         claims = list(self._claims.values())
         moments = [self._released.get(claim, math.inf) for claim in claims]
         is_sweep = sum(claim.rank == 0 for claim in claims) > 1
@@ -113,7 +113,7 @@ class Logs:
             delivery.finish()
 
     def _lost_claim(self) -> Claim | None:
-        """Return a claim for a log of this run whose own was deleted before it was seen."""
+        """Stand in for a claim that the script deleted, with its folder, before it was read."""
         start = read_start(self._log)
         if start is None or start.fields.get("supervisor") != self._settings.supervisor:
             return None
@@ -129,15 +129,15 @@ class Logs:
 
     def _watch(self) -> None:
         with self._watching, Guard("sinks start only when the script has ended"):
-            for looks in itertools.count(1):
+            for polls in itertools.count(1):
                 if self._done.wait(_POLL_INTERVAL):
                     return
-                self._look()
+                self._read_claims()
                 # Listing processes is slow on a busy machine, so it is done ever more rarely.
-                if self._pid and not self._claims and math.isqrt(looks) ** 2 == looks:
+                if self._pid and not self._claims and math.isqrt(polls) ** 2 == polls:
                     note_uncaptured_python(self._settings, self._pid)
 
-    def _look(self) -> None:
+    def _read_claims(self) -> None:
         settings = self._settings_now()
         for claim in read_claims(settings):
             if self._claims.get(claim.log) != claim:
@@ -155,12 +155,13 @@ class Logs:
         if claim.world_size > 1:
             threading.Thread(target=self._await_release, args=[claim], daemon=True).start()
 
-    def _is_written(self, claim: Claim) -> bool:
+    def _has_writer(self, claim: Claim) -> bool:
         """Tell whether a writer has the log, under its first name or its present one."""
         paths = {Path(claim.log), self._trackers[claim.log].path}
         return any(locks.writer_lock(path).is_held() for path in paths)
 
     def _await_release(self, claim: Claim) -> None:
+        """Note when a rank ends, since the first to end is likely the cause of a failure."""
         lock = locks.writer_lock(Path(claim.log))
         if not lock.is_held():
             self._released[claim] = 0.0  # Ranks that were gone at the first look are in no order.
@@ -170,7 +171,7 @@ class Logs:
     def _end_past_trials(self) -> None:
         """End what a sweep has finished with, so that its sinks' processes do not pile up."""
         for claim in self._claims.values():
-            if claim.world_size == 1 and not self._is_written(claim):
+            if claim.world_size == 1 and not self._has_writer(claim):
                 self._end(claim, _UNKNOWN, own_status=True)
                 if delivery := self._deliveries.pop(claim.log, None):
                     delivery.finish()
@@ -180,11 +181,11 @@ class Logs:
             return
         tracker = self._trackers[claim.log]
         path = tracker.locate()
-        lock = locks.writer_lock(path)
         # A process that outlives the command ends its own log. After a restart, a rank may also
         # have moved to another node.
-        is_ours = lock.holder().get("supervisor", self._settings.supervisor)
-        if is_ours != self._settings.supervisor or self._is_written(claim):
+        ours = self._settings.supervisor
+        has_moved = locks.writer_lock(path).holder().get("supervisor", ours) != ours
+        if has_moved or self._has_writer(claim):
             return
         self._ended.add(claim.log)
         with Guard(f"could not add to {path} how the run ended"):
@@ -192,17 +193,17 @@ class Logs:
             tracker.close()
             writer, progress = take_over(tracker.path)
             # A script whose folder was deleted finds no supervisor, and writes an `end` itself.
-            said = progress.info.exit or progress.info.end or {}
+            own = progress.info.exit or progress.info.end or {}
             if not progress.has_rows and len(self._claims) == 1:
                 progress.has_rows = adopt_values(self._settings, writer)
             self._has_rows |= progress.has_rows
-            self._has_captured |= progress.has_timed_rows or "error" in said
-            if own_status and said:
-                ending = ending | {"signal": None} | said
+            self._has_captured |= progress.has_timed_rows or "error" in own
+            if own_status and own:
+                ending = ending | {"signal": None} | own
             elif own_status and ending["status"] == "finished":
                 ending = ending | _UNKNOWN  # The sweep ended well, but this trial was cut off.
-            elif "error" in said:
-                ending = ending | {key: said[key] for key in ("error", "traceback") if key in said}
+            elif "error" in own:
+                ending = ending | {key: own[key] for key in ("error", "traceback") if key in own}
             facts = progress.info.facts
             waited = max(facts["start_time"] - self._settings.start_time, 0.0)
             elapsed = facts.get("elapsed", 0.0) + time.monotonic() - self._started - waited

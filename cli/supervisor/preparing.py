@@ -1,13 +1,14 @@
 """Checks what a run was asked to be, and turns that into its settings."""
 
 import os
+import re
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 from explog.cli.supervisor.command_line import Launch
-from explog.logging_core.capture.reported.printed import check_pattern
+from explog.logging_core.errors import UsageError
 from explog.logging_core.logfile.names import check_name, checked_tags, new_experiment_id
 from explog.logging_core.logfile.opening import check_folder
 from explog.logging_core.masking import mask_command
@@ -45,3 +46,14 @@ def prepare(
         start_folder=os.getcwd(),
         **options,
     )
+
+
+def check_pattern(text: str) -> None:
+    """Raise `UsageError` unless `text` is a regular expression with a named group."""
+    example = r"as in 'score (?P<score>\S+)'"
+    try:
+        groups = re.compile(text).groupindex
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UsageError(f"--pattern {text!r} is not a regular expression: {error}") from None
+    if not groups:
+        raise UsageError(f"--pattern {text!r} names no metric; add a named group, {example}")

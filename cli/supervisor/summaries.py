@@ -28,7 +28,7 @@ from explog.logging_core.threads import start_hidden_thread
 _MAX_SUMMARIES = 3
 # A job must not keep its machines for the sake of a summary.
 _PATIENCE = 300
-# Nor must the end of a log wait long for a last look at it, unless the status depends on that.
+# The seconds to wait for the alerts of the last rows; longer if the exit status depends on them.
 _LAST_LOOK = 1.0
 _DECIDING_LOOK = 20.0
 _POLL_INTERVAL = 0.5
@@ -38,10 +38,10 @@ _UNWATCHED = "there will be no more alerts"
 class Summaries:
     """Start it with the script, so that its imports are done when the script is."""
 
-    def __init__(self, stream: TextIO | None, alerts: Alerts | None = None) -> None:
+    def __init__(self, stream: TextIO | None, alerts: Alerts) -> None:
         self._stream, self._alerts = stream, alerts
         self._taking, self._watched = threading.Lock(), threading.Event()
-        self._is_ending = False
+        self._is_ending = self._is_too_late = False
         self._process: subprocess.Popen[bytes] | None = None
         # The real stderr is handed on, so that the summary can suit a terminal.
         output = 2 if stream and stream is sys.__stderr__ else subprocess.PIPE
@@ -59,8 +59,8 @@ class Summaries:
                 )
             finally:
                 os.close(writing)
-            # Without what may be long, the settings fit into the pipe and nothing waits.
-            settings = alerts and asdict(replace(alerts.settings, words=[], patterns=(), tags=()))
+            # Without their long fields, the settings fit into the pipe, so the write cannot block.
+            settings = asdict(replace(alerts.settings, words=[], patterns=(), tags=()))
             self._send([writing, settings])
             with Guard(_UNWATCHED):
                 start_hidden_thread(lambda: self._take_alerts(reading))
@@ -69,15 +69,13 @@ class Summaries:
         """Take the alerts of the last rows. Call it before the logs are ended."""
         self._is_ending = True
         self._send(None)
-        decides = self._alerts is not None and self._alerts.stop_on and not self._alerts.has_cause
+        decides = self._alerts.stop_on and not self._alerts.has_failed_run
         if self._process is not None:
             self._watched.wait(_DECIDING_LOOK if decides else _LAST_LOOK)
         with self._taking:
-            self._alerts = None
+            self._is_too_late = True
 
     def show(self, logs: list[Path]) -> None:
-        if not self._is_ending:
-            self.end_alerts()
         paths = list(map(str, logs))
         if len(paths) > _MAX_SUMMARIES:
             say(f"wrote {len(paths)} logs; see one in full with: explog summarize LOG")
@@ -105,9 +103,9 @@ class Summaries:
         with Guard(_UNWATCHED), open(pipe, "rb") as lines:
             for line in lines:
                 with self._taking:
-                    if self._alerts is not None:
+                    if not self._is_too_late:
                         self._alerts.take(**json.loads(line))
-        if not self._is_ending and self._alerts is not None and self._alerts.stop_on:
+        if not self._is_ending and self._alerts.stop_on:
             say("the run is no longer watched, so --stop-on will not stop it")
         self._watched.set()
 
@@ -120,8 +118,7 @@ def main() -> None:
 
     pipe, settings = _receive() or os._exit(0)
     with open(pipe, "w", buffering=1) as alerts, Guard(_UNWATCHED):
-        if settings is not None:
-            _watch(Settings(**settings), alerts)
+        _watch(Settings(**settings), alerts)
     _receive()  # The script has ended.
     paths = [Path(os.path.relpath(path)) for path in _receive() or ()]
     if len(paths) > _MAX_SUMMARIES:

@@ -69,16 +69,12 @@ class ModelTrainerLog:
         joined = active.run and active.run.join(args)
         if joined and (path or append) and not (active.run and active.run.settings.append):
             say("ModelTrainerLog joins this run, so its file is set by --name and --append")
-        self._attach(joined or StandaloneRun(str(expname), args, path, append))
-        self._delivery = deliver(self._writer.path, specs)
-        self.start_time = self._started_unix = time.time()
-        self._last = self._started = perf_counter_ns()
-        self._run.drain(self._last)
+        run = joined or StandaloneRun(str(expname), args, path, append)
+        self._attach(run, specs, token=os.urandom(8).hex())
         atexit.register(self._close_at_exit)
         at_child_exit(self._close_at_exit)
-        _instances[self._token] = self
 
-    def _attach(self, run: Any) -> None:
+    def _attach(self, run: Any, specs: list[Any], token: str) -> None:
         self._run = run
         self._recorder: Recorder = run.recorder
         self._writer = self._recorder.writer
@@ -88,9 +84,13 @@ class ModelTrainerLog:
         self._logged = self._closed = False
         self._echoed_columns: tuple[str, ...] = ()
         self._pid = os.getpid()
-        self._token = os.urandom(8).hex()
         self._adopted: list[Any] = []
         self._adopt_sinks()
+        self._delivery = deliver(self._writer.path, specs)
+        self.start_time = self._started_unix = time.time()
+        self._last = self._started = perf_counter_ns()
+        run.drain(self._last)
+        self._token, _instances[token] = token, self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds a log can be copied and pickled. The copy writes to the same file."""
@@ -223,10 +223,7 @@ def _same_log(token: str, filename: str, experiment_id: str, started: float) -> 
     """
     if (log := _instances.get(token)) is None:
         log = ModelTrainerLog.__new__(ModelTrainerLog)
-        log.external_loggers, log._delivery = [], None
-        log._attach(SecondaryRun(Path(filename), experiment_id, started))
-        log.start_time = log._started_unix = time.time()
-        log._last = log._started = perf_counter_ns()
-        log._token, log._closed = token, True  # It is for the original to end the log.
-        _instances[token] = log
+        log.external_loggers = []
+        log._attach(SecondaryRun(Path(filename), experiment_id, started), [], token)
+        log._closed = True  # It is for the original to end the log.
     return log

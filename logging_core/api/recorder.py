@@ -14,6 +14,10 @@ from explog.logging_core.logfile.writer import EMPTY, Counts, LogWriter
 from explog.logging_core.timing.phases import NANOSECONDS
 
 
+def moment_of(unix_time: float) -> int:
+    return time.perf_counter_ns() - round((time.time() - unix_time) * NANOSECONDS)
+
+
 class Recorder:
     """What a `ModelTrainerLog` and automatic capture have in common.
 
@@ -61,7 +65,7 @@ class Recorder:
         self.info.add(Event(kind, fields))
 
     def step_for_call(self) -> int:
-        """Return the step of an `explog.log` call. Where nothing else makes steps, it is one."""
+        """Return the step of an `explog.log` call, which begins one if nothing else does."""
         with self.writer.lock:
             self.step += not self.has_steps
             return self.step

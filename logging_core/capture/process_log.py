@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.api.recorder import Recorder
+from explog.logging_core.api.recorder import Recorder, moment_of
 from explog.logging_core.capture.record import snapshot
 from explog.logging_core.capture.record.config_files import ConfigFiles
 from explog.logging_core.capture.record.jobs import Job
@@ -30,7 +30,8 @@ from explog.logging_core.runs.log_registry import open_own_log, read_claims
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.timing.phases import NANOSECONDS
 
-_OF_THE_PROCESS = ("clock", "device", "versions", "hardware")
+# The facts that a process's next run has too.
+_PROCESS_FACTS = ("clock", "device", "versions", "hardware")
 
 _JOBS_WITHOUT_LOG = (
     "{} of Hydra's {} jobs began no training of their own. What they logged, if anything, is in "
@@ -46,7 +47,7 @@ class ProcessLog:
         self._at_exit = at_exit
         self._jobs = [Job()]
         self._job = self._jobs[0]
-        """The job of the open log. It lags behind the last until the steps show a new run."""
+        """The job of the open log. A later job takes over only when its steps begin a new run."""
         self._project: Project | None = None
         self._config_files: ConfigFiles | None = None
         self._args_of_run: dict[str, Any] = {}
@@ -54,7 +55,7 @@ class ProcessLog:
         self._has_parser = False
         self._facts: dict[str, Any] = {}
         self._lock = threading.RLock()
-        self._parents: Recorder | None = None
+        self._parent_log: Recorder | None = None
         self._for_parent: list[Mapping[str, Any]] = []
 
     def record(self, project: Project) -> None:
@@ -72,7 +73,7 @@ class ProcessLog:
                 self._job.has_log = True
                 self._args_of_run = args = self._all_args()
                 writer, self.opened_at = open_own_log(self.settings, args, self._runs, start_time)
-                started = _moment(self.opened_at.info.facts["start_time"])
+                started = moment_of(self.opened_at.info.facts["start_time"])
                 self.recorder = Recorder(writer, self.opened_at, started)
                 if self._facts:
                     writer.event("facts", **self._facts)
@@ -111,7 +112,7 @@ class ProcessLog:
         self._jobs[-1].ending = ending_of(error)
 
     def add_facts(self, **facts: Any) -> None:
-        """Record how the run is measured, where that is new."""
+        """Write those facts about the run that are new, at once or when the log opens."""
         if new := {key: value for key, value in facts.items() if self._facts.get(key) != value}:
             self._facts.update(new)
             if self.recorder is not None:
@@ -137,7 +138,7 @@ class ProcessLog:
                 recorder.add_args(self._args_of_run)
             ended = (moment - recorder.origin) / NANOSECONDS
             self._close((self._job.ending or ending_of(None)) | {"elapsed": ended})
-            self._facts = {key: self._facts[key] for key in _OF_THE_PROCESS if key in self._facts}
+            self._facts = {key: self._facts[key] for key in _PROCESS_FACTS if key in self._facts}
             self._runs, self.recorder = self._runs + 1, None
             began = time.time() - (time.perf_counter_ns() - moment) / NANOSECONDS
             self.open(began).has_steps = True
@@ -148,7 +149,7 @@ class ProcessLog:
 
     def pass_to_parent(self, values: Mapping[str, Any]) -> bool:
         """Add values to the parent's log if this is its forked child or DataLoader worker."""
-        if self.recorder is not None or (self._parents is None and not is_loader_worker()):
+        if self.recorder is not None or (self._parent_log is None and not is_loader_worker()):
             return False
         self._for_parent.append(values)
         # Workers start before the first step opens that log, and may log nothing after it.
@@ -157,13 +158,13 @@ class ProcessLog:
         return True
 
     def _flush_to_parent(self) -> bool:
-        self._parents = parents = self._parents or self._find_parents()
-        while parents is not None and self._for_parent:
-            parents.write_values(self._for_parent.pop(0), parents.step)
-        return parents is not None
+        self._parent_log = log = self._parent_log or self._find_parent_log()
+        while log is not None and self._for_parent:
+            log.write_values(self._for_parent.pop(0), log.step)
+        return log is not None
 
     def restart_after_fork(self) -> None:
-        self._parents, self.recorder = self.recorder or self._parents, None
+        self._parent_log, self.recorder = self.recorder or self._parent_log, None
         self._lock = threading.RLock()
         self._facts, self._for_parent, self._runs = {}, [], 0
 
@@ -212,18 +213,14 @@ class ProcessLog:
             return dict(self.settings.read_note(f"{parent_pid()}.args", self.settings.args))
         return self.settings.args
 
-    def _find_parents(self) -> Recorder | None:
+    def _find_parent_log(self) -> Recorder | None:
         for claim in read_claims(self.settings):
             if claim.pid == parent_pid():
                 writer = secondary_writer(Path(claim.log))
-                return Recorder(writer, Progress(), _moment(self.settings.start_time))
+                return Recorder(writer, Progress(), moment_of(self.settings.start_time))
         return None
 
 
 def is_loader_worker() -> bool:
     worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     return worker_info is not None and worker_info() is not None
-
-
-def _moment(unix_time: float) -> int:
-    return time.perf_counter_ns() - round((time.time() - unix_time) * NANOSECONDS)

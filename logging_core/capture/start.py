@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class Capture:
+    """Installs the taps, and passes what they see on to the run, which it makes on demand."""
+
     def __init__(self, fields: dict[str, Any], written: Mapping[Any, str]) -> None:
         """Take the fields of `Settings`, and the text that stdout and stderr have just taken."""
         self.patches = patches = Patches()
@@ -40,12 +42,10 @@ class Capture:
         libraries.install(self, patches)
         patches.when_imported("torch", self._instrument)
         taken = fields["taken"] if os.getppid() == fields["supervisor_pid"] else ()
-        patches.on_undo(arguments.install(self.add_parsed, taken, self._pass_on_args).undo)
-        patches.on_undo(logged.install(self._report).undo)
+        arguments.install(patches, self.add_parsed, taken, self._pass_on_args)
+        logged.install(patches, self._report)
         report = self._report if fields["printed"] else None
-        patches.on_undo(
-            printed.install(report, fields["patterns"], written, fields["snapshot"]).undo
-        )
+        printed.install(patches, report, fields["patterns"], written, fields["snapshot"])
 
     def run(self) -> "CapturedRun | None":
         if self._run is None and not self._guard.failed:
@@ -99,7 +99,7 @@ class Capture:
             run.log.fail_job(error)
 
     def _drained_run(self) -> "CapturedRun | None":
-        """Write the steps so far first, since they may begin a run that is over by now."""
+        """Return the run, with its waiting steps written: they may belong to an earlier config."""
         if (run := self.run()) and run.started:
             run.step_in_progress()
         return run

@@ -22,9 +22,10 @@ _MAX_LEFT = 100_000
 
 class Untrained:
     def __init__(self, log: ProcessLog) -> None:
-        self.waiting: list[dict[str, Any]] = []
-        """Reported values. They do not open the log at once, as a launcher prints them too."""
+        self._waiting: list[dict[str, Any]] = []
+        """Reported values. They wait, since a launcher may print some and must open no log."""
         self._first_step: dict[str, Any] = {}
+        """Those that came after a forward pass in training mode, and may be the first step's."""
         self._left: list[dict[str, Any]] = []
         """The values that were left with the supervisor while this process seemed a helper."""
         self._first_report = 0.0
@@ -32,7 +33,7 @@ class Untrained:
         self._keys_of_step: set[str] = set()
 
     def report(self, values: dict[str, Any], is_learning: bool) -> None:
-        """Take values. If the script `is_learning`, its first backward pass may come next."""
+        """Take values. `is_learning` says that a model has been called in training mode."""
         self._first_report = self._first_report or time.monotonic()
         if not is_learning:
             self._queue(values)
@@ -46,7 +47,7 @@ class Untrained:
         return values
 
     def has_values(self) -> bool:
-        return bool(self.waiting or self._first_step)
+        return bool(self._waiting or self._first_step)
 
     def is_helper(self) -> bool:
         """Tell whether this process, which has only reported values, must leave the name free."""
@@ -59,18 +60,18 @@ class Untrained:
         return is_multiprocessing_child() or (is_brief and not uncaught_error())
 
     def _queue(self, values: dict[str, Any]) -> None:
-        if self.waiting and not self.waiting[-1].keys() & values.keys():
-            self.waiting[-1].update(values)
+        if self._waiting and not self._waiting[-1].keys() & values.keys():
+            self._waiting[-1].update(values)
             return
-        if len(self.waiting) >= _MAX_WAITING or "torch" not in sys.modules:
+        if len(self._waiting) >= _MAX_WAITING or "torch" not in sys.modules:
             self.flush(trained=False)
-        self.waiting.append(values)
+        self._waiting.append(values)
 
     def log(self, values: Mapping[str, Any], times: Times) -> None:
         """Write a call of `explog.log` as a step, with the time of any timers since the last."""
         recorder = self._log.open()
         with recorder.writer.lock:
-            # With torch, training may still come: until a key repeats, calls are its first step's.
+            # With torch imported, training may follow, so calls share a step until a key repeats.
             if "torch" not in sys.modules or not self._keys_of_step.isdisjoint(values):
                 self._keys_of_step.clear()
             recorder.step += not self._keys_of_step
@@ -83,7 +84,8 @@ class Untrained:
             self.flush(trained=False)
 
     def flush(self, trained: bool) -> None:
-        waiting, self.waiting = list(filter(None, [*self.waiting, self.take_first_step()])), []
+        """Write the waiting values: before the first step if `trained`, or else each as a step."""
+        waiting, self._waiting = list(filter(None, [*self._waiting, self.take_first_step()])), []
         if not (waiting or self._left) or self._log.is_launcher():
             return
         if self.is_helper():

@@ -22,7 +22,7 @@ from explog.logging_core.provenance import host_facts
 from explog.logging_core.runs.launchers import find_rank, job_key
 from explog.logging_core.runs.settings import Settings
 
-# Names that are all refused mean that something else is wrong.
+# If so many names are refused, the name is not the problem.
 _MAX_REFUSALS = 100
 
 
@@ -102,7 +102,10 @@ def _open_first_free(
 
 
 def _claim_free_logs(settings: Settings, facts: dict[str, Any], run: int) -> Iterator[Path]:
-    """Yield rank 0's path of each run whose file for this rank it claims, with `facts` to match."""
+    """Claim this rank's file under each free name in turn, and yield rank 0's path of that name.
+
+    Each name gets an experiment id of its own, which is put into `facts`.
+    """
     first, rank = Path(settings.log), facts["rank"]
     # The parent of `mp.spawn` is no rank, so a log that it has opened is not its workers' rank 0.
     claims = read_claims(settings) if is_multiprocessing_child() else []

@@ -7,13 +7,13 @@ mark in the queue of work, and the time between two marks is known once both are
 import functools
 import math
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from explog.logging_core.guard import raise_if_signalled
+from explog.logging_core.provenance import initialized_cuda
 from explog.logging_core.timing.phases import NANOSECONDS
 
 if TYPE_CHECKING:
@@ -37,27 +37,6 @@ def keep_for_ever(holder: object) -> None:
     import ctypes
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
-
-
-class Clock(Protocol):
-    """Only `wait` ever blocks. A GPU's clock does nothing on a stream that is being captured."""
-
-    name: str
-
-    def mark(self) -> Mark | None:
-        """Mark the end of the work queued so far. None if the device cannot be used now."""
-
-    def is_done(self, mark: Mark) -> bool:
-        """Tell whether the device has reached `mark`. False if it cannot be asked now."""
-
-    def wait(self, mark: Mark) -> None:
-        """Block until the device has reached `mark`."""
-
-    def seconds(self, start: Mark, end: Mark) -> float:
-        """Return the time between two marks that `is_done` has confirmed. NaN if CUDA fails."""
-
-    def release(self, mark: Mark) -> None:
-        """Give back a mark that will not be used again."""
 
 
 class HostClock:
@@ -84,9 +63,9 @@ class HostClock:
 class CudaClock:
     """Pooled events on the current stream of one GPU, such as `tensor.device`.
 
-    Making one does not initialise CUDA. Any thread may use it. In a forked child it makes no CUDA
-    call, and after a CUDA error it raises none: there it gives no marks, and none is ever done.
-    Its events are never freed, so keep one clock for each GPU.
+    Making one does not initialise CUDA, only `wait` ever blocks, and any thread may use it. It
+    gives no marks, and none is done, in a forked child, after a CUDA error and during a graph
+    capture. Its events are never freed, so keep one clock for each GPU.
     """
 
     name = "cuda"
@@ -108,6 +87,7 @@ class CudaClock:
         return os.getpid() != self._process
 
     def mark(self) -> Mark | None:
+        """Mark the end of the work that has been queued so far."""
         return self._call(self._record)
 
     def is_done(self, mark: Mark) -> bool:
@@ -117,6 +97,7 @@ class CudaClock:
         self._call(mark.synchronize)
 
     def seconds(self, start: Mark, end: Mark) -> float:
+        """Return the time between two marks that are done, or NaN if CUDA fails."""
         milliseconds = self._call(lambda: float(start.elapsed_time(end)))
         # Marks on two streams can be reached in either order.
         return math.nan if milliseconds is None else max(milliseconds, 0.0) / _MILLISECONDS
@@ -148,6 +129,9 @@ class CudaClock:
             # A failed kernel fails every later call too, so the script will meet the error itself.
             self.error = error.with_traceback(None)
             return None
+
+
+Clock = HostClock | CudaClock
 
 
 @contextmanager
@@ -182,12 +166,8 @@ def _exchange_capture_mode() -> Callable[[object], int] | None:
 
 
 def gpu_in_use() -> int | None:
-    """Return the GPU that holds this process's tensors: the current one, or else the fullest.
-
-    It neither imports torch nor initialises CUDA: before those, no GPU holds anything.
-    """
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized():
+    """Return the GPU that holds this process's tensors: the current one, or else the fullest."""
+    if (cuda := initialized_cuda()) is None:
         return None
     if cuda.memory_allocated(current := cuda.current_device()):
         return int(current)

@@ -49,7 +49,7 @@ class Span:
         self.clock = clock
         self.seconds: float | None = None
         """None until it is known, and for ever if the clock could not give both marks."""
-        self._marks: list[Mark] = []
+        self._marks: list[Mark] = []  # `__del__` needs it, even if the next line is interrupted.
         self._marks.append(clock.mark())
 
     def __del__(self) -> None:
@@ -97,8 +97,8 @@ class Span:
         if math.isnan(seconds):
             return
         self.seconds = seconds
-        if log is active.target():  # A log that was opened since has no claim to it.
-            active.add_duration(self._name, self.seconds)
+        if log is active.target():  # Not into a log that was opened since.
+            active.add_duration(self._name, seconds)
         if self._then:
             self._then(self.seconds)
 
@@ -118,7 +118,7 @@ def finish() -> None:
     with _guard:
         for span in list(_pending):
             span.wait()
-    if sys.exc_info()[1] is None and uncaught_error() is None:  # Or the script tells of it.
+    if sys.exc_info()[1] is None and uncaught_error() is None:  # Else the script reports it.
         for clock in list(_gpu_clocks.values()):
             if clock.error is not None:
                 _guard.contain(clock.error)

@@ -9,10 +9,11 @@ from support import python, write
 
 PRELUDE = """
 import atexit, json, pathlib
+from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.reported import arguments
 from explog.logging_core.logfile.values import plain_args
 found = {}
-arguments.install(lambda args: found.update(plain_args(args)), taken=["--name"])
+arguments.install(Patches(), lambda args: found.update(plain_args(args)), ["--name"], lambda: None)
 atexit.register(lambda: pathlib.Path("found.json").write_text(json.dumps(found)))
 import argparse, sys
 parser = argparse.ArgumentParser()

@@ -197,10 +197,11 @@ def test_torch_compile_sees_the_same_graphs():
 
 def test_bounds_faults_and_device_tensors():
     source = f"""
+        from explog.logging_core.capture.patching import Patches
         from explog.logging_core.capture.reported import logged
         from explog.logging_core.guard import muted
         seen = {{}}
-        logged.install(lambda values: seen.update(values))
+        logged.install(Patches(), lambda values: seen.update(values))
         import torch
         from torch.utils.tensorboard import SummaryWriter
         from transformers import Trainer

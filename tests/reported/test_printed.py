@@ -10,19 +10,21 @@ from pathlib import Path
 
 import pytest
 
-from explog.logging_core.capture.reported.printed import MAX_COLUMNS, check_pattern
+from explog.cli.supervisor.preparing import check_pattern
+from explog.logging_core.capture.reported.printed import MAX_COLUMNS
 from explog.logging_core.errors import UsageError
 from support import TIMEOUT, write
 
 PRELUDE = """
 import atexit, json, logging, os, pathlib, sys
+from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.reported import printed
 from explog.logging_core.guard import muted
 step, seen = 0, []
 def report(values):
     seen.append([step, {key.removeprefix("printed/"): value for key, value in values.items()}])
 if sys.argv[1] == "on":
-    printed.install(lambda values: report(values), sys.argv[2:])
+    printed.install(Patches(), lambda values: report(values), sys.argv[2:], {}, False)
     atexit.register(lambda: pathlib.Path("seen.json").write_text(json.dumps(seen)))
 """
 

@@ -8,8 +8,7 @@ from typing import Any, Protocol
 
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.record.project import is_library
-from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
-from explog.logging_core.guard import Guard, muted
+from explog.logging_core.capture.taps import Tap
 
 
 class Listener(Protocol):
@@ -22,31 +21,8 @@ class Listener(Protocol):
 
 def install(listener: Listener, patches: Patches) -> None:
     def after(module: str, function: str, observe: Callable[..., None]) -> None:
-        """Call `observe` with the listener, and the result and arguments of each call."""
-        guard = Guard(f"the configuration in {module.partition('.')[0]} is not recorded")
-
-        @dynamo_skip_recursive
-        def tell(result: Any, args: Any, kwargs: Any) -> None:
-            if not muted.depth:
-                with guard:
-                    observe(listener, result, *args, **kwargs)
-
-        def patch(owner: Any) -> None:
-            *path, name = function.split(".")
-            owner = functools.reduce(getattr, path, owner)
-            if (original := getattr(owner, name, None)) is None:  # The user's module of that name.
-                return
-
-            @functools.wraps(original)
-            @dynamo_skip_frame
-            def observed(*args: Any, **kwargs: Any) -> Any:
-                result = original(*args, **kwargs)
-                tell(result, args, kwargs)
-                return result
-
-            patches.set(owner, name, observed)
-
-        patches.when_imported(module, guard.wrap(patch))
+        tap = Tap(patches, f"the configuration in {module.partition('.')[0]} is not recorded")
+        tap.after(module, function, functools.partial(observe, listener))
 
     after("hydra._internal.callbacks", "Callbacks.on_job_start", _hydra_start)
     after("hydra._internal.callbacks", "Callbacks.on_job_end", _hydra_end)
@@ -54,7 +30,7 @@ def install(listener: Listener, patches: Patches) -> None:
     after("yaml", "load", _yaml)
     after("wandb", "init", _wandb_init)
     after("wandb.sdk.wandb_config", "Config.update", _wandb_update)
-    for event in ("on_init_end", "on_train_begin"):  # A search changes them between trials.
+    for event in ("on_init_end", "on_train_begin"):  # Each trial of a search has its own.
         after("transformers.trainer_callback", f"CallbackHandler.{event}", _trainer)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         # The method of that name reads its caller's frame, so it cannot be wrapped.
@@ -63,7 +39,7 @@ def install(listener: Listener, patches: Patches) -> None:
 
 def _hydra_start(listener: Listener, _: Any, callbacks: Any, config: Any, **more: Any) -> None:
     hydra = config.hydra
-    is_sweep = "num" in hydra.job  # Otherwise it is a missing value.
+    is_sweep = "num" in hydra.job  # Outside a multirun, `num` is a missing value.
     listener.begin_job(config, list(hydra.overrides.task) if is_sweep else None)
 
 

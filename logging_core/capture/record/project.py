@@ -55,15 +55,15 @@ class Project:
         self._bytes = 0
         self._roots = {_root(folder)}
         for place in os.getenv("PYTHONPATH", "").split(os.pathsep):
-            with suppress(OSError):  # As `pip install --target` fills it, it holds libraries.
+            with suppress(OSError):  # A folder that `pip install --target` filled is no project.
                 if not any(entry.endswith(".dist-info") for entry in os.listdir(place)):
                     self._roots.add(os.path.join(os.path.realpath(place), ""))
 
     def watch_imports(self, patches: Patches) -> None:
         original = SourceFileLoader.path_stats
 
-        # An import asks this just before it reads a file. Unlike the reading itself, it is in the
-        # traceback of no error.
+        # An import calls this just before it reads a file. A wrapper of the reading itself would
+        # show up in the tracebacks of the script's errors.
         @dynamo_skip_recursive
         def path_stats(loader: Any, path: str) -> Any:
             self.add_own(path)

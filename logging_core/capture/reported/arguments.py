@@ -1,6 +1,5 @@
 """The script's arguments, as argparse or click parsed them."""
 
-import functools
 import re
 import sys
 import threading
@@ -11,24 +10,26 @@ from typing import Any
 
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.reported.columns import Report
-from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
+from explog.logging_core.capture.taps import Function, Tap
+from explog.logging_core.dynamo import dynamo_skip_recursive
 from explog.logging_core.guard import Guard, muted, say
 from explog.logging_core.masking import add_secret_options, hidden, is_secret
 
 
 def install(
-    report: Report, taken: Sequence[str] = (), on_secrets: Callable[[], None] = lambda: None
-) -> Patches:
+    patches: Patches, report: Report, taken: Sequence[str], on_secrets: Callable[[], None]
+) -> None:
     """Call `report` with the result of each parse of the command line, which it must mask by name.
 
     `taken` are the options, such as `--name`, that explog took from after the script.
     `on_secrets` is called when a parser turns out to have options that take secrets.
     """
-    watcher = _Watcher(report, taken, on_secrets)
-    watcher.patches.when_imported("argparse", watcher.guard.wrap(watcher.patch_argparse))
+    tap = Tap(patches, "the script's arguments are not captured")
+    parsers = _Parsers(tap.guard, report, taken, on_secrets)
+    for method in ("parse_known_args", "parse_known_intermixed_args"):
+        tap.wrap("argparse", f"ArgumentParser.{method}", parsers.wrap_argparse)
     for click in ("click.core", "typer._click.core"):  # Typer has a copy of its own.
-        watcher.patches.when_imported(click, watcher.guard.wrap(watcher.patch_click))
-    return watcher.patches
+        tap.wrap(click, "Command.parse_args", parsers.wrap_click)
 
 
 class _Parsing(threading.local):
@@ -37,12 +38,11 @@ class _Parsing(threading.local):
     """Whether the outermost parser at work was given the command line."""
 
 
-class _Watcher:
+class _Parsers:
     def __init__(
-        self, report: Report, taken: Sequence[str], on_secrets: Callable[[], None]
+        self, guard: Guard, report: Report, taken: Sequence[str], on_secrets: Callable[[], None]
     ) -> None:
-        self.guard = Guard("the script's arguments are not captured")
-        self.patches = Patches()
+        self._guard = guard
         self._report = report
         self._on_secrets = on_secrets
         self._taken = list(taken)
@@ -50,16 +50,9 @@ class _Watcher:
         self._left_over: list[str] | None = None
         self._click_roots: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def patch_argparse(self, argparse: Any) -> None:
-        for name in ("parse_known_args", "parse_known_intermixed_args"):
-            original = getattr(argparse.ArgumentParser, name)
-            self.patches.set(argparse.ArgumentParser, name, self._wrap_argparse(original))
-
-    def _wrap_argparse(self, original: Any) -> Any:
+    def wrap_argparse(self, original: Function) -> Function:
         parsing = self._parsing
 
-        @functools.wraps(original)
-        @dynamo_skip_frame
         def parse(parser: Any, /, args: Any = None, namespace: Any = None) -> Any:
             self._before_argparse(parser, args)
             parsing.depth += 1  # A subcommand's values end up in the outermost result.
@@ -74,48 +67,46 @@ class _Watcher:
 
     @dynamo_skip_recursive
     def _before_argparse(self, parser: Any, args: Any) -> None:
-        with self.guard:
+        with self._guard:
             if not self._parsing.depth:
                 self._parsing.command_line = self._is_command_line(args)
             if self._parsing.command_line:
                 options = parser._option_string_actions
-                self._hint(options)
-                self._hide([o for o, a in options.items() if a.nargs != 0 and is_secret(a.dest)])
+                self._warn_of_clash(options)
+                with_value = {o: action for o, action in options.items() if action.nargs != 0}
+                self._add_secrets([o for o, action in with_value.items() if is_secret(action.dest)])
 
     @dynamo_skip_recursive
     def _after_argparse(self, result: Any) -> None:
         if self._parsing.command_line and not self._parsing.depth:
-            with self.guard:
+            with self._guard:
                 self._left_over = result[1]
                 if not hasattr(result[0], "hydra_help"):  # Hydra's config comes with its job.
                     self._report(dict(vars(result[0])))
 
-    def patch_click(self, core: Any) -> None:
-        original = core.Command.parse_args
-
-        @functools.wraps(original)
-        @dynamo_skip_frame
+    def wrap_click(self, original: Function) -> Function:
         def parse_args(command: Any, /, ctx: Any, args: Any) -> Any:
             self._before_click(command, ctx, args)
             rest = original(command, ctx, args)
             self._after_click(command, ctx)
             return rest
 
-        self.patches.set(core.Command, "parse_args", parse_args)
+        return parse_args
 
     @dynamo_skip_recursive
     def _before_click(self, command: Any, context: Any, args: Any) -> None:
-        with self.guard:
+        with self._guard:
             if context.parent is None and self._is_command_line(args):
                 self._click_roots.add(context)
             if context.find_root() in self._click_roots:
-                self._hint([option for parameter in command.params for option in parameter.opts])
+                self._warn_of_clash([option for each in command.params for option in each.opts])
                 for parameter in filter(_is_secret, command.params):
-                    self._hide([] if getattr(parameter, "is_flag", False) else parameter.opts)
+                    if not getattr(parameter, "is_flag", False):
+                        self._add_secrets(parameter.opts)
 
     @dynamo_skip_recursive
     def _after_click(self, command: Any, context: Any) -> None:
-        with self.guard:
+        with self._guard:
             if context.params and context.find_root() in self._click_roots:
                 secret = {parameter.name for parameter in filter(_is_secret, command.params)}
                 self._report(
@@ -124,7 +115,7 @@ class _Watcher:
 
     def _is_command_line(self, args: Any) -> bool:
         """Tell the command line, or what an earlier parser left of it, from other words."""
-        if muted.depth or self.guard.failed:
+        if muted.depth or self._guard.failed:
             return False
         if not isinstance(args, list | tuple):
             return args is None
@@ -136,13 +127,13 @@ class _Watcher:
         shared = min(len(words), len(given))
         return words == self._left_over or (shared > 0 and words[-shared:] == given[-shared:])
 
-    def _hide(self, options: list[str]) -> None:
+    def _add_secrets(self, options: list[str]) -> None:
         """Make the options that take secrets known before the parse, which may fail."""
         if options:
             add_secret_options(options)
             self._on_secrets()
 
-    def _hint(self, options: Container[str]) -> None:
+    def _warn_of_clash(self, options: Container[str]) -> None:
         for option in [option for option in self._taken if option in options]:
             self._taken.remove(option)
             say(

@@ -1,6 +1,5 @@
 """Copies the scalars that a script gives to TensorBoard, W&B, Lightning and the HF Trainer."""
 
-import functools
 import os
 import re
 import threading
@@ -10,9 +9,8 @@ from typing import Any
 
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.reported.columns import Columns, Report
+from explog.logging_core.capture.taps import Function, Tap
 from explog.logging_core.console.names import SPLIT, own_split
-from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
-from explog.logging_core.guard import Guard, muted
 
 # Room for a value per layer of a large model, and a quarter of what a log can hold.
 MAX_COLUMNS = 1000
@@ -24,35 +22,34 @@ Extract = Callable[..., Logged]
 """Takes the result of a call and then its arguments."""
 
 
-def install(report: Report) -> Patches:
+def install(patches: Patches, report: Report) -> None:
     """Call `report` with `logged/...` values: numbers, or copies of tensors on an accelerator."""
-    columns, patches = Columns("logged", MAX_COLUMNS, report), Patches()
+    columns = Columns("logged", MAX_COLUMNS, report)
     writers = _SummaryWriters()
     for package in ("torch.utils.tensorboard", "tensorboardX"):
-        tap = _Tap("SummaryWriter", columns, patches)
+        tap = _LoggerTap("SummaryWriter", columns, patches)
         tap.copy(f"{package}.writer", "SummaryWriter.__init__", writers.opened)
         tap.copy(f"{package}.writer", "SummaryWriter.add_scalar", writers.add_scalar)
         tap.copy(f"{package}.writer", "SummaryWriter.add_scalars", writers.add_scalars)
 
-    tap = _Tap("wandb.log", columns, patches)
+    tap = _LoggerTap("wandb.log", columns, patches)
     tap.copy("wandb.sdk.wandb_run", "Run.log", _wandb_log)
     tap.copy("wandb.sdk.lib.noop_run", "NoopRun.log", _wandb_log)  # WANDB_MODE=disabled
 
-    tap = _Tap("the Trainer's log", columns, patches)
+    tap = _LoggerTap("the Trainer's log", columns, patches)
     tap.copy("transformers.trainer", "Trainer.log", _trainer_log)
     for callback in ("TensorBoardCallback", "WandbCallback"):
         tap.ignore("transformers.integrations.integration_utils", f"{callback}.on_log")
 
     # Below `self.log` the values are reduced and named, and torch.compile is already turned off.
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        tap = _Tap("Lightning's self.log", columns, patches)
+        tap = _LoggerTap("Lightning's self.log", columns, patches)
         folder = f"{package}.trainer.connectors.logger_connector"
         tap.copy(f"{folder}.result", "_ResultCollection.update_metrics", _lightning_step)
         tap.copy(f"{folder}.result", "_ResultMetric.compute", _lightning_epoch)
         tap.ignore(f"{folder}.logger_connector", "_LoggerConnector.log_metrics")
         tap.ignore(f"{package}.trainer.trainer", "Trainer._run_sanity_check")
         tap.ignore(f"{package}.loggers.tensorboard", "TensorBoardLogger.log_hyperparams")
-    return patches
 
 
 class _Ignoring(threading.local):
@@ -62,43 +59,30 @@ class _Ignoring(threading.local):
 _ignoring = _Ignoring()
 
 
-class _Tap:
-    """The patches to one library, which a fault turns off together."""
+class _LoggerTap(Tap):
+    """The patches to one logger, which a fault turns off together."""
 
     def __init__(self, library: str, columns: Columns, patches: Patches) -> None:
-        self._guard = Guard(f"values given to {library} are no longer captured")
+        super().__init__(patches, f"values given to {library} are no longer captured")
         self._columns = columns
-        self._patches = patches
 
     def copy(self, module: str, method: str, extract: Extract) -> None:
         """Report what each successful call of a method has logged."""
 
-        @dynamo_skip_recursive
-        def observe(result: Any, args: Any, kwargs: Any) -> None:
-            if not (muted.depth or _ignoring.depth or self._guard.failed):
-                with self._guard:
-                    values, step = extract(result, *args, **kwargs)
-                    self._columns.report(dict(_scalars(values)), number=_whole(step))
+        def observe(*args: Any, **kwargs: Any) -> None:
+            if not (_ignoring.depth or self.guard.failed):
+                values, step = extract(*args, **kwargs)
+                self._columns.report(dict(_scalars(values)), number=_step_number(step))
 
-        def wrap(original: Any) -> Any:
-            @dynamo_skip_frame
-            def copying(*args: Any, **kwargs: Any) -> Any:
-                result = original(*args, **kwargs)
-                observe(result, args, kwargs)
-                return result
-
-            return copying
-
-        self._patch(module, method, wrap)
+        self.after(module, method, observe)
 
     def ignore(self, module: str, method: str) -> None:
-        """Report nothing from within a method that repeats values, or logs trial ones."""
+        """Report nothing from within a method that repeats values, or logs a sanity check's."""
 
-        def wrap(original: Any) -> Any:
-            @dynamo_skip_frame
+        def wrap(original: Function) -> Function:
             def ignoring(*args: Any, **kwargs: Any) -> Any:
                 depth = _ignoring.depth
-                _ignoring.depth += not self._guard.failed
+                _ignoring.depth += not self.guard.failed
                 try:
                     return original(*args, **kwargs)
                 finally:
@@ -106,16 +90,7 @@ class _Tap:
 
             return ignoring
 
-        self._patch(module, method, wrap)
-
-    def _patch(self, module: str, method: str, wrap: Callable[[Any], Any]) -> None:
-        def patch(imported: Any) -> None:
-            class_name, name = method.split(".")
-            owner = getattr(imported, class_name)
-            original = getattr(owner, name)
-            self._patches.set(owner, name, functools.wraps(original)(wrap(original)))
-
-        self._patches.when_imported(module, self._guard.wrap(patch))
+        self.wrap(module, method, wrap)
 
 
 def _scalars(values: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -141,7 +116,7 @@ def _scalar(value: Any) -> Any:
     return plain_number(value) if is_number else None
 
 
-def _whole(step: Any) -> int | None:
+def _step_number(step: Any) -> int | None:
     """Return the script's step number, unless reading it could wait for a device."""
     return int(step) if hasattr(step, "__index__") and not hasattr(step, "is_cpu") else None
 
@@ -193,7 +168,7 @@ class _SummaryWriters:
         split = _split_of(folder)
         if split and not own_split(tag.lower()) and set(map(_split_of, self._folders)) != {split}:
             return f"{split}/"
-        # A writer that has been closed was that of an earlier training.
+        # A closed writer belonged to an earlier training, and no longer holds its tags.
         is_taken = first.all_writers is not None and _folder(first) != folder
         return f"{os.path.basename(folder)}/" if is_taken else ""
 
@@ -217,7 +192,7 @@ def _trainer_log(_: Any, self: Any, logs: Any, *rest: Any, **more: Any) -> Logge
 
 
 def _lightning_step(_: Any, results: Any, key: str, *rest: Any, **more: Any) -> Logged:
-    """The batches of a validation share one step, at which only their reduction means anything."""
+    """Take training batches only. Those of a validation share a step, so their mean counts."""
     metric = results[key]
     if not (results.training and metric.meta.on_step):
         return {}, None

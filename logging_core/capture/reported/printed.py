@@ -1,7 +1,5 @@
 """Watches stdout, stderr and `logging` for metrics, at the moment that they are written."""
 
-import functools
-import re
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -12,9 +10,9 @@ from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.reported import output
 from explog.logging_core.capture.reported.columns import Columns, Report
 from explog.logging_core.capture.reported.streams import Listener, Streams
+from explog.logging_core.capture.taps import Function, Tap
 from explog.logging_core.console.reader import MAX_LINE_LENGTH, LineReader
-from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
-from explog.logging_core.errors import UsageError
+from explog.logging_core.dynamo import dynamo_skip_recursive
 from explog.logging_core.guard import Guard, muted
 
 # Of one huge write only the end is read, since a step keeps the last value of each name anyway.
@@ -24,28 +22,19 @@ MAX_COLUMNS = 200
 _installed: list[Streams] = []
 
 
-def check_pattern(text: str) -> None:
-    """Raise `UsageError` unless `text` is a regular expression with a named group."""
-    example = r"as in 'score (?P<score>\S+)'"
-    try:
-        groups = re.compile(text).groupindex
-    except (re.error, OverflowError, RecursionError) as error:
-        raise UsageError(f"--pattern {text!r} is not a regular expression: {error}") from None
-    if not groups:
-        raise UsageError(f"--pattern {text!r} names no metric; add a named group, {example}")
-
-
 def install(
+    patches: Patches,
     report: Report | None,
     patterns: Sequence[str],
-    written: Mapping[Any, str] | None = None,
-    keeps_output: bool = False,
-) -> Patches:
+    written: Mapping[Any, str],
+    keeps_output: bool,
+) -> None:
     """Call `report` with the `printed/...` values of each line, on the thread that writes it.
 
     `written` has text that a stream has already taken, and that is read first.
     """
-    guard, patches = Guard("printed metrics are no longer captured"), Patches()
+    tap = Tap(patches, "printed metrics are no longer captured")
+    guard = tap.guard
     reader = _Reader(report, patterns) if report else None
     kept = output.install(patches) if keeps_output else None
 
@@ -63,12 +52,10 @@ def install(
         return listener
 
     if reader or kept:
-        _installed.append(Streams(listen, patches, written or {}))
+        _installed.append(Streams(listen, patches, written))
         patches.on_undo(_installed.clear)
     if reader:
-        watch = guard.wrap(lambda logging: _watch_logging(logging, reader, guard, patches))
-        patches.when_imported("logging", watch)
-    return patches
+        tap.wrap("logging", "Handler.handle", lambda handle: _wrap_handle(handle, reader, guard))
 
 
 def watch_reopened() -> None:
@@ -78,7 +65,7 @@ def watch_reopened() -> None:
 
 
 class _Logging(threading.local):
-    """Whether this thread is in a handler, whose record is read in place of what it writes."""
+    """Whether this thread is in a `logging` handler. Its record is read, and not its output."""
 
     depth = 0
 
@@ -123,8 +110,7 @@ class _Line(threading.local):
             self.redrawn = not (wiped or piece.endswith("\n"))
 
 
-def _watch_logging(logging: Any, reader: _Reader, guard: Guard, patches: Patches) -> None:
-    original = logging.Handler.handle
+def _wrap_handle(original: Function, reader: _Reader, guard: Guard) -> Function:
     seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @dynamo_skip_recursive
@@ -150,7 +136,7 @@ def _watch_logging(logging: Any, reader: _Reader, guard: Guard, patches: Patches
 
     # Handlers such as loguru's find the caller as the first frame outside `logging`'s own file.
     handle.__code__ = handle.__code__.replace(co_filename=original.__code__.co_filename)
-    patches.set(logging.Handler, "handle", functools.wraps(original)(dynamo_skip_frame(handle)))
+    return handle
 
 
 def _message(record: Any) -> str:

@@ -33,7 +33,7 @@ class Places:
         self._enclosing: set[Place] = set()
 
     def add_enclosing(self, stack: list[Place]) -> None:
-        """Take the calls that lead to the training, as `trainer.train()`. They explain nothing."""
+        """Leave out of all samples the calls around the training, such as `trainer.train()`."""
         self._enclosing.update(stack)
 
     def sample(self, stack: list[Place]) -> Sample:

@@ -15,10 +15,12 @@ from typing import Any
 import explog
 from explog.logging_core.guard import Guard
 from explog.logging_core.logfile.meanings import GPU_MEMORY
+from explog.logging_core.provenance import initialized_cuda, physical_memory
 
 # The kernel counts CPU time in ticks of up to 10 ms, which would swamp a shorter interval.
 MIN_CPU_INTERVAL = 0.1
-# The seconds before the first walk over a worker's pages, and the pause after one, in walks.
+# A worker's pages are first counted after so many seconds. Each count is followed by a pause that
+# is so many times as long as it took.
 _FIRST_WALK, _WALK_FACTOR = 10, 1000
 _CGROUPS = "/sys/fs/cgroup"
 _STATISTICS = ("memory_allocated", "memory_reserved", "max_memory_allocated")
@@ -43,15 +45,12 @@ class Resources:
             self._add("sys/cpu_wait_percent", _percent(lambda: _waited_for_cpu(scheduling)))
         with Guard("memory use is not measured"):
             self._add("sys/rss_bytes", _memory_probe())
-
-        self._torch: Any = sys.modules.get("torch")
-        self._handles: dict[int, Any] = {}
         for column, statistic in _GPU_MEMORY.items():
             self._add(column, functools.partial(_gpu_memory, statistic))
         with Guard("sys/gpu_percent is not measured"):
-            if self._torch and self._torch.version.cuda and (nvml := _import_nvml()):
-                self._nvml = nvml
-                self._add("sys/gpu_percent", self._gpu_percent)
+            torch = sys.modules.get("torch")
+            if torch and torch.version.cuda and (nvml := _import_nvml()):
+                self._add("sys/gpu_percent", _gpu_percent_probe(nvml))
 
     def read(self) -> dict[str, float]:
         """Return the columns that can be measured now. This may be slow, and never raises."""
@@ -65,37 +64,6 @@ class Resources:
 
     def _add(self, column: str, probe: Any) -> None:
         self._probes[column] = Guard(f"{column} is no longer measured").wrap(probe)
-
-    def _gpu_percent(self) -> float | None:
-        handles = [self._handle(device) for device in self._reserved_by_device()]
-        # A MIG slice has no utilisation of its own, which is no fault.
-        with suppress(self._nvml.NVMLError_NotSupported):
-            rates = [self._nvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in handles]
-            return sum(rates) / len(rates) if rates else None
-        return None
-
-    def _reserved_by_device(self) -> dict[int, int]:
-        """Find the GPUs in use by asking the allocator: the current device is a thread's own."""
-        if self._torch is None or not self._torch.cuda.is_initialized():
-            return {}
-        cuda = self._torch.cuda
-        reserved = {device: cuda.memory_reserved(device) for device in range(cuda.device_count())}
-        return {device: size for device, size in reserved.items() if size}
-
-    def _handle(self, device: int) -> Any:
-        """NVML numbers GPUs in its own order, and takes no notice of CUDA_VISIBLE_DEVICES."""
-        if device not in self._handles:
-            nvml, cuda = self._nvml, self._torch.cuda
-            nvml.nvmlInit()
-            if uuid := getattr(cuda.get_device_properties(device), "uuid", None):
-                try:
-                    handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-                except nvml.NVMLError_NotFound:
-                    handle = nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
-            else:  # Before torch 2.5.
-                handle = nvml.nvmlDeviceGetHandleByIndex(cuda._get_nvml_device_index(device))
-            self._handles[device] = handle
-        return self._handles[device]
 
 
 class PrivateMemory:
@@ -128,7 +96,7 @@ def _anonymous_bytes() -> int:
 
 def memory_limit() -> int:
     """Return the bytes at which the kernel kills: a container's or job's limit, or the host's."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits = [physical_memory()]
     with suppress(OSError):
         groups = Path("/proc/self/cgroup").read_text()
         for controller, group in re.findall(r"^\d+:(memory)?:(.*)", groups, re.MULTILINE):
@@ -169,10 +137,36 @@ def gpu_memory() -> dict[str, int | None]:
 
 def _gpu_memory(statistic: str) -> int | None:
     """Ask torch's allocator, which calls no CUDA function for it."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized():
+    if (cuda := initialized_cuda()) is None:
         return None
     return sum(map(getattr(cuda, statistic), range(cuda.device_count()))) or None
+
+
+def _gpu_percent_probe(nvml: Any) -> Callable[[], float | None]:
+    """Return a probe for the mean utilisation of the GPUs on which this process holds memory."""
+
+    @functools.cache
+    def handle(device: int) -> Any:
+        # NVML numbers GPUs in its own order, and takes no notice of CUDA_VISIBLE_DEVICES.
+        cuda = initialized_cuda()
+        nvml.nvmlInit()
+        if not (uuid := getattr(cuda.get_device_properties(device), "uuid", None)):  # torch < 2.5
+            return nvml.nvmlDeviceGetHandleByIndex(cuda._get_nvml_device_index(device))
+        try:
+            return nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        except nvml.NVMLError_NotFound:
+            return nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+
+    def probe() -> float | None:
+        cuda = initialized_cuda()
+        # Each thread has its own current device, so the allocator is asked which are in use.
+        devices = filter(cuda.memory_reserved, range(cuda.device_count())) if cuda else ()
+        with suppress(nvml.NVMLError_NotSupported):  # A MIG slice has no utilisation of its own.
+            rates = [nvml.nvmlDeviceGetUtilizationRates(handle(device)).gpu for device in devices]
+            return sum(rates) / len(rates) if rates else None
+        return None
+
+    return probe
 
 
 def _memory_probe() -> Callable[[], int | None]:

@@ -86,7 +86,7 @@ def stack_of(frames: list[FrameType]) -> list[Place]:
 
 def layer_of(frames: list[FrameType]) -> Layer | None:
     """Return the innermost module that is being called, unless it is the model itself."""
-    # Reading a frame's variables keeps them alive as long as the frame. This one's are anyway.
+    # `f_locals` keeps variables alive as long as their frame, which this function does anyway.
     calls = (f for f in reversed(frames) if f.f_code.co_name == "_wrapped_call_impl")
     modules = [module for f in calls if (module := f.f_locals.get("self")) is not None]
     if not modules:

@@ -83,7 +83,10 @@ class Watcher:
             self._stopped = True
 
     def _wait_and_look(self) -> bool:
-        stacks.wait_for_look(self._looks) if self.sees_training else sleep(_EARLY_INTERVAL)
+        if self.sees_training:
+            stacks.wait_for_look(self._looks)
+        else:
+            sleep(_EARLY_INTERVAL)
         if self._stopped:
             if self._heartbeat is not None:
                 self._heartbeat.remove()
@@ -95,7 +98,8 @@ class Watcher:
         pipeline, joined, now = self._run.pipeline, self._run.joined, perf_counter_ns()
         if self.sees_training:
             self._sample(now)
-        # This thread stood still too: the job was suspended, or the supervisor saw the GIL held.
+        # If this thread stood still too, the job was suspended, which is no stall, or the GIL was
+        # held, which the supervisor reports.
         if now - self._looked_at > max(self._run.settings.stall_after, 1) * NANOSECONDS:
             self._last = now
         self._looked_at = now
@@ -142,7 +146,7 @@ class Watcher:
         timeline = self._run.pipeline.timeline
         if timeline.span != "data":
             self._last = now
-        # The log is opened for a stall, which a helper that loads data must leave to the script.
+        # A stall opens the log, and a helper that only loads data must not take the run's name.
         elif self._run.settings.is_first_process() or find_rank()[1] > 1:
             self._last = max(self._last, timeline.events[-1][0] if timeline.events else 0)
             self._check_for_stall(now)

@@ -54,7 +54,7 @@ class Workers:
         self._cpu: dict[int, float] = {}
 
     def sample(self) -> Sample | None:
-        """Return where a busy one was last seen, unless that has been asked for before."""
+        """Return where a busy worker was last seen, or None if none was since the last call."""
         found, since = beats(*self._where), self._sampled_at
         if not found:  # They are still starting, which no line of theirs explains.
             return Sample(span="data")
@@ -64,7 +64,7 @@ class Workers:
         return Sample(_place(places[0]), _place(places[1]), span="data") if places else None
 
     def standing_at(self) -> Place | None:
-        """Return the line of the worker that has been busy for longest. The others have run dry."""
+        """Return the line of the worker that has been busy for longest. The others are idle."""
         found = beats(*self._where)
         oldest = min(found, key=lambda beat: beat["time"], default=None)
         if oldest and (stack := frozen_stack(oldest, *self._where)):
@@ -86,7 +86,7 @@ def _kind(parent: int) -> str:
 
 
 def _at_work(stack: list[Place]) -> list[Place]:
-    """Return the frames inside the worker's loop, or none if it is waiting for an order."""
+    """Return the frames inside the worker's loop, or none if it is waiting for work."""
     depth = next((n for n, place in enumerate(stack) if place[2] == "_worker_loop"), 0)
     return [] if not depth or stack[depth - 1][0].endswith("queues.py") else stack[:depth]
 
