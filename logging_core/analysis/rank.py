@@ -105,7 +105,6 @@ def _usual(steady: StepTimings) -> dict[str, float]:
 
 def _readings(steps: Table, name: str) -> pl.DataFrame:
     values = steps.numbers(name)
-    rows = values.is_not_null().arg_true()
-    every = len(rows) // _MOST_READINGS + 1
-    rows = rows.gather_every(every, offset=(len(rows) - 1) % every)
-    return pl.DataFrame({"step": steps[fmt.STEP].gather(rows), "value": values.gather(rows)})
+    every = values.count() // _MOST_READINGS + 1
+    readings = pl.LazyFrame({"step": steps[fmt.STEP], "value": values}).drop_nulls()
+    return readings.gather_every(every, offset=(values.count() - 1) % every).collect()

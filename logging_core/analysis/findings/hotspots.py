@@ -1,6 +1,7 @@
 """What the stack samples of a rank say about a phase."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,8 +13,8 @@ from explog.logging_core.logfile.info import RunInfo
 
 # A line is named if it has this share of a phase's samples, beyond their noise.
 _SHARE = 0.2
-# The sampler names this file for whatever runs while torch.compile compiles.
-_COMPILER = "torch/_dynamo/convert_frame.py"
+# torch.compile's entry point, and what the code that it has generated calls to be built.
+_COMPILER = re.compile(r"torch/(_dynamo/convert_frame|_inductor/(cpp_builder|async_compile))\.py")
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def is_mostly_compiling(info: RunInfo, phase: str) -> bool:
     compiling = (
         integer(place.get("samples")) or 0
         for place in _listed(info, phase, "places")
-        if _COMPILER in f"{place.get('file')} {place.get('inside')}"
+        if _COMPILER.search(f"{place.get('file')} {place.get('inside')}")
     )
     return sum(compiling) > max(sample_count(info, phase), 0) / 2
 
