@@ -1,63 +1,79 @@
 """Faults planted in a real script are found in what `explog run` logs of it."""
 
-import socket
+import os
+import shutil
 import sys
-from pathlib import Path
 
 import pytest
 from pytest import approx
 
 import explog as library
-from explog.logging_core.analysis.loading.load import load
-from support import explog
-from support.faults import write_script
+from support import ROOT, explog
 from support.synthetic import kinds
 
+SCRIPT = ROOT / "tests/support/planted.py"
+STEPS = {
+    "loader@1": 30,  # Each rank numbers its own logs, so the runs of two ranks come first.
+    "body@0": 30,
+    "none": 40,
+    "tiny": 300,
+    "loader": 40,
+    "get_batch": 40,
+    "eval": 30,
+    "checkpoint": 30,
+    "slowdown": 60,
+    "leak": 240,
+    "nan": 20,
+    "diverge": 100,
+}
 
-def run(*arguments, launcher=(sys.executable,)):
-    explog("run", "--name", "e", "--", *launcher, write_script(), *arguments)
-    return library.read("e.log").summary
+
+@pytest.fixture(scope="module")
+def summaries(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    shutil.copy(SCRIPT, folder / "train.py")
+    words = [f"{fault}:{steps}" for fault, steps in STEPS.items()]
+    explog("run", "--name=e", "train.py", *words, cwd=folder)
+    logs = ["e.log", *(f"e-{number}.log" for number in range(2, len(STEPS) + 1))]
+    return dict(zip(STEPS, (library.read(folder / log).summary for log in logs), strict=True))
 
 
-def test_a_slow_loader_is_found_and_mending_it_gains_what_was_predicted():
-    healthy, faulty = run("none", 40), run("loader", 40)
+def test_a_slow_loader_is_found_and_mending_it_gains_what_was_predicted(summaries):
+    healthy, faulty = summaries["none"], summaries["loader"]
     assert (kinds(healthy), kinds(faulty)) == ([], ["input_bound"])
-    advice = "num_workers=0" if load(Path("e.log")).fact("hardware")["cpus"] > 1 else "on 1 CPU"
+    has_spare_cpu = sys.platform != "linux" or len(os.sched_getaffinity(0)) > 1
+    advice = "num_workers=0" if has_spare_cpu else "on 1 CPU"
     assert advice in faulty.findings[0].advice
     real = healthy.steady_inputs_per_sec / faulty.steady_inputs_per_sec
     assert faulty.findings[0].max_speedup == approx(real, rel=0.5)
 
 
-def test_a_tiny_healthy_model_raises_no_alarm():
-    assert kinds(run("none", 300, 0)) == []
+def test_a_tiny_healthy_model_raises_no_alarm(summaries):
+    assert kinds(summaries["tiny"]) == []
 
 
-def test_a_slow_get_batch_is_named_by_its_line():
-    (finding,) = run("get_batch", 40).findings
+def test_a_slow_get_batch_is_named_by_its_line(summaries):
+    (finding,) = summaries["get_batch"].findings
     assert (finding.kind, finding.location.function) == ("untimed", "get_batch")
-    assert "the slow line" in Path("train.py").read_text().splitlines()[finding.location.line - 1]
+    assert "the slow line" in SCRIPT.read_text().splitlines()[finding.location.line - 1]
 
 
 @pytest.mark.parametrize(
-    ("fault", "steps", "kind"),
+    ("fault", "kind"),
     [
-        ("eval", 30, "eval_heavy"),
-        ("checkpoint", 30, "checkpoint_heavy"),
-        ("slowdown", 60, "slowdown"),
-        ("leak", 240, "memory_growth"),
-        ("nan", 20, "non_finite"),
-        ("diverge", 100, "diverged"),
+        ("eval", "eval_heavy"),
+        ("checkpoint", "checkpoint_heavy"),
+        ("slowdown", "slowdown"),
+        ("leak", "memory_growth"),
+        ("nan", "non_finite"),
+        ("diverge", "diverged"),
     ],
 )
-def test_the_fault_is_the_verdict(fault, steps, kind):
-    assert kinds(run(fault, steps))[0] == kind
+def test_the_fault_is_the_verdict(summaries, fault, kind):
+    assert kinds(summaries[fault])[0] == kind
 
 
 @pytest.mark.parametrize(("fault", "rank", "phase"), [("loader", 1, "data"), ("body", 0, "other")])
-def test_a_straggler_is_named_under_torchrun(fault, rank, phase):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    finding = run(f"{fault}@{rank}", 30, launcher=torchrun).findings[0]
+def test_a_straggler_is_named(summaries, fault, rank, phase):
+    finding = summaries[f"{fault}@{rank}"].findings[0]
     assert (finding.kind, finding.rank, finding.phase) == ("straggler", rank, phase)
