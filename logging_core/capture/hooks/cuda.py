@@ -2,15 +2,18 @@
 
 A GPU runs its kernels long after the host has queued them. So each timed event also queues a CUDA
 event, whose time is read once the GPU has passed it.
+
+Freeing a CUDA event or pinned memory calls CUDA, which aborts a forked child and repeats a CUDA
+error. So all of them are kept for good, also while Python shuts down.
 """
 
 import ctypes
 import functools
 import threading
-import time
 from bisect import bisect_right
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from time import monotonic, perf_counter_ns, sleep
 from typing import Any
 
 import torch
@@ -22,6 +25,9 @@ from explog.logging_core.timing.clocks import keep_for_ever
 _POLL_INTERVAL = 100_000_000
 _NOT_READY = 600  # cudaErrorNotReady
 _SLOTS_AT_ONCE = 256
+
+# It is what `Event.record` calls. A build without CUDA has none.
+_record: Any = getattr(torch._C._CudaEventBase, "record", None)
 
 
 class LazyScalar:
@@ -45,6 +51,18 @@ class LazyScalar:
             self._free.append(self._slot)
 
 
+class _Event:
+    """A CUDA event, which goes back to the pool of its GPU once its time has been read."""
+
+    __slots__ = ("event", "handle", "pool")
+
+    def __init__(self, stream: Any, pool: "list[_Event]") -> None:
+        self.event, self.pool = torch.cuda.Event(enable_timing=True), pool  # type: ignore[no-untyped-call]
+        keep_for_ever(self.event)
+        self.event.record(stream)  # Only this makes torch create it.
+        self.handle = ctypes.c_void_p(self.event.cuda_event)
+
+
 class CudaTimestamps:
     """Follows the stream on which the model trains. After a CUDA error it only stands still."""
 
@@ -55,19 +73,16 @@ class CudaTimestamps:
         self.failed = False
         self._stream: Any = None
         self._handle = (-1, 0)
-        self._queued: deque[tuple[int, Any, int, bool]] = deque()
-        """The host's time, the CUDA event, its device, and whether it is the time of an event."""
-        self._last: tuple[Any, int] | None = None
+        self._pools: dict[int, list[_Event]] = defaultdict(list)
+        self._pool: list[_Event] = []
+        self._queued: deque[tuple[int, _Event, bool]] = deque()
+        """The host's time, the CUDA event, and whether it is a timestamp or only awaits a copy."""
+        self._last: _Event | None = None
         self._host: list[int] = []
         self._device: list[int] = []
         self._next_poll = 0
-        self._free: dict[int, list[Any]] = {}
-        self._slots: dict[torch.dtype, list[Tensor]] = {}
+        self._slots: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         self._elapsed = _elapsed_time()
-        # Freeing a CUDA event or pinned memory calls CUDA, which aborts a forked child and repeats
-        # a CUDA error. So all of them are kept for good, also while Python shuts down.
-        self._kept: list[Any] = []
-        keep_for_ever(self._kept)
 
     @property
     def device(self) -> int:
@@ -78,12 +93,20 @@ class CudaTimestamps:
         handle = device, torch._C._cuda_getCurrentRawStream(device)
         if handle != self._handle and not self.captures:
             self._stream, self._handle = torch.cuda.current_stream(device), handle
+            self._pool = self._pools[device]
 
     def mark(self) -> int:
         """Queue a timestamp, and return the host's time."""
-        now = time.perf_counter_ns()
+        now = perf_counter_ns()
         if not (self.captures or self.failed):
-            self._record(now, self._stream, self._handle[0], True)
+            try:
+                if self._pool:
+                    _record((event := self._pool.pop()).event, self._stream)
+                else:
+                    event = _Event(self._stream, self._pool)
+                self._queued.append((now, event, True))
+            except RuntimeError:
+                self.failed = True
             if now > self._next_poll:
                 self.poll()
         return now
@@ -93,19 +116,19 @@ class CudaTimestamps:
         if self.captures or self.failed:
             return None
         try:
-            free = self._slots.setdefault(tensor.dtype, [])
-            if not free:
-                self._kept.append(
-                    torch.empty(_SLOTS_AT_ONCE, dtype=tensor.dtype, device="cpu", pin_memory=True)
+            if not (free := self._slots[tensor.dtype]):
+                slots = torch.empty(
+                    _SLOTS_AT_ONCE, dtype=tensor.dtype, device="cpu", pin_memory=True
                 )
-                free += self._kept[-1].unbind()
+                keep_for_ever(slots)
+                free += slots.unbind()
             slot, device = free.pop(), tensor.get_device()
-            slot.copy_(tensor.detach() if not tensor.dim() else tensor.detach().view(()), True)
+            slot.copy_(tensor.data.view(()) if tensor.ndim else tensor.data, non_blocking=True)
+            if (device, torch._C._cuda_getCurrentRawStream(device)) != self._handle:
+                self._await_stream(device)
         except RuntimeError:
             self.failed = True
             return None
-        if (device, torch._C._cuda_getCurrentRawStream(device)) != self._handle:
-            self._record(time.perf_counter_ns(), torch.cuda.current_stream(device), device, False)
         return LazyScalar(slot, free)
 
     def poll(self) -> None:
@@ -113,9 +136,9 @@ class CudaTimestamps:
         if not self.lock.acquire(blocking=False):
             return
         try:
-            self._next_poll = time.perf_counter_ns() + _POLL_INTERVAL
-            while self._queued and not (self.captures or self.failed) and self._read_next():
-                pass
+            self._next_poll = perf_counter_ns() + _POLL_INTERVAL
+            if not (self.captures or self.failed):
+                self._read_times()
             if len(self._host) > 4 * MAX_EVENTS:
                 del self._host[:MAX_EVENTS], self._device[:MAX_EVENTS]
         except RuntimeError:
@@ -132,10 +155,10 @@ class CudaTimestamps:
 
     def wait(self, interrupted: bool) -> None:
         """Wait for the GPU at the end. After an error or Ctrl-C it may hang, so not for long."""
-        deadline = time.monotonic() + (1 if interrupted else 600)
+        deadline = monotonic() + (1 if interrupted else 600)
         self.poll()
-        while self._queued and not (self.captures or self.failed) and time.monotonic() < deadline:
-            time.sleep(0.005)
+        while self._queued and not (self.captures or self.failed) and monotonic() < deadline:
+            sleep(0.005)
             self.poll()
 
     def has_reached(self, moment: int) -> bool:
@@ -143,44 +166,45 @@ class CudaTimestamps:
 
     def device_time(self, moment: int) -> int:
         """Return when the GPU had done the work that the host had queued by `moment`."""
-        index = bisect_right(self._host, moment) - 1
-        return moment if index < 0 else max(self._device[index], moment)
+        count = bisect_right(self._host, moment)
+        return reached if count and (reached := self._device[count - 1]) > moment else moment
 
     def forget_before(self, moment: int) -> None:
         with self.lock:
             count = max(bisect_right(self._host, moment) - 1, 0)
             del self._host[:count], self._device[:count]
 
-    def _record(self, now: int, stream: Any, device: int, is_timed: bool) -> None:
-        try:
-            if not (free := self._free.get(device)):
-                self._kept.append(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
-                free = self._free[device] = self._kept[-1:]
-            event = free.pop()
-            torch._C._CudaEventBase.record(event, stream)
-            self._queued.append((now, event, device, is_timed))
-        except RuntimeError:
-            self.failed = True
+    def _await_stream(self, device: int) -> None:
+        """Hold back what follows until the current stream of a GPU has done its work so far."""
+        stream, pool = torch.cuda.current_stream(device), self._pools[device]
+        event = pool.pop() if pool else _Event(stream, pool)
+        _record(event.event, stream)
+        self._queued.append((perf_counter_ns(), event, False))
 
-    def _read_next(self) -> bool:
-        sent, event, device, is_timed = self._queued[0]
-        last = self._last
-        is_chained = is_timed and last is not None and last[1] == device
-        milliseconds = self._elapsed(last[0] if last and is_chained else event, event)
-        if milliseconds is None:
-            return False
-        if is_timed:
-            reached = self._device[-1] + round(milliseconds * 1e6) if self._device else sent
-            # An event is reached after it was sent and before it is seen, which keeps the two
-            # clocks from drifting. On another stream it may be reached before the last one.
-            reached = max(min(reached, time.perf_counter_ns()), sent, *self._device[-1:])
-            self._device.append(reached)
-            self._host.append(sent)
-            self._last = event, device
-        self._queued.popleft()
-        if spent := last if is_timed else (event, device):
-            self._free[spent[1]].append(spent[0])
-        return True
+    def _read_times(self) -> None:
+        queued, elapsed, now = self._queued, self._elapsed, perf_counter_ns()
+        reached = self._device[-1] if self._device else 0
+        while queued:
+            sent, event, is_timed = queued[0]
+            last = self._last if is_timed else event
+            milliseconds = elapsed(last if last and last.pool is event.pool else event, event)
+            if milliseconds is None:
+                return
+            if is_timed:
+                # An event is reached after it was sent and before it is seen, which keeps the two
+                # clocks from drifting. On another stream it may be reached before the last one.
+                if milliseconds > 0:
+                    reached += int(milliseconds * 1e6)
+                if reached > now:
+                    reached = min(reached, now := perf_counter_ns())
+                if reached < sent:
+                    reached = sent
+                self._device.append(reached)
+                self._host.append(sent)
+                self._last = event
+            queued.popleft()
+            if last:
+                last.pool.append(last)
 
 
 @functools.cache
@@ -189,21 +213,21 @@ def timestamps() -> CudaTimestamps:
     return CudaTimestamps()
 
 
-def _elapsed_time() -> Callable[[Any, Any], float | None]:
+def _elapsed_time() -> Callable[[_Event, _Event], float | None]:
     """Return a function that gives the milliseconds between two events, or None until then."""
 
-    def through_torch(start: Any, end: Any) -> float | None:
-        return float(start.elapsed_time(end)) if end.query() else None
+    def through_torch(start: _Event, end: _Event) -> float | None:
+        return float(start.event.elapsed_time(end.event)) if end.event.query() else None  # type: ignore[no-untyped-call]
 
     # torch queries both events each time, which triples the calls into the driver.
     runtime = ctypes.PyDLL(None)
     if torch.version.hip or not hasattr(runtime, "cudaEventElapsedTime"):
         return through_torch
     elapsed, result = runtime.cudaEventElapsedTime, ctypes.c_float()
-    elapsed.argtypes, address = [ctypes.c_void_p] * 3, ctypes.addressof(result)
+    address = ctypes.byref(result)
 
-    def directly(start: Any, end: Any) -> float | None:
-        if not (error := elapsed(address, start.cuda_event, end.cuda_event)):
+    def directly(start: _Event, end: _Event) -> float | None:
+        if not (error := elapsed(address, start.handle, end.handle)):
             return result.value
         runtime.cudaGetLastError()  # Or torch would find this code, and take it for its own error.
         if error != _NOT_READY:

@@ -40,7 +40,8 @@ def on_device(step: Step, device_time: Callable[[int], int]) -> tuple[int, int, 
         if time := event[0]:
             reached = device_time(time)
             lead, event = reached - time, (reached, event[1], event[2], event[3])
-            most = max(most, lead)
+            if lead > most:
+                most = lead
             if before and lead <= _CAUGHT_UP:
                 idle += reached - before
                 waited += lead_before * (lead_before > _WAIT_FACTOR * (reached - before))
