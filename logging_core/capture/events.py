@@ -6,12 +6,17 @@ An event is the tuple `(time, phase, kind, fact)`. From `time` on, in nanosecond
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from time import perf_counter_ns
 from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 Event = tuple[int, str | None, int, Any]
+
+with_facts: Callable[[Iterable[Event]], Iterator[Event]] = partial(filter, itemgetter(3))
+"""Passes over the events that carry no fact, which are half of all."""
 
 # The kinds of event, each with its fact.
 END = 0  # None. A phase has ended.

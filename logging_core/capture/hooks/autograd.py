@@ -4,70 +4,91 @@ autograd numbers its nodes in the order in which they are made, so a call is a r
 Only numbers are kept, never a node: no graph lives longer than it would without explog.
 """
 
-import math
 from bisect import bisect_right
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from explog.logging_core.capture.events import Call, LossDivisor
+from explog.logging_core.capture.events import MAX_EVENTS, Call, LossDivisor
 
 # A longer walk is through a model that was not seen as a call, and would cost too much.
 _MAX_NODES = 1000
+# A loop that never calls backward must not fill the memory.
+_MAX_OPEN_CALLS = MAX_EVENTS // 4
 # As in `a / 4 + b / 4`.
 _MAX_SUMS = 8
-_START = attrgetter("start")
 
 next_node_number = getattr(torch.autograd, "_get_sequence_nr", int)
 
 
-@dataclass(slots=True, eq=False)
-class OpenCall:
-    """A call with gradients on that no backward pass has reached."""
+class OpenCalls:
+    """The calls with gradients on, in order, until a backward pass or an update ends them."""
 
-    call: Call
-    parents: Collection["OpenCall"]
-    """The calls whose output it was given."""
-    start: int
-    stop: float = math.inf
-    """The number after its last node, once it has returned."""
+    __slots__ = ("bounds", "calls", "parents")
 
+    def __init__(self) -> None:
+        self.calls: list[Call | None] = []
+        """None for a call that a backward pass has reached."""
+        self.bounds: list[int] = []
+        """For each call, the number of its first node and, once it has returned, of the next."""
+        self.parents: dict[int, set[int]] = {}
+        """The calls whose output a call was given. Calls are known by their index."""
 
-def take_reached(calls: list[OpenCall], losses: Iterable[Any]) -> list[Call]:
-    """Remove the calls that some losses depend on, and return them in order."""
-    reached: set[OpenCall] = set()
-    waiting = list(first_met(calls, losses))
-    while waiting:
-        if (each := waiting.pop()) not in reached:
-            reached.add(each)
-            waiting += each.parents
-    found = [each.call for each in calls if each in reached]
-    calls[:] = [each for each in calls if each not in reached]
-    return found
+    def clear(self) -> None:
+        self.calls, self.bounds, self.parents = [], [], {}
 
+    def add(self, call: Call, inputs: list[Any]) -> None:
+        """Take a call that is about to begin, with those of its inputs that require gradients."""
+        if len(self.calls) > _MAX_OPEN_CALLS:
+            self.clear()
+        number = next_node_number()
+        if len(self.bounds) % 2:  # Under DDP, Lightning runs a whole step inside one call.
+            self.bounds.append(number)
+        if inputs:
+            parents = self.first_met(inputs) if self.calls else None
+            call.chained, call.input_grad = bool(parents), not parents
+            if parents:
+                self.parents[len(self.calls)] = parents
+        self.calls.append(call)
+        self.bounds.append(number)
 
-def first_met(calls: list[OpenCall], tensors: Iterable[Any]) -> Collection[OpenCall]:
-    """Return the calls that are met first on the ways back from some tensors, or all if unsure."""
-    nodes = [getattr(tensor, "grad_fn", None) for tensor in tensors]
-    met: set[OpenCall] = set()
-    seen: set[Any] = set()
-    while nodes:
-        if (node := nodes.pop()) is None or node in seen:
-            continue
-        if len(seen) > _MAX_NODES or not (calls[-1].stop and hasattr(node, "_sequence_nr")):
-            return calls.copy()
-        seen.add(node)
-        number = node._sequence_nr()
-        if index := bisect_right(calls, number, key=_START):
-            if number < calls[index - 1].stop:
-                met.add(calls[index - 1])
-            else:
-                for parent, _ in node.next_functions:
-                    nodes.append(parent)
-    return met
+    def take_reached(self, losses: Iterable[Any]) -> Sequence[Call]:
+        """Remove the calls that some losses depend on, and return them in order."""
+        calls: list[Any] = self.calls
+        if len(calls) <= 1:
+            self.calls, self.bounds = [], []
+            return calls
+        waiting, found = self.first_met(losses), []
+        while waiting:
+            waiting.remove(index := max(waiting))
+            if call := calls[index]:
+                found.append(call)
+                calls[index] = None
+                if index in self.parents:
+                    waiting.update(self.parents.pop(index))
+        while calls and calls[-1] is None:
+            del calls[-1], self.bounds[2 * len(calls) :]
+        return found[::-1]
+
+    def first_met(self, tensors: Iterable[Any]) -> set[int]:
+        """Return the calls met first on the ways back from some tensors, or all if unsure."""
+        calls, bounds = self.calls, self.bounds
+        met: set[int] = set()
+        seen: set[Any] = {None}
+        edges = [(getattr(tensor, "grad_fn", None), 0) for tensor in tensors]
+        for node, _ in edges:
+            if node not in seen:
+                if len(seen) > _MAX_NODES or not (bounds[-1] and hasattr(node, "_sequence_nr")):
+                    return {index for index, call in enumerate(calls) if call}
+                seen.add(node)
+                # An odd number of bounds lies before a node that a call has made.
+                before = bisect_right(bounds, node._sequence_nr())
+                if not before % 2:
+                    edges += node.next_functions if before else ()
+                elif calls[before // 2]:
+                    met.add(before // 2)
+        return met
 
 
 def divisor_of(loss: Any) -> LossDivisor | None:

@@ -2,12 +2,14 @@
 
 A `begin_` method gets the arguments of a call. If it opens a span, the matching `end_` method gets
 the result, by when the wrapper has put the outer phase back.
+
+These methods run between calls into torch, with cold caches, where each call of a function costs
+a microsecond. So they append the events of an ordinary step themselves, not by `Timeline.add`.
 """
 
 import math
 import sys
 import threading
-from collections.abc import Collection
 from types import CodeType
 from typing import Any
 
@@ -18,23 +20,16 @@ from torch.compiler import is_compiling
 from explog.logging_core.capture import events as ev
 from explog.logging_core.capture.events import Backward, Batch, Call, Scalar
 from explog.logging_core.capture.hooks import batches, sites
-from explog.logging_core.capture.hooks.autograd import (
-    OpenCall,
-    first_met,
-    next_node_number,
-    take_reached,
-)
+from explog.logging_core.capture.hooks.autograd import OpenCalls, next_node_number
 from explog.logging_core.capture.hooks.models import IGNORED, Model, is_sequence_layer
 from explog.logging_core.capture.hooks.process import Process
 from explog.logging_core.capture.hooks.wrappers import FAILED, Args, Kwargs
 from explog.logging_core.dynamo import dynamo_skip_recursive
 from explog.logging_core.guard import muted
 
-# A loop that never calls backward must not fill the memory.
-_MAX_OPEN_CALLS = ev.MAX_EVENTS // 4
 _MAX_CLIPS = 10_000
 
-_is_tracing = torch._C._is_tracing
+_is_tracing = torch._C._get_tracing_state
 _graph_task = torch._C._current_graph_task_id
 
 
@@ -53,6 +48,7 @@ class Observer:
     def __init__(self, process: Process) -> None:
         self.process, self.run = process, process.run
         self.timeline, self.pipeline = self.run.threads.timeline, self.run.pipeline
+        self._models, self._optimizers = process.models, process.optimizers
         self.captured: list[ev.Event] = []
         """The events of the CUDA graph that is being captured."""
         self.replayed: tuple[list[ev.Event], dict[Call, Call]] = [], {}
@@ -62,8 +58,7 @@ class Observer:
         self.loading: str | None = None
         self._grad_norms: list[Scalar | None] = []
         """What the script has clipped since the last update."""
-        self._open: list[OpenCall] = []
-        self._running: OpenCall | None = None
+        self._open = OpenCalls()
         self._looking_into: tuple[Model, Call, Args, Kwargs] | None = None
         self._unscaled: dict[int, Backward] = {}
         """The losses that a scaler was given, by the id of what it made of each."""
@@ -77,12 +72,14 @@ class Observer:
         self._passes = self._last_passes = 0
 
     def end(self, args: Args, result: Any) -> None:
-        self.timeline.add(self.timeline.phase)
+        timeline = self.timeline
+        timeline.append((timeline.clock(), timeline.phase, ev.END, None))
 
     def begin_fetch(self, args: Args, kwargs: Kwargs) -> None:
         if not muted.depth:
-            self.timeline.span = "data"
-            self.timeline.add("data", ev.FETCH)
+            timeline = self.timeline
+            timeline.span = timeline.phase = "data"
+            timeline.append((timeline.clock(), "data", ev.FETCH, None))
 
     def end_fetch(self, args: Args, data: Any) -> None:
         timeline, current = self.timeline, args[0].__dict__.get("_explog")
@@ -103,10 +100,10 @@ class Observer:
                 current.items.popleft()
             timeline.add(timeline.phase)
             return
-        if self.process.optimizers.count > 1:
+        if self._optimizers.count > 1:
             batch = Batch(source, batch.items, batch.sizes, sites.here(2))
         self._is_busy = self._may_begin = True
-        timeline.add(timeline.phase, ev.BATCH, batch)
+        timeline.append((timeline.clock(), timeline.phase, ev.BATCH, batch))
 
     def begin_call(self, args: Args, kwargs: Kwargs) -> None:
         module, timeline = args[0], self.timeline
@@ -118,29 +115,31 @@ class Observer:
         # On a GPU, a backward pass recomputes its activations on a thread of its own.
         if is_compiling() or _is_tracing() or muted.depth or not (is_logged or _graph_task() == -1):
             return
-        role = self.process.models.roles.get(id(module)) or self.process.models.add(module, args)
-        if role == IGNORED:
+        role = self._models.roles.get(id(module)) or self._models.add(module, args)
+        if role is IGNORED:
             return
-        call = None if isinstance(role, str) else self._describe(role, args, kwargs)
+        call = None if type(role) is str else self._describe(role, args, kwargs)
         timeline.span = "forward"
         if is_logged and not self._looking_into:
             self.swap[0].__code__ = self.swap[1]
         if call is None:  # On its own, as a metric or a transform, it is part of no pass.
             timeline.add(str(role) if self._is_busy else timeline.phase, ev.OTHER_CALL)
-        elif call.grad and self._may_begin:
+            return
+        if may_begin := self._may_begin and call.grad:
             self._may_begin = False
             if self.process.gpu or not self.process.has_trained:
                 self.process.follow_gpu(module, timeline)
-            if timeline.add("forward", ev.CALL, call) >= self.pipeline.due:
-                self.run.drain(timeline)
-        else:
-            timeline.add("forward", ev.CALL, call)
+        timeline.phase = "forward"
+        timeline.append((now := timeline.clock(), "forward", ev.CALL, call))
+        if may_begin and now >= self.pipeline.due:
+            self.run.drain(timeline)
 
     def end_call(self, args: Args, result: Any) -> None:
-        self.timeline.add(self.timeline.phase)
-        if self._running:
-            self._running.stop = next_node_number()
-            self._running = self._looking_into = None
+        timeline, bounds = self.timeline, self._open.bounds
+        timeline.append((timeline.clock(), timeline.phase, ev.END, None))
+        if len(bounds) % 2:
+            bounds.append(next_node_number())
+        self._looking_into = None
 
     def begin_backward(self, args: Args, kwargs: Kwargs) -> None:
         timeline, process, losses = self.timeline, self.process, args[0]
@@ -152,8 +151,8 @@ class Observer:
         if kwargs.get("accumulate_grad", True):
             counts = process.has_backward = True
         else:
-            counts = not (args[3] or process.has_backward or process.optimizers.count)
-        if counts and self._updating is not None:
+            counts = not (args[3] or process.has_backward or self._optimizers.count)
+        if self._updating is not None and counts:
             # An optimizer such as LBFGS calls its closure again and again on the same batch.
             counts, self._had_closure = not self._had_closure, True
         if not (counts and process.trains(timeline, losses[0])):
@@ -162,24 +161,22 @@ class Observer:
             timeline.add("backward", ev.OTHER_CALL)
             return
         backward = self._take_unscaled(losses[0]) if self._unscaled else self._read_loss(losses)
-        if len(self._open) > 1:
-            backward.calls = take_reached(self._open, losses)
-        elif self._open:
-            backward.calls = [self._open.pop().call]
+        backward.calls = self._open.take_reached(losses)
         backward.in_closure = self._had_closure
         self._passes += 1
         self._is_busy = self._may_begin = True
-        timeline.span = "backward"
-        if timeline.add("backward", ev.BACKWARD, backward) >= self.pipeline.due:
+        timeline.span = timeline.phase = "backward"
+        timeline.append((now := timeline.clock(), "backward", ev.BACKWARD, backward))
+        if now >= self.pipeline.due:
             self.run.drain(timeline)
 
     def begin_update(self, args: Args, kwargs: Kwargs) -> None:
         if self.run.timeline.span == "backward" and _graph_task() != -1:  # In a gradient hook.
             self.process.update_in_backward(args[0])
         elif not muted.depth:
-            self._updating = args[0], *self.process.read_group(args[0])
-            self.timeline.span = "optimizer"
-            self.timeline.add("optimizer", ev.UPDATE)
+            timeline, self._updating = self.timeline, self.process.read_group(args[0])
+            timeline.span = timeline.phase = "optimizer"
+            timeline.append((timeline.clock(), "optimizer", ev.UPDATE, None))
 
     def begin_scaled_update(self, args: Args, kwargs: Kwargs) -> None:
         """`GradScaler.step` is an update even when it skips the optimizer's."""
@@ -206,9 +203,11 @@ class Observer:
         self._last_passes, self._passes = passes, 0
         self._fetched = self._is_busy = False
         self._may_begin = True
-        if self._open or self._unscaled:
-            self._open, self._unscaled = [], {}
-        if timeline.add(timeline.phase, ev.UPDATED, update) >= self.pipeline.due and not passes:
+        if self._open.calls or self._unscaled:
+            self._open.clear()
+            self._unscaled = {}
+        timeline.append((now := timeline.clock(), timeline.phase, ev.UPDATED, update))
+        if not passes and now >= self.pipeline.due:
             self.run.drain(timeline)
 
     # Calls that are no phase.
@@ -255,15 +254,8 @@ class Observer:
             process.counting.contain(error)
         if not grad:
             return call
-        parents: Collection[OpenCall] = ()
-        if with_grad:
-            parents = first_met(self._open, with_grad) if self._open else ()
-            call.chained, call.input_grad = bool(parents), not parents
-        if len(self._open) > _MAX_OPEN_CALLS:
-            self._open = []
-        self._running = OpenCall(call, parents, next_node_number())
-        self._open.append(self._running)
-        if not (self._fetched or parents) or (self._may_begin and process.optimizers.count > 1):
+        self._open.add(call, with_grad)
+        if not (self._fetched or call.chained) or (self._may_begin and self._optimizers.count > 1):
             call.site = sites.here(3)
         return call
 

@@ -61,11 +61,11 @@ class Process:
             if module.training and parameter is not None and timeline is self.run.timeline:
                 self._use_gpu(parameter, timeline)
 
-    def read_group(self, optimizer: Any) -> tuple[Scalar | None, int]:
-        """Return the first group's learning rate and id, before a scheduler can change them."""
+    def read_group(self, optimizer: Any) -> tuple[Any, Scalar | None, int]:
+        """Return an optimizer with its first group's learning rate and id, as they are now."""
         group = (optimizer.__dict__.get("param_groups") or [optimizer.__dict__])[0]
         lr = group.get("lr")
-        return lr if type(lr) is float else self.read(lr), id(group)
+        return optimizer, lr if type(lr) is float else self.read(lr), id(group)
 
     def describe_update(self, optimizer: Any, lr: Scalar | None, group: int) -> Update:
         """Describe an update that has just ended, by when a closure has shown the model."""
@@ -77,10 +77,8 @@ class Process:
     def update_in_backward(self, optimizer: Any) -> None:
         """Take an update inside a backward pass, on whatever thread. The first stands for all."""
         if not self._has_updated:
-            self._has_updated, update = (
-                True,
-                self.describe_update(optimizer, *self.read_group(optimizer)),
-            )
+            self._has_updated = True
+            update = self.describe_update(*self.read_group(optimizer))
             update.site = None
             self.run.timeline.note(ev.UPDATED, update)
 
@@ -93,14 +91,15 @@ class Process:
         """Read a number or a tensor of one element, without waiting for a device."""
         if not isinstance(value, Tensor):
             return value if isinstance(value, int | float) else None
-        if not self._reading.failed:
-            with self._reading:
-                return self._read_tensor(value)
+        try:
+            return None if self._reading.failed else self._read_tensor(value)
+        except Exception as error:  # noqa: BLE001
+            self._reading.contain(error)
         return None
 
     def _read_tensor(self, value: Any) -> Scalar | None:
         # A distributed tensor's own part is its value if all ranks have the same, or it is a mean.
-        if (placements := getattr(value, "placements", None)) is not None:
+        if type(value) is not Tensor and (placements := getattr(value, "placements", ())):
             if not all(
                 p.is_replicate() or getattr(p, "reduce_op", "") == "avg" for p in placements
             ):

@@ -15,10 +15,12 @@ from explog.logging_core.capture.events import (
     Batch,
     Call,
     Event,
+    with_facts,
 )
 from explog.logging_core.capture.steps.records import History
 
 _WORK = ("data", "forward", "loss", "backward", OVERHEAD)
+_LEADING = {FETCH, CALL, UPDATE}
 
 
 def mark_evaluation(events: list[Event], end: int, history: History, is_last: bool) -> None:
@@ -67,8 +69,9 @@ def next_step_begins(events: list[Event], start: int, history: History) -> int:
     begins = count = len(events)
     for index in range(start, count):
         _, phase, kind, fact = events[index]
-        if kind in (FETCH, CALL, UPDATE):
-            begins = min(begins, index)
+        if kind in _LEADING:
+            if index < begins:
+                begins = index
         elif phase == "eval" or (kind == OPTIMIZERS and fact[1] and not history.has_begun):
             begins = count
         elif kind == BATCH and fact.sizes is None:
@@ -82,11 +85,20 @@ def next_step_begins(events: list[Event], start: int, history: History) -> int:
 
 
 def _all_is_training(events: list[Event], history: History) -> bool:
-    for _, _, kind, fact in events:
-        if kind == CALL and not fact.trained:
-            return False
-        if kind == BATCH and fact.source.loader.key not in history.loaders:
-            return False
+    """Tell whether all batches are a training loader's, and each call trains or helps with one."""
+    on_batch = False
+    for _, _, kind, fact in with_facts(events):
+        if kind == CALL:
+            helps = on_batch and (fact.grad or (fact.model, fact.training) in history.helpers)
+            if not (fact.trained or helps):
+                return False
+        elif kind == BATCH:
+            if fact.source.loader.key not in history.loaders:
+                return False
+            queue = history.queues.get(fact.source.key)
+            on_batch = queue is not None and queue.used_for_training and fact.sizes is not None
+        elif kind in (BACKWARD, UPDATED):
+            on_batch = False
     return True
 
 
@@ -98,7 +110,7 @@ def _evaluated_sources(events: list[Event], history: History, is_last: bool) -> 
     seen: dict[int, int] = {}
     inferred = has_trained_on_batch = False
     needs_no_loader = bool(history.steps) and not history.loaders
-    for _, _, kind, fact in events:
+    for _, _, kind, fact in with_facts(events):
         if kind == BATCH:
             source = fact.source
             if last is not None and _moves_on(last, fact, inferred, history):

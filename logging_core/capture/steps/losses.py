@@ -10,6 +10,7 @@ from explog.logging_core.capture.events import (
     Backward,
     Optimizer,
     Scalar,
+    with_facts,
 )
 from explog.logging_core.capture.steps.records import History, Loss, Step
 
@@ -25,9 +26,7 @@ def find_losses(step: Step, micro_batches: list[bool], history: History) -> list
     passes: list[Pass] = []
     is_new = iter(micro_batches)
     repeats = False
-    for _, _, kind, fact in step.events:
-        if fact is None:
-            continue
+    for _, _, kind, fact in with_facts(step.events):
         if kind == BACKWARD:
             this = fact, next(is_new)
             step.has_closure |= fact.in_closure

@@ -12,6 +12,7 @@ from explog.logging_core.capture.events import (
     Call,
     Site,
     Source,
+    with_facts,
 )
 from explog.logging_core.capture.steps.records import History, Queue, Step
 
@@ -32,9 +33,7 @@ def count_samples(step: Step, history: History) -> list[bool]:
     samples = before = 0
     leader = opener = optimizer = applied = None
     dropped = pending = repeats = ran_out = False
-    for _, _, kind, fact in step.events:
-        if fact is None:
-            continue
+    for _, _, kind, fact in with_facts(step.events):
         if kind == BATCH:
             _receive(fact, dropped, history)
             dropped = False
