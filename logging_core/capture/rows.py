@@ -74,7 +74,7 @@ class StepRows:
             rows.append(((seconds, elapsed, samples, total, number, rate), values, phases))
             self._counted.add((step.samples is None, not step.tokens))
             if step.number.bit_count() == 1:  # Now and then is enough.
-                self.log.tell(**_how_counted(step))
+                self.log.add_facts(**_how_counted(step))
         history = steps[count - 1].history
         for earlier, values in history.reports.take_earlier():
             counts = (EMPTY, recorder.elapsed(), EMPTY, EMPTY, opened_at.step + earlier, EMPTY)
@@ -114,9 +114,11 @@ class StepRows:
                 self.log.add_partial(name)
         for note in history.notes.values():
             self.log.add_note(note)
-        self.log.tell(**history.record)
+        self.log.add_facts(**history.record)
         if len(optimizers := history.optimizers) > 1:
-            self.log.tell(losses={f"loss{_suffix(n)}": each.name for n, each in optimizers.items()})
+            self.log.add_facts(
+                losses={f"loss{_suffix(n)}": each.name for n, each in optimizers.items()}
+            )
 
 
 def read_values(values: Mapping[str, Any], is_readable: bool = True) -> dict[str, float]:

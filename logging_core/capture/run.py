@@ -92,7 +92,7 @@ class CapturedRun:
         """Open the log: now it is sure that this is no launcher, and its rank is known."""
         self.started = True
         facts, clock = host_facts(), "cuda" if self.pipeline.gpu else "host"
-        self.log.tell(clock=clock, versions=facts["versions"], hardware=facts["hardware"])
+        self.log.add_facts(clock=clock, versions=facts["versions"], hardware=facts["hardware"])
         self.log.open().has_steps = True
         self.pipeline.writes = self.joined is None
         if self.joined is None and not self._is_numbered:
@@ -246,7 +246,7 @@ class CapturedRun:
             self.pipeline.writes, self.pipeline.gpu = False, None
             self.timeline.use_host_clock()
             self.pipeline.tracker.splits_runs = False
-            self.log.tell(joined=True, clock="host")
+            self.log.add_facts(joined=True, clock="host")
             self.joined = JoinedRun(self.pipeline, self.log.open())
         self._watch()
         return self.joined
@@ -287,7 +287,7 @@ class CapturedRun:
             if self.joined is not None:
                 self.joined.collect()
             if type(error).__name__ == "OutOfMemoryError":
-                self.log.tell(out_of_memory=gpu_memory())
+                self.log.add_facts(out_of_memory=gpu_memory())
         with Guard("the log could not be closed"):
             self._untrained.flush(trained=False)
             self.watcher.report_places()

@@ -26,7 +26,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from support import clock
 if child := os.fork():  # Only a child gets that clock.
     sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-register_optimizer_step_pre_hook(lambda *_: clock.spend(20))
+register_optimizer_step_pre_hook(lambda *_: clock.spend(2))
 for size in (2, 3, 5):
     clock.spend(500)
     explog.config(size=size)
@@ -39,7 +39,7 @@ raise ValueError("after the last fold")
         found = summary(log)
         assert (found["steps"], found["inputs"], found["args"]) == (12, 12 * size, {"size": size})
         assert found["status"] == ("failed" if size == 5 else "finished")
-        assert column(log, "time_spent") == [0.02] * 12
+        assert column(log, "time_spent") == [0.002] * 12
         assert rows(log)[-1]["printed/val_loss"] == size
         assert list(Path("runs", found["experiment_id"]).glob("*tfevents*"))
     assert re.findall(r"12 steps · (\d+) samples", stderr) == ["24", "36", "60"]

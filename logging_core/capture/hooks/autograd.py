@@ -76,7 +76,7 @@ class OpenCalls:
         calls, bounds = self.calls, self.bounds
         met: set[int] = set()
         seen: set[Any] = {None}
-        edges = [(getattr(tensor, "grad_fn", None), 0) for tensor in tensors]
+        edges: list[Any] = [(getattr(tensor, "grad_fn", None), 0) for tensor in tensors]
         for node, _ in edges:
             if node not in seen:
                 if len(seen) > _MAX_NODES or not (bounds[-1] and hasattr(node, "_sequence_nr")):

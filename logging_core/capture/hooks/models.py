@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from explog.logging_core.capture.hooks.batches import arrays, candidates
+from explog.logging_core.capture.wrapped_models import unwrapped
 
 IGNORED = "ignored"
 
@@ -159,12 +160,6 @@ def _count_ids(ids: Any, named: Mapping[str, Any]) -> Any:
 
 def _is_ids(array: Any) -> bool:
     return array.dtype in _ID_TYPES if isinstance(array, Tensor) else array.dtype.kind == "i"
-
-
-def unwrapped(model: Any) -> Any:
-    """Return the script's own model from inside DistributedDataParallel or torch.compile."""
-    inner = (child for name, child in model._modules.items() if name in ("module", "_orig_mod"))
-    return next(map(unwrapped, inner), model)
 
 
 def _parameter_names(model: nn.Module) -> list[str]:

@@ -118,7 +118,7 @@ class Observer:
         role = self._models.roles.get(id(module)) or self._models.add(module, args)
         if role is IGNORED:
             return
-        call = None if type(role) is str else self._describe(role, args, kwargs)
+        call = None if isinstance(role, str) else self._describe(role, args, kwargs)
         timeline.span = "forward"
         if is_logged and not self._looking_into:
             self.swap[0].__code__ = self.swap[1]

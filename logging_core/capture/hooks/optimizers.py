@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from explog.logging_core.capture.events import Optimizer
-from explog.logging_core.capture.hooks.models import Models, unwrapped
+from explog.logging_core.capture.hooks.models import Models
+from explog.logging_core.capture.wrapped_models import unwrapped
 
 _OPTIMIZER_NAME = re.compile(r"Optimi[sz]er|Optim$|^(SGD|Adam\w*|RMS[pP]rop)$")
 _NAMED_MODELS = 3

@@ -69,10 +69,14 @@ class Process:
 
     def describe_update(self, optimizer: Any, lr: Scalar | None, group: int) -> Update:
         """Describe an update that has just ended, by when a closure has shown the model."""
-        described = self.optimizers.described.get(id(optimizer))
         self._updates += 1
-        site = sites.here(3) if described is None or self.optimizers.count > 1 else None
-        return Update(described or self.optimizers.describe(optimizer), lr, group, site)
+        if described := self.optimizers.described.get(id(optimizer)):
+            return Update(
+                described, lr, group, sites.here(3) if self.optimizers.count > 1 else None
+            )
+        # It may begin another run, whose log must be open before the script sets up the next.
+        self.run.pipeline.due = 0
+        return Update(self.optimizers.describe(optimizer), lr, group, sites.here(3))
 
     def update_in_backward(self, optimizer: Any) -> None:
         """Take an update inside a backward pass, on whatever thread. The first stands for all."""
@@ -129,7 +133,7 @@ class Process:
             timeline.add(ev.SETUP)
         if isinstance(loss, Tensor):
             self._use_gpu(loss, timeline)
-            run.log.tell(device=loss.device.type)
+            run.log.add_facts(device=loss.device.type)
         if is_first:
             if self.on_training is not None:
                 self.on_training, action = None, self.on_training
