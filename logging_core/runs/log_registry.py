@@ -14,7 +14,7 @@ from explog.logging_core.errors import UsageError
 from explog.logging_core.exiting import is_multiprocessing_child, parent_pid
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile import names
-from explog.logging_core.logfile.locks import is_live
+from explog.logging_core.logfile.locks import is_live, writer_lock
 from explog.logging_core.logfile.opening import Progress, move_aside, open_log
 from explog.logging_core.logfile.scanner import read_start
 from explog.logging_core.logfile.writer import LogWriter
@@ -107,13 +107,12 @@ def _claim_free_logs(settings: Settings, facts: dict[str, Any], run: int) -> Ite
     Each name gets an experiment id of its own, which is put into `facts`.
     """
     first, rank = Path(settings.log), facts["rank"]
-    # The parent of `mp.spawn` is no rank, so a log that it has opened is not its workers' rank 0.
-    claims = read_claims(settings) if is_multiprocessing_child() else []
-    parents = {Path(claim.log) for claim in claims if claim.pid == parent_pid()}
+    others = (c for c in read_claims(settings) if _is_other_run(c, facts["world_size"]))
+    taken = {names.rank_path(Path(claim.log), 0) for claim in others}
     must_agree = facts["world_size"] > 1
     for stem in names.numbered(first.stem, "-"):
         log = first.with_name(f"{stem}.log")
-        if log in parents or _marker(settings, names.rank_path(log, rank)).exists():
+        if log in taken or _marker(settings, names.rank_path(log, rank)).exists():
             continue
         if log != first:
             facts["experiment_id"] = names.new_experiment_id(settings.name, first.parent)
@@ -121,6 +120,14 @@ def _claim_free_logs(settings: Settings, facts: dict[str, Any], run: int) -> Ite
             log, must_agree = first.with_name(_agree(log.name, facts, run)), False
         if names.claim(_marker(settings, names.rank_path(log, rank))):
             yield log
+
+
+def _is_other_run(claim: Claim, world_size: int) -> bool:
+    """Tell whether a log cannot be a rank of this process's run, though their ranks may differ."""
+    if is_multiprocessing_child() and claim.pid == parent_pid():
+        return True  # The parent of `mp.spawn` is no rank.
+    # A log that is still open may be that of a rank which has yet to learn its world size.
+    return claim.world_size != world_size and not writer_lock(Path(claim.log)).is_held()
 
 
 def _open(log: Path, append: bool, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:

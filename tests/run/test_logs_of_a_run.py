@@ -213,6 +213,14 @@ def test_a_log_of_the_parent_of_ranks_is_not_taken_for_rank_zero():
     assert sorted(p.name for p in Path().glob("*.log")) == ["e-2.log", "e-2.rank1.log", "e.log"]
 
 
+def test_ranks_that_follow_a_training_of_another_size_take_the_next_name_together():
+    script = f"{Path(EXPLOG[0]).with_name('python')} {write('t.py', LOGS)}"
+    ranks = f"{script} 1; export WORLD_SIZE=2; RANK=1 {script} 2; RANK=0 {script} 3"
+    explog("run", "--name=e", "--", "sh", "-c", ranks)
+    found = {log.name: values(log) for log in Path().glob("*.log")}
+    assert found == {"e.log": [1], "e-2.rank1.log": [2], "e-2.log": [3]}
+
+
 def test_a_stall_is_seen_where_a_model_trainer_log_makes_the_steps():
     write(
         "t.py",
