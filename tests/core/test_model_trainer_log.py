@@ -431,18 +431,19 @@ def test_a_timed_generator_still_takes_values_and_errors_and_returns():
         items.throw(KeyError())
 
 
-def test_a_timer_on_a_generator_times_each_item():
+def test_a_timer_on_a_generator_times_each_item(clock):
     @explog.timer("data")
     def batches():
         for batch in "ab":
-            time.sleep(0.02)
+            clock(2)
             yield batch
 
     with explog.ModelTrainerLog("", {}) as log:
         for step, _ in enumerate(batches(), 1):
+            clock(1)
             log.log(step, step)
     assert Path(log.filename).parent == Path.cwd()
-    assert [row["time_data"] >= 0.02 for row in rows(log.filename)] == [True, True]
+    assert [(row["time_data"], row["time_other"]) for row in rows(log.filename)] == [(2, 1)] * 2
 
 
 def test_a_disk_that_stays_full_to_the_end_costs_rows_and_nothing_else():
