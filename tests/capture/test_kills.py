@@ -10,6 +10,7 @@ from support.cases import run_script
 # The script's clock is the only one that capture reads, and its thread is kept from draining.
 SCRIPT = """
 import os, torch
+import torch._dynamo  # Or each child's optimizer would import it.
 from explog.logging_core.capture.samplers.watcher import Watcher
 from support import clock
 

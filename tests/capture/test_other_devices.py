@@ -6,7 +6,7 @@ from support import column, summary, write
 from support.cases import logs_of_cases
 
 SCRIPT = """
-import types, torch, torch._dynamo
+import types, torch
 from support import clock
 from support.cases import run_cases
 

@@ -66,7 +66,7 @@ def test_what_a_signal_handler_raises_inside_explog_reaches_the_script():
     write(
         "t.py",
         """
-        import functools, os, signal, sys, torch, torch._dynamo, explog
+        import functools, os, signal, sys, torch, explog
         from support.cases import run_cases
 
         def signalling(function):

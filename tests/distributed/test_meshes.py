@@ -6,6 +6,7 @@ from support import explog, summary, write
 
 SCRIPT = """
 import sys, torch, torch.distributed as distributed, torch.multiprocessing
+import torch._dynamo  # Or each child's optimizer would import it.
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module

@@ -119,9 +119,6 @@ class Browser:
     def pdf(self):
         return base64.b64decode(self.call("Page.printToPDF")["data"])
 
-    def screenshot(self):
-        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
-
     def events(self, *methods):
         """Return the parameters of these events since the page was opened."""
         return [event["params"] for event in self._events if event.get("method") in methods]

@@ -13,6 +13,8 @@ from support import explog as run_explog
 
 
 def run_cases(namespace, status=0):
+    import torch._dynamo  # noqa: F401 - or each child's optimizer would, which takes a second
+
     for name, case in list(namespace.items()):
         if name.startswith("case_"):
             child = multiprocessing.get_context("fork").Process(target=_run, args=[name[5:], case])

@@ -16,7 +16,6 @@ import threading
 from pathlib import Path
 
 import torch
-import torch._dynamo  # Every optimizer imports it, which takes a second.
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
