@@ -118,8 +118,6 @@ class ProcessLog:
             if self.recorder is not None:
                 self.recorder.writer.event("facts", **new)
 
-    tell = add_facts
-
     def add_note(self, note: str) -> None:
         """Record something that was assumed or lost, for the summary to say."""
         if note not in (notes := self._facts.get("notes", [])):
