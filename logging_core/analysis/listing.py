@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from explog.logging_core.analysis.fields import number, text
 from explog.logging_core.analysis.listing_cache import Stamp, keep, recall, stamp_of
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.format import HEADER_START, INPUTS, TIME
-from explog.logging_core.logfile.meanings import is_metric, loss_column
+from explog.logging_core.logfile.format import HEADER_START, INPUTS, STEP, TIME
+from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.logfile.meanings import direction, is_metric, loss_column
 from explog.logging_core.logfile.names import rank_path, run_files
+from explog.logging_core.readers import is_as_written
 from explog.logging_core.readers.folders import COMMON_FILES, event_files, is_mlflow_run
+from explog.logging_core.readers.skim import skim
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.run import Run
@@ -87,23 +90,14 @@ def listed(path: Path, run: "Run", metrics: "Mapping[str, Metric] | None" = None
         for name in filter(is_metric, run.values.names)
         if (m := metrics.get(name) if metrics else stats.metric(run.values, name))
     }
-    facts, loss_name = run.info.facts, loss_column(results)
-    start = number(facts.get("start_time"))
     return ListedRun(
-        path=str(path),
-        name=run.name,
+        **_common_fields(path, run.info, results)
+        | {"name": run.name, "tags": run.ranks[0].info.tags},
         status=outcome.status(run),
         stalled=outcome.is_stalled(run),
-        source=text(facts.get("source")),
-        start_time=path.stat().st_mtime if start is None else start,
         world_size=run.world_size,
         steps=run.last_step,
         inputs_per_sec=run.timings.rate(INPUTS, run.timings.seconds()),
-        loss_name=loss_name,
-        loss=results[loss_name]["last"] if loss_name else None,
-        args=dict(run.info.args),
-        tags=run.ranks[0].info.tags,
-        metrics=results,
     )
 
 
@@ -161,20 +155,59 @@ def _cached(first: Path, files: list[Path]) -> list[ListedRun]:
 
 def _read(first: Path, files: list[Path]) -> list[ListedRun]:
     stamp = stamp_of(files)
-    runs = [_loaded(path) for path in _first_ranks(files)]
+    runs = [_skimmed(own) or _loaded(own[0]) for own in _by_run(files)]
     remember(first, stamp, runs)
     return runs
 
 
-def _first_ranks(paths: list[Path]) -> Iterator[Path]:
-    """Yield the first file of each run, since an earlier run may have left ranks behind."""
+def _by_run(paths: list[Path]) -> Iterator[list[Path]]:
+    """Yield the files of each run by rank, since an earlier run may have left ranks behind."""
     while paths:
         files = list(run_files(paths[0]).values()) if len(paths) > 1 else paths
-        yield files[0]
+        yield files
         paths = [path for path in paths if path not in files]
+
+
+def _skimmed(files: list[Path]) -> ListedRun | None:
+    """List a short, plain log without loading it, which would take twenty times as long."""
+    path = files[0]
+    log = skim(path) if len(files) == 1 and is_as_written(path) else None
+    if log is None or log.info.facts.get("world_size", 1) != 1 or log.info.facts.get("rank"):
+        return None
+    results = {}
+    for name in filter(is_metric, log.columns):
+        cells = log.columns[name]
+        if values := [cell for cell in cells if cell is not None]:
+            best = (max if way > 0 else min)(values) if (way := direction(name)) else None
+            step = None if best is None else log.columns[STEP][cells.index(best)]
+            results[name] = MetricResult(last=values[-1], best=best, best_step=step)
+    return ListedRun(
+        **_common_fields(path, log.info, results),
+        status=log.info.status(path),
+        stalled=False,
+        world_size=1,
+        steps=log.steps,
+        inputs_per_sec=log.inputs_per_sec,
+    )
 
 
 def _loaded(path: Path) -> ListedRun:
     from explog.logging_core.analysis.loading.load import load  # Late, as in `listed`.
 
     return listed(path, load(path))
+
+
+def _common_fields(path: Path, info: RunInfo, results: dict[str, MetricResult]) -> dict[str, Any]:
+    """Return the fields that come from a log's events and results."""
+    start, loss_name = number(info.facts.get("start_time")), loss_column(results)
+    return {
+        "path": str(path),
+        "name": str(info.facts.get("name") or path.stem),
+        "source": text(info.facts.get("source")),
+        "start_time": path.stat().st_mtime if start is None else start,
+        "loss_name": loss_name,
+        "loss": results[loss_name]["last"] if loss_name else None,
+        "args": dict(info.args),
+        "tags": info.tags,
+        "metrics": results,
+    }

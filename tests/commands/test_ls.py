@@ -17,6 +17,7 @@ from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.locks import writer_lock
+from explog.logging_core.readers.skim import skim
 from support import explog as run_explog
 from support import synthetic
 from support.synthetic import values_at, write_log
@@ -248,6 +249,11 @@ def test_the_table_fits_80_columns_and_shows_names_as_plain_text():
 def test_an_empty_folder_is_said_to_be_so():
     assert "no runs in" in ls().stderr
     assert listed() == []
+
+
+def test_a_short_log_is_skimmed_with_or_without_timings():
+    assert skim(write("a.log", rows(upto(40)))).steps == 40
+    assert skim(write("b.log", rows([]) + b",1,,,7,,0.5\n")).columns["loss"] == (0.5,)
 
 
 def test_the_loss_is_not_read_under_an_earlier_header_of_the_same_width():
