@@ -49,12 +49,7 @@ class Rows:
         return [record.removesuffix(b"\r") for record in records]
 
     def count(self) -> int:
-        if (
-            b'"' in self.data
-            or b"\r" in self.data
-            or b"\n\n" in self.data
-            or self.data[:1] == b"\n"
-        ):
+        if self.data[:1] == b"\n" or any(mark in self.data for mark in (b'"', b"\r", b"\n\n")):
             return sum(map(bool, self.records()))
         return self.data.count(b"\n")
 

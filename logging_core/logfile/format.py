@@ -110,22 +110,27 @@ def split_cells(record: bytes) -> list[bytes]:
     return _CELL.findall(b"," + record) if b'"' in record else record.split(b",")
 
 
-def decode_name(cell: bytes) -> str:
-    return unescape(_unquote(cell))
-
-
 def decode_header(line: bytes) -> tuple[str, ...]:
     line = line.rstrip(b"\r\n")
     if b'"' in line or b"'" in line:
-        return tuple(map(decode_name, split_cells(line)))
+        return tuple(unescape(_unquote(cell)) for cell in split_cells(line))
     return tuple(line.decode(errors="replace").split(","))
 
 
 def decode_cell(cell: bytes) -> Value:
     """Return the value of a cell that is not empty."""
     text = _unquote(cell)
-    number = _number(text)
+    number = parse_number(text)
     return unescape(text) if number is None else number
+
+
+def parse_number(text: str) -> int | float | None:
+    if "_" in text:  # Python alone reads 1_0 as a number.
+        return None
+    try:
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
+    except ValueError:
+        return None
 
 
 def unescape(text: str) -> str:
@@ -161,7 +166,7 @@ def _encode_cell(value: Value | None) -> bytes:
         return b""
     if isinstance(value, str):
         # Text is always quoted, so that a line without quotes is known to hold only numbers.
-        return _quote(_escape(value, mark=not value or _number(value) is not None))
+        return _quote(_escape(value, mark=not value or parse_number(value) is not None))
     if isinstance(value, float) and math.isfinite(value):
         return dumps(float(value))
     return str(value).encode()
@@ -174,12 +179,3 @@ def _quote(text: str) -> bytes:
 def _unquote(cell: bytes) -> str:
     text = cell.decode(errors="replace")
     return text[1:-1].replace('""', '"') if text.startswith('"') else text
-
-
-def _number(text: str) -> int | float | None:
-    if "_" in text:  # Python alone reads 1_0 as a number.
-        return None
-    try:
-        return int(text) if text.lstrip("-").isdecimal() else float(text)
-    except ValueError:
-        return None

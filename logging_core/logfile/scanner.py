@@ -94,7 +94,7 @@ class Scanner:
                 stop -= len(after)
             return stop, Damage("NUL bytes", data[start:stop].replace(b"\0", b""))
         if line.startswith(b"#"):
-            return stop, self._comment(line, first)
+            return stop, read_comment(self.path, line, first)
         if b'"' in line:
             if match := _WHOLE_RECORD.match(data, start):
                 stop, line = match.end(), match[0]
@@ -113,25 +113,27 @@ class Scanner:
             return None
         return Rows(self.columns, data) if self.columns else Damage("no header above it", data)
 
-    def _comment(self, line: bytes, first: bool) -> Entry:
-        text = line.decode(errors="replace").rstrip("\r\n")[1:].removeprefix(" ")
-        if not text.startswith("{"):
-            return Event("text", {"text": fmt.unescape(text)})
-        try:
-            fields = fmt.decode_event(text)
-        except (ValueError, RecursionError):
-            return Damage("a comment that is not valid JSON", line)
-        if first and fields.get("format") != fmt.VERSION:
-            raise LogError(
-                f"{self.path} is in log format {fields.get('format')}, and this explog reads "
-                f"format {fmt.VERSION}; upgrade explog"
-            )
-        kind = str(fields.pop("event", "start" if first else "unknown"))
-        if kind == "row" and isinstance(fields.get("columns"), list):
-            return Rows(tuple(map(str, fields["columns"])), f"{fields.get('cells')}\n".encode())
-        if kind == "damage":
-            return Damage(str(fields.get("reason")), str(fields.get("text")).encode())
-        return Event(kind, fields)
+
+def read_comment(path: Path, line: bytes, first: bool) -> Entry:
+    """Return what a comment line holds. The `first` line of a log must name a known format."""
+    text = line.decode(errors="replace").rstrip("\r\n")[1:].removeprefix(" ")
+    if not text.startswith("{"):
+        return Event("text", {"text": fmt.unescape(text)})
+    try:
+        fields = fmt.decode_event(text)
+    except (ValueError, RecursionError):
+        return Damage("a comment that is not valid JSON", line)
+    if first and fields.get("format") != fmt.VERSION:
+        raise LogError(
+            f"{path} is in log format {fields.get('format')}, and this explog reads "
+            f"format {fmt.VERSION}; upgrade explog"
+        )
+    kind = str(fields.pop("event", "start" if first else "unknown"))
+    if kind == "row" and isinstance(fields.get("columns"), list):
+        return Rows(tuple(map(str, fields["columns"])), f"{fields.get('cells')}\n".encode())
+    if kind == "damage":
+        return Damage(str(fields.get("reason")), str(fields.get("text")).encode())
+    return Event(kind, fields)
 
 
 def scan(path: Path) -> Iterator[Entry]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.entries import Damage, Entry, Event
-from explog.logging_core.logfile.format import FIXED_COLUMNS, decode_event
-from explog.logging_core.logfile.scanner import CUT_OFF, read_start, scan
+from explog.logging_core.logfile.entries import Damage, Entry
+from explog.logging_core.logfile.format import FIXED_COLUMNS, SIGNATURE
+from explog.logging_core.logfile.scanner import CUT_OFF, read_comment, read_start, scan
 
 if TYPE_CHECKING:
     import polars as pl
@@ -28,7 +28,7 @@ def read_entries(path: Path) -> Iterator[Entry]:
     `notes` wherever the reader had to choose or to leave something out.
     """
     if is_as_written(path):
-        return map(_unless_whole_event, scan(path))
+        return (_mended_end(path, entry) for entry in scan(path))
     from explog.logging_core.readers.converted import as_entries
 
     return as_entries(read_parsed(path))
@@ -58,12 +58,9 @@ def is_as_written(path: Path) -> bool:
     return _HEADER.startswith(header[: len(_HEADER)]) and is_spelt_so
 
 
-def _unless_whole_event(entry: Entry) -> Entry:
+def _mended_end(path: Path, entry: Entry) -> Entry:
     """Keep a last event that lacks only its line end, which some editors take off a file."""
-    if not (isinstance(entry, Damage) and entry.reason == CUT_OFF and entry.data[:3] == b"# {"):
-        return entry
-    try:
-        fields = decode_event(entry.data[2:])
-    except (ValueError, RecursionError):
-        return entry
-    return Event(str(fields.pop("event", "start")), fields)
+    if isinstance(entry, Damage) and entry.reason == CUT_OFF and entry.data.startswith(b"# {"):
+        whole = read_comment(path, entry.data, first=entry.data.startswith(SIGNATURE))
+        return entry if isinstance(whole, Damage) else whole
+    return entry

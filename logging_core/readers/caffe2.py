@@ -1,9 +1,7 @@
 """Reads the logs of Caffe2's `experiment_util.ModelTrainerLog`."""
 
-import ast
 import re
 import time
-import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -11,17 +9,14 @@ from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.format import FIXED_COLUMNS
 from explog.logging_core.logfile.scanner import CUT_OFF
-from explog.logging_core.logfile.values import plain_args
+from explog.logging_core.readers import reprs
 from explog.logging_core.readers.converted import Converted, convert
-from explog.logging_core.readers.csv_rows import Header, Meaning
-from explog.logging_core.readers.delimited_text import DelimitedText, Line
+from explog.logging_core.readers.csv_rows import Meaning
+from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line
 from explog.logging_core.readers.frames import count_of
 from explog.logging_core.readers.numbers import is_number
 from explog.logging_core.readers.resaved import header_of, read_counted
 
-_REPR = re.compile(r"\{|[\w.]+\(")
-_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|.""")
-_ARGUMENT = re.compile(r"""\s*(?:u?(['"])(.*?)\1:|([^=:]+)[=:])\s*(.*)""")
 _FILE_NAME = re.compile(r"(.+)_(\d{8}_\d{6})")
 
 
@@ -30,7 +25,7 @@ def accepts(text: DelimitedText) -> bool:
     if any(map(header_of, text.head)):
         return True
     has_rows = any(is_number(cell) for line in text.head for cell in line.cells)
-    return bool(text.head and _REPR.match(text.head[0].comment or "")) and not has_rows
+    return bool(text.head and reprs.OPENING.match(text.head[0].comment or "")) and not has_rows
 
 
 def read(text: DelimitedText) -> Converted:
@@ -59,17 +54,9 @@ def read(text: DelimitedText) -> Converted:
             f"The values of {count_of(misfits, 'row')} are left out: they do not match the "
             "header, and Caffe2 did not record their names. Their times and counts are used."
         )
-    fields = _identity(text.path.stem) | {"args": arguments_above(text.head), "notes": body.notes}
+    args = reprs.arguments_above(text.head)
+    fields = {**_identity(text.path.stem), "args": args, "notes": body.notes}
     return convert(text.path, body.rows, body.others.values(), source="Caffe2 log", **fields)
-
-
-def arguments_above(lines: list[Line]) -> dict[str, Any]:
-    """Return the arguments in the first comment that is the repr of a dict or a `Namespace`."""
-    for line in lines:
-        if line.comment and (opening := _REPR.match(line.comment)):
-            found = map(_ARGUMENT.fullmatch, _items(line.comment[opening.end() :]))
-            return plain_args({m[2] or m[3]: literal(m[4]) for m in found if m})
-    return {}
 
 
 def _is_free_text(cells: list[str]) -> bool:
@@ -84,30 +71,6 @@ def _identity(stem: str) -> dict[str, Any]:
             start_time = time.mktime(time.strptime(match[2], "%Y%m%d_%H%M%S"))
             return {"name": match[1], "experiment_id": stem, "start_time": start_time}
     return {}
-
-
-def _items(text: str) -> list[str]:
-    """Split the inside of a repr at its own commas, up to the bracket that closes it."""
-    items, depth = [""], 0
-    for token in _TOKEN.findall(text):
-        depth += (token in "([{<") - (token in ")]}>")
-        if depth < 0:
-            break
-        if token == "," and not depth:
-            items.append("")
-        else:
-            items[-1] += token
-    return items
-
-
-def literal(text: str) -> Any:
-    """Return a literal's value. Anything else, a call above all, stays text."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            return ast.literal_eval(text)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return text
 
 
 def _rejoined(cells: list[str]) -> list[str]:

@@ -1,13 +1,16 @@
 """Finds the columns of a table that count its steps and tell its time, by their names."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from explog.logging_core.logfile.entries import Entry
 from explog.logging_core.logfile.format import ELAPSED, STEP, is_builtin
+from explog.logging_core.readers.converted import Converted, convert
 from explog.logging_core.readers.delimited_text import column_key
 from explog.logging_core.readers.frames import (
     EXACT_INTEGERS,
@@ -66,13 +69,17 @@ _TOOLS = (
 )
 
 
-def as_run(
-    path: Path, rows: pl.DataFrame, source: str, notes: list[str]
-) -> tuple[pl.DataFrame, dict[str, Any]]:
-    """Return a table with explog's columns of steps and times, and fields for its `start` event."""
+def convert_table(
+    path: Path,
+    rows: pl.DataFrame,
+    others: Collection[Entry],
+    source: str,
+    notes: list[str],
+    **fields: Any,
+) -> Converted:
+    """Do as `convert` for a table that has yet to get explog's columns of steps and times."""
     keys = set(map(column_key, rows.columns))
     tool = next((tool for tool in _TOOLS if keys.issuperset(tool.marks)), _Tool(source, ()))
-    fields: dict[str, Any] = {"source": tool.source, "notes": notes}
     # A file downloaded from TensorBoard has its metric's name in its own: run-a-tag-loss.csv.
     if "Value" in rows and (tag := path.stem.partition("-tag-")[2]) and tag not in rows:
         rows = rows.rename({"Value": tag})
@@ -84,10 +91,11 @@ def as_run(
     epoch = _rising_epoch(rows)
     if _is_shuffled(rows):
         rows = rows.sort([rows[epoch], STEP] if epoch else STEP, maintain_order=True)
-    rows = _with_clock(rows, tool, fields)
+    rows = _with_clock(rows, tool, notes, fields)
     rows = rows.drop(*(n for n in rows.columns if re.fullmatch(tool.own, n, re.IGNORECASE)))
     notes += text_among_numbers(rows)
-    return on_timeline(rows.drop(LINE), notes, epoch), fields
+    rows = on_timeline(rows.drop(LINE), notes, epoch)
+    return convert(path, rows, others, source=tool.source, notes=notes, **fields)
 
 
 def counter_of(rows: pl.DataFrame) -> str | None:
@@ -183,7 +191,10 @@ def _is_shuffled(rows: pl.DataFrame) -> bool:
     return is_one_kind and not rows[STEP].is_sorted() and rows[STEP].is_unique().all()
 
 
-def _with_clock(rows: pl.DataFrame, tool: _Tool, fields: dict[str, Any]) -> pl.DataFrame:
+def _with_clock(
+    rows: pl.DataFrame, tool: _Tool, notes: list[str], fields: dict[str, Any]
+) -> pl.DataFrame:
+    """Turn the first column that tells the time into `ELAPSED`. A date gives the `start_time`."""
     for name in _named(rows, tool.clock, *_CLOCKS):
         is_duration = tool is _FASTAI and rows[name].dtype == pl.String
         seconds = _seconds(rows[name]) if is_duration else as_numbers(rows[name]).cast(pl.Float64)
@@ -203,7 +214,7 @@ def _with_clock(rows: pl.DataFrame, tool: _Tool, fields: dict[str, Any]) -> pl.D
             before = seconds.forward_fill().shift()
             restarts = (before * (seconds < _RESTART_SHARE * before)).fill_null(0)
             elapsed, meaning = seconds + restarts.cum_sum(), "in seconds since the start"
-        fields["notes"].append(f"The time is the column {name}, {meaning}.")
+        notes.append(f"The time is the column {name}, {meaning}.")
         return rows.drop(name).hstack([elapsed.cum_max().alias(ELAPSED)])
     return rows
 

@@ -1,173 +1,158 @@
 """Parses the rows of a CSV file with polars. Only odd lines are read one by one."""
 
-from bisect import bisect
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import groupby
+from typing import NamedTuple
 
 import polars as pl
 
 from explog.logging_core.logfile.entries import Entry
-from explog.logging_core.logfile.scanner import CUT_OFF
-from explog.logging_core.readers.delimited_text import DelimitedText, Line, line_at, split_lines
-from explog.logging_core.readers.frames import LINE, column_name, stacked
+from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line, line_at
+from explog.logging_core.readers.frames import LINE, column_name, escaped, stacked
 from explog.logging_core.readers.numbers import POINT, Notation, is_number
 from explog.logging_core.readers.text import read_blocks
 
-# Each call to polars has a fixed cost, so this much is parsed at a time.
-_BATCH_BYTES = 8 * 2**20
+# Each call to polars has a fixed cost, so this many cells are parsed at a time.
+_BATCH_CELLS = 2**20
 _NUMERALS = b"0123456789.-+eE "
-
-
-class Header(tuple[str, ...]):
-    """The names of the columns from this line on."""
-
+_MISSING = ("", "-", "na", "n/a", "#n/a", "none", "null")
+_NO_LINE_END = "The last line has no line end, so its last value may be cut short."
 
 Meaning = Header | list[str] | Entry | None
 """What a line is: a header, the cells of a row, another entry, or nothing to keep."""
+Classifier = Callable[[Line, Header], Meaning]
+"""Says what an odd line is, given the header above it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Body:
-    rows: pl.DataFrame
+    rows: pl.DataFrame = field(default_factory=pl.DataFrame)
     """They have the column `LINE`, unless there are none."""
-    others: dict[int, Entry]
+    others: dict[int, Entry] = field(default_factory=dict)
     """What the other lines hold, by line."""
-    notes: list[str]
+    notes: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Stretch:
-    """Consecutive lines that are plainly rows, of `width` cells each."""
+class _Stretch(NamedTuple):
+    """The rows from line `start` up to `stop`, which have a cell for each column of `header`."""
 
-    lines: range
-    width: int
+    header: Header
+    start: int
+    stop: int
     data: bytes
 
 
-def read_body(
-    text: DelimitedText,
-    meaning_of: Callable[[Line, Header], Meaning],
-    typed: Callable[[Notation, pl.Series], pl.Series],
-) -> Body:
+def read_body(text: DelimitedText, meaning_of: Classifier, is_ours: bool) -> Body:
     """Read a file's rows, each under the last header above it.
 
-    `meaning_of` is asked about every line that is not plainly a row under that header. `typed`
-    converts the columns that hold more than plain numbers.
+    If the file `is_ours`, its text is already escaped, and `NA` is text like any other.
     """
-    header, notation, separator = Header(), text.notation(), text.separator
-    frames: list[pl.DataFrame] = []
-    batch: list[_Stretch] = []
-    others: dict[int, Entry] = {}
-    notes, size = [], 0
+    body, notation, frames = Body(), text.notation(), []
+    for _, batch in groupby(_stretches(text, meaning_of, body), _batch_of):
+        frames.append(_frame(list(batch), text.separator, notation, is_ours))
+    body.rows = stacked(frames)
+    return body
 
-    def parse_batch() -> None:
-        nonlocal size
-        if batch:
-            data = b"".join(stretch.data for stretch in batch)
-            columns = _parse(data, separator, batch[0].width, notation)
-            columns = [typed(notation, c) if c.dtype == pl.String else c for c in columns]
-            frames.append(_frame(header, columns, [stretch.lines for stretch in batch]))
-        batch.clear()
-        size = 0
 
-    def add(stretch: _Stretch) -> None:
-        nonlocal size
-        batch.append(stretch)
-        if (size := size + len(stretch.data)) > _BATCH_BYTES:
-            parse_batch()
-
-    for part in _parts(text):
-        if isinstance(part, _Stretch) and (fitted := _fitted(part, len(header), separator)):
-            add(fitted)
+def _stretches(text: DelimitedText, meaning_of: Classifier, body: Body) -> Iterator[_Stretch]:
+    """Yield the rows, and put what else the file holds into `body`."""
+    header, separator, above = Header(), text.separator, 0
+    for block in read_blocks(text.path):
+        count = block.count(b"\n")
+        if header and (data := _only_numbers(block, separator.encode(), len(header), count)):
+            yield _Stretch(header, above + 1, above + count + 1, data)
+            above += count
             continue
-        for line in [part] if isinstance(part, Line) else _lines_of(part, separator):
-            meaning = meaning_of(line, header)
+        texts, index = block.decode().split("\n"), 0
+        plain_rows = cache(partial(_plain_rows, texts, separator, b'"' in block))
+        while index < len(texts):
+            rows, odd = plain_rows(len(header)) if header else (texts, [index])
+            if (stop := odd[bisect_left(odd, index)]) > index:
+                data = "\n".join([*rows[index:stop], ""]).encode()
+                yield _Stretch(header, above + index + 1, above + stop + 1, data)
+            line, index = line_at(texts, stop, separator, above)
+            if line is None or (meaning := meaning_of(line, header)) is None:
+                continue
             if isinstance(meaning, Header):
-                if meaning != header:
-                    parse_batch()
                 header = meaning
             elif isinstance(meaning, list):
-                add(_as_stretch(line.number, meaning, len(header), separator))
+                data = _joined(meaning, separator, len(header))
+                yield _Stretch(header, line.number, line.number + 1, data)
                 if not line.ended:
-                    notes.append(
-                        "The last line has no line end, so its last value may be cut short."
-                    )
-            elif meaning is not None:
-                others[line.number] = meaning
-    parse_batch()
-    return Body(stacked(frames), others, notes)
-
-
-def cells_under(header: Header, line: Line, text: DelimitedText) -> Meaning:
-    """Return a line's cells if it has one for each column, and otherwise damage."""
-    if len(line.cells) <= len(header) <= line.width:
-        return line.cells
-    is_cut = not line.ended and line.width < len(header)
-    misfit = f"{line.width} cells under {len(header)} columns"
-    return text.damage(line.number, CUT_OFF if is_cut else misfit, line.text)
-
-
-def _parts(text: DelimitedText) -> Iterator[_Stretch | Line]:
-    above, separator = 0, text.separator.encode()
-    for block in read_blocks(text.path):
-        # Take the numbers out of a block of plain rows, and the same separators remain of each.
-        rest = block.translate(None, _NUMERALS)
-        first, count = rest[: rest.find(b"\n") + 1], rest.count(b"\n")
-        if not first.strip(separator + b"\n") and rest == first * count and block[-1:] == b"\n":
-            yield _Stretch(range(above + 1, above + count + 1), len(first), block)
-        else:
-            yield from _mixed_parts(block, text.separator, above)
+                    body.notes.append(_NO_LINE_END)
+            else:
+                body.others[line.number] = meaning
         above += count
 
 
-def _mixed_parts(block: bytes, separator: str, above: int) -> Iterator[_Stretch | Line]:
-    texts, mark = block.decode().split("\n"), pl.escape_regex(separator)
-    lines = bare = pl.Series(texts[:-1], dtype=pl.String)
+def _only_numbers(block: bytes, separator: bytes, width: int, count: int) -> bytes | None:
+    """The fast path: return a block's rows if it has nothing but numbers and separators."""
+    rest = block.translate(None, _NUMERALS)
+    if (surplus := rest.find(b"\n") + 1 - width) > 0:  # A spreadsheet has padded the rows.
+        block = block.replace(separator * surplus + b"\n", b"\n")
+        rest = block.translate(None, _NUMERALS)
+    is_even = rest == (separator * (width - 1) + b"\n") * count
+    return block if is_even and block.endswith(b"\n") else None
+
+
+def _plain_rows(
+    texts: list[str], separator: str, has_quotes: bool, width: int
+) -> tuple[list[str], list[int]]:
+    """Return the lines as rows of `width` cells, and the places of the odd ones, which are none.
+
+    Empty cells beyond `width` are cut off. The last line is always odd, as it has no line end.
+    """
+    lines, mark = pl.Series(texts[:-1], dtype=pl.String), pl.escape_regex(separator)
     number = rf'(?:^|{mark})[ "]*-?\d[\d.,]*(?:[eE][-+]?\d+)?[ "]*(?:{mark}|$)'
     is_row = lines.str.contains(number) & ~lines.str.contains('^"?#')
-    if b'"' in block:
+    bare = lines
+    if has_quotes:
         cell = f'(?:"(?:[^"]|"")*"|[^"{mark}]*)'
         is_row &= lines.str.contains(f"^{cell}(?:{mark}{cell})*$")
         bare = lines.str.replace_all('"[^"]*"', "")
-    # A line that is not plainly a row has the width 0, and so has one without a line end.
-    widths = (bare.str.count_matches(separator, literal=True) + 1) * is_row
-    runs = widths.extend_constant(0, 1).rle().struct.unnest()
-    stops, run_widths = runs["len"].cum_sum().to_list(), runs["value"].to_list()
-    index = 0
-    while index < len(texts):
-        run = bisect(stops, index)
-        if run_widths[run]:
-            data = "\n".join([*texts[index : stops[run]], ""]).encode()
-            yield _Stretch(range(above + index + 1, above + stops[run] + 1), run_widths[run], data)
-            index = stops[run]
-        else:
-            line, index = line_at(texts, index, separator, above)
-            yield from [line] if line else []
+    surplus = bare.str.count_matches(separator, literal=True).cast(pl.Int64) + 1 - width
+    if (is_row & (surplus > 0)).any():
+        length = lines.str.len_chars()
+        is_row &= length - lines.str.strip_chars_end(separator).str.len_chars() >= surplus
+        texts = pl.select(pl.lit(lines).str.head(length - surplus)).to_series().to_list()
+    return texts, [*(~is_row | (surplus < 0)).arg_true(), len(lines)]
 
 
-def _fitted(stretch: _Stretch, width: int, separator: str) -> _Stretch | None:
-    """Return a stretch with `width` cells in each row, if any further ones are all empty."""
-    if stretch.width == width:
-        return stretch
-    end = (separator * (stretch.width - width) + "\n").encode()
-    if not 0 < width < stretch.width or stretch.data.count(end) < len(stretch.lines):
-        return None
-    return _Stretch(stretch.lines, width, stretch.data.replace(end, b"\n"))
-
-
-def _lines_of(stretch: _Stretch, separator: str) -> Iterator[Line]:
-    return split_lines(stretch.data.decode().split("\n"), separator, stretch.lines[0] - 1)
-
-
-def _as_stretch(number: int, cells: list[str], width: int, separator: str) -> _Stretch:
+def _joined(cells: list[str], separator: str, width: int) -> bytes:
     quoted = ['"' + cell.replace('"', '""') + '"' if cell else "" for cell in cells]
-    row = separator.join(quoted) + separator * (width - len(cells)) + "\n"
-    return _Stretch(range(number, number + 1), width, row.encode())
+    return (separator.join(quoted) + separator * (width - len(cells)) + "\n").encode()
+
+
+def _batch_of(stretch: _Stretch) -> tuple[Header, int]:
+    return stretch.header, stretch.start * len(stretch.header) // _BATCH_CELLS
+
+
+def _frame(
+    batch: list[_Stretch], separator: str, notation: Notation, is_ours: bool
+) -> pl.DataFrame:
+    """Parse rows that have one header, and drop those without a value."""
+    header, data = batch[0].header, b"".join(stretch.data for stretch in batch)
+    columns = {}
+    for name, cells in zip(header, _parse(data, separator, len(header), notation), strict=True):
+        if cells.dtype == pl.String:
+            cells = notation.column(cells) if is_ours else escaped(notation.column(cells, _MISSING))
+        columns[column_name(name)] = cells
+    bounds = pl.DataFrame({"start": [s.start for s in batch], "stop": [s.stop for s in batch]})
+    lines = bounds.select(pl.int_ranges("start", "stop", dtype=pl.UInt32).explode()).to_series()
+    rows = pl.DataFrame(columns | {LINE: lines})
+    if all(cells.has_nulls() for cells in columns.values()):
+        return rows.filter(pl.any_horizontal(pl.exclude(LINE).is_not_null()))
+    return rows
 
 
 def _parse(data: bytes, separator: str, width: int, notation: Notation) -> list[pl.Series]:
     """Parse columns as the types that the first row suggests, or failing that as text."""
+    first, _ = line_at([data[: data.index(b"\n")].decode()], 0, separator, 0)
+    cells = [*(first.cells if first else ()), *[""] * width][:width]
 
     def read(types: list[type[pl.DataType]]) -> list[pl.Series]:
         schema = {f"column_{place}": kind for place, kind in enumerate(types, 1)}
@@ -176,22 +161,8 @@ def _parse(data: bytes, separator: str, width: int, notation: Notation) -> list[
             data, has_header=False, schema=schema, separator=separator, quote_char=quote
         ).get_columns()
 
-    first, _ = line_at([data[: data.index(b"\n")].decode()], 0, separator, 0)
-    cells = [*(first.cells if first else ()), *[""] * width][:width]
     for whole in (pl.Int64, pl.Float64) if notation == POINT else ():
         types = [pl.Float64 if is_number(cell) or not cell else pl.String for cell in cells]
         with suppress(pl.exceptions.PolarsError):
             return read([whole if c.isdigit() else t for c, t in zip(cells, types, strict=True)])
     return read([pl.String] * width)
-
-
-def _frame(header: Header, columns: list[pl.Series], lines: list[range]) -> pl.DataFrame:
-    """Name the columns, and drop the rows that have no value."""
-    bounds = pl.DataFrame({"start": [r.start for r in lines], "stop": [r.stop for r in lines]})
-    numbers = bounds.select(pl.int_ranges("start", "stop", dtype=pl.UInt32).explode()).to_series()
-    rows = pl.DataFrame(
-        {**dict(zip(map(column_name, header), columns, strict=True)), LINE: numbers}
-    )
-    if all(column.has_nulls() for column in columns):
-        return rows.filter(pl.any_horizontal(pl.exclude(LINE).is_not_null()))
-    return rows

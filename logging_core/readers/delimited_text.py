@@ -3,11 +3,12 @@
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from explog.logging_core.logfile.entries import Damage
+from explog.logging_core.logfile.scanner import CUT_OFF
 from explog.logging_core.readers.numbers import Notation, is_number, notation_of
 
 # Titles and comments stand above a header, but not more of them than this.
@@ -19,6 +20,10 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?')
 _COMMENT = re.compile(r'"?#(?![A-Z][A-Z/0!?]{2,}(?:\W|$))')
 # The decimal mark is told from this many cells at the start of the file.
 _NOTATION_CELLS = 2_000
+
+
+class Header(tuple[str, ...]):
+    """The names of the columns from this line on."""
 
 
 @dataclass(frozen=True)
@@ -40,20 +45,18 @@ class Line:
         return ",".join(self.pieces)[1:].strip() if self.pieces else None
 
 
-@dataclass(frozen=True)
 class DelimitedText:
-    """A file, and how its first lines say that it is to be split."""
+    """A file, and how its first lines, the `texts`, say that it is to be split."""
 
-    path: Path
-    separator: str
-    texts: list[str]
-    """The lines of its first block, as they are."""
-    head: list[Line]
-    """The first of them that are not blank, split."""
-    _first_lines: dict[str, int] = field(default_factory=dict)
+    def __init__(self, path: Path, texts: list[str]) -> None:
+        self.path, self._texts = path, texts
+        self.separator = _separator_of(texts[:HEAD_LINES])
+        self.head = list(islice(_split_lines(texts, self.separator), HEAD_LINES))
+        """The first lines that are not blank."""
+        self._first_lines: dict[str, int] = {}
 
     def notation(self) -> Notation:
-        lines = split_lines(self.texts, self.separator)
+        lines = _split_lines(self._texts, self.separator)
         cells = ((line.number, cell) for line in lines for cell in line.cells)
         return notation_of(self.path, islice(cells, _NOTATION_CELLS), self.separator)
 
@@ -62,15 +65,13 @@ class DelimitedText:
         first = self._first_lines.setdefault(reason, number)
         return Damage(f"{reason}, first on line {first}", text.encode())
 
-
-def delimited_text(path: Path, texts: list[str]) -> DelimitedText:
-    """Find the separator of a file, given its first lines."""
-    stated = _SEPARATOR_LINE.fullmatch(texts[0])
-    start = "".join(texts[:HEAD_LINES])
-    possible = [s for s in _SEPARATORS if s in start or s == ","]
-    separator = stated[1] if stated else max(possible, key=lambda s: _fit(texts, s))
-    head = list(islice(split_lines(texts, separator), HEAD_LINES))
-    return DelimitedText(path, separator, texts, head)
+    def cells_under(self, header: Header, line: Line) -> list[str] | Damage:
+        """Return a line's cells if it has one for each column, and otherwise damage."""
+        if len(line.cells) <= len(header) <= line.width:
+            return line.cells
+        is_cut = not line.ended and line.width < len(header)
+        misfit = f"{line.width} cells under {len(header)} columns"
+        return self.damage(line.number, CUT_OFF if is_cut else misfit, line.text)
 
 
 def column_key(name: str) -> str:
@@ -78,17 +79,11 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
 
 
-def split_lines(texts: list[str], separator: str, above: int = 0) -> Iterator[Line]:
-    """Split the lines that are not blank. `above` is how many lines of the file precede them."""
-    index = 0
-    while index < len(texts):
-        line, index = line_at(texts, index, separator, above)
-        if line:
-            yield line
-
-
 def line_at(texts: list[str], index: int, separator: str, above: int) -> tuple[Line | None, int]:
-    """Return the line at `index` unless it is blank, and the index of the next."""
+    """Return the line at `index` unless it is blank, and the index of the next.
+
+    `above` is how many lines of the file come before `texts`.
+    """
     number, text = above + index + 1, texts[index]
     if _COMMENT.match(text):
         pieces = _pieces(text, separator)
@@ -102,10 +97,24 @@ def line_at(texts: list[str], index: int, separator: str, above: int) -> tuple[L
     return Line(number, text, cells, width, ended=index + length < len(texts)), index + length
 
 
-def _fit(texts: list[str], separator: str) -> tuple[int, int]:
-    """Rate a separator by the numbers that it sets free, and then by the cells."""
-    cells = [cell for line in split_lines(texts[:HEAD_LINES], separator) for cell in line.cells]
-    return sum(map(is_number, cells)), len(cells) or int(separator == ",")
+def _split_lines(texts: list[str], separator: str) -> Iterator[Line]:
+    index = 0
+    while index < len(texts):
+        line, index = line_at(texts, index, separator, 0)
+        if line:
+            yield line
+
+
+def _separator_of(texts: list[str]) -> str:
+    """Choose the separator that gives the most numbers, and then the most cells."""
+
+    def fit(separator: str) -> tuple[int, int]:
+        cells = [cell for line in _split_lines(texts, separator) for cell in line.cells]
+        return sum(map(is_number, cells)), len(cells) or int(separator == ",")
+
+    if stated := _SEPARATOR_LINE.fullmatch(texts[0]):
+        return stated[1]
+    return max((s for s in _SEPARATORS if s in "".join(texts) or s == ","), key=fit)
 
 
 def _split(texts: list[str], start: int, separator: str) -> tuple[list[str], int]:

@@ -13,11 +13,10 @@ from explog.logging_core.readers import (
     mlflow,
     resaved,
     table,
-    tensorboard,
 )
 from explog.logging_core.readers.converted import Converted, convert
-from explog.logging_core.readers.delimited_text import HEAD_LINES, delimited_text
-from explog.logging_core.readers.folders import is_mlflow_run
+from explog.logging_core.readers.delimited_text import HEAD_LINES, DelimitedText
+from explog.logging_core.readers.folders import is_event_file, is_mlflow_run
 from explog.logging_core.readers.frames import frame_of
 from explog.logging_core.readers.text import read_blocks, read_lines
 from explog.logging_core.readers.timeline import on_timeline
@@ -33,7 +32,9 @@ def read_other(path: Path) -> Converted:
         raise LogError(f"{path} is a pipe or a device; save the log to a file first")
     if is_mlflow_run(path):
         return mlflow.read(path)
-    if path.is_dir() or tensorboard.is_event_file(path):
+    if path.is_dir() or is_event_file(path):
+        from explog.logging_core.readers import tensorboard  # Protocol buffers are slow to import.
+
         return tensorboard.read(path)
     start = next(read_blocks(path), b"").decode()
     if not start.strip():
@@ -47,7 +48,7 @@ def read_other(path: Path) -> Converted:
         return _read_json(path)
     if mlflow.FIRST_LINE.fullmatch(head[0]):
         return mlflow.read(path)
-    text = delimited_text(path, texts)
+    text = DelimitedText(path, texts)
     if resaved.accepts(text):
         return resaved.read(text)
     if caffe2.accepts(text):

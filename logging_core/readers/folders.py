@@ -29,6 +29,11 @@ def event_files(folder: Path) -> list[Path]:
     return [file for file in own + splits if file.is_file()] if own or splits == inner else []
 
 
+def is_event_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return "tfevents" in path.name or b"\x1a\rbrain.Event:" in file.read(64)
+
+
 def is_mlflow_run(folder: Path) -> bool:
     return (folder / "metrics").is_dir() and any(
         (folder / name).exists() for name in ("meta.yaml", "params", "tags")

@@ -13,8 +13,8 @@ from explog.logging_core.logfile.entries import Cells, Damage
 from explog.logging_core.logfile.format import is_builtin
 from explog.logging_core.logfile.scanner import CUT_OFF
 from explog.logging_core.logfile.values import plain_args, plain_values
-from explog.logging_core.readers.columns import as_run, counter_of
-from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.columns import convert_table, counter_of
+from explog.logging_core.readers.converted import Converted
 from explog.logging_core.readers.frames import (
     LINE,
     column_name,
@@ -73,6 +73,7 @@ def _as_run(
 ) -> Converted:
     """Make a run of the rows of JSON records, of which `first` may hold the arguments."""
     args = first["config"] if isinstance(first.get("config"), dict) else {}
+    # A first record that has no step, and names of its own, holds the settings.
     later = stacked([rows[1:]]) if any(c.count() == 1 for c in rows) else rows
     counter = counter_of(later)
     if counter and rows[counter][0] is None and later.width < rows.width:
@@ -83,8 +84,7 @@ def _as_run(
     notes = []
     if left_out:
         notes.append(f"Lists and media are left out ({len(left_out):,}, such as {min(left_out)}).")
-    rows, fields = as_run(path, rows, "JSON Lines", notes)
-    return convert(path, rows, damage, args=plain_args(args), **fields)
+    return convert_table(path, rows, damage, "JSON Lines", notes, args=plain_args(args))
 
 
 def _rows_of(

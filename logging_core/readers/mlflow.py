@@ -10,8 +10,8 @@ from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.entries import Damage
 from explog.logging_core.logfile.format import ELAPSED, STEP, is_builtin
 from explog.logging_core.logfile.values import plain_args
-from explog.logging_core.readers.caffe2 import literal
 from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.reprs import literal
 from explog.logging_core.readers.text import read_blocks, read_lines
 from explog.logging_core.readers.timeline import on_timeline, rows_of_scalars
 

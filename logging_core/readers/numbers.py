@@ -9,10 +9,9 @@ from pathlib import Path
 import polars as pl
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.format import unescape
+from explog.logging_core.logfile.format import parse_number, unescape
 from explog.logging_core.readers.frames import LINE, as_numbers, count_of, narrowed
 
-_MISSING = ("", "-", "na", "n/a", "#n/a", "none", "null")
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}'"
 _MINUS = "\N{MINUS SIGN}"
 _TENSOR = re.compile(r"tensor\(([^,]+)(?:, .*)?\)")
@@ -27,8 +26,11 @@ class Notation:
     decimal: str
     thousands: str
 
-    def column(self, cells: pl.Series, missing: tuple[str, ...] = _MISSING) -> pl.Series:
-        """Return text cells as numbers if all are. Otherwise only respell those that are."""
+    def column(self, cells: pl.Series, missing: tuple[str, ...] = ()) -> pl.Series:
+        """Return text cells as numbers if all are. Otherwise only respell those that are.
+
+        Cells that are among the `missing` words, in any case, become empty.
+        """
         cells = plain = cells.str.strip_chars()
         if self.decimal == ",":  # 1.234 is left to `number`, since its point marks thousands.
             plain = cells.set(cells.str.contains(r"\.\d{3}$").fill_null(False), None)
@@ -44,17 +46,16 @@ class Notation:
         return narrowed(plain.zip_with(is_read, cells.replace(spelt) if spelt else cells))
 
     def number(self, cell: str) -> int | float | None:
-        if self.thousands not in cell:
-            number = _plain(cell.replace(",", "."))
-            if number is not None:
-                return number
+        plain = None if self.thousands in cell else parse_number(cell.replace(",", "."))
+        if plain is not None:
+            return plain
         if tensor := _TENSOR.fullmatch(cell):
-            return _plain(tensor[1])
+            return parse_number(tensor[1])
         whole, mark, fraction = cell.replace(_MINUS, "-").partition(self.decimal)
         if re.fullmatch(rf"-?(?:\d+|[1-9]\d{{0,2}}(?:[{self.thousands}{_SPACES}]\d{{3}})+)", whole):
-            return _plain(re.sub(r"[^-\d]", "", whole) + (f".{fraction}" if mark else ""))
+            return parse_number(re.sub(r"[^-\d]", "", whole) + (f".{fraction}" if mark else ""))
         # A spreadsheet that wants decimal commas leaves as they were the cells it cannot read.
-        return _plain(cell) if self.decimal == "," else None
+        return parse_number(cell) if self.decimal == "," else None
 
 
 POINT = Notation(decimal=".", thousands=",")
@@ -105,11 +106,3 @@ def notation_of(path: Path, cells: Iterable[tuple[int, str]], separator: str) ->
             "and no marks between thousands"
         )
     return chosen
-
-
-def _plain(text: str) -> int | float | None:
-    try:
-        number = float(text.replace("_", "?"))  # Python alone reads 1_0 as 10.
-        return int(text) if number.is_integer() and text.lstrip("-").isdecimal() else number
-    except ValueError:
-        return None

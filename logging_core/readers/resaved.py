@@ -1,9 +1,6 @@
 """Reads a log with our own columns that a spreadsheet or an editor has saved again."""
 
-import io
 import re
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import polars as pl
@@ -11,14 +8,15 @@ import polars as pl
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Damage, Entry, Event
-from explog.logging_core.logfile.scanner import CUT_OFF, Scanner
+from explog.logging_core.logfile.scanner import CUT_OFF, read_comment
 from explog.logging_core.readers.converted import Converted, convert
-from explog.logging_core.readers.csv_rows import Body, Header, Meaning, cells_under, read_body
-from explog.logging_core.readers.delimited_text import DelimitedText, Line, column_key
+from explog.logging_core.readers.csv_rows import Body, Classifier, Meaning, read_body
+from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line, column_key
 from explog.logging_core.readers.frames import LINE, as_numbers, narrowed
 from explog.logging_core.readers.numbers import is_number, text_among_numbers
 
 _START = re.compile(r'\{"format":')
+# A key, and a text in a list, that have lost their quotes.
 _KEY = re.compile(r'(.*?):(?=["\[{\d-]|true|false|null|NaN|Infinity)')
 _ITEM = re.compile(r'(?!["\[{]|(?:-?\d[\d.e+-]*|true|false|null)[\]}]*$)(.*?)(?=[\]}]*$)')
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -37,20 +35,20 @@ def read(text: DelimitedText) -> Converted:
 
     def meaning_of(line: Line, header: Header) -> Meaning:
         if line.comment is not None:
-            return None if line == start_line else _scanned(text, _comment(line), first=False)
+            return None if line == start_line else _comment(text, line, first=False)
         if names := header_of(line):
             return names
         if not header and not any(map(is_number, line.cells)):
             return None
         is_torn = start_line and not line.ended
-        return text.damage(line.number, CUT_OFF) if is_torn else cells_under(header, line, text)
+        return text.damage(line.number, CUT_OFF) if is_torn else text.cells_under(header, line)
 
     body = read_counted(text, meaning_of)
     if start_line is None and header_of(text.head[0]):
         source = "table with explog's columns"
         return convert(text.path, body.rows, body.others.values(), source=source, notes=body.notes)
     start = ({"notes": body.notes} if body.notes else {}) | _start(text, start_line)
-    entries: Converted = [_scanned(text, Event("start", start), first=True)]
+    entries: Converted = [Event("start", start)]
     # Events such as `segment` say something about the rows after them, and so keep their place.
     rows, done = body.rows.drop(LINE, strict=False), 0
     for number, entry in body.others.items():
@@ -60,9 +58,9 @@ def read(text: DelimitedText) -> Converted:
     return [*entries, rows[done:]]
 
 
-def read_counted(text: DelimitedText, meaning_of: Callable[[Line, Header], Meaning]) -> Body:
+def read_counted(text: DelimitedText, meaning_of: Classifier) -> Body:
     """Read the rows under our own columns, provided that their counts and times are numbers."""
-    body = read_body(text, meaning_of, lambda notation, cells: notation.column(cells, missing=()))
+    body = read_body(text, meaning_of, is_ours=True)
     rows, others = body.rows, body.others
     if rows.is_empty():
         return body
@@ -91,23 +89,14 @@ def header_of(line: Line) -> Header | None:
     return Header(column_key(n) if fmt.is_builtin(column_key(n)) else n.lower() for n in names)
 
 
-def _scanned(text: DelimitedText, entry: Event | Damage, first: bool) -> Entry:
-    """Return an entry as the scanner gives it, which checks the format and unpacks some events."""
-    if isinstance(entry, Damage):
-        return entry
-    line = fmt.encode_event(entry.fields if first else {"event": entry.kind, **entry.fields})
-    return next(Scanner(text.path).read(io.BytesIO(line if first else b"\n" + line)))
-
-
-def _comment(line: Line) -> Event | Damage:
-    text = line.comment or ""
-    if not text.startswith("{"):
-        return Event("text", {"text": fmt.unescape(text)})
-    for candidate in (text, _after_excel(line.pieces), _after_libreoffice(line.pieces)):
-        with suppress(ValueError, RecursionError):
-            fields = fmt.decode_event(candidate.lstrip("# "))
-            return Event(str(fields.pop("event", "unknown")), fields)
-    return Damage("a comment that is not valid JSON", f"# {text}".encode())
+def _comment(text: DelimitedText, line: Line, first: bool) -> Entry:
+    """Read a comment as it is, or else with the quotes that a spreadsheet took from its JSON."""
+    entry = read_comment(text.path, f"# {line.comment}".encode(), first)
+    for mend in (_after_excel, _after_libreoffice) if isinstance(entry, Damage) else ():
+        mended = read_comment(text.path, f"# {mend(line.pieces).lstrip('# ')}".encode(), first)
+        if not isinstance(mended, Damage):
+            return mended
+    return entry
 
 
 def _start_line(text: DelimitedText) -> Line | None:
@@ -115,7 +104,7 @@ def _start_line(text: DelimitedText) -> Line | None:
 
 
 def _start(text: DelimitedText, line: Line | None) -> dict[str, Any]:
-    entry = _comment(line) if line else None
+    entry = _comment(text, line, first=True) if line else None
     if isinstance(entry, Event):
         if isinstance(command := entry.fields.get("command"), list):
             entry.fields["command"] = list(map(str, command))  # The word "3" lost its quotes too.

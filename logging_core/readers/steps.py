@@ -44,17 +44,17 @@ def renumber(
     if timed is None and not counts.is_sorted():
         counts, notes = _at_training_steps(counts, names, column)
     everywhere = pl.repeat(True, len(counts), eager=True)
-    led = counts if timed is None or timed.all() else counts.filter(timed)
-    if not events and led.is_sorted() and (timed is not None or not _repeats(counts, progress)):
+    trained = counts if timed is None or timed.all() else counts.filter(timed)
+    if not events and trained.is_sorted() and (timed is not None or not _repeats(counts, progress)):
         return Renumbered(counts, everywhere, ~everywhere, notes)
 
-    shapes, metrics = _shapes(len(counts), names, column)
-    rows = pl.DataFrame({"count": counts, "shape": shapes}).with_row_index("row")
+    kinds, metrics = _kinds(len(counts), names, column)
+    rows = pl.DataFrame({"count": counts, "kind": kinds}).with_row_index("row")
     rows = rows.with_columns(progress=pl.lit(None) if progress is None else progress)
     rows = rows if timed is None or timed.all() else rows.filter(timed)
     axis = StepAxis(foreign=timed is None)
-    landmarks = _landmarks(rows, [row for row, _ in events], foreign=timed is None)
-    offsets, behind = _run_axis(axis, rows, landmarks, metrics, events)
+    needed = _needed_rows(rows, [row for row, _ in events], foreign=timed is None)
+    offsets, behind = _run_axis(axis, rows, needed, metrics, events)
     steps, keep = counts, everywhere
     if any(offsets.values()):
         steps = counts + _spread(offsets, len(counts)).forward_fill().fill_null(0)
@@ -97,32 +97,32 @@ def _at_training_steps(
     return steps, notes[:1]
 
 
-def _shapes(
+def _kinds(
     height: int, names: Sequence[str], column: Callable[[str], pl.Series]
 ) -> tuple[pl.Series, dict[int, list[str]]]:
-    """Return a number for each row's set of metrics, and the metrics of each such number."""
+    """Return each row's kind, which is a number for its set of metrics, and those sets by kind."""
     filled = {name: column(name).is_not_null() for name in names}
-    shapes = pl.repeat(0, height, dtype=pl.UInt64, eager=True)
+    kinds = pl.repeat(0, height, dtype=pl.UInt64, eager=True)
     for cells in filled.values():
-        shapes = shapes if cells.all() else (shapes ^ cells.cast(pl.UInt64)).hash()
-    firsts = shapes.arg_unique()
-    distinct = shapes.gather(firsts)
-    metrics: dict[int, list[str]] = {shape: [] for shape in distinct}
+        kinds = kinds if cells.all() else (kinds ^ cells.cast(pl.UInt64)).hash()
+    firsts = kinds.arg_unique()
+    distinct = kinds.gather(firsts)
+    metrics: dict[int, list[str]] = {kind: [] for kind in distinct}
     for name, cells in filled.items():
-        for shape in distinct.filter(cells.gather(firsts)):
-            metrics[shape].append(name)
-    return shapes, metrics
+        for kind in distinct.filter(cells.gather(firsts)):
+            metrics[kind].append(name)
+    return kinds, metrics
 
 
-def _landmarks(rows: pl.DataFrame, event_rows: list[int], foreign: bool) -> list[int]:
-    """Return the rows that the axis needs, as long as the others keep up with the training.
+def _needed_rows(rows: pl.DataFrame, event_rows: list[int], foreign: bool) -> list[int]:
+    """Return the places of the rows that the axis needs while the others keep up with the training.
 
-    Within a stretch the count does not fall, and there is no event. Of each stretch, it needs the
-    first and last row of each shape, and the row before the count's last rise.
+    Within a stretch the count does not fall, and there is no event. Of each stretch, the axis needs
+    the first and the last row of each kind, and the row before the count's last rise.
     """
     if rows.is_empty():
         return []
-    moves, shapes = rows["count"].diff(), rows["shape"]
+    moves, kinds = rows["count"].diff(), rows["kind"]
     turns = moves < 0
     if foreign and rows["progress"].dtype.is_numeric():
         turns |= (moves == 0) & (rows["progress"].diff() > 0)
@@ -133,23 +133,24 @@ def _landmarks(rows: pl.DataFrame, event_rows: list[int], foreign: bool) -> list
     rises = (moves > 0).arg_true()
     before = rises.search_sorted(ends, side="right")
     last_rises = rises.gather(before.filter(before > 0) - 1)
-    changes = (shapes[1:] != shapes[:-1]).arg_true()
+    # Only these rows can be the first or last of a kind, and searching all rows is twice as slow.
+    changes = (kinds[1:] != kinds[:-1]).arg_true()
     edges = pl.concat([starts, ends, changes, changes + 1]).unique().sort()
-    kinds = shapes.gather(edges) ^ starts.search_sorted(edges, side="right").cast(pl.UInt64)
-    needed = edges.filter(kinds.is_first_distinct() | kinds.is_last_distinct())
+    groups = kinds.gather(edges) ^ starts.search_sorted(edges, side="right").cast(pl.UInt64)
+    needed = edges.filter(groups.is_first_distinct() | groups.is_last_distinct())
     return sorted({*needed, *(last_rises - 1)})
 
 
 def _run_axis(
     axis: StepAxis,
     rows: pl.DataFrame,
-    landmarks: list[int],
+    needed: list[int],
     metrics: Mapping[int, list[str]],
     events: Sequence[tuple[int, Event]],
 ) -> tuple[dict[int, int], dict[int, int]]:
     """Return the offset from each row on where it may change, and the step of each row behind."""
-    landmarks, due = [*landmarks, len(rows)], deque(events)
-    numbers, counts, progress, shapes = (rows[n] for n in ("row", "count", "progress", "shape"))
+    needed, due = [*needed, len(rows)], deque(events)
+    numbers, counts, progress, kinds = (rows[n] for n in ("row", "count", "progress", "kind"))
     offsets, behind, index = {}, {}, 0
     while index < len(rows) or due:
         if due and (index == len(rows) or due[0][0] <= numbers[index]):
@@ -159,12 +160,12 @@ def _run_axis(
             continue
         axis.row = row = numbers[index]
         so_far = math.nan if progress[index] is None else progress[index]
-        step = axis.place(counts[index], metrics[shapes[index]], so_far)
+        step = axis.place(counts[index], metrics[kinds[index]], so_far)
         offsets[row] = axis.offset
         if axis.is_behind:
             behind[row] = step
         is_settled = not (axis.is_behind or axis.is_resuming)
-        index = landmarks[bisect_right(landmarks, index)] if is_settled else index + 1
+        index = needed[bisect_right(needed, index)] if is_settled else index + 1
     return offsets, behind
 
 

@@ -11,13 +11,13 @@ from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.entries import Damage, Event
 from explog.logging_core.logfile.format import is_builtin
 from explog.logging_core.readers import console
-from explog.logging_core.readers.caffe2 import arguments_above
-from explog.logging_core.readers.columns import COUNTERS, as_run, counter_of
-from explog.logging_core.readers.converted import Converted, convert
-from explog.logging_core.readers.csv_rows import Body, Header, Meaning, cells_under, read_body
-from explog.logging_core.readers.delimited_text import DelimitedText, Line, column_key
-from explog.logging_core.readers.frames import LINE, escaped, narrowed
+from explog.logging_core.readers.columns import COUNTERS, convert_table, counter_of
+from explog.logging_core.readers.converted import Converted
+from explog.logging_core.readers.csv_rows import Body, Meaning, read_body
+from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line, column_key
+from explog.logging_core.readers.frames import LINE, narrowed
 from explog.logging_core.readers.numbers import is_number
+from explog.logging_core.readers.reprs import arguments_above
 
 # Console output may split into cells by chance, but a header has no time of day, bar or value.
 _PRINTED = re.compile(r"\d\d:\d\d:\d\d|[:=]\s+-?\d*\.\d|\d%\||\x1b|\b(INFO|DEBUG|WARNING)\b")
@@ -28,12 +28,12 @@ _TOTALS = ("total", "sum", "mean", "average", "avg")
 
 def read(text: DelimitedText) -> Converted:
     header = _find_header(text)
-    body = read_body(text, partial(_meaning, text, header), lambda n, c: escaped(n.column(c)))
+    body = read_body(text, partial(_meaning, text, header), is_ours=False)
     if body.rows.is_empty():
         damage = next((e for e in body.others.values() if isinstance(e, Damage)), None)
         reason = f": {damage.reason}" if damage else ""
         raise LogError(f"{text.path} has no row of numbers that fits its header{reason}")
-    if not counter_of(body.rows) and _is_chance(body, text):
+    if not counter_of(body.rows) and _is_console_output(body, text):
         raise LogError(
             f"{text.path} is no table of metrics: no column counts steps, and "
             f"{len(body.others):,} lines do not fit the names on line {header.number}"
@@ -42,14 +42,14 @@ def read(text: DelimitedText) -> Converted:
     if rows.height > 1 and str(rows[-1, 0]).lower() in _TOTALS:
         body.notes.append(f"Line {rows[LINE][-1]} sums up the others, and is left out.")
         rows = pl.DataFrame([narrowed(rows[:-1, 0]), *rows[:-1, 1:]])
-    rows, fields = as_run(text.path, rows, "CSV table", body.notes)
     args = arguments_above([line for line in text.head if line.number < header.number])
-    if isinstance(args.get("t_start"), float):
-        fields["start_time"] = args.pop("t_start")
-    return convert(text.path, rows, body.others.values(), args=args, **fields)
+    # Stable-Baselines3's monitor has its start among its settings.
+    start = {"start_time": args.pop("t_start")} if isinstance(args.get("t_start"), float) else {}
+    others = body.others.values()
+    return convert_table(text.path, rows, others, "CSV table", body.notes, args=args, **start)
 
 
-def _is_chance(body: Body, text: DelimitedText) -> bool:
+def _is_console_output(body: Body, text: DelimitedText) -> bool:
     """Tell whether the rows are only a part of some console output, such as a list of settings."""
     entries = (entry for entry in body.others.values() if isinstance(entry, Damage | Event))
     others = [e.data.decode() if isinstance(e, Damage) else e.fields["text"] for e in entries]
@@ -68,8 +68,9 @@ def _find_header(text: DelimitedText) -> Line:
             "it is not a log, or has no rows yet"
         )
     # Some names may be numbers, as in `step,loss,1,5`.
-    for name, cell in zip(head[0].cells, head[len(head) > 1].cells, strict=False):
-        if column_key(name) in COUNTERS and is_number(cell) and head[0].width == head[1].width:
+    if len(head) > 1 and head[0].width == head[1].width:
+        pairs = zip(head[0].cells, head[1].cells, strict=False)
+        if any(column_key(name) in COUNTERS and is_number(cell) for name, cell in pairs):
             return head[0]
     typical = statistics.median(widths)
     for is_names, stretch in itertools.groupby(head, _is_names):
@@ -93,7 +94,7 @@ def _meaning(text: DelimitedText, first: Line, line: Line, header: Header) -> Me
     if is_above:
         return text.damage(line.number, "no header above it", line.text)
     if not _is_names(line):
-        return cells_under(header, line, text)
+        return text.cells_under(header, line)
     if _is_header(line, header):
         known = {column_key(name): name for name in header}
         names = _names(line)

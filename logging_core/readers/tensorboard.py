@@ -1,16 +1,21 @@
 """Reads the scalars and hyperparameters of TensorBoard's event files."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import polars as pl
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.entries import Damage
 from explog.logging_core.logfile.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin
 from explog.logging_core.logfile.values import plain_args
+from explog.logging_core.readers import tfrecords
 from explog.logging_core.readers.converted import Converted, convert
 from explog.logging_core.readers.folders import event_files
 from explog.logging_core.readers.timeline import on_timeline, rows_of_scalars
@@ -44,11 +49,6 @@ class _Found:
     damage: list[Damage] = field(default_factory=list)
 
 
-def is_event_file(path: Path) -> bool:
-    with path.open("rb") as file:
-        return "tfevents" in path.name or b"\x1a\rbrain.Event:" in file.read(64)
-
-
 def read(path: Path) -> Converted:
     """Read an event file, or the folder of a run."""
     files = event_files(path) if path.is_dir() else [path]
@@ -61,7 +61,7 @@ def read(path: Path) -> Converted:
     found = _Found()
     for file in files:
         is_split = path.is_dir() and file.parent != path
-        _read_file(file, f"{file.parent.name}/" if is_split else "", found)
+        _read_file(file, found, prefix=f"{file.parent.name}/" if is_split else "")
     others = [
         file
         for file in sorted(set(path.glob("*/**/*tfevents*")) - set(files))
@@ -84,12 +84,11 @@ def read(path: Path) -> Converted:
 
 def _read_if_grouped(file: Path, folder: str, found: _Found) -> bool:
     """Read a file of `add_scalars("loss", {"val": x})`: it lies in loss_val, with the tag loss."""
-    own = _Found()
-    _read_file(file, "", own, first_only=True)
-    tag = own.scalars[0][2] if own.scalars else "\0"
-    if not folder.replace("/", "_").startswith(tag.replace("/", "_") + "_"):
+    values = (value for event in _events(file, []) for value in event.summary.value)
+    tag = next((value.tag for value in values if _scalar(value) is not None), None)
+    if tag is None or not folder.replace("/", "_").startswith(tag.replace("/", "_") + "_"):
         return False
-    _read_file(file, "", found, suffix=f"/{folder[len(tag) + 1 :]}")
+    _read_file(file, found, suffix=f"/{folder[len(tag) + 1 :]}")
     return True
 
 
@@ -109,26 +108,17 @@ def _in_running_time(found: _Found) -> pl.DataFrame:
     return scalars.with_columns((scalars[ELAPSED] - idle.gather(latest_file)).round(6))
 
 
-def _read_file(
-    path: Path, prefix: str, found: _Found, suffix: str = "", first_only: bool = False
-) -> None:
-    from google.protobuf.message import DecodeError
-    from tensorboard.compat.proto.event_pb2 import Event
-
-    from explog.logging_core.readers import tfrecords
-
-    times, is_ours = [], path.suffix == ".explog"
-    for record in tfrecords.read(path):
-        if first_only and found.scalars:
-            break
-        if isinstance(record, Damage):
-            found.damage.append(record)
-            continue
+def _events(path: Path, damage: list[Damage]) -> Iterator[Any]:
+    for record in tfrecords.read(path, damage):
         try:
-            event = Event.FromString(record)
+            yield Event.FromString(record)
         except DecodeError:
-            found.damage.append(Damage(f"not an event, in {path.name}", b""))
-            continue
+            damage.append(Damage(f"not an event, in {path.name}", b""))
+
+
+def _read_file(path: Path, found: _Found, prefix: str = "", suffix: str = "") -> None:
+    times, is_ours = [], path.suffix == ".explog"
+    for event in _events(path, found.damage):
         if event.wall_time or event.summary.value:
             times.append(event.wall_time)
         for value in event.summary.value:
@@ -160,8 +150,6 @@ def _scalar(value: Any) -> float | None:
 
 
 def _hparams(content: bytes) -> dict[str, Any]:
-    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
-
     given = HParamsPluginData.FromString(content).session_start_info.hparams
     args = {name: getattr(v, v.WhichOneof("kind") or "string_value") for name, v in given.items()}
     # The format has one type of number, so a batch size comes back as 32.0.

@@ -22,18 +22,19 @@ def record(data: bytes) -> bytes:
     return _head(len(data)) + data + _checksum(data)
 
 
-def read(path: Path) -> Iterator[bytes | Damage]:
+def read(path: Path, damage: list[Damage]) -> Iterator[bytes]:
+    """Yield the data of each sound record, and add the others to `damage`."""
     with path.open("rb") as file:
         while head := file.read(_HEAD_BYTES):
             length = _LENGTH.unpack_from(head)[0] if len(head) == _HEAD_BYTES else 0
             if len(head) == _HEAD_BYTES and head != _head(length):
-                yield Damage(f"corrupt, as is all of {path.name} from there on", b"")
+                damage.append(Damage(f"corrupt, as is all of {path.name} from there on", b""))
                 return
             data = file.read(length)
             if len(checksum := file.read(_CHECKSUM.size)) < _CHECKSUM.size:
-                yield Damage(CUT_OFF, b"")
+                damage.append(Damage(CUT_OFF, b""))
             elif checksum != _checksum(data):
-                yield Damage(f"corrupt, in {path.name}", b"")
+                damage.append(Damage(f"corrupt, in {path.name}", b""))
             else:
                 yield data
 
