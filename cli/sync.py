@@ -54,23 +54,19 @@ def _sync(log: Path, specs: list[SinkSpec], follow: bool, again: bool, prefix: s
     """Send one run, and tell whether every sink took it."""
     feeders = [SinkFeeder(log.absolute(), spec, again) for spec in specs]
     tracker = LogTracker(log.absolute())
-    damage: Counter[str] = Counter()
-
-    def note(entry: Damage) -> None:
-        damage[entry.reason] += 1
 
     def is_over() -> bool:
         return feeders[0].info.end is not None or not tracker.is_live()
 
     follow = follow and is_live(log)
-    items = stream.follow(tracker, is_over, note) if follow else stream.replay(log, note)
+    items = stream.follow(tracker, is_over) if follow else stream.replay(log)
     start = next(filter(None, items))
     assert isinstance(start, Event)
     for remark in start.fields.get("notes", ()):
         say(f"{log}: {remark}")
     for feeder in feeders:
         feeder.claim(start)
-    _deliver(_with_progress(items, log, follow), feeders)
+    damage = _deliver(_with_progress(items, log, follow), feeders)
     info = feeders[0].info
     status = info.status(tracker.path)
     # Most other tools' logs never say how the run ended, which is no sign that it went wrong.
@@ -85,15 +81,20 @@ def _sync(log: Path, specs: list[SinkSpec], follow: bool, again: bool, prefix: s
     return not any(feeder.sink.failed for feeder in feeders)
 
 
-def _deliver(items: Iterator[stream.Item], feeders: list[SinkFeeder]) -> None:
+def _deliver(items: Iterator[stream.Item], feeders: list[SinkFeeder]) -> Counter[str]:
+    """Give the items to every sink, and count the damaged lines by their reason."""
+    damage: Counter[str] = Counter()
     try:
         for item in items:
+            if isinstance(item, Damage):
+                damage[item.reason] += 1
             for feeder in feeders:
                 feeder.take(item)
     except BaseException:
         for feeder in feeders:
             feeder.abandon()
         raise
+    return damage
 
 
 def _with_progress(items: Iterator[stream.Item], log: Path, follow: bool) -> Iterator[stream.Item]:

@@ -24,7 +24,7 @@ from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.format import ELAPSED, STEP
 from explog.sinks.common import split_row, writable_folder
-from explog.sinks.row_budget import Row, RowBudget
+from explog.sinks.row_budget import RowBudget
 
 # W&B's own defaults are 90 seconds and for ever.
 _TIMEOUTS = {"WANDB_INIT_TIMEOUT": "15", "WANDB_FINISH_TIMEOUT": "20"}
@@ -102,10 +102,11 @@ class WandbSink(ExternalLogger):
         row = {f"user/{key}" if key.startswith("_") else key: cell for key, cell in cells.items()}
         row |= {STEP: step, "_timestamp": wall_time}
         if (budget := self._budget) is None:
-            self._log_rows([row])
+            self._call("log", row)
             return
         had_thinned = budget.has_thinned
-        self._log_rows(budget.take(row, wall_time if ELAPSED in cells else None))
+        for due in budget.take(row, wall_time if ELAPSED in cells else None):
+            self._call("log", due)
         if budget.has_thinned and not had_thinned:
             say(
                 f"W&B advises at most 1,000 rows a minute and 500,000 a run, so it gets a thinned "
@@ -127,15 +128,12 @@ class WandbSink(ExternalLogger):
     def close(self) -> None:
         try:
             if self._child is not None:
-                self._log_rows(self._budget.release() if self._budget else [])
+                for row in self._budget.release() if self._budget else ():
+                    self._call("log", row)
                 self._call("finish", self._exit_code, wait=True)
                 self._child.wait(_MARGIN_SECONDS)
         finally:
             self._stop()
-
-    def _log_rows(self, rows: list[Row]) -> None:
-        for row in rows:
-            self._call("log", row)
 
     def _call(self, *call: Any, wait: bool = False) -> Any:
         """Pass a call to the child. After a fault, this object is of no more use."""

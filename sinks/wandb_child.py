@@ -30,9 +30,8 @@ class _Client:
 
         name = str(config["experiment_id"])
         settings: dict[str, Any] = {"console": "off", "symlink": False, "disable_code": True}
-        settings |= (
-            {"finish_timeout_raises": True} if hasattr(wandb.Settings(), "finish_timeout") else {}
-        )
+        if hasattr(wandb.Settings(), "finish_timeout"):
+            settings |= {"finish_timeout_raises": True}
         if commit := config.get("git_commit"):  # W&B would take that of the current folder.
             settings |= {"git_commit": commit}
         options |= {"id": run_id(name), "name": name, "config": config, "settings": settings}

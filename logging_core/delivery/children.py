@@ -18,7 +18,7 @@ from explog.logging_core.runs.settings import without_capture
 _JOB_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 # `-c` puts the current folder first, where a user's `random.py` would hide the real one. The
 # parent's folders go last, for a sink that only they can supply.
-_BOOT = "import sys; sys.path = [p for p in sys.path if p] + sys.argv[1:];{1}import {0}; {0}.main()"
+_BOOT = "import sys; sys.path = [p for p in sys.path if p] + sys.argv[1:]; "
 _GIVE_WAY = f"from {__name__} import lower_priority; lower_priority(); "
 # A tenth of a core that training wants too. With less, W&B would not start within its time limit.
 _NICENESS = 10
@@ -43,13 +43,8 @@ def start_child(
     python = borrowed_python()
     # Another Python must not see this one's libraries, only the script's folder.
     paths = [os.path.abspath(path) for path in (sys.path[:1] if python else sys.path)]
-    command = [
-        python or sys.executable,
-        "-u",
-        "-c",
-        _BOOT.format(module, "" if awaited else _GIVE_WAY),
-        *paths,
-    ]
+    code = f"{_BOOT}{'' if awaited else _GIVE_WAY}import {module}; {module}.main()"
+    command = [python or sys.executable, "-u", "-c", code, *paths]
     # The child inherits the mask, which protects it until it has handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
     try:

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict, SinkDiedError
+from explog.logging_core.delivery.external_logger import SinkDiedError
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, muted
 
@@ -23,7 +23,7 @@ def check_sink_class(candidate: object, name: str) -> None:
             raise UsageError(f"{name} is not a sink: it has no method {method}")
 
 
-class ContainedSink(ExternalLogger):
+class ContainedSink:
     """Calls a sink with capture off, and warns once if it raises.
 
     A sink that fails at set-up gets no rows. One that fails on a row gets the later ones. In a
@@ -48,32 +48,27 @@ class ContainedSink(ExternalLogger):
         return self.set_up.failed or self._running.failed
 
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
-        self._call(self.set_up, "set_runtime_args", copy.deepcopy(runtime_args))
-
-    def log(self, log_dict: LogDict) -> None:
-        self._call(self._running, "log", log_dict)
+        with self.set_up, muted:
+            self.sink.set_runtime_args(copy.deepcopy(runtime_args))
 
     def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:
-        self._call(self._running, "update_runtime_args", copy.deepcopy(runtime_args))
+        self.attempt("update_runtime_args", copy.deepcopy(runtime_args))
 
-    def set_status(self, status: str, exit_code: int | None) -> None:
-        self._call(self._running, "set_status", status, exit_code)
+    def set_status(self, status: str, exit_code: int | None) -> bool:
+        return self.attempt("set_status", status, exit_code)
 
-    def close(self) -> None:
-        self._call(self._running, "close")
+    def close(self) -> bool:
+        return self.attempt("close")
 
     def attempt(self, method: str, *args: object) -> bool:
         """Call a method, if the sink has it. Return False if that failed or the sink is off."""
-        return self._call(self._running, method, *args)
-
-    def _call(self, guard: Guard, method: str, *args: object) -> bool:
         if not self.set_up.failed:
-            with guard, muted:
+            with self._running, muted:
                 try:
                     if hasattr(self.sink, method):
                         getattr(self.sink, method)(*args)
                 except SinkDiedError:
-                    if self._can_restart and guard is self._running:
+                    if self._can_restart:
                         raise SystemExit(1) from None
                     raise
                 return True

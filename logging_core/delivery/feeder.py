@@ -14,7 +14,7 @@ from explog.logging_core.delivery.spec import SinkSpec, names_its_destination
 from explog.logging_core.delivery.steps import SinkSteps
 from explog.logging_core.delivery.stream import Item
 from explog.logging_core.errors import ExplogError
-from explog.logging_core.logfile.entries import Cells, Event
+from explog.logging_core.logfile.entries import Cells, Damage, Event
 from explog.logging_core.logfile.format import ELAPSED
 from explog.logging_core.logfile.info import RunInfo
 
@@ -44,6 +44,7 @@ class SinkFeeder:
         self._args: dict[str, Any] | None = None
         self._elapsed = 0.0
         self._batch = self._batch_sent = 0
+        """How many rows were taken since the last flush, and how many of them the sink got."""
         self._batch_arrived = True
         self._batch_limit = 1
         self._batch_due = 0.0
@@ -70,7 +71,9 @@ class SinkFeeder:
             if self.info.end is None:
                 self._start()
             if time.monotonic() >= self._batch_due:
-                self._settle()
+                self._flush()
+        elif isinstance(item, Damage):
+            return
         elif item.kind == "alert":
             self._take_alert(Alert(item.fields))
         else:
@@ -92,9 +95,9 @@ class SinkFeeder:
             state += f", tags {zlib.crc32(ascii(self.info.tags).encode())}"
         if self._args is not None or self._cursor.closed != state:
             self._start()
-            self._settle()
-            told = status is None or self.sink.attempt("set_status", status, exit_code)
-            if self.sink.attempt("close") and told:
+            self._flush()
+            told = status is None or self.sink.set_status(status, exit_code)
+            if self.sink.close() and told:
                 self._cursor.closed = state
                 self._cursor.save()
         self._cursor.release()
@@ -102,7 +105,7 @@ class SinkFeeder:
     def abandon(self) -> None:
         """Close the sink before the end of the log."""
         if self._args is not None:
-            self._settle()
+            self._flush()
             self.sink.close()
         self._cursor.release()
 
@@ -126,8 +129,10 @@ class SinkFeeder:
         self._args = self.info.sink_args()
         if "source" not in self.info.facts:  # The reader of another tool's log has done so.
             self._steps.look_ahead(self._log)
+        if self.sink.failed:
+            return
         with self.sink.set_up:
-            if self.sink.sink is None and not self.sink.failed:
+            if self.sink.sink is None:
                 self.sink.sink = self.spec.create()
             self.sink.set_runtime_args(self._args)
             self._batch_limit = BATCH_ROWS if hasattr(self.sink.sink, "flush") else 1
@@ -144,7 +149,7 @@ class SinkFeeder:
             self._start()
         stays = self._steps.place(cells, self.info.wall_time(self._elapsed))
         if self.sink.set_up.failed or not self._cursor.lacks(self.rows):
-            self._settle()
+            self._flush()
             self.rows += 1
             return
         if stays:
@@ -154,19 +159,19 @@ class SinkFeeder:
         self._batch += 1
         self.rows += 1
         if self._batch >= self._batch_limit or time.monotonic() >= self._batch_due:
-            self._settle()
+            self._flush()
 
     def _take_alert(self, alert: Alert) -> None:
         # Several ranks may report the same thing.
         key = f"{alert.pop(SEGMENT, self.info.segments)} {alert.get('kind')} {alert.get('step')}"
         if key not in self._cursor.alerts:
             self._start()  # It may turn to another destination, with another cursor.
-            self._settle()
+            self._flush()
             if key not in self._cursor.alerts and self.sink.attempt("alert", alert):
                 self._cursor.alerts.append(key)
                 self._cursor.save()
 
-    def _settle(self) -> None:
+    def _flush(self) -> None:
         """Flush the rows since the last time. They count as sent only if no call failed."""
         if self._batch:
             arrived = self.sink.attempt("flush") and self._batch_arrived

@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from explog.logging_core.errors import UsageError
 
@@ -22,11 +23,9 @@ _TOTAL_FACTOR = 10
 def stuck_after() -> float:
     """Return the seconds without progress after which a sink counts as stuck."""
     text = os.environ.get(VARIABLE) or _STUCK_AFTER
-    try:
+    with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise UsageError(f"{VARIABLE} must be a number of seconds above 0, not {text!r}")
 
 

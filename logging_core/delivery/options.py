@@ -19,6 +19,7 @@ from explog.logging_core.masking import mask_command
 REQUIRED = inspect.Parameter.empty
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
+_NAMES = {bool: "true | false", int: "an integer", float: "a number", Path: "a path"}
 _COLLECTIONS = (list, tuple, set, frozenset)
 
 
@@ -31,7 +32,9 @@ class Option:
     default: Any
 
     def describe(self) -> str:
-        words = [word for kind in self.kinds for word in _choices(kind) or [_type_name(kind)]]
+        words = [
+            word for kind in self.kinds for word in _choices(kind) or [_NAMES.get(kind, "text")]
+        ]
         return " | ".join(dict.fromkeys(words)) + (", ..." if self.collect else "")
 
     def convert(self, key: str, text: str, folder: Path) -> Any:
@@ -107,12 +110,6 @@ def _choices(kind: Any) -> dict[str, Any]:
         return {str(choice): choice for choice in typing.get_args(kind)}
     members: Any = kind if isinstance(kind, enum.EnumMeta) else ()
     return {str(member.value): member for member in members}
-
-
-def _type_name(kind: Any) -> str:
-    return {bool: "true | false", int: "an integer", float: "a number", Path: "a path"}.get(
-        kind, "text"
-    )
 
 
 def _convert(text: str, kind: Any, folder: Path) -> Any:

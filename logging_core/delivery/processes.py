@@ -1,6 +1,7 @@
 """Runs each named sink in a process of its own, so that none can slow or break the training."""
 
 import json
+import math
 import os
 import signal
 import socket
@@ -55,20 +56,14 @@ class Delivery:
 
 
 def _wait(sinks: list["SinkProcess"], ending: Mapping[str, Any]) -> None:
-    for sink in sinks:
-        sink.tell({"status": ending["status"], "exit_code": ending.get("exit_code")})
-    deadlines = {k: Deadline(k.patience, waited=k.seconds_without_cpu) for k in sinks}
-    quiet_until: float | None = time.monotonic() + _QUIET_SECONDS
+    deadlines = {sink: sink.announce_end(ending) for sink in sinks}
+    quiet_until = time.monotonic() + _QUIET_SECONDS
     while busy := [sink for sink in sinks if not sink.done.is_set()]:
-        if quiet_until and time.monotonic() > quiet_until:
-            quiet_until = None
-            say(f"waiting for {', '.join(k.spec.name for k in busy)}; Ctrl-C stops waiting")
+        if time.monotonic() > quiet_until:
+            quiet_until = math.inf
+            say(f"waiting for {', '.join(sink.spec.name for sink in busy)}; Ctrl-C stops waiting")
         for sink in busy:
-            sink.restore_priority()  # The training is over, and someone is waiting.
-            if sink.has_progressed():
-                deadlines[sink].note_progress()
-            if reason := deadlines[sink].overrun():
-                sink.stop(reason)
+            sink.enforce(deadlines[sink])
         busy[0].done.wait(_TICK_SECONDS)
 
 
@@ -76,38 +71,39 @@ class SinkProcess:
     """Keeps one sink's process alive, from a thread that sleeps until it dies."""
 
     def __init__(self, log: Path, spec: SinkSpec) -> None:
-        self.spec, self.patience = spec, stuck_after()
+        self.spec, self._patience = spec, stuck_after()
         self.done = threading.Event()
         self._log = LogTracker(log)
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._line: tuple[socket.socket, ...] = ()
+        self._sockets: tuple[socket.socket, ...] = ()
         self._environment = dict(os.environ)
         self._guard = Guard(f"the sink {spec.name} cannot be started; {self._remedy()}")
         with self._guard:
             # Both ends stay open here, for a restart and against SIGPIPE. No end-of-file is ever
             # awaited, because a forked child of the script may hold them too.
-            self._line = socket.socketpair()
+            self._sockets = socket.socketpair()
             self._start()
-            start_hidden_thread(self._keep)
+            start_hidden_thread(self._restart_when_dead)
         if self._guard.failed:
             self.done.set()
 
-    def tell(self, ending: Mapping[str, Any]) -> None:
+    def announce_end(self, ending: Mapping[str, Any]) -> Deadline:
+        """Tell the worker how the run ended, and return the time that it has left."""
         if not self.done.is_set():
-            self._line[0].send(json.dumps(ending).encode())
+            told = {"status": ending["status"], "exit_code": ending.get("exit_code")}
+            self._sockets[0].send(json.dumps(told).encode())
+        return Deadline(self._patience, waited=self._seconds_without_cpu)
 
-    def has_progressed(self) -> bool:
-        with suppress(OSError):
-            return bool(self._line[0].recv(4096, socket.MSG_DONTWAIT))
-        return False
-
-    def restore_priority(self) -> None:
+    def enforce(self, deadline: Deadline) -> None:
+        """Take the worker's signs of progress, and stop it if it is out of time."""
         if self._process is not None and self._process.returncode is None:
-            restore_priority(self._process.pid)
-
-    def seconds_without_cpu(self) -> float:
-        return seconds_without_cpu(self._process.pid) if self._process else 0.0
+            restore_priority(self._process.pid)  # The training is over, and someone is waiting.
+        with suppress(OSError):
+            if self._sockets[0].recv(4096, socket.MSG_DONTWAIT):
+                deadline.note_progress()
+        if reason := deadline.overrun():
+            self.stop(reason)
 
     def stop(self, reason: str) -> None:
         with self._lock:
@@ -115,24 +111,27 @@ class SinkProcess:
                 self.done.set()
                 self._kill()
                 say(f"the sink {self.spec.name} {reason}; {self._remedy()}")
-            for end in self._line:
+            for end in self._sockets:
                 end.close()
             self._log.close()
 
+    def _seconds_without_cpu(self) -> float:
+        return seconds_without_cpu(self._process.pid) if self._process else 0.0
+
     def _start(self) -> None:
-        line = self._line[1].fileno()
-        job = {"log": str(self._log.locate()), "spec": asdict(self.spec), "patience": self.patience}
+        log, socket_fd = self._log.locate(), self._sockets[1].fileno()
         log_fds = [self._log.file.fileno()] if self._log.file else []
-        job |= {"parent": os.getpid(), "line": line, "log_fd": max(log_fds, default=-1)}
+        job = {"log": str(log), "spec": asdict(self.spec), "patience": self._patience}
+        job |= {"parent": os.getpid(), "socket_fd": socket_fd, "log_fd": max(log_fds, default=-1)}
         self._process = start_child(
             "explog.logging_core.delivery.worker",
             self._environment | {JOB: json.dumps(job)},
             cwd=self.spec.folder,
             stdin=subprocess.DEVNULL,
-            pass_fds=[line, *log_fds],
+            pass_fds=[socket_fd, *log_fds],
         )
 
-    def _keep(self) -> None:
+    def _restart_when_dead(self) -> None:
         with self._guard:
             for restarts in range(MAX_RESTARTS + 1):
                 code = self._process.wait() if self._process else 0

@@ -12,27 +12,23 @@ from explog.logging_core.readers import read_entries
 
 POLL_SECONDS = 0.1
 
-Item = Event | Cells | None
+Item = Event | Cells | Damage | None
 """None says that nothing is new, and that the stream is about to wait."""
 
 
-def replay(log: Path, on_damage: Callable[[Damage], object] | None = None) -> Iterator[Item]:
+def replay(log: Path) -> Iterator[Item]:
     """Yield what any log holds now, beginning with its `start` event."""
     entries = read_entries(log)
     items = (i for e in entries for i in (e.decode() if isinstance(e, Rows) else (e,)))
-    return _with_all_ranks(items, Ranks(log, is_over=lambda: True), on_damage)
+    return _with_all_ranks(items, Ranks(log, is_over=lambda: True))
 
 
-def follow(
-    log: LogTracker,
-    is_over: Callable[[], bool],
-    on_damage: Callable[[Damage], object] | None = None,
-) -> Iterator[Item]:
+def follow(log: LogTracker, is_over: Callable[[], bool]) -> Iterator[Item]:
     """Yield what a log holds and gets, until `is_over` or until another run takes its name."""
-    return _with_all_ranks(_growing(log, is_over), Ranks(log.path, is_over), on_damage)
+    return _with_all_ranks(_growing(log, is_over), Ranks(log.path, is_over))
 
 
-def _growing(log: LogTracker, is_over: Callable[[], bool]) -> Iterator[Item | Damage]:
+def _growing(log: LogTracker, is_over: Callable[[], bool]) -> Iterator[Item]:
     follower = Follower(log)
     while True:
         last = is_over()  # Asked first, so that the poll after it misses nothing.
@@ -43,24 +39,16 @@ def _growing(log: LogTracker, is_over: Callable[[], bool]) -> Iterator[Item | Da
         time.sleep(POLL_SECONDS)
 
 
-def _with_all_ranks(
-    items: Iterable[Item | Damage], ranks: Ranks, on_damage: Callable[[Damage], object] | None
-) -> Iterator[Item]:
+def _with_all_ranks(items: Iterable[Item], ranks: Ranks) -> Iterator[Item]:
     for item in items:
-        if isinstance(item, dict):
-            if ranks.size > 1:
-                for news in ranks.add_to(item):
-                    yield news
-                    if news is None:
-                        time.sleep(POLL_SECONDS)
-            yield item
-        elif isinstance(item, Damage):
-            if on_damage:
-                on_damage(item)
-        else:
-            if item is None:
-                yield from ranks.alerts()
-            else:
-                ranks.note(item)
-            yield item
+        if item is None:
+            yield from ranks.alerts()
+        elif isinstance(item, Event):
+            ranks.note(item)
+        elif isinstance(item, dict) and ranks.size > 1:
+            for news in ranks.add_to(item):
+                yield news
+                if news is None:
+                    time.sleep(POLL_SECONDS)
+        yield item
     yield from ranks.alerts(is_last=True)

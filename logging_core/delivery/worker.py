@@ -1,7 +1,6 @@
 """The process of one named sink. It follows the log, and outlives its parent if it has to."""
 
 import faulthandler
-import itertools
 import json
 import os
 import signal
@@ -26,7 +25,7 @@ from explog.logging_core.logfile.moves import LogTracker, path_of
 # A sink that never lets go of the interpreter stops the watch too. A timer in C ends it then.
 _FROZEN_AFTER = 600
 # How often, once the run is over, to try for a destination that another delivery has.
-_LAST_CLAIMS = 5
+_LAST_CLAIMS = 6
 
 
 class _Worker:
@@ -36,8 +35,8 @@ class _Worker:
         self._log = LogTracker(path_of(job["log_fd"]) or Path(job["log"]))
         with suppress(OSError):
             os.close(job["log_fd"])
-        self._line = socket.socket(fileno=job["line"])
-        self._line.set_inheritable(False)
+        self._socket = socket.socket(fileno=job["socket_fd"])
+        self._socket.set_inheritable(False)
         self._feeder = SinkFeeder(self._log.path, SinkSpec(**job["spec"]), can_restart=True)
         self._progress = 0
 
@@ -69,7 +68,7 @@ class _Worker:
             progressed, seen = self._progress != seen, self._progress
             if progressed and self._ending():
                 with suppress(OSError):
-                    self._line.send(b".", socket.MSG_DONTWAIT)
+                    self._socket.send(b".", socket.MSG_DONTWAIT)
             if self._is_orphan() and self._is_over():
                 deadline = deadline or Deadline(self._patience, waited=waited)
                 if progressed:
@@ -80,21 +79,19 @@ class _Worker:
 
     def _claim(self, start: Event) -> bool:
         """Wait while another process delivers there, which may yet stop short of the end."""
-        tries = itertools.count()
-        while True:
-            try:
+        tries_left = _LAST_CLAIMS
+        while tries_left:
+            with suppress(BusyError):
                 self._feeder.claim(start)
-            except BusyError:
-                if self._is_over() and next(tries) >= _LAST_CLAIMS:
-                    return False
-                time.sleep(POLL_SECONDS)
-            else:
                 return True
+            tries_left -= self._is_over()
+            time.sleep(POLL_SECONDS)
+        return False
 
     def _ending(self) -> dict[str, Any] | None:
         """Return the parent's word that the run is over. It stays unread, for a successor."""
         try:
-            return dict(json.loads(self._line.recv(4096, socket.MSG_PEEK | socket.MSG_DONTWAIT)))
+            return dict(json.loads(self._socket.recv(4096, socket.MSG_PEEK | socket.MSG_DONTWAIT)))
         except (OSError, ValueError):
             return None
 

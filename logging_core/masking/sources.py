@@ -31,6 +31,7 @@ _ASSIGNED = rf"""(?x) (?P<rest>\w{{0,20}})
     (?P<value> [rb]?{_QUOTED} | [\[(] (?:\s*{_QUOTED},?){{1,99}} )"""
 _BARE = r"""(?x) (?P<rest>\w{0,20}) (?: \ *: | (?P<equals>\ *=) | (?P<option>\ (?=[^\s-])) ) \ *
     (?P<value> (?!["'\[]) [^\s#] (?:(?!\ \#)[^\r\n])* | (?=\r?\n) )"""
+_LEAF = r"(?m)(?:^ *- (?!\w+:)|: +)([^\r\n]+)"  # A value within a block of YAML.
 _NO_SECRET = r"(?i)|null|none|true|false|~|\?{3}|\$.*|<.*>|\{\w*\}|\*+|[|>][+-]?"
 # Under a name such as `key` or `token`, only a long mix of letters and digits is a secret.
 _RANDOM = r"(?=[A-Za-z]{0,99}\d)(?=\d{0,99}[A-Za-z])[A-Za-z0-9]{12}"
@@ -95,13 +96,10 @@ def _bare_secrets(text: str, start: int, match: re.Match[str]) -> Iterator[Span]
     elif _holds_secret(name, value):
         yield match.span("value")
     elif is_surely_secret(name) and re.fullmatch("([|>][+-]?)?", value):
-        block = re.compile(rf"(?:\s*\n {{{len(before)}}}(?: +|- )[^\r\n]*)+").match(
-            text, match.end()
-        )
+        indented = rf"(?:\s*\n {{{len(before)}}}(?: +|- )[^\r\n]*)+"
+        block = re.compile(indented).match(text, match.end())
         if block and value:
             yield begin, block.end()
         elif block:
-            leaves = re.compile(r"(?m)(?:^ *- (?!\w+:)|: +)([^\r\n]+)").finditer(
-                text, *block.span()
-            )
+            leaves = re.compile(_LEAF).finditer(text, *block.span())
             yield from (leaf.span(1) for leaf in leaves if not re.fullmatch(_NO_SECRET, leaf[1]))
