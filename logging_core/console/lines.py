@@ -64,6 +64,9 @@ _HYPERPARAMETER = (
 )
 # `Test: 0.900`, and the header of YOLOv5, are about metrics without naming one.
 _NAMELESS = rf"(?:{SPLIT})[:=] ?0+\.0|gpu_mem"
+# Generated text may speak of "a loss of 3.5 million". A report has few such words, or says more.
+_PROSE_WORD = r"\b(?:the|an?|of|and|that|to|in|was|were|with|by|for|his|her|its|their)\b"
+_NOT_PROSE = rf"[:=] *[-\d]|\b(?:{SPLIT}|{COUNTER}|model|network|average|final|best)\b"
 _FILE_TALK = r"sav(?:e|ing)|load|restor|resum|writ|checkpoint"
 # What stands before a line's first metric may say that it is not the present value of the whole.
 _LOOKS_BACK = r"\b(?:no improvement|not improve|previous|old|removing|deleting)\b"
@@ -71,6 +74,11 @@ _ABOUT_THE_BEST = r"\bbest\b"
 _ABOUT_A_CLASS = r"\b((?:class|category) [\w-]+)\W+$"
 _ABOUT_A_DATA_SET = rf"\[(?!(?:{SPLIT}|{COUNTER}|rank\d*|debug)\])([a-z][\w-]*)\]\W*$"
 _SPLIT_AFTER = rf"([a-z]\w*)( ?[:=]? ?)({NUMBER}%?) \(({SPLIT})\)"
+# `train/val loss: 0.5/0.7`, and `loss (train/val): 0.5/0.7`.
+_TWO_SPLITS = (
+    rf"(?:([a-z][\w@]*) \(?)?train ?/ ?({SPLIT})\)?(?: ([a-z][\w@]*))? ?[:=]? +"
+    rf"({NUMBER}%?) ?/ ?({NUMBER}%?)(?![\d.]| ?/)"
+)
 _WORDS_BEFORE = r"(?<![\w./%'-])(?:[a-z][\w-]*\.? )+$"
 _SPLIT_WORD = rf"(?<![\w/.=-])((?:{SPLIT})(?: \(ema\))?)(?![\w/=-]|\.\w| time|:? *\d+(?:\.| ?m?s))"
 PROGRESS = rf"(?<![a-z])(?:{COUNTER}|ep|it)\W{{0,4}}\d|\d ?/ *\d"
@@ -103,6 +111,8 @@ def parse(line: str, split: str = "") -> Metrics:
         text = compiled(r"(?<=top) (?=[15]\b)|'s ").sub("-", compiled(" ?@ ?").sub("@", text))
     if has_split and ")" in text:
         text = compiled(_SPLIT_AFTER).sub(r"| \4 \1: \3", text)
+    if "train/" in text or "train /" in text:
+        text = compiled(_TWO_SPLITS).sub(_one_pair_each, text)
     metrics, surest = _pairs(text, split, has_split)
     if surest < LIKELY and (reworded := _reworded(text)) != text:
         metrics, surest = _pairs(reworded, split, has_split)
@@ -127,7 +137,15 @@ def _outline(zeroed: bytes) -> tuple[str, bool]:
         return "", False
     if compiled(_NOT_A_REPORT).search(line) or len(compiled(_HYPERPARAMETER).findall(text)) > 1:
         return "", False
+    if not compiled(_NOT_PROSE).search(text) and len(compiled(_PROSE_WORD).findall(text)) > 1:
+        return "", False
     return " ".join(word for word in words if len(word) > 2) + ".", bool(split_of(text))
+
+
+def _one_pair_each(found: re.Match[str]) -> str:
+    before, split, after, first, second = found.groups()
+    name = after or before or ""
+    return f"| train {name}: {first} | {split} {name}: {second}"
 
 
 def _reworded(text: str) -> str:

@@ -47,6 +47,60 @@ def test_validation_stands_at_the_step_of_the_training():
     )
 
 
+@pytest.mark.parametrize("heading", ["Validating...", "12:00:01 INFO == Running validation =="])
+@pytest.mark.parametrize(
+    ("training", "validation", "steps"),
+    [
+        ("step {n}0 loss {loss}", "loss: {loss}\nacc: 0.5", [10, 20]),
+        ("step {n}0 loss {loss}", "step {n}0 loss {loss}", [10, 20]),
+        ("Epoch {n}\n[{n}/9] loss {loss}", "[1/3] loss 7.0\n[3/3] loss {loss}", [1, 2]),
+        ("Epoch {n}\nloss: {loss}", "\nloss: {loss}", [1, 2]),
+        ("loss: {loss}", "loss: {loss}", [1, 2]),
+    ],
+)
+def test_lines_under_a_heading_leave_the_training_alone(heading, training, validation, steps):
+    parts = [(training.format(n=n, loss=n + 0.5), validation.format(n=n, loss=8.5)) for n in (1, 2)]
+    lines = "\n".join(f"\n{heading}\n".join(part) for part in parts).split("\n")
+    assert curve(lines) == list(zip(steps, [1.5, 2.5], strict=True))
+    assert curve(lines, "val_loss") == [(step, 8.5) for step in steps]
+
+
+@pytest.mark.parametrize("text", ["Testing", "Loading the test set", "Training"])
+def test_a_heading_without_metrics_takes_none_from_the_training(text):
+    lines = [text, "step 1 loss 2.5", text, "step 2 loss 1.5"]
+    assert read_rows(lines) == ([{STEP: 1, "loss": 2.5}, {STEP: 2, "loss": 1.5}], [])
+
+
+def test_an_epochs_summary_after_an_evaluation_is_neither_training_nor_validation():
+    lines = ["epoch 1 step 5 loss 2.5", "Validating", "epoch 1 done, loss 3.5"]
+    assert read_rows(lines)[0] == [{STEP: 5, "loss": 2.5, "after_eval_loss": 3.5}]
+
+
+def test_a_count_of_samples_is_not_taken_for_steps():
+    rows, notes = read_rows([f"loss: 0.5  [{n:>5}/60000]" for n in (64, 6464, 12864)])
+    assert [row[STEP] for row in rows] == [1, 2, 3]
+    assert "[12864/60000] looks like samples" in notes[0]
+    assert curve([f"loss: 0.5  [{n}/60000]" for n in (4000, 8000)]) == [(4000, 0.5), (8000, 0.5)]
+
+
+def test_a_shortened_count_is_read_with_its_factor():
+    counts = ["800", "1K", "1K", "2.5k", "1M"]
+    rows, notes = read_rows([f"step:{n} ep:{i} loss:0.5" for i, n in enumerate(counts)])
+    assert [row[STEP] for row in rows] == [800, 1000, 2500, 1_000_000]
+    assert "3k" in notes[0]
+
+
+def test_ranks_give_their_mean_in_whatever_order_they_print():
+    printed = [(0, 1, 4.0), (0, 2, 2.0), (1, 1, 5.0), (1, 2, 3.0)]
+    lines = ["[rank{}]: step {} loss {}".format(*each) for each in printed]
+    assert curve(lines) == [(1, 4.5), (2, 2.5)]
+
+
+def test_lines_that_disagree_about_a_step_get_a_note():
+    lines = [f"step {n // 2} loss {n}.5" for n in range(4)]
+    assert "the last is kept" in read_rows(lines)[1][0]
+
+
 def test_a_bar_gives_a_value_when_it_changes():
     lines = [f"{n}0%|█ | {n}/10 [00:01, loss={n}.5, val_loss=0.5]" for n in (1, 2, 3)]
     assert curve(lines) == [(1, 1.5), (2, 2.5), (3, 3.5)]
