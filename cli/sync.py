@@ -66,7 +66,7 @@ def _sync(log: Path, specs: list[SinkSpec], follow: bool, again: bool, prefix: s
         say(f"{log}: {remark}")
     for feeder in feeders:
         feeder.claim(start)
-    damage = _deliver(_with_progress(items, log, follow), feeders)
+    damage = _deliver(_with_progress(items, log, follow) if sys.stderr.isatty() else items, feeders)
     info = feeders[0].info
     status = info.status(tracker.path)
     # Most other tools' logs never say how the run ended, which is no sign that it went wrong.
@@ -98,9 +98,6 @@ def _deliver(items: Iterator[stream.Item], feeders: list[SinkFeeder]) -> Counter
 
 
 def _with_progress(items: Iterator[stream.Item], log: Path, follow: bool) -> Iterator[stream.Item]:
-    if not sys.stderr.isatty():
-        yield from items
-        return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 

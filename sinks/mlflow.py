@@ -52,11 +52,9 @@ class MlflowSink(ExternalLogger):
         if local:
             file = Path(uri.removeprefix("sqlite:///"))
             uri = f"sqlite:///{writable_folder(file.parent, 'tracking_uri') / file.name}"
-        elif uri.startswith("file:"):
+        elif uri.startswith("file:") or (":" not in uri and uri != "databricks"):
             _check_folders_allowed(uri)
-        elif ":" not in uri and uri != "databricks":
-            _check_folders_allowed(uri)
-            uri = str(writable_folder(uri, "tracking_uri"))
+            uri = uri if ":" in uri else str(writable_folder(uri, "tracking_uri"))
         self._uri = uri
         experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         self._given_id = None if experiment else os.environ.get("MLFLOW_EXPERIMENT_ID")
@@ -79,11 +77,9 @@ class MlflowSink(ExternalLogger):
         self._client = client = MlflowClient(self._uri)
         self._entities: Any = entities
         self._group = group = self._experiment_id()
-        name = str(runtime_args["experiment_id"])
-        runs = client.search_runs([group], f"tags.`{_ID_TAG}` = '{_key(name)}'", max_results=1)
-        run = (
-            runs[0] if runs else client.create_run(group, tags={_ID_TAG: _key(name)}, run_name=name)
-        )
+        key = _key(name := str(runtime_args["experiment_id"]))
+        runs = client.search_runs([group], f"tags.`{_ID_TAG}` = '{key}'", max_results=1)
+        run = runs[0] if runs else client.create_run(group, tags={_ID_TAG: key}, run_name=name)
         self._id, self._params = run.info.run_id, dict(run.data.params)
         client.update_run(self._id, status="RUNNING")
         self._sent_at = time.monotonic()

@@ -1,7 +1,6 @@
 """Thins a run to what W&B advises: 1,000 rows a minute, and 500,000 in all."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 Row = dict[str, Any]
@@ -20,12 +19,6 @@ _RARE_GAP = 50
 _RARE_BURST = 1000
 
 
-@dataclass
-class _Key:
-    last_row: int
-    credit: float = _RARE_BURST
-
-
 class RowBudget:
     """Chooses which rows to send. It goes by the rows' own times, so `sync` thins as a live run.
 
@@ -39,7 +32,8 @@ class RowBudget:
         self._allowance: float = BURST_ROWS
         self._time = math.inf
         self._rows = 0
-        self._keys: dict[tuple[str, bool], _Key] = {}
+        self._keys: dict[tuple[str, bool], tuple[int, float]] = {}
+        """The last row that had each key, and how many more of its values count as rare."""
         self._held: dict[str, tuple[int, Row]] = {}
 
     def take(self, row: Row, wall_time: float | None) -> list[Row]:
@@ -71,9 +65,8 @@ class RowBudget:
         found = False
         for name, value in row.items():
             kind = (name, isinstance(value, float) and not math.isfinite(value))
-            if (key := self._keys.get(kind)) is None:
-                key = self._keys[kind] = _Key(self._rows)
-            credit = key.credit + (self._rows - key.last_row) / _RARE_GAP - 1
+            last_row, credit = self._keys.get(kind, (self._rows, _RARE_BURST))
+            credit += (self._rows - last_row) / _RARE_GAP - 1
             found |= credit >= 0
-            key.last_row, key.credit = self._rows, min(max(credit, 0), _RARE_BURST)
+            self._keys[kind] = self._rows, min(max(credit, 0), _RARE_BURST)
         return found

@@ -11,6 +11,9 @@ from explog.logging_core.logfile.format import encodable
 from explog.sinks.common import as_float, flat_args, split_row, writable_folder
 
 _FILE = "events.out.tfevents.{:06d}.explog"
+_VERSION = "brain.Event:2"
+# An event with this mark makes TensorBoard drop what it has from the event's step on.
+_RESTART = {"status": "START"}
 # Rows come in a few sets of keys.
 _MAX_TEMPLATES = 64
 _BUFFER_BYTES = 2**18
@@ -45,17 +48,17 @@ class TensorBoardSink(ExternalLogger):
         # Files are read in the order of their names, and another host's clock may be behind.
         paths = (self._folder / _FILE.format(number) for number in itertools.count(1))
         self._file = next(path for path in paths if not path.exists()).open("xb", _BUFFER_BYTES)
-        self._write(self._version(), flush=True)
+        self._write(self._record(file_version=_VERSION), flush=True)
 
     def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         """TensorBoard keeps the first hparams that it reads, so they have a file to be replaced."""
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
         summary = hparams_pb(flat_args(runtime_args), trial_id=encodable(self._folder.name))
-        hparams = self._proto.Event(wall_time=time.time(), summary=summary)
         draft = self._folder / "hparams.draft"
         # The first restart mark of a run is ignored, so that is spent here.
-        draft.write_bytes(self._version() + self._restart(0) + self._record(hparams))
+        opening = self._record(file_version=_VERSION) + self._record(session_log=_RESTART)
+        draft.write_bytes(opening + self._record(summary=summary))
         draft.replace(self._folder / _FILE.format(0))
 
     def log(self, log_dict: LogDict) -> None:
@@ -67,10 +70,10 @@ class TensorBoardSink(ExternalLogger):
         except (TypeError, OverflowError, ValueError):
             event = _event_of_any(cells)
         event.step, event.wall_time = step, wall_time
-        self._write(self._record(event), flush=not self._buffers)
+        self._write(self._frame(event.SerializeToString()), flush=not self._buffers)
 
     def rewind(self, step: int) -> None:
-        self._write(self._restart(step + 1), flush=False)
+        self._write(self._record(step=step + 1, session_log=_RESTART), flush=False)
 
     def flush(self) -> None:
         """Rows are written one by one until a caller shows, by calling this, that it flushes."""
@@ -92,16 +95,8 @@ class TensorBoardSink(ExternalLogger):
             self._file.close()  # Nothing after a torn record could be read.
             raise
 
-    def _version(self) -> bytes:
-        return self._record(self._proto.Event(wall_time=time.time(), file_version="brain.Event:2"))
-
-    def _restart(self, step: int) -> bytes:
-        """Return the mark that makes TensorBoard drop what it has from `step` on."""
-        start = self._proto.SessionLog(status=self._proto.SessionLog.START)
-        return self._record(self._proto.Event(wall_time=time.time(), step=step, session_log=start))
-
-    def _record(self, event: Any) -> bytes:
-        return self._frame(event.SerializeToString())
+    def _record(self, **fields: Any) -> bytes:
+        return self._frame(self._proto.Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 def _template(tags: tuple[str, ...]) -> tuple[Any, list[Any]]:

@@ -8,9 +8,9 @@ import json
 import os
 import re
 import select
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
+from subprocess import PIPE, Popen
 from typing import Any, Literal
 
 from explog.logging_core.delivery.children import start_child
@@ -26,6 +26,7 @@ from explog.logging_core.logfile.format import ELAPSED, STEP
 from explog.sinks.common import split_row, writable_folder
 from explog.sinks.row_budget import RowBudget
 
+_CHILD = "explog.sinks.wandb_child"
 # W&B's own defaults are 90 seconds and for ever.
 _TIMEOUTS = {"WANDB_INIT_TIMEOUT": "15", "WANDB_FINISH_TIMEOUT": "20"}
 # What the child may take beyond those two, to import W&B and work off a batch of rows.
@@ -77,7 +78,7 @@ class WandbSink(ExternalLogger):
         kept = {name: value for name, value in env.items() if name not in _SCRIPTS_OWN}
         self._environment = {**_TIMEOUTS, **kept, "WANDB_SILENT": "true"}
         self._patience = _MARGIN_SECONDS + sum(float(self._environment[name]) for name in _TIMEOUTS)
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Popen[bytes] | None = None
         self._args: dict[str, Any] = {}
         self._fault: ExplogError | None = None
         self._exit_code = 0
@@ -140,18 +141,14 @@ class WandbSink(ExternalLogger):
         if self._fault is None:
             try:
                 if self._child is None:
-                    self._start()
+                    self._child = start_child(_CHILD, self._environment, stdin=PIPE, stdout=PIPE)
+                    self._send("init", self._init, self._args)
                 self._send(*call)
                 return self._answer() if wait else None
             except ExplogError as error:
                 self._fault = error
                 self._stop()
         raise self._fault.with_traceback(None)
-
-    def _start(self) -> None:
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._child = start_child("explog.sinks.wandb_child", self._environment, **pipes)
-        self._send("init", self._init, self._args)
 
     def _stop(self) -> None:
         child, self._child = self._child, None

@@ -1,5 +1,7 @@
 """Finds metrics whose names and numbers stand apart: tables, boxes and COCO's summary."""
 
+import math
+
 from explog.logging_core.console import names
 from explog.logging_core.console.lines import NUMBER, outline
 from explog.logging_core.console.names import COUNTER, LIKELY, SPLIT, compiled
@@ -79,12 +81,9 @@ class Tables:
         if len(header) > 1 and not has_pair and any(map(names.certainty, header, header)):
             counts = any(map(compiled(COUNTER).fullmatch, header))
             self._headers.pop(len(header), None)
-            self._headers[len(header)] = header, float("inf") if counts else self._reach()
+            self._headers[len(header)] = header, math.inf if counts else self._line + _SHORT_REACH
             if len(self._headers) > _MAX_HEADERS:
                 del self._headers[next(iter(self._headers))]
-
-    def _reach(self) -> int:
-        return self._line + _SHORT_REACH
 
     def _read_row(self, cells: list[str]) -> dict[str, float]:
         if cells[1:2] == ["avg"]:  # scikit-learn's "macro avg".
@@ -97,7 +96,7 @@ class Tables:
         if reach < self._line:
             return {}
         own = header[not header[0] :]
-        self._headers[len(own)] = own, max(reach, self._reach())
+        self._headers[len(own)] = own, max(reach, self._line + _SHORT_REACH)
         is_class = has_label or header[0] in ("class", "category", "label", "id", "fold")
         if is_class and not compiled(_WHOLE).fullmatch(cells[0]):
             return {}

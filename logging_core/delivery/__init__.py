@@ -16,11 +16,9 @@ if TYPE_CHECKING:
 def parse_specs(texts: Sequence[str]) -> "list[SinkSpec]":
     if not texts:
         return []
-    from explog.logging_core.delivery.borrowed import parse_specs_there
-    from explog.logging_core.delivery.children import borrowed_python
-    from explog.logging_core.delivery.spec import parse_spec
+    from explog.logging_core.delivery.spec import parse_all
 
-    return parse_specs_there(texts) if borrowed_python() else [parse_spec(text) for text in texts]
+    return parse_all(texts)
 
 
 def deliver(log: Path, specs: "list[SinkSpec]") -> "Delivery | None":

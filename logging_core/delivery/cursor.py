@@ -36,15 +36,16 @@ class SinkCursor:
         self._fd: int | None = None
         self._size = 0
 
-    def acquire(self) -> bool:
-        """Take the position and read it. Return False if another delivery has it."""
+    def acquire(self, again: bool = False) -> bool:
+        """Take the position and, unless all is sent `again`, read it. Return False if in use."""
         if not self._lock.acquire():
             return False
         with suppress(OSError, ValueError, LookupError, TypeError):
             data = self._path.read_bytes()
             self._size, saved = len(data), orjson.loads(data)
-            self.row, self.gaps, self.closed = int(saved["row"]), saved["gaps"], saved["closed"]
-            self.alerts = saved.get("alerts", [])
+            if not again:
+                self.row, self.gaps, self.closed = int(saved["row"]), saved["gaps"], saved["closed"]
+                self.alerts = saved.get("alerts", [])
         return True
 
     def release(self) -> None:
@@ -77,9 +78,6 @@ class SinkCursor:
                 self.gaps.append([start, stop])
         self.row, self.closed = max(self.row, stop), None
         self.save()
-
-    def forget(self) -> None:
-        self.row, self.gaps, self.closed, self.alerts = 0, [], None, []
 
     def save(self) -> None:
         # One write in place is cheap enough for every row, and no kill can divide it.

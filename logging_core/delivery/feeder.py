@@ -8,15 +8,17 @@ from typing import Any
 from explog.logging_core.delivery.contained import ContainedSink
 from explog.logging_core.delivery.cursor import SinkCursor
 from explog.logging_core.delivery.external_logger import Alert
-from explog.logging_core.delivery.limits import BATCH_ROWS, BATCH_SECONDS
 from explog.logging_core.delivery.ranks import SEGMENT
 from explog.logging_core.delivery.spec import SinkSpec, names_its_destination
 from explog.logging_core.delivery.steps import SinkSteps
 from explog.logging_core.delivery.stream import Item
 from explog.logging_core.errors import ExplogError
-from explog.logging_core.logfile.entries import Cells, Damage, Event
+from explog.logging_core.logfile.entries import Cells, Event
 from explog.logging_core.logfile.format import ELAPSED
 from explog.logging_core.logfile.info import RunInfo
+
+# A sink that buffers is flushed after this much, which is therefore the most that a crash repeats.
+BATCH_ROWS, BATCH_SECONDS = 1000, 1.0
 
 
 class BusyError(ExplogError):
@@ -72,11 +74,9 @@ class SinkFeeder:
                 self._start()
             if time.monotonic() >= self._batch_due:
                 self._flush()
-        elif isinstance(item, Damage):
-            return
-        elif item.kind == "alert":
+        elif isinstance(item, Event) and item.kind == "alert":
             self._take_alert(Alert(item.fields))
-        else:
+        elif isinstance(item, Event):
             self.info.add(item)
             self._steps.note(item)
             if self._args is not None and self._args != self.info.sink_args():
@@ -110,17 +110,13 @@ class SinkFeeder:
         self._cursor.release()
 
     def _acquire(self, destination: str) -> SinkCursor:
-        facts = self.info.facts
-        cursor = SinkCursor(
-            self._log, str(facts.get("experiment_id")), facts.get("rank", 0), destination
-        )
-        if not cursor.acquire():
+        run, rank = str(self.info.facts.get("experiment_id")), self.info.facts.get("rank", 0)
+        cursor = SinkCursor(self._log, run, rank, destination)
+        if not cursor.acquire(self._again):
             raise BusyError(
                 f"{self._log.name} is already being sent to the sink {self.spec.name}; "
                 "wait for that to end"
             )
-        if self._again:
-            cursor.forget()
         return cursor
 
     def _start(self) -> None:
@@ -129,7 +125,7 @@ class SinkFeeder:
         self._args = self.info.sink_args()
         if "source" not in self.info.facts:  # The reader of another tool's log has done so.
             self._steps.look_ahead(self._log)
-        if self.sink.failed:
+        if self.sink.failed:  # Its constructor has raised.
             return
         with self.sink.set_up:
             if self.sink.sink is None:

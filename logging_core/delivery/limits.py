@@ -1,4 +1,4 @@
-"""The bounds on sinks: how much they repeat, how often they restart, how long they go on."""
+"""The bounds on sinks: how often they restart, and how long they may go on after the run."""
 
 import math
 import os
@@ -8,9 +8,6 @@ from contextlib import suppress
 
 from explog.logging_core.errors import UsageError
 
-# A sink that buffers is flushed after this much, which is therefore the most that a crash repeats.
-BATCH_ROWS = 1000
-BATCH_SECONDS = 1.0
 MAX_RESTARTS = 3
 
 VARIABLE = "EXPLOG_SINK_TIMEOUT"

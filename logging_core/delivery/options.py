@@ -62,9 +62,8 @@ def convert_options(cls: type, given: Mapping[str, list[str]], folder: Path) -> 
     for key, texts in given.items():
         if (option := options.get(key, options.get("**"))) is None:
             close = difflib.get_close_matches(key, options, n=1)
-            remedy = (
-                f"did you mean {close[0]}?" if close else f"it has {', '.join(options) or 'none'}"
-            )
+            known = ", ".join(options) or "none"
+            remedy = f"did you mean {close[0]}?" if close else f"it has {known}"
             raise UsageError(f"there is no option {key!r}; {remedy}")
         if len(texts) > 1 and not option.collect:
             raise UsageError(f"{key} takes one value; give it once")
@@ -87,22 +86,18 @@ def _option(parameter: inspect.Parameter, namespace: dict[str, Any], default: An
     for kind in _alternatives(hint):
         origin = typing.get_origin(kind) or kind
         if origin in _COLLECTIONS or getattr(origin, "__module__", "") == collections.abc.__name__:
-            element = (*typing.get_args(kind), str)[0]
-            return Option(
-                _alternatives(element), origin if origin in _COLLECTIONS else list, default
-            )
+            kinds = _alternatives((*typing.get_args(kind), str)[0])
+            return Option(kinds, origin if origin in _COLLECTIONS else list, default)
     return Option(_alternatives(hint), None, default)
 
 
 def _alternatives(hint: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    kinds = [
-        kind for kind in (typing.get_args(hint) if is_union else [hint]) if kind is not type(None)
-    ]
-    kinds = [Path if (typing.get_origin(kind) or kind) is os.PathLike else kind for kind in kinds]
+    kinds = typing.get_args(hint) if is_union else (hint,)
+    kinds = tuple(Path if (typing.get_origin(k) or k) is os.PathLike else k for k in kinds)
     # Any text passes as a path or a str, so one of those goes last.
     last = [kind for kind in (Path, str) if kind in kinds][:1]
-    return (*(kind for kind in kinds if kind not in (Path, str)), *last)
+    return (*(kind for kind in kinds if kind not in (Path, str, type(None))), *last)
 
 
 def _choices(kind: Any) -> dict[str, Any]:

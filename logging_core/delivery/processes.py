@@ -35,9 +35,8 @@ class Delivery:
     def __init__(self, log: Path, specs: list[SinkSpec]) -> None:
         start = read_start(log)
         self._pid = os.getpid()
-        self._sinks = []
-        if start is None or not start.fields.get("rank"):
-            self._sinks = [SinkProcess(log.absolute(), spec) for spec in specs]
+        is_first_rank = start is None or not start.fields.get("rank")
+        self._sinks = [SinkProcess(log.absolute(), spec) for spec in specs if is_first_rank]
 
     def finish(self, ending: Mapping[str, Any] | None = None) -> None:
         """Wait, within the `Deadline` or until Ctrl-C, for the sinks to get the rest and close.

@@ -1,13 +1,18 @@
 """A SPEC names a sink and its options: `NAME[:key=value,...]`."""
 
+import json
+import os
 import re
 import shlex
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 from explog.logging_core.delivery import discovery
+from explog.logging_core.delivery.children import borrowed_python, outlast_job_signals, start_child
 from explog.logging_core.delivery.limits import stuck_after
 from explog.logging_core.delivery.options import convert_options
 from explog.logging_core.errors import UsageError
@@ -55,6 +60,30 @@ class SinkSpec:
         """Return the command that, given in `folder`, delivers what this sink lacks of `log`."""
         shown = log.relative_to(self.folder) if log.is_relative_to(self.folder) else log
         return shlex.join(["explog", "sync", str(shown), "--sink", str(self)])
+
+
+def parse_all(texts: Sequence[str]) -> list[SinkSpec]:
+    """Parse SPECs here, or in explog's own Python if the script's has no sinks installed."""
+    if not borrowed_python():
+        return [parse_spec(text) for text in texts]
+    child = start_child(__name__, os.environ, awaited=True, stdin=PIPE, stdout=PIPE)
+    output = child.communicate(json.dumps(texts).encode())[0]
+    if child.returncode:
+        raise UsageError("explog's own Python could not check the sinks; try: explog sinks")
+    answer = json.loads(output.splitlines()[-1])  # A sink's module may print when it is imported.
+    if isinstance(answer, str):
+        raise UsageError(answer)
+    return [SinkSpec(**fields) for fields in answer]
+
+
+def main() -> None:
+    """Answer `parse_all`, as the child that it starts."""
+    outlast_job_signals()
+    try:
+        answer: object = [asdict(parse_spec(text)) for text in json.load(sys.stdin)]
+    except UsageError as error:
+        answer = str(error)
+    print(f"\n{json.dumps(answer)}")
 
 
 def parse_spec(text: str) -> SinkSpec:

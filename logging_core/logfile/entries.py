@@ -61,9 +61,8 @@ class Rows:
         """Give each row's cells by column name, without the empty ones."""
         shape = b",%b" % self.data.translate(_SHAPE)
         is_plain = b"?" not in shape and _LONG_INTEGER not in shape
-        return map(
-            self._decode_numbers if is_plain else self.decode_record, filter(None, self.records())
-        )
+        decode = self._decode_numbers if is_plain else self.decode_record
+        return map(decode, filter(None, self.records()))
 
     def decode_record(self, record: bytes) -> Cells | Damage:
         cells = split_cells(record)

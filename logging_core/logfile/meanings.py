@@ -112,12 +112,8 @@ def loss_column(names: Iterable[str]) -> str | None:
 
     def rank(name: str) -> tuple[int, ...]:
         is_part = not _WHOLE.fullmatch(name)
-        return (
-            bool(HELD_OUT.search(name)),
-            is_part + (is_part and not _MAIN.search(name)),
-            len(name),
-        )
+        is_minor_part = is_part and not _MAIN.search(name)
+        return bool(HELD_OUT.search(name)), is_part, is_minor_part, len(name)
 
-    return min(
-        (n for n in names if LOSS.match(n) and not fmt.is_builtin(n)), key=rank, default=None
-    )
+    losses = (name for name in names if LOSS.match(name) and not fmt.is_builtin(name))
+    return min(losses, key=rank, default=None)

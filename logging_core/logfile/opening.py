@@ -127,10 +127,9 @@ def _locked(path: Path, **notes: Any) -> Iterator[Lock]:
 
 def _exists(path: Path) -> bool:
     """Unlike `Path.exists`, raise where the answer is not known."""
-    try:
+    with suppress(FileNotFoundError):
         return bool(path.lstat())
-    except FileNotFoundError:
-        return False
+    return False
 
 
 def _start(path: Path) -> Event | None:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -153,23 +154,20 @@ def encode_damage(damage: Damage) -> bytes:
 
 def read_start(path: Path) -> Event | None:
     """Return line 1 of a format 1 log, or None for any other file."""
-    try:
-        if not path.is_file():  # Opening a pipe would block.
-            return None
-        with path.open("rb") as file:
-            return start_of(file)
-    except OSError:
-        return None
+    with suppress(OSError):
+        if path.is_file():  # Opening a pipe would block.
+            with path.open("rb") as file:
+                return start_of(file)
+    return None
 
 
 def start_of(file: BinaryIO) -> Event | None:
     """Do as `read_start` for a file that was just opened."""
     if file.read(len(fmt.SIGNATURE)) != fmt.SIGNATURE:
         return None
+    text = fmt.SIGNATURE[2:] + file.readline(fmt.MAX_RECORD_BYTES)
     try:
-        return Event(
-            "start", fmt.decode_event(fmt.SIGNATURE[2:] + file.readline(fmt.MAX_RECORD_BYTES))
-        )
+        return Event("start", fmt.decode_event(text))
     except (ValueError, RecursionError):
         return None
 

@@ -70,11 +70,9 @@ _secret_options: set[str] = set()
 @lru_cache(maxsize=1024)
 def is_secret(name: str) -> bool:
     """Tell whether an argument of this name holds a secret."""
-    if is_surely_secret(name):
-        return True
     words = _words(name)
     is_likely = _compiled(_LIKELY_SECRET_NAME).search(words)
-    return bool(is_likely and not _compiled(_HARMLESS_NAME).search(words))
+    return is_surely_secret(name) or bool(is_likely and not _compiled(_HARMLESS_NAME).search(words))
 
 
 def is_surely_secret(name: str) -> bool:
@@ -167,9 +165,7 @@ def mask_command(command: Sequence[str]) -> list[str]:
 def mask_own_command(command: Sequence[str]) -> list[str]:
     """Do as `mask_command`, and also mask each word that the arguments have shown to be secret."""
     parts = (word.rpartition("=") for word in mask_command(command))
-    return [
-        name + equals + (MASK if value in _by_value else value) for name, equals, value in parts
-    ]
+    return [name + sign + (MASK if value in _by_value else value) for name, sign, value in parts]
 
 
 def mask_text(text: str) -> str:

@@ -10,7 +10,7 @@ from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.format import FIXED_COLUMNS
 from explog.logging_core.logfile.scanner import CUT_OFF
 from explog.logging_core.readers import reprs
-from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.converted import Converted, ForeignLog
 from explog.logging_core.readers.csv_rows import Meaning
 from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line
 from explog.logging_core.readers.frames import count_of
@@ -54,9 +54,9 @@ def read(text: DelimitedText) -> Converted:
             f"The values of {count_of(misfits, 'row')} are left out: they do not match the "
             "header, and Caffe2 did not record their names. Their times and counts are used."
         )
-    args = reprs.arguments_above(text.head)
-    fields = {**_identity(text.path.stem), "args": args, "notes": body.notes}
-    return convert(text.path, body.rows, body.others.values(), source="Caffe2 log", **fields)
+    start = _identity(text.path.stem) | {"args": reprs.arguments_above(text.head)}
+    log = ForeignLog(text.path, "Caffe2 log", [*body.others.values()], body.notes, start)
+    return log.entries(body.rows)
 
 
 def _is_free_text(cells: list[str]) -> bool:

@@ -1,16 +1,12 @@
 """Finds the columns of a table that count its steps and tell its time, by their names."""
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import polars as pl
 
-from explog.logging_core.logfile.entries import Entry
 from explog.logging_core.logfile.format import ELAPSED, STEP, is_builtin
-from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.converted import Converted, ForeignLog
 from explog.logging_core.readers.delimited_text import column_key
 from explog.logging_core.readers.frames import (
     EXACT_INTEGERS,
@@ -21,7 +17,6 @@ from explog.logging_core.readers.frames import (
     stacked,
 )
 from explog.logging_core.readers.numbers import text_among_numbers
-from explog.logging_core.readers.timeline import on_timeline
 
 # Names are given by `column_key`, best first. They may follow a prefix, as in `trainer/step`.
 COUNTERS = (
@@ -69,33 +64,26 @@ _TOOLS = (
 )
 
 
-def convert_table(
-    path: Path,
-    rows: pl.DataFrame,
-    others: Collection[Entry],
-    source: str,
-    notes: list[str],
-    **fields: Any,
-) -> Converted:
-    """Do as `convert` for a table that has yet to get explog's columns of steps and times."""
+def convert_table(log: ForeignLog, rows: pl.DataFrame) -> Converted:
+    """Give a table explog's columns of steps and times, and return its entries."""
     keys = set(map(column_key, rows.columns))
-    tool = next((tool for tool in _TOOLS if keys.issuperset(tool.marks)), _Tool(source, ()))
+    tool = next((tool for tool in _TOOLS if keys.issuperset(tool.marks)), _Tool(log.source, ()))
+    log.source = tool.source
     # A file downloaded from TensorBoard has its metric's name in its own: run-a-tag-loss.csv.
-    if "Value" in rows and (tag := path.stem.partition("-tag-")[2]) and tag not in rows:
+    if "Value" in rows and (tag := log.path.stem.partition("-tag-")[2]) and tag not in rows:
         rows = rows.rename({"Value": tag})
     rows = _splits_apart(_names_apart(_without_index(rows)))
     # fastai counts epochs anew in each `fit`, and a fit of one epoch would look like a repeat.
     epochs = _named(rows, "epoch") if keys.issuperset(_FASTAI.marks[:3]) else []
     has_fits = any((as_numbers(rows[name]) == 0).sum() > 1 for name in epochs)
-    rows = _with_steps(rows, None if has_fits else counter_of(rows), notes)
+    rows = _with_steps(rows, None if has_fits else counter_of(rows), log.notes)
     epoch = _rising_epoch(rows)
     if _is_shuffled(rows):
         rows = rows.sort([rows[epoch], STEP] if epoch else STEP, maintain_order=True)
-    rows = _with_clock(rows, tool, notes, fields)
+    rows = _with_clock(rows, tool, log)
     rows = rows.drop(*(n for n in rows.columns if re.fullmatch(tool.own, n, re.IGNORECASE)))
-    notes += text_among_numbers(rows)
-    rows = on_timeline(rows.drop(LINE), notes, epoch)
-    return convert(path, rows, others, source=tool.source, notes=notes, **fields)
+    log.notes += text_among_numbers(rows)
+    return log.convert(rows.drop(LINE), epoch)
 
 
 def counter_of(rows: pl.DataFrame) -> str | None:
@@ -118,14 +106,11 @@ def _names_apart(rows: pl.DataFrame) -> pl.DataFrame:
     if names is None or names.has_nulls() or not values or names.n_unique() > _MAX_NAMES:
         return rows
     cells, rows = as_numbers(rows[values[0]]), rows.drop(names.name, values[0])
-    return rows.hstack(
-        [
-            cells.set(names != name, None).alias(
-                column_name(f"user/{name}" if name in rows or is_builtin(name) else name)
-            )
-            for name in names.unique(maintain_order=True)
-        ]
-    )
+    metrics = []
+    for name in names.unique(maintain_order=True):
+        column = column_name(f"user/{name}" if name in rows or is_builtin(name) else name)
+        metrics.append(cells.set(names != name, None).alias(column))
+    return rows.hstack(metrics)
 
 
 def _splits_apart(rows: pl.DataFrame) -> pl.DataFrame:
@@ -191,9 +176,7 @@ def _is_shuffled(rows: pl.DataFrame) -> bool:
     return is_one_kind and not rows[STEP].is_sorted() and rows[STEP].is_unique().all()
 
 
-def _with_clock(
-    rows: pl.DataFrame, tool: _Tool, notes: list[str], fields: dict[str, Any]
-) -> pl.DataFrame:
+def _with_clock(rows: pl.DataFrame, tool: _Tool, log: ForeignLog) -> pl.DataFrame:
     """Turn the first column that tells the time into `ELAPSED`. A date gives the `start_time`."""
     for name in _named(rows, tool.clock, *_CLOCKS):
         is_duration = tool is _FASTAI and rows[name].dtype == pl.String
@@ -204,7 +187,7 @@ def _with_clock(
         falls = int((readings[1:] < readings[:-1]).sum())
         if readings[0] > _UNIX_SECONDS:
             seconds /= 1000 if readings[0] > _UNIX_MILLISECONDS else 1
-            fields["start_time"] = start = seconds.min()
+            log.start["start_time"] = start = seconds.min()
             elapsed, meaning = (seconds - start).round(6), "counted from the first row"
         elif is_duration or falls > max(2, len(readings) / 4):
             elapsed, meaning = seconds.cum_sum(), "as the duration of each row"
@@ -214,7 +197,7 @@ def _with_clock(
             before = seconds.forward_fill().shift()
             restarts = (before * (seconds < _RESTART_SHARE * before)).fill_null(0)
             elapsed, meaning = seconds + restarts.cum_sum(), "in seconds since the start"
-        notes.append(f"The time is the column {name}, {meaning}.")
+        log.notes.append(f"The time is the column {name}, {meaning}.")
         return rows.drop(name).hstack([elapsed.cum_max().alias(ELAPSED)])
     return rows
 

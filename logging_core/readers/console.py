@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from explog.logging_core.console.lines import Metrics
 from explog.logging_core.console.names import in_split, is_held_out
 from explog.logging_core.logfile.format import ELAPSED, STEP
+from explog.logging_core.logfile.merging import merged_row
 from explog.logging_core.readers.console_lines import Line, metric_lines
 
 _MAX_COLUMNS = 200
@@ -56,9 +57,8 @@ def _merge_ranks(lines: list[Line], notes: list[str]) -> list[Line]:
         printed[line.rank, place] += 1
         groups[number if line.rank is None else (place, printed[line.rank, place])].append(line)
     for group in groups.values():
-        for name in group[0].metrics:
-            if len({line.metrics[name] for line in group}) > 1:
-                group[0].metrics[name] = sum(line.metrics[name] for line in group) / len(group)
+        merged = merged_row([{**line.metrics} for line in group])
+        group[0].metrics.update({name: float(value) for name, value in merged.items()})
     if len(groups) < len(lines):
         notes.append(f"Values that several of the {len(ranks)} ranks print are their mean.")
     return [group[0] for group in groups.values()]
@@ -67,7 +67,7 @@ def _merge_ranks(lines: list[Line], notes: list[str]) -> list[Line]:
 def _apply_headings(lines: list[Line]) -> None:
     """Rename the metrics from a heading such as `Validating...` on, until the training goes on."""
     split, epoch, reached = "", None, (0, 0)
-    training: set[tuple[str, int]] = set()
+    training: set[tuple[str, int]] = set()  # Each kind of line: its words and its total.
     below_heading: dict[tuple[str, int], tuple[int, int]] = {}
     for line in lines:
         if line.heading:
@@ -75,13 +75,12 @@ def _apply_headings(lines: list[Line]) -> None:
         if line.metrics.names_split and any(map(is_held_out, line.metrics)):
             continue
         kind, place = (line.metrics.shape, line.total), (line.epoch or 0, line.count or 0)
-        is_counted = line.names_epoch or line.count is not None
         if kind in training:  # One statement may print for both, so only the counts can tell.
-            goes_on = place > reached or line.is_bar or place <= below_heading.get(kind, (-1, 0))
-        else:
-            goes_on = line.epoch != epoch or (
-                not training and (is_counted or kind in below_heading)
-            )
+            moves = place != reached if line.total else place > reached
+            goes_on = moves or line.is_bar or place <= below_heading.get(kind, (-1, 0))
+        else:  # Before any training, a line that counts or repeats is the first of it.
+            is_in_loop = line.names_epoch or line.count is not None or kind in below_heading
+            goes_on = line.epoch != epoch or (is_in_loop and not training)
         if goes_on or not is_held_out(split) or line.metrics.names_split:
             split, reached = "", place
             training.add(kind)
@@ -102,16 +101,12 @@ def _steps(lines: list[Line], main: str, notes: list[str]) -> list[int]:
         if not _counts_samples(counted):
             return _counted_steps(lines, main, notes)
         notes.append(f"The count in [{counted[-1].count}/{counted[-1].total}] looks like samples.")
-    steps, step = [], 0
-    if 3 * len({line.epoch for line in own} - {None}) >= len(own):
-        notes.append("A step is an epoch here.")
-        for line in lines:  # Another line may look back, as to the best epoch.
-            steps.append(step := max(line.epoch or 0, 0 if main in line.metrics else step))
-        return steps
-    notes.append(f"The lines count no steps, so each one that has {main} is taken for a step.")
-    for line in lines:
-        steps.append(step := step + (main in line.metrics))
-    return steps
+    if 3 * len({line.epoch for line in own} - {None}) < len(own):
+        notes.append(f"The lines count no steps, so each one that has {main} is taken for a step.")
+        return list(accumulate(int(main in line.metrics) for line in lines))
+    notes.append("A step is an epoch here.")
+    step = 0  # Another line may look back, as to the best epoch.
+    return [step := max(line.epoch or 0, 0 if main in line.metrics else step) for line in lines]
 
 
 def _counts_samples(lines: list[Line]) -> bool:

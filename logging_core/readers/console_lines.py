@@ -12,12 +12,13 @@ from explog.logging_core.console.reader import MAX_LINE_LENGTH, LineReader, with
 
 _BEFORE_COUNT = r"['\"]?[\s:=#\[(|]*"
 _WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,15})(?![\d.]*[a-z]|\.\d)"
+_SHORTENED = r"(?<!batch.)(?<!batch..)\d{1,6}(?:\.\d+)?[km]\b(?! \d+s)"  # `3k`, but not `3m 20s`.
 _EPOCH = re.compile(
     rf"(?<![a-z_])(?:epoch(?:\(train\))?|ep|train:){_BEFORE_COUNT}({_WHOLE})(?: ?/ *\d+)?"
 )
 _STEP = re.compile(
     r"(?<![a-z_/])(?:(?:global_|total_time|num_)?(?:step|update)s?|iter(?:ation)?(?:\(train\))?|it"
-    rf"|batch(?:_idx?)?|episode){_BEFORE_COUNT}({_WHOLE}|\d{{1,6}}(?:\.\d+)?[km]\b)"
+    rf"|batch(?:_idx?)?|episode){_BEFORE_COUNT}({_WHOLE}|{_SHORTENED})"
     r"(?: ?/ *(\d{1,15}))?"
 )
 _FACTORS = {"k": 10**3, "m": 10**6}
@@ -31,6 +32,7 @@ _FILLER = (
     r"start(?:ing)?|begin|run(?:ning)?|final|on|the|at|after|for|set|model|results?|metrics|phase"
     r"|epoch|step|rank"
 )
+_ANY_SPLIT = re.compile("val|test|train")  # It spares most lines the slow pattern.
 _HEADING = re.compile(
     rf"(?:^|info\b|: | - |\] )[^a-z]*(?:(?:{_FILLER}|{SPLIT})[^a-z]+){{0,4}}({SPLIT})"
     rf"(?:[^a-z]+(?:{_FILLER})){{0,4}}[^a-z]*(?:$|%\|)"
@@ -68,8 +70,8 @@ def metric_lines(texts: Iterable[str]) -> Iterator[Line]:
         text, reader.tables.counts = without_codes(text), {}
         is_bar, lower = bool(_BAR.search(text)), text.lower()
         metrics = reader.read(text, redrawn=is_bar)
-        if not metrics and (split := _heading(lower)):
-            heading, heading_at = split, number
+        if not metrics and _ANY_SPLIT.search(lower) and (found := _HEADING.search(lower)):
+            heading, heading_at = found[1], number
         if not metrics and "epoch" not in lower:
             continue
         counts = " ".join(map(" ".join, reader.tables.counts.items())) or lower
@@ -81,11 +83,6 @@ def metric_lines(texts: Iterable[str]) -> Iterator[Line]:
             _read_count(line, counts)
             yield line
             heading = ""
-
-
-def _heading(text: str) -> str:
-    found = ("val" in text or "test" in text or "train" in text) and _HEADING.search(text)
-    return found[1] if found else ""
 
 
 def _read_count(line: Line, text: str) -> None:
@@ -112,7 +109,6 @@ def _rank(text: str) -> int | None:
 def _clock(text: str) -> float | None:
     if clock := _CLOCK.search(text):
         with suppress(ValueError):
-            year, month, day, hour, minute, second = map(int, clock.groups()[:6])
-            moment = datetime(year, month, day, hour, minute, second) - datetime(1970, 1, 1)
-            return moment.total_seconds() + float(f"0.{clock[7] or 0}")
+            whole = datetime.fromisoformat("{}-{}-{} {}:{}:{}+00:00".format(*clock.groups()))
+            return whole.timestamp() + float(f"0.{clock[7] or 0}")
     return None

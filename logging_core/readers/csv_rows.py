@@ -51,10 +51,9 @@ def read_body(text: DelimitedText, meaning_of: Classifier, is_ours: bool) -> Bod
 
     If the file `is_ours`, its text is already escaped, and `NA` is text like any other.
     """
-    body, notation, frames = Body(), text.notation(), []
-    for _, batch in groupby(_stretches(text, meaning_of, body), _batch_of):
-        frames.append(_frame(list(batch), text.separator, notation, is_ours))
-    body.rows = stacked(frames)
+    body, notation = Body(), text.notation()
+    batches = (list(batch) for _, batch in groupby(_stretches(text, meaning_of, body), _batch_of))
+    body.rows = stacked([_frame(batch, text.separator, notation, is_ours) for batch in batches])
     return body
 
 

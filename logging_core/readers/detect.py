@@ -14,12 +14,11 @@ from explog.logging_core.readers import (
     resaved,
     table,
 )
-from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.converted import Converted, ForeignLog
 from explog.logging_core.readers.delimited_text import HEAD_LINES, DelimitedText
 from explog.logging_core.readers.folders import is_event_file, is_mlflow_run
 from explog.logging_core.readers.frames import frame_of
 from explog.logging_core.readers.text import read_blocks, read_lines
-from explog.logging_core.readers.timeline import on_timeline
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{])')
 
@@ -78,4 +77,4 @@ def _read_console(path: Path, refusal: LogError) -> Converted:
     rows, notes = console.read_rows(read_lines(path))
     if not rows:
         raise refusal from None
-    return convert(path, on_timeline(frame_of(rows), notes), source="console output", notes=notes)
+    return ForeignLog(path, "console output", notes=notes).convert(frame_of(rows))

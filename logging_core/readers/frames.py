@@ -4,11 +4,11 @@ A column with any text is of type `String`, and its cells are escaped as in form
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import polars as pl
 
-from explog.logging_core.logfile.format import Value, encodable
+from explog.logging_core.logfile.format import ELAPSED, STEP, Value, encodable
 
 LINE = "\nline"
 """The column that says on which line of the file a row stands. No header can have this name."""
@@ -17,19 +17,31 @@ LINE = "\nline"
 EXACT_INTEGERS = 2**53
 
 
-def frame_of(rows: Iterable[Mapping[str, Value]]) -> pl.DataFrame:
+def frame_of(rows: Sequence[Mapping[str, Value]]) -> pl.DataFrame:
     """Return rows of plain values as a frame."""
     columns: dict[str, dict[int, Value]] = defaultdict(dict)
-    height = 0
-    for height, row in enumerate(rows, 1):
+    for place, row in enumerate(rows):
         for name, value in row.items():
-            columns[name][height - 1] = value
-    return pl.DataFrame(
-        {
-            column_name(name): spread(_column([*cells.values()]), pl.Series([*cells]), height)
-            for name, cells in columns.items()
-        }
-    )
+            columns[name][place] = value
+    return pl.DataFrame({column_name(name): _column(c, len(rows)) for name, c in columns.items()})
+
+
+def frame_of_scalars(scalars: pl.DataFrame) -> pl.DataFrame:
+    """Join single values into rows: neighbours of one step share a row, until a name repeats.
+
+    `scalars` has the columns `STEP`, `ELAPSED`, `name` and `value`, and is in the order of time.
+    """
+    scalars = scalars.with_columns(group=pl.col(STEP).rle_id())
+    repeat = pl.int_range(pl.len()).over("group", "name")
+    if scalars.select(pl.struct("group", "name").is_duplicated().any()).item():
+        scalars = scalars.with_columns(repeat=repeat).sort("group", "repeat", maintain_order=True)
+        scalars = scalars.with_columns(group=pl.struct("group", "repeat").rle_id())
+    if scalars["group"].max() and scalars[STEP].n_unique() == 1:  # The script gave no steps.
+        scalars = scalars.with_columns((pl.col("group") + 1).cast(pl.Int64).alias(STEP))
+    rows = scalars.filter(scalars["group"].is_last_distinct()).select(STEP, ELAPSED)
+    parts = scalars.select("name", "value", "group").partition_by("name")
+    by_name = {part["name"][0]: spread(part["value"], part["group"], rows.height) for part in parts}
+    return rows.hstack([values.alias(column_name(name)) for name, values in by_name.items()])
 
 
 def stacked(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
@@ -76,7 +88,9 @@ def count_of(lines: Sequence[int] | pl.Series, noun: str) -> str:
     return f"{len(lines):,} {noun}s (the first on line {lines[0]})"
 
 
-def _column(values: list[Value]) -> pl.Series:
-    if all(isinstance(value, float) for value in values):
-        return pl.Series(values, dtype=pl.Float64)
-    return escaped(narrowed(pl.Series([encodable(str(value)) for value in values])))
+def _column(cells: dict[int, Value], height: int) -> pl.Series:
+    if all(isinstance(value, float) for value in cells.values()):
+        values = pl.Series([*cells.values()], dtype=pl.Float64)
+    else:
+        values = escaped(narrowed(pl.Series([encodable(str(value)) for value in cells.values()])))
+    return spread(values, pl.Series([*cells]), height)

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event
+from explog.logging_core.logfile.entries import Cells, Damage, Event
 from explog.logging_core.logfile.format import STEP
 from explog.logging_core.logfile.values import plain_args, plain_values
-from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.converted import Converted, ForeignLog
 from explog.logging_core.readers.frames import EXACT_INTEGERS, frame_of
 from explog.logging_core.readers.numbers import POINT
-from explog.logging_core.readers.timeline import on_timeline
 
 # The rest of the state is progress, not settings.
 _ARGUMENTS = (
@@ -19,23 +18,22 @@ _ARGUMENTS = (
 
 
 def read(path: Path, state: dict[str, Any]) -> Converted:
+    log = ForeignLog(path, "Hugging Face trainer state")
+    log.start["args"] = plain_args({k: state[k] for k in _ARGUMENTS if state.get(k) is not None})
     left_out: dict[str, str] = {}
     rows: list[Cells] = []
-    others: list[Entry] = []
     for record in state["log_history"]:
         row = plain_values(record, left_out.__setitem__) if isinstance(record, dict) else {}
         step = POINT.number(str(row.pop("step", "")))
         if step is None or not 0 <= step < EXACT_INTEGERS or step != int(step):
-            others.append(Damage("an entry of log_history without a step", b""))
+            log.others.append(Damage("an entry of log_history without a step", b""))
         elif rows and rows[-1][STEP] == step and rows[-1].keys() & row.keys() <= {"epoch"}:
             rows[-1].update(row)
         else:
             rows.append({STEP: int(step), **row})
-    notes = [f"{key} is left out: {reason}." for key, reason in left_out.items()]
+    log.notes += (f"{key} is left out: {reason}." for key, reason in left_out.items())
     # Trainer logs its running time once, when it has finished.
     runtimes = [row["train_runtime"] for row in rows if "train_runtime" in row]
     if runtimes and isinstance(runtimes[-1], int | float):
-        others.append(Event("end", {"status": "finished", "elapsed": runtimes[-1]}))
-    args = plain_args({key: state[key] for key in _ARGUMENTS if state.get(key) is not None})
-    frame = on_timeline(frame_of(rows), notes) if rows else frame_of([])
-    return convert(path, frame, others, source="Hugging Face trainer state", args=args, notes=notes)
+        log.others.append(Event("end", {"status": "finished", "elapsed": runtimes[-1]}))
+    return log.convert(frame_of(rows))

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
@@ -10,10 +9,10 @@ from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.entries import Damage
 from explog.logging_core.logfile.format import ELAPSED, STEP, is_builtin
 from explog.logging_core.logfile.values import plain_args
-from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.converted import Converted, ForeignLog
+from explog.logging_core.readers.frames import frame_of_scalars
 from explog.logging_core.readers.reprs import literal
 from explog.logging_core.readers.text import read_blocks, read_lines
-from explog.logging_core.readers.timeline import on_timeline, rows_of_scalars
 
 # Early releases wrote seconds and no step, and late ones may add the name of a data set.
 FIRST_LINE = re.compile(r"(\d{13}|\d{10}) (?i:[-+.\de]+|nan|-?inf)( -?\d+( \S+ \S+)?)?\s*")
@@ -23,27 +22,24 @@ _UNIX_MILLISECONDS = 1e12
 def read(path: Path) -> Converted:
     """Read the file of one metric, or the folder of a run."""
     files = _files_in(path / "metrics") if path.is_dir() else {path.name: path}
-    damage: list[Damage] = []
-    parts = [
-        _scalars(name, block, damage) for name, file in files.items() for block in read_blocks(file)
-    ]
+    log = ForeignLog(path, "MLflow metrics")
+    parts = [_scalars(key, block, log) for key in files for block in read_blocks(files[key])]
     if not any(part.height for part in parts):
         raise LogError(f"{path} is an MLflow run that has logged no metric")
     scalars = pl.concat(parts).sort(ELAPSED, STEP, maintain_order=True)
-    start, notes = scalars[ELAPSED][0], ["The time is counted from the first value."]
-    meta = path / "meta.yaml"
+    start, meta = scalars[ELAPSED][0], path / "meta.yaml"
     if meta.is_file() and (stated := re.search(r"(?m)^start_time: (\d{13})$", _text(meta))):
-        start, notes = min(start, int(stated[1]) / 1000), []
-    scalars = scalars.with_columns((pl.col(ELAPSED) - start).round(3))
-    rows = on_timeline(rows_of_scalars(scalars), notes)
-    fields: dict[str, Any] = {"start_time": start, "notes": notes}
+        start = min(start, int(stated[1]) / 1000)
+    else:
+        log.notes.append("The time is counted from the first value.")
     params = {name: literal(_text(file)) for name, file in _files_in(path / "params").items()}
+    log.start = {"args": plain_args(params), "start_time": start}
     if (title := path / "tags" / "mlflow.runName").is_file():
-        fields["name"] = _text(title)
-    return convert(path, rows, damage, source="MLflow metrics", args=plain_args(params), **fields)
+        log.start["name"] = _text(title)
+    return log.convert(frame_of_scalars(scalars.with_columns((pl.col(ELAPSED) - start).round(3))))
 
 
-def _scalars(name: str, block: bytes, damage: list[Damage]) -> pl.DataFrame:
+def _scalars(name: str, block: bytes, log: ForeignLog) -> pl.DataFrame:
     lines = pl.Series(block.decode().split("\n")).str.strip_chars()
     time, value, step = lines.filter(lines != "").str.split_exact(" ", 2).struct.unnest()
     clock = time.cast(pl.Float64, strict=False)
@@ -55,9 +51,8 @@ def _scalars(name: str, block: bytes, damage: list[Damage]) -> pl.DataFrame:
         }
     )
     whole = scalars.drop_nulls()
-    damage += [Damage(f"not a time, a value and a step, in {name}", b"")] * (
-        scalars.height - whole.height
-    )
+    damage = Damage(f"not a time, a value and a step, in {name}", b"")
+    log.others += [damage] * (scalars.height - whole.height)
     return whole.with_columns(name=pl.lit(f"user/{name}" if is_builtin(name) else name))
 
 

@@ -9,13 +9,13 @@ from explog.logging_core.errors import LogError
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Damage, Entry, Event
 from explog.logging_core.logfile.scanner import CUT_OFF, read_comment
-from explog.logging_core.readers.converted import Converted, convert
+from explog.logging_core.readers.converted import Converted, ForeignLog
 from explog.logging_core.readers.csv_rows import Body, Classifier, Meaning, read_body
 from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line, column_key
 from explog.logging_core.readers.frames import LINE, as_numbers, narrowed
 from explog.logging_core.readers.numbers import is_number, text_among_numbers
 
-_START = re.compile(r'\{"format":')
+_START = fmt.SIGNATURE[2:].decode()
 # A key, and a text in a list, that have lost their quotes.
 _KEY = re.compile(r'(.*?):(?=["\[{\d-]|true|false|null|NaN|Infinity)')
 _ITEM = re.compile(r'(?!["\[{]|(?:-?\d[\d.e+-]*|true|false|null)[\]}]*$)(.*?)(?=[\]}]*$)')
@@ -46,7 +46,7 @@ def read(text: DelimitedText) -> Converted:
     body = read_counted(text, meaning_of)
     if start_line is None and header_of(text.head[0]):
         source = "table with explog's columns"
-        return convert(text.path, body.rows, body.others.values(), source=source, notes=body.notes)
+        return ForeignLog(text.path, source, [*body.others.values()], body.notes).entries(body.rows)
     start = ({"notes": body.notes} if body.notes else {}) | _start(text, start_line)
     entries: Converted = [Event("start", start)]
     # Events such as `segment` say something about the rows after them, and so keep their place.
@@ -100,7 +100,7 @@ def _comment(text: DelimitedText, line: Line, first: bool) -> Entry:
 
 
 def _start_line(text: DelimitedText) -> Line | None:
-    return next((line for line in text.head if line.comment and _START.match(line.comment)), None)
+    return next((line for line in text.head if (line.comment or "").startswith(_START)), None)
 
 
 def _start(text: DelimitedText, line: Line | None) -> dict[str, Any]:

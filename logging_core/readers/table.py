@@ -12,7 +12,7 @@ from explog.logging_core.logfile.entries import Damage, Event
 from explog.logging_core.logfile.format import is_builtin
 from explog.logging_core.readers import console
 from explog.logging_core.readers.columns import COUNTERS, convert_table, counter_of
-from explog.logging_core.readers.converted import Converted
+from explog.logging_core.readers.converted import Converted, ForeignLog
 from explog.logging_core.readers.csv_rows import Body, Meaning, read_body
 from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line, column_key
 from explog.logging_core.readers.frames import LINE, narrowed
@@ -42,11 +42,12 @@ def read(text: DelimitedText) -> Converted:
     if rows.height > 1 and str(rows[-1, 0]).lower() in _TOTALS:
         body.notes.append(f"Line {rows[LINE][-1]} sums up the others, and is left out.")
         rows = pl.DataFrame([narrowed(rows[:-1, 0]), *rows[:-1, 1:]])
-    args = arguments_above([line for line in text.head if line.number < header.number])
-    # Stable-Baselines3's monitor has its start among its settings.
-    start = {"start_time": args.pop("t_start")} if isinstance(args.get("t_start"), float) else {}
-    others = body.others.values()
-    return convert_table(text.path, rows, others, "CSV table", body.notes, args=args, **start)
+    above = [line for line in text.head if line.number < header.number]
+    log = ForeignLog(text.path, "CSV table", [*body.others.values()], body.notes)
+    args = log.start["args"] = arguments_above(above)
+    if isinstance(args.get("t_start"), float):  # As in the monitor of Stable-Baselines3.
+        log.start["start_time"] = args.pop("t_start")
+    return convert_table(log, rows)
 
 
 def _is_console_output(body: Body, text: DelimitedText) -> bool:

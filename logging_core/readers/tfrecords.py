@@ -10,7 +10,7 @@ from pathlib import Path
 
 import google_crc32c
 
-from explog.logging_core.logfile.entries import Damage
+from explog.logging_core.logfile.entries import Damage, Entry
 from explog.logging_core.logfile.scanner import CUT_OFF
 
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
@@ -22,7 +22,7 @@ def record(data: bytes) -> bytes:
     return _head(len(data)) + data + _checksum(data)
 
 
-def read(path: Path, damage: list[Damage]) -> Iterator[bytes]:
+def read(path: Path, damage: list[Entry]) -> Iterator[bytes]:
     """Yield the data of each sound record, and add the others to `damage`."""
     with path.open("rb") as file:
         while head := file.read(_HEAD_BYTES):

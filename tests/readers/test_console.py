@@ -71,6 +71,16 @@ def test_a_heading_without_metrics_takes_none_from_the_training(text):
     assert read_rows(lines) == ([{STEP: 1, "loss": 2.5}, {STEP: 2, "loss": 1.5}], [])
 
 
+def test_the_trainings_own_count_ends_a_heading_when_it_starts_again():
+    lines = ["[5/9] loss 3.5", "[9/9] loss 2.5", "Validating", "[5/9] loss 1.5"]
+    assert [value for _, value in curve(lines)] == [3.5, 2.5, 1.5]
+
+
+@pytest.mark.parametrize("other", ["batch: 4k", "step 3m 20s"])
+def test_a_size_or_a_time_is_no_shortened_count(other):
+    assert curve([f"{other}, iter {n}, loss 0.5" for n in (5, 6)]) == [(5, 0.5), (6, 0.5)]
+
+
 def test_an_epochs_summary_after_an_evaluation_is_neither_training_nor_validation():
     lines = ["epoch 1 step 5 loss 2.5", "Validating", "epoch 1 done, loss 3.5"]
     assert read_rows(lines)[0] == [{STEP: 5, "loss": 2.5, "after_eval_loss": 3.5}]
