@@ -39,7 +39,8 @@ def status(path):
     return info.status(path)
 
 
-def test_a_log_cut_at_any_byte_gives_its_whole_rows_and_can_be_continued():
+def test_a_log_cut_at_any_byte_gives_its_whole_rows_and_can_be_continued(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda fd: None)  # There are hundreds of cuts.
     data, ends = live_bytes()
     for size in range(1, len(data)):
         path = Path(f"{size}.log")

@@ -1,18 +1,17 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
 
 from explog.testing import check_sink
-from support import SAMPLES, explog, python, write
+from support import SAMPLES, explog, python, with_import_path, write
 from support.sinks import Log
 
 
 def test_the_sample_plug_in_is_installed_listed_and_used_by_name(tmp_path):
     options = ["--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
     python("-m", "pip", "install", *options, "--target", "site", SAMPLES / "plugin")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    environment = with_import_path(tmp_path / "site")
     assert "Appends each row" in explog("sinks", env=environment).stdout
     Log().steps(1, 2).end()
     explog("sync", "e.log", "--sink", "jsonl:folder=out", env=environment)
@@ -34,7 +33,7 @@ def test_the_sample_sinks_pass_the_check():
 def test_the_list_gives_options_and_survives_a_broken_plug_in(tmp_path):
     write("site/x-1.dist-info/METADATA", "Name: x\nVersion: 1\n")
     write("site/x-1.dist-info/entry_points.txt", "[explog.sinks]\nbroken = gone:Sink\n")
-    page = explog("sinks", env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}).stdout
+    page = explog("sinks", env=with_import_path(tmp_path / "site")).stdout
     assert max(map(len, page.splitlines())) <= 80
     for words in ("No module named 'gone'", "mlflow:", "log_dir The folder", "default runs"):
         assert words in " ".join(page.split())

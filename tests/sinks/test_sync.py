@@ -141,6 +141,7 @@ def test_rows_on_which_a_sink_failed_are_sent_next_time_and_no_others():
 def test_buffered_rows_count_as_sent_only_once_they_are_flushed():
     Log().steps(1, 2500).end()
     sync("e.log", "--sink", spec("Buffers", at=1500), status=1)
+    # A flush also comes each second, so which rows share the failed one depends on the clock.
     assert 1500 <= len(received()) < 2500
     Path("mended").touch()
     sync("e.log", "--sink", spec("Buffers", at=1500))

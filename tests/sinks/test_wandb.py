@@ -182,7 +182,7 @@ def test_a_named_sink_whose_client_dies_is_restarted_and_sends_the_rest(victim, 
         child = client_process()
         (child if victim == "the child" else child.children()[0]).send_signal(signal.SIGKILL)
         log.log(16, 2, {"loss": 2})
-    assert [row["loss"] for row in offline_history(offline_runs()[-1])][-1:] == [2]
+    assert [row["loss"] for row in offline_history(offline_runs()[-1])] == [2]
     said = capfd.readouterr().err
     assert "is being restarted" in said and "Traceback" not in said
 
