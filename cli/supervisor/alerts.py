@@ -63,8 +63,8 @@ class Alerts:
         if self.stopped_on is None:
             return status
         # A shell script dies of SIGTERM without passing it on.
-        _send(self._processes, signal.SIGTERM)
-        while _alive(self._processes) and time.monotonic() < self._deadline + 1:
+        self._send(signal.SIGTERM)
+        while self._alive() and time.monotonic() < self._deadline + 1:
             time.sleep(0.05)
         return status or -signal.SIGTERM
 
@@ -82,24 +82,22 @@ class Alerts:
 
     def _kill_later(self) -> None:
         time.sleep(GRACE)
-        if _alive(self._processes):
+        if self._alive():
             say(f"the script has not ended {GRACE:.0f} s after SIGTERM, and is killed")
-            _send(self._processes, signal.SIGKILL)
+            self._send(signal.SIGKILL)
 
+    def _alive(self) -> list[Any]:
+        """Return the processes that still run. psutil knows if an id has gone to another."""
+        import psutil
 
-def _alive(processes: list[Any]) -> list[Any]:
-    """Return those of psutil's processes that run. It knows if an id has gone to another."""
-    import psutil
+        found = []
+        for process in self._processes:
+            with suppress(psutil.Error):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
 
-    found = []
-    for process in processes:
-        with suppress(psutil.Error):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
-def _send(processes: list[Any], number: int) -> None:
-    for process in _alive(processes):
-        with suppress(OSError):
-            os.kill(process.pid, number)
+    def _send(self, number: int) -> None:
+        for process in self._alive():
+            with suppress(OSError):
+                os.kill(process.pid, number)

@@ -12,8 +12,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from explog.logging_core.api.recorder import Recorder
-from explog.logging_core.api.secondary import SecondaryRun
-from explog.logging_core.api.standalone import StandaloneRun
+from explog.logging_core.api.standalone import SecondaryRun, StandaloneRun
 from explog.logging_core.delivery import deliver, parse_specs
 from explog.logging_core.delivery.contained import check_sink
 from explog.logging_core.errors import UsageError

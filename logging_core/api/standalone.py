@@ -1,4 +1,4 @@
-"""The run of a `ModelTrainerLog` that has a file of its own."""
+"""The run of a `ModelTrainerLog` that has not joined one of `explog run`."""
 
 import os
 import sys
@@ -8,10 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.api.recorder import Recorder
+from explog.logging_core.api.recorder import Recorder, moment_of
+from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.meanings import TIMER_PREFIX
 from explog.logging_core.logfile.names import new_experiment_id
-from explog.logging_core.logfile.opening import check_folder, open_log
+from explog.logging_core.logfile.opening import Progress, check_folder, open_log
+from explog.logging_core.logfile.scanner import read_start
+from explog.logging_core.logfile.writer import secondary_writer
 from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.provenance import git_state, host_facts
 from explog.logging_core.runs import active
@@ -80,3 +83,20 @@ class StandaloneRun:
             self.add_duration(*self._side_timers.stop())
         else:
             self._phases.leave(time.perf_counter_ns())
+
+
+class SecondaryRun:
+    """For a log that was unpickled in another process: it adds rows to the original's file."""
+
+    timed = False
+
+    def __init__(self, path: Path, experiment_id: str, started: float) -> None:
+        start = read_start(path)
+        if start is None or start.fields.get("experiment_id") != experiment_id:
+            path = path.with_name(f"{experiment_id}.log")  # A later run has moved it aside.
+        info = RunInfo({"experiment_id": experiment_id, "rank": 0})
+        progress = Progress(info, has_rows=True)
+        self.recorder = Recorder(secondary_writer(path), progress, moment_of(started))
+
+    def drain(self, now: int) -> Times:
+        return {}

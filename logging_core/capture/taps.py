@@ -1,6 +1,7 @@
 """Wraps functions of other libraries, once the script imports them, to see what they are given."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,12 @@ from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
 from explog.logging_core.guard import Guard, muted
 
 Function = Callable[..., Any]
+
+
+class Depth(threading.local):
+    """How many calls of some kind this thread is inside of."""
+
+    depth = 0
 
 
 class Tap:

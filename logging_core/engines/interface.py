@@ -1,6 +1,5 @@
 """The successor of Catalyst's `IEngine`: one training loop for any hardware."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -217,13 +216,12 @@ class IEngine(ABC):
 
     def _take_turn(self, function: Callable[[], T] | None) -> T | None:
         """Call `function` if this rank has one, and then learn whether any rank's has raised."""
-        succeeded = False
         try:
             result = None if function is None else function()
-            succeeded = True
-        finally:
-            failure = self._share_failure(None if succeeded else sys.exc_info()[1])
-        if failure:
+        except BaseException as error:
+            self._share_failure(error)
+            raise
+        if failure := self._share_failure(None):
             raise RuntimeError(f"ddp_sync_run failed on {failure}")
         return result
 

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Container, Sequence
 from types import FrameType
@@ -10,7 +9,7 @@ from typing import Any
 
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.reported.columns import Report
-from explog.logging_core.capture.taps import Function, Tap
+from explog.logging_core.capture.taps import Depth, Function, Tap
 from explog.logging_core.dynamo import dynamo_skip_recursive
 from explog.logging_core.guard import Guard, muted, say
 from explog.logging_core.masking import add_secret_options, hidden, is_secret
@@ -32,8 +31,7 @@ def install(
         tap.wrap(click, "Command.parse_args", parsers.wrap_click)
 
 
-class _Parsing(threading.local):
-    depth = 0
+class _Parsing(Depth):
     command_line = False
     """Whether the outermost parser at work was given the command line."""
 

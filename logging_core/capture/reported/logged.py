@@ -2,19 +2,20 @@
 
 import os
 import re
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.reported.columns import Columns, Report
-from explog.logging_core.capture.taps import Function, Tap
+from explog.logging_core.capture.taps import Depth, Function, Tap
 from explog.logging_core.console.names import SPLIT, own_split
 
 # Room for a value per layer of a large model, and a quarter of what a log can hold.
 MAX_COLUMNS = 1000
 _MAX_NESTING = 16
+
+_ignoring = Depth()
 
 Logged = tuple[Mapping[Any, Any], object]
 """The values that a call has logged, and the step that it gave them."""
@@ -50,13 +51,6 @@ def install(patches: Patches, report: Report) -> None:
         tap.ignore(f"{folder}.logger_connector", "_LoggerConnector.log_metrics")
         tap.ignore(f"{package}.trainer.trainer", "Trainer._run_sanity_check")
         tap.ignore(f"{package}.loggers.tensorboard", "TensorBoardLogger.log_hyperparams")
-
-
-class _Ignoring(threading.local):
-    depth = 0
-
-
-_ignoring = _Ignoring()
 
 
 class _LoggerTap(Tap):

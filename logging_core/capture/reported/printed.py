@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,7 @@ from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.reported import output
 from explog.logging_core.capture.reported.columns import Columns, Report
 from explog.logging_core.capture.reported.streams import Listener, Streams
-from explog.logging_core.capture.taps import Function, Tap
+from explog.logging_core.capture.taps import Depth, Function, Tap
 from explog.logging_core.console.reader import MAX_LINE_LENGTH, LineReader
 from explog.logging_core.dynamo import dynamo_skip_recursive
 from explog.logging_core.guard import Guard, muted
@@ -19,7 +19,12 @@ from explog.logging_core.guard import Guard, muted
 MAX_WRITE_LENGTH = 65_536
 MAX_COLUMNS = 200
 
+Read = Callable[[str, bool], None]
+"""Takes a whole line, and whether it is a progress bar's."""
+
 _installed: list[Streams] = []
+_logging = Depth()
+"""Whether this thread is in a `logging` handler. Its record is read, and not its output."""
 
 
 def install(
@@ -35,7 +40,7 @@ def install(
     """
     tap = Tap(patches, "printed metrics are no longer captured")
     guard = tap.guard
-    reader = _Reader(report, patterns) if report else None
+    read = _reader(report, patterns) if report else None
     kept = output.install(patches) if keeps_output else None
 
     def listen() -> Listener:
@@ -45,17 +50,17 @@ def install(
             if kept and not kept.guard.failed:
                 with kept.guard:
                     kept.add(line, text)
-            if reader and not (_logging.depth or guard.failed):
+            if read and not (_logging.depth or guard.failed):
                 with guard:
-                    line.add(text, reader)
+                    line.add(text, read)
 
         return listener
 
-    if reader or kept:
+    if read or kept:
         _installed.append(Streams(listen, patches, written))
         patches.on_undo(_installed.clear)
-    if reader:
-        tap.wrap("logging", "Handler.handle", lambda handle: _wrap_handle(handle, reader, guard))
+    if read:
+        tap.wrap("logging", "Handler.handle", lambda handle: _wrap_handle(handle, read, guard))
 
 
 def watch_reopened() -> None:
@@ -64,25 +69,14 @@ def watch_reopened() -> None:
         streams.follow()
 
 
-class _Logging(threading.local):
-    """Whether this thread is in a `logging` handler. Its record is read, and not its output."""
+def _reader(report: Report, patterns: Sequence[str]) -> Read:
+    columns, lines = Columns("printed", MAX_COLUMNS, report), LineReader(patterns)
 
-    depth = 0
+    def read(line: str, redrawn: bool) -> None:
+        if line and (metrics := lines.read(line, redrawn)):
+            columns.report(metrics, line=metrics)
 
-
-_logging = _Logging()
-
-
-class _Reader:
-    """Turns whole lines into reported values."""
-
-    def __init__(self, report: Report, patterns: Sequence[str]) -> None:
-        self._columns = Columns("printed", MAX_COLUMNS, report)
-        self._lines = LineReader(patterns)
-
-    def read(self, line: str, redrawn: bool = False) -> None:
-        if line and (metrics := self._lines.read(line, redrawn)):
-            self._columns.report(metrics, line=metrics)
+    return read
 
 
 class _Line(threading.local):
@@ -91,7 +85,7 @@ class _Line(threading.local):
     text = ""
     redrawn = False
 
-    def add(self, piece: str, reader: _Reader) -> None:
+    def add(self, piece: str, read: Read) -> None:
         if len(piece) > MAX_WRITE_LENGTH:
             self.text, piece = " " * (MAX_LINE_LENGTH + 1), piece[-MAX_WRITE_LENGTH:]
         text, redrawn = self.text + piece, self.redrawn
@@ -103,18 +97,18 @@ class _Line(threading.local):
         rest = lines.pop()
         self.text = rest[: MAX_LINE_LENGTH + 1]
         for line in lines:
-            reader.read(line, redrawn)
+            read(line, redrawn)
         if redrawn:  # A bar's line ends only when the next is drawn, which is in a later step.
-            reader.read(rest, redrawn)
+            read(rest, redrawn)
             wiped = lines and lines[-1].isspace() and not rest  # To make room for ordinary text.
             self.redrawn = not (wiped or piece.endswith("\n"))
 
 
-def _wrap_handle(original: Function, reader: _Reader, guard: Guard) -> Function:
+def _wrap_handle(original: Function, read: Read, guard: Guard) -> Function:
     seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @dynamo_skip_recursive
-    def read(record: Any) -> None:
+    def read_record(record: Any) -> None:
         with guard:
             # A queue's listener handles copies of records that were read when they were put in.
             if record in seen or record.thread not in (None, threading.get_ident()):
@@ -122,7 +116,7 @@ def _wrap_handle(original: Function, reader: _Reader, guard: Guard) -> Function:
             seen.add(record)
             if not muted.depth and record.name != "experiment_logger":
                 for line in _message(record)[-MAX_WRITE_LENGTH:].splitlines():
-                    reader.read(line)
+                    read(line, False)
 
     def handle(self: Any, record: Any) -> Any:
         _logging.depth += 1
@@ -131,7 +125,7 @@ def _wrap_handle(original: Function, reader: _Reader, guard: Guard) -> Function:
         finally:
             _logging.depth -= 1
         if emitted and not guard.failed:
-            read(record)
+            read_record(record)
         return emitted
 
     # Handlers such as loguru's find the caller as the first frame outside `logging`'s own file.

@@ -65,12 +65,9 @@ class Heartbeat:
         dump = _dump if _is_signal_free() else None
         fields |= {"time": time.monotonic(), "pid": os.getpid(), "thread": thread}
         fields |= {"sampler": threading.get_native_id(), "dump": dump}
-        with suppress(OSError):
-            file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
-            try:
-                os.write(file, json.dumps(fields).ljust(_BEAT_BYTES).encode())
-            finally:
-                os.close(file)
+        flags = os.O_WRONLY | os.O_CREAT  # Truncating it would show readers an empty file.
+        with suppress(OSError), open(os.open(self._path, flags, 0o600), "wb", buffering=0) as file:
+            file.write(json.dumps(fields).ljust(_BEAT_BYTES).encode())
 
     def remove(self) -> None:
         with suppress(OSError):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from explog.logging_core.capture.samplers import stacks
 from explog.logging_core.capture.samplers.heartbeat import (
-    Beat,
     Heartbeat,
     beats,
     frozen_stack,
@@ -70,8 +69,8 @@ class Workers:
         if oldest and (stack := frozen_stack(oldest, *self._where)):
             return self._places.standing_at(_at_work(stack))
         busy = (beat for beat in found if beat["busy_since"])
-        first: Beat = min(busy, key=lambda beat: beat["busy_since"], default={})
-        return _place(first.get("standing_at"))
+        first = min(busy, key=lambda beat: beat["busy_since"], default=None)
+        return _place(first["standing_at"]) if first else None
 
     def usage(self) -> tuple[float, int]:
         """Return their CPU seconds since the last call, and the bytes that are theirs alone."""
