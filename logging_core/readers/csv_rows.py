@@ -61,8 +61,8 @@ def _stretches(text: DelimitedText, meaning_of: Classifier, body: Body) -> Itera
     """Yield the rows, and put what else the file holds into `body`."""
     header, separator, above = Header(), text.separator, 0
     for block in read_blocks(text.path):
-        count = block.count(b"\n")
-        if header and (data := _only_numbers(block, separator.encode(), len(header), count)):
+        data, count = _only_numbers(block, separator.encode(), len(header)) if header else (b"", 0)
+        if data:
             yield _Stretch(header, above + 1, above + count + 1, data)
             above += count
             continue
@@ -85,17 +85,18 @@ def _stretches(text: DelimitedText, meaning_of: Classifier, body: Body) -> Itera
                     body.notes.append(_NO_LINE_END)
             else:
                 body.others[line.number] = meaning
-        above += count
+        above += len(texts) - 1
 
 
-def _only_numbers(block: bytes, separator: bytes, width: int, count: int) -> bytes | None:
-    """The fast path: return a block's rows if it has nothing but numbers and separators."""
+def _only_numbers(block: bytes, separator: bytes, width: int) -> tuple[bytes, int]:
+    """The fast path: return a block's rows and their count, if they are nothing but numbers."""
     rest = block.translate(None, _NUMERALS)
     if (surplus := rest.find(b"\n") + 1 - width) > 0:  # A spreadsheet has padded the rows.
         block = block.replace(separator * surplus + b"\n", b"\n")
         rest = block.translate(None, _NUMERALS)
+    count = rest.count(b"\n")
     is_even = rest == (separator * (width - 1) + b"\n") * count
-    return block if is_even and block.endswith(b"\n") else None
+    return (block, count) if is_even and block.endswith(b"\n") else (b"", 0)
 
 
 def _plain_rows(
