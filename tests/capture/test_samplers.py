@@ -91,7 +91,7 @@ def test_workers_are_sampled_timed_and_measured_from_before_the_first_step(metho
         import ctypes, explog, pathlib, sys, time, torch
         def hang():
             log = pathlib.Path("e.log")
-            while not (log.exists() and "hang" in log.read_text()):
+            while not (log.exists() and '"stall"' in log.read_text()):
                 assert ctypes.PyDLL(None).sleep(4) == 0  # It holds the GIL, and is not cut short.
         @explog.timer("warp")
         def warp(): time.sleep(0.04)

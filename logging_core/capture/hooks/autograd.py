@@ -21,6 +21,9 @@ _MAX_SUMS = 8
 
 next_node_number = getattr(torch.autograd, "_get_sequence_nr", int)
 
+_has_hooks = False
+"""Whether the script has put hooks on any saved tensors. An older torch does not tell on which."""
+
 
 class OpenCalls:
     """The calls with gradients on, in order, until a backward pass or an update ends them."""
@@ -107,10 +110,16 @@ def divisor_of(loss: Any) -> LossDivisor | None:
     return LossDivisor(number or None)
 
 
+def note_saved_tensor_hooks(*_: object) -> None:
+    global _has_hooks
+    _has_hooks = True
+
+
 def _constant(node: Any) -> float | None:
     """Return the second operand if it is a plain number, and reading it can have no effect."""
     # Unpacking what activation checkpointing has saved would run its recomputation.
-    if getattr(getattr(node, "_raw_saved_other", None), "unpack_hook", True) is not None:
+    saved = getattr(node, "_raw_saved_other", None)
+    if saved is None or getattr(saved, "unpack_hook", _has_hooks):
         return None
     other = node._saved_other
     is_plain = other is not None and other.is_cpu and not other.dim() and not other.requires_grad

@@ -17,6 +17,7 @@ import torch
 
 from explog.logging_core import dynamo
 from explog.logging_core.capture.hooks import graphs, saving
+from explog.logging_core.capture.hooks.autograd import note_saved_tensor_hooks
 from explog.logging_core.capture.hooks.batches import note_indices
 from explog.logging_core.capture.hooks.observer import Observer, Threads
 from explog.logging_core.capture.hooks.optimizers import foreign_optimizers
@@ -125,6 +126,9 @@ class _Patches(Patches):
     def backward(self, guard: Guard) -> None:
         begin = Observer.begin_backward
         self._time(torch.autograd, "_engine_run_backward", "backward", guard, begin)
+        if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+            hooks = torch.autograd.graph.saved_tensors_hooks
+            self._notice(hooks, "__enter__", guard, note_saved_tensor_hooks)
 
     def optimizers(self, guard: Guard) -> None:
         base: Any = torch.optim.Optimizer

@@ -19,12 +19,15 @@ from explog.logging_core.capture.samplers.stacks import Place
 from explog.logging_core.exiting import parent_pid
 from explog.logging_core.runs.settings import Settings
 
+_FIRST_BEAT_SECONDS = 0.1
+
 
 def watch_worker(settings: Settings) -> None:
     """Call it on a worker's main thread, before it loads anything."""
     heartbeat = Heartbeat(settings.folder, _kind(parent_pid()))
     places, memory = Places(settings.start_folder), PrivateMemory()
     thread, looks, since = threading.get_ident(), count(), 0.0
+    has_begun = threading.Event()
 
     def look() -> bool:
         nonlocal since
@@ -38,10 +41,13 @@ def watch_worker(settings: Settings) -> None:
             cpu=time.process_time(),
             memory=memory.read(),
         )
+        has_begun.set()
         stacks.wait_for_look(next(looks))
         return True
 
     start_sampler(look, "a DataLoader's worker is not sampled")
+    # Without a beat, nobody could find this worker if its first item hangs while holding the GIL.
+    has_begun.wait(_FIRST_BEAT_SECONDS)
 
 
 class Workers:
