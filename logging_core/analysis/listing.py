@@ -90,9 +90,10 @@ def listed(path: Path, run: "Run", metrics: "Mapping[str, Metric] | None" = None
         for name in filter(is_metric, run.values.names)
         if (m := metrics.get(name) if metrics else stats.metric(run.values, name))
     }
+    fields = _common_fields(path, run.info, results)
+    fields.update(name=run.name, tags=run.ranks[0].info.tags)
     return ListedRun(
-        **_common_fields(path, run.info, results)
-        | {"name": run.name, "tags": run.ranks[0].info.tags},
+        **fields,
         status=outcome.status(run),
         stalled=outcome.is_stalled(run),
         world_size=run.world_size,

@@ -27,6 +27,7 @@ Beat = dict[str, Any]
 
 _SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else 0
 _DUMP_NAME = "explog-stacks"
+_CLOSE_ON_EXEC = 1
 _BEAT_BYTES = 2000
 # A thread that waits for the GIL wakes every 5 ms. One that is stopped, or blocked, does not.
 _CHECK_SECONDS = 0.5
@@ -57,8 +58,8 @@ class Heartbeat:
         global _dump
         self._path = folder / f"{os.uname().nodename}.{os.getpid()}.{kind}"
         if _dump is None and _is_signal_free():  # A forked child shares its parent's file.
-            with suppress(OSError, AttributeError):
-                _dump = os.memfd_create(_DUMP_NAME)
+            with suppress(OSError, AttributeError, ImportError):
+                _dump = _file_in_memory()
                 faulthandler.register(_SIGNAL, _dump)
 
     def beat(self, thread: int | None, **fields: Any) -> None:
@@ -112,6 +113,17 @@ def frozen_stack(beat: Beat, folder: Path, kind: str) -> list[Place] | None:
         lines = re.findall(r'File "(.*)", line (\d+) in (.*)', own)
         return [(_unescaped(file), int(line), _unescaped(name)) for file, line, name in lines]
     return None
+
+
+def _file_in_memory() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(_DUMP_NAME)
+    import ctypes  # Pythons built for an old glibc, such as conda's, lack that function.
+
+    descriptor: int = ctypes.CDLL(None).memfd_create(_DUMP_NAME.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError("memfd_create failed")
+    return descriptor
 
 
 def _is_signal_free() -> bool:
