@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 # Line 1 of a log, ours or another tool's. Console output and data sets are never read further.
 _FIRST_LINE = re.compile(
     rb"\W*#\s*(?:\{|Namespace\()"
-    rb'|(?:.*[,;\t/])?\W*(?:epoch|step|total_timesteps)"? *(?:[,;\t]|\s*$)'
+    rb'|(?:.*[,;\t/])?\W*(?:epoch|(?:global_)?step|iter(?:ation)?|total_timesteps)"?'
+    rb" *(?:[,;\t]|\s*$)"
     rb'|\{.*"(?:epoch|_?step|iter(?:ation)?|training_iteration)": *\d',
     re.IGNORECASE,
 )

@@ -117,8 +117,8 @@ class Call:
     model: int
     training: bool
     grad: bool
-    ordered: bool = False
-    """Whether the module has a sequence layer, which tells the batch dimension for certain."""
+    has_sequence_layer: bool = False
+    """Such a layer tells the batch dimension for certain."""
     rows: int | None = None
     """The size of its input's batch dimension."""
     tokens: Scalar | None = None

@@ -103,13 +103,13 @@ def _names_apart(rows: pl.DataFrame) -> pl.DataFrame:
     """Where each row has one metric's name and its value, give each metric a column."""
     texts = (rows[name] for name in _named(rows, *_METRIC_NAMES) if rows[name].dtype == pl.String)
     names, values = next(texts, None), _named(rows, "value")
-    if names is None or names.has_nulls() or not values or names.n_unique() > _MAX_NAMES:
+    if names is None or not values or names.n_unique() == len(names) > _MAX_NAMES:
         return rows
     cells, rows = as_numbers(rows[values[0]]), rows.drop(names.name, values[0])
     metrics = []
-    for name in names.unique(maintain_order=True):
+    for name in names.drop_nulls().unique(maintain_order=True)[:_MAX_NAMES]:
         column = column_name(f"user/{name}" if name in rows or is_builtin(name) else name)
-        metrics.append(cells.set(names != name, None).alias(column))
+        metrics.append(cells.set(names.ne_missing(name), None).alias(column))
     return rows.hstack(metrics)
 
 

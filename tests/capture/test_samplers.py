@@ -88,7 +88,8 @@ def test_workers_are_sampled_timed_and_measured_from_before_the_first_step(metho
     write(
         "t.py",
         """
-        import ctypes, explog, pathlib, sys, time, torch
+        import ctypes, explog, os, pathlib, sys, time, torch
+        vars(os).pop("memfd_create", None)  # As under a Python that was built for an old glibc.
         def hang():
             log = pathlib.Path("e.log")
             while not (log.exists() and '"stall"' in log.read_text()):
@@ -117,7 +118,7 @@ def test_workers_are_sampled_timed_and_measured_from_before_the_first_step(metho
     assert 0 < summary.metrics["sys/worker_bytes"].max < summary.metrics["sys/rss_bytes"].max
     if method == "fork":
         stall = events("e.log", "stall")[0]
-        assert (stall["step"], stall["location"]["line"], stall["in_worker"]) == (1, 6, True)
+        assert (stall["step"], stall["location"]["line"], stall["in_worker"]) == (1, 7, True)
 
 
 @linux_only

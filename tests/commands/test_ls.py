@@ -208,6 +208,7 @@ def test_the_logs_of_other_tools_are_listed_and_exports_and_data_are_not():
     Path("logs/version_0").mkdir(parents=True)
     Path("logs/version_0/metrics.csv").write_text("loss,step\n0.5,9\n")
     Path("logs/keras.log").write_text("epoch,loss\n0,0.25\n")
+    Path("logs/own.csv").write_text("global_step,loss\n7,0.125\n")
     Path("logs/export.csv").write_bytes(rows(upto(3), columns=("epoch",)))
     Path("logs/export.jsonl").write_text('{"time_spent":1,"epoch":1}\n')
     Path("logs/version_1").mkdir()
@@ -216,6 +217,7 @@ def test_the_logs_of_other_tools_are_listed_and_exports_and_data_are_not():
     found = [(run["path"], run["steps"], run["loss"]) for run in listed("logs", "--sort", "name")]
     assert found == [
         ("logs/keras.log", 1, 0.25),
+        ("logs/own.csv", 7, 0.125),
         ("logs/version_0/metrics.csv", 9, 0.5),
         ("logs/version_1/log.txt", 4, 2),
     ]

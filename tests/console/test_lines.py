@@ -14,6 +14,7 @@ REPORTS = [
         "Test set: Average loss: 0.5, Accuracy: 45/50 (90%)",
         {"test_average_loss": 0.5, "test_accuracy": 0.9},
     ),
+    ("loss => 0.31 ; acc => 0.92", {"loss": 0.31, "acc": 0.92}),
     ("====> Test set loss: 105.2", {"test_loss": 105.2}),
     ("Test set results: loss 0.7 accuracy 0.8", {"test_loss": 0.7, "test_accuracy": 0.8}),
     ("Valid: 2 [ 3/40]  Loss: 1.5 (1.7)  LR: 1e-3", {"valid_loss": 1.7, "lr": 0.001}),

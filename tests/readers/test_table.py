@@ -29,6 +29,16 @@ def test_a_column_of_names_gives_a_metric_for_each_and_pandas_index_gives_none()
     ]
 
 
+def test_a_missing_name_or_too_many_never_mix_the_metrics_in_one_column():
+    lines = (
+        f"{step},{name},{step}" for step in (1, 2) for name in ("", *map("m{}".format, range(300)))
+    )
+    log = table("step,key,value", *lines)
+    names = {name for row in log.rows for name in row} - {"cumulative_batch_count"}
+    assert names == {f"m{number}" for number in range(200)}
+    assert log.column("m199") == [1, 2]
+
+
 def test_validation_that_counts_its_own_steps_is_no_restart():
     log = table("epoch,step,loss,val", "0,50,3,", "0,0,,9", "0,1,,8", "1,100,2,", "1,50,,7")
     assert log.steps == [50, 50, 50, 100, 100]

@@ -53,7 +53,7 @@ class OpenCalls:
             call.chained, call.input_grad = bool(parents), not parents
             if parents:
                 self.parents[len(self.calls)] = parents
-        self.calls.append(call)
+        self.calls += (call,)  # A Ctrl-C can land after a call, and must not part these two.
         self.bounds.append(number)
 
     def take_reached(self, losses: Iterable[Any]) -> Sequence[Call]:
@@ -62,17 +62,14 @@ class OpenCalls:
         if len(calls) <= 1:
             self.calls, self.bounds = [], []
             return calls
-        waiting, found = self.first_met(losses), []
-        while waiting:
-            waiting.remove(index := max(waiting))
+        waiting, reached = list(self.first_met(losses)), {}
+        for index in waiting:
             if call := calls[index]:
-                found.append(call)
-                calls[index] = None
-                if index in self.parents:
-                    waiting.update(self.parents.pop(index))
+                reached[index], calls[index] = call, None
+                waiting += self.parents.pop(index, ())
         while calls and calls[-1] is None:
-            del calls[-1], self.bounds[2 * len(calls) :]
-        return found[::-1]
+            del self.bounds[2 * len(calls) - 2 :], calls[-1]
+        return [reached[index] for index in sorted(reached)]
 
     def first_met(self, tensors: Iterable[Any]) -> set[int]:
         """Return the calls met first on the ways back from some tensors, or all if unsure."""

@@ -70,7 +70,7 @@ class Model:
         self.embeds = any(isinstance(layer, nn.Embedding) for layer in layers)
         flags = (layer.batch_first for layer in layers if is_sequence_layer(layer))
         sequence_first = not next(flags, True)
-        self.ordered = any(map(is_sequence_layer, layers))
+        self.has_sequence_layer = any(map(is_sequence_layer, layers))
         self.axis = int(sequence_first)
         self.unsure = sequence_first
         """A sequence-first layer may get a transposed input, so one call must be looked into."""

@@ -238,7 +238,10 @@ class Observer:
 
     def _describe(self, model: Model, args: Args, kwargs: Kwargs) -> Call:
         grad, process, inputs = is_grad_enabled(), self.process, args[1:]
-        call, self._is_busy = Call(model.key, args[0].training, grad, model.ordered), True
+        call, self._is_busy = (
+            Call(model.key, args[0].training, grad, model.has_sequence_layer),
+            True,
+        )
         with_grad: list[Tensor] = []
         try:
             if (grad or not model.embeds) and not process.counting.failed:

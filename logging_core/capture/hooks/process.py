@@ -52,7 +52,7 @@ class Process:
         return True
 
     def follow_gpu(self, module: nn.Module, timeline: Timeline) -> None:
-        """Time what follows on the stream that is current, from the first model that trains on."""
+        """Time what follows on the current stream, starting with the first model that trains."""
         if self.gpu is not None:
             self.gpu.follow(self.gpu.device)
         elif not self.has_trained:

@@ -21,7 +21,7 @@ _FIRST_INTERVAL = 0.053
 _LATER_INTERVAL = 0.251
 _FIRST_LOOKS = 100
 # Python's usual switch interval, which the wait for the GIL can take, and a little more.
-_NOTICE = 0.006
+_FAST_SWITCH_SECONDS = 0.006
 _SHORT_SWITCH = 1e-4
 
 _get_interval = sys.getswitchinterval
@@ -37,14 +37,14 @@ def wait_for_look(looks: int) -> None:
     """
     interval = _FIRST_INTERVAL if looks < _FIRST_LOOKS else _LATER_INTERVAL
     due = monotonic() + interval
-    sleep(interval - _NOTICE)
+    sleep(interval - _FAST_SWITCH_SECONDS)
     if _changed:
         return
     _changed.append((usual := _get_interval(), sys.getswitchinterval))
     # A script that saves the interval, to put it back later, must not get explog's.
     sys.getswitchinterval = lambda: usual if _is_short() else _get_interval()
     sys.setswitchinterval(_SHORT_SWITCH)
-    sleep(max(due - monotonic(), _NOTICE / 6))
+    sleep(max(due - monotonic(), _FAST_SWITCH_SECONDS / 6))
     _restore_interval()
 
 

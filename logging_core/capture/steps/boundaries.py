@@ -25,7 +25,7 @@ class _Tail:
     events: list[Event]
     batch: Batch | None = None
     has_call: bool = False
-    is_doubtful: bool = False
+    has_unclassified_call: bool = False
     """Whether it has a call of which only a backward pass can tell the purpose."""
     has_probes: bool = False
     """Whether it has backward passes that count only if nothing clears their gradients."""
@@ -125,7 +125,9 @@ class StepTracker:
             window.has_inference |= not (
                 call.grad and call.training and self._is_for_training(tail.batch)
             )
-            tail.is_doubtful |= call.grad and not tail.batch and mode not in self.history.helpers
+            tail.has_unclassified_call |= (
+                call.grad and not tail.batch and mode not in self.history.helpers
+            )
             return
         if self._optimizers > 1:
             is_plain = call.site is not None and (
@@ -133,7 +135,7 @@ class StepTracker:
             )
         else:
             is_plain = self._is_for_training(tail.batch) if tail.batch else not window.has_batch
-        may_end = is_plain and not (tail.is_doubtful or tail.has_probes)
+        may_end = is_plain and not (tail.has_unclassified_call or tail.has_probes)
         if may_end and (loop := self._loop_turned(call.site)) is not None:
             self._cut(len(tail.events) - 1, loop)
         tail.has_call = True

@@ -30,7 +30,7 @@ class Loops:
         """Loops of which each turn is a step."""
         self.sites: dict[int, Site] = {}
         """Where each optimizer made its first update, by its key."""
-        self._idle = 0
+        self._idle_optimizers = 0
         """How many optimizers have let a whole round pass without an update."""
 
     def add(self, update: Update, before: list[Update]) -> None:
@@ -70,7 +70,7 @@ class Loops:
         if not (loop := held[-1].loop) or loop in self.main:
             return False
         on_one_batch = held[0].has_batch and batch is None
-        unseen = optimizers - len(self.sites) - self._idle
+        unseen = optimizers - len(self.sites) - self._idle_optimizers
         if loop in self.inner and len(held) <= _MAX_INNER_UPDATES:
             # A loop over optimizers begins its next round at the same site as its next turn.
             site = held[-1].updates[-1].site or ()
@@ -78,7 +78,7 @@ class Loops:
             taken = sum(update.site == site for window in held for update in window.updates)
             if turns == 1 or on_one_batch or taken < turns + (unseen > 0):
                 return True
-            self._idle += unseen
+            self._idle_optimizers += unseen
             held[-1].loop = ANY_LOOP
             return False
         if unseen > 0 and len(held) <= _MAX_UNDECIDED and _is_nested(loop):

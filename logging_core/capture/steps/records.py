@@ -60,7 +60,7 @@ class Queue:
     received: int = 0
     in_a_row: int = 0
     """How many batches have been fetched since one was last taken."""
-    fetches: int = 0
+    left_to_take: int = 0
     """How many more batches the step may take: no more than it has asked for."""
     used_for_training: bool = False
 

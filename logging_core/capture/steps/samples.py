@@ -31,22 +31,27 @@ def count_samples(step: Step, history: History) -> list[bool]:
     counted: list[Call] = []  # All that brought new data.
     queues: list[Queue] = []
     samples = before = 0
-    leader = opener = optimizer = applied = None
-    dropped = pending = repeats = ran_out = False
+    step_model = pass_model = None  # The first that the step, and this pass, have called.
+    first_optimizer = None
+    lengths = None  # Those of `unbatched` and `counted` at the last update.
+    dropped = False  # The last batch went through the model, and no loss depends on it.
+    pending = False  # There are gradients that no update has used.
+    repeats = False  # What follows goes over the step's data again.
+    ran_out = False  # The last fetch found its loader empty.
     for _, _, kind, fact in with_facts(step.events):
         if kind == BATCH:
             _receive(fact, dropped, history)
             dropped = False
         elif kind == CALL and fact.grad:
-            opener = opener or fact.model
-            leader = leader or opener
+            pass_model = pass_model or fact.model
+            step_model = step_model or pass_model
             if not fact.trained:
                 dropped = not calls and bool(history.fetched)
                 continue
             if history.fetched:
                 taken = _take_fetched(fact.rows, queues, history)
                 samples, ran_out = samples + taken, not taken
-            elif queues and opener == leader and not (repeats or fact.chained):
+            elif queues and pass_model == step_model and not (repeats or fact.chained):
                 is_same_model = fact.model == (first or calls or [fact])[0].model
                 samples += is_same_model and _take_more(fact.rows, queues, bool(calls), history)
             calls.append(fact)
@@ -61,26 +66,27 @@ def count_samples(step: Step, history: History) -> list[bool]:
             if ran_out or not samples:
                 is_new = is_new or (not repeats and _is_same_place(calls, first))
                 unbatched += () if repeats and not is_new else _inputs(calls)
-            elif not (is_new or repeats) and opener == leader:
+            elif not (is_new or repeats) and pass_model == step_model:
                 is_new = _is_chunk(calls, first, samples)
             if is_new:
                 counted += calls
             if kind == BACKWARD:
                 micro_batches.append(is_new)
-            first, calls, opener, before, pending = first or calls, [], None, samples, True
+            first, calls, pass_model = first or calls, [], None
+            before, pending = samples, True
         elif kind == CLEARED and pending:
             repeats = True
         if kind == UPDATED:  # A second optimizer trains on the same data, or on data made of it.
-            optimizer = optimizer or fact.optimizer.key
-            if fact.optimizer.key != optimizer and applied and not samples:
-                del unbatched[applied[0] :], counted[applied[1] :]
-            applied = (len(unbatched), len(counted)) if unbatched else None
+            first_optimizer = first_optimizer or fact.optimizer.key
+            if fact.optimizer.key != first_optimizer and lengths and not samples:
+                del unbatched[lengths[0] :], counted[lengths[1] :]
+            lengths = (len(unbatched), len(counted)) if unbatched else None
             pending, repeats = False, bool(samples)
 
     for queue in queues:
         queue.used_for_training = True
         if queue not in history.fetched:
-            queue.fetches = 0
+            queue.left_to_take = 0
     if len(queues) > 1 or history.loaders_at_once > 1:
         samples = _with_other_loaders(samples, len(queues), counted, history)
     if queues:
@@ -103,8 +109,8 @@ def _receive(batch: Batch, dropped: bool, history: History) -> None:
         history.fetched.append(queue)
     elif dropped and queue.waiting:  # The script has skipped a batch, as for a loss of NaN.
         queue.waiting.popleft()
-        queue.fetches -= 1
-    queue.fetches += 1
+        queue.left_to_take -= 1
+    queue.left_to_take += 1
     if batch.sizes is not None:
         queue.waiting.append(batch)
         queue.received += 1
@@ -142,7 +148,7 @@ def _take_more(rows: int | None, queues: list[Queue], same_pass: bool, history: 
     """Take further batches, for a loop that fetches several before it trains on any."""
     samples = 0
     for queue in queues:
-        if queue.fetches > 0 and queue.waiting and not (same_pass and _may_be_ahead(queue)):
+        if queue.left_to_take > 0 and queue.waiting and not (same_pass and _may_be_ahead(queue)):
             samples += _take(queue, rows, history)
     return samples
 
@@ -157,9 +163,9 @@ def _take(queue: Queue, rows: int | None, history: History) -> int:
             return rows
         if rows in sizes:
             del waiting[sizes.index(rows)]
-            queue.fetches -= 1
+            queue.left_to_take -= 1
             return rows
-    queue.fetches -= 1
+    queue.left_to_take -= 1
     return _size(waiting.popleft(), rows, history)
 
 
@@ -204,8 +210,8 @@ def _with_other_loaders(samples: int, loaders: int, calls: list[Call], history: 
 def _inputs(calls: list[Call]) -> list[Call]:
     """Return the calls of one pass that show how many samples it had."""
     roots = [call for call in calls if not call.chained and call.rows]
-    if roots and not roots[0].ordered and len(calls) > 1:
-        layer = next((call for call in calls if call.ordered and call.rows), None)
+    if roots and not roots[0].has_sequence_layer and len(calls) > 1:
+        layer = next((call for call in calls if call.has_sequence_layer and call.rows), None)
         if layer is not None:
             return [layer]
     # Calls whose sites are unknown are taken for views of the same data.
