@@ -38,11 +38,12 @@ class Claim:
 
 
 def read_claims(settings: Settings) -> list[Claim]:
+    """Return the claims in the order of their logs' numbers: `e`, `e-2`, ..., `e-10`."""
     claims = []
-    for marker in sorted(settings.folder.glob("*.claim")):
+    for marker in settings.folder.glob("*.claim"):
         with suppress(OSError, ValueError):  # It stays empty until its log is open.
             claims.append(Claim(**json.loads(marker.read_bytes())))
-    return claims
+    return sorted(claims, key=lambda claim: (len(claim.log), claim.log))
 
 
 def open_own_log(

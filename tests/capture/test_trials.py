@@ -28,7 +28,7 @@ if child := os.fork():  # Only a child gets that clock.
     sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 register_optimizer_step_pre_hook(lambda *_: clock.spend(2))
 for size in (2, 3, 5):
-    clock.spend(3_600_000)  # Logs are shown by their start, so stay ahead of the real clock.
+    clock.spend(3_600_000)  # Stay ahead of the real clock, by which the first log starts.
     explog.config(size=size)
     train(size)
 raise ValueError("after the last fold")
