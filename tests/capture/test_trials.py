@@ -1,7 +1,10 @@
 """Unrelated trainings in one process are a run each."""
 
 import re
+import sys
 from pathlib import Path
+
+import pytest
 
 from support import column, events, explog, rows, summary, write
 from support.cases import run_script
@@ -45,6 +48,7 @@ raise ValueError("after the last fold")
     assert re.findall(r"12 steps · (\d+) samples", stderr) == ["24", "36", "60"]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 itself fails there.")
 def test_each_job_of_a_hydra_multirun_is_a_run():
     write("config.yaml", "size: 1")
     script = """

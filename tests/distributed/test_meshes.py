@@ -47,5 +47,6 @@ def logs(tmp_path_factory):
 @pytest.mark.parametrize("way", TOTALS)
 def test_totals(logs, way):
     found = summary(logs[way])
-    assert (found["steps"], found["world_size"], found["notes"]) == (3, 2, [])
+    notes = [note for note in found["notes"] if "waited for a free CPU" not in note]
+    assert (found["steps"], found["world_size"], notes) == (3, 2, [])
     assert (found["inputs"], found["tokens"]) == TOTALS[way]

@@ -30,7 +30,7 @@ def train(model, x, steps=20, each_step=lambda step: None, call=None):
 
 def count_and_train(name, model, x):
     """Leave what torch's own counter makes of a step. It sees attention only in its plain form."""
-    twin = copy.deepcopy(model)
+    model, twin = copy.deepcopy(model), model  # The older of the two is the idle one.
     train(model, x)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         train(twin, x, steps=1)

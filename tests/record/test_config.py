@@ -1,6 +1,7 @@
 """A run's arguments are the configuration that the script really had."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,7 @@ def test_absl_gives_the_scripts_flags_and_only_those_of_its_own_that_are_set():
     assert list(record.sources) == ["f.txt", "t.py"]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 itself fails there.")
 def test_each_hydra_job_has_its_own_config_command_files_and_ending(monkeypatch):
     monkeypatch.setenv("MY_SERVICE_TOKEN", "DUMMY456789")
     write("conf/config.yaml", "defaults: [{model: a}, _self_]\nlr: 0.1\napi_key: DUMMY123")

@@ -155,6 +155,7 @@ def test_a_python_that_never_trains_imports_next_to_nothing():
     plain = python("t.py").stderr.split()
     captured = explog("run", "t.py").stderr.splitlines()[1].split()
     added = {name.partition(".")[0] for name in {*captured} - {*plain}}
+    added -= {"_py_warnings", "_contextvars"}  # They are parts of `warnings` from Python 3.14 on.
     assert added <= {"explog", "sitecustomize", "importlib", "warnings", "atexit", "__future__"}
     assert len([name for name in captured if name.startswith("explog")]) < 10
 
@@ -174,3 +175,17 @@ def test_a_python_below_a_wrapper_loses_nothing_by_starting_capture_late():
     explog("run", "--name", "e", "--", "sh", "-c", '"$0" t.py; true', sys.executable)
     assert [row["printed/val_loss"] for row in rows("e.log")] == [0.5, 0.25]
     assert summary("e.log")["args"] == {"lr": 0.1}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Older Pythons do not warn.")
+def test_only_the_scripts_own_threads_make_a_fork_warn():
+    script = """
+        import explog, os, sys, threading
+        explog.step()
+        os.fork() or os._exit(0)
+        print("with a thread", file=sys.stderr)
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        os.fork() or os._exit(0)
+        """
+    before, after = explog("run", write("t.py", script)).stderr.split("with a thread")
+    assert ("multi-threaded" in before, "multi-threaded" in after) == (False, True)

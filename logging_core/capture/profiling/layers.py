@@ -1,6 +1,7 @@
 """Marks each call of a module in the profiler's trace, by the module's place in its model."""
 
 import gc
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,9 @@ class LayerMarks:
     def __init__(self, most_calls: int, on_full: Callable[[], None]) -> None:
         self.calls = 0
         self._most_calls, self._on_full = most_calls, on_full
-        self._names = _names_of_modules()
+        self._roots = _roots_of_modules()
+        self._names: dict[int, str] = {}
+        self._kinds: Counter[str] = Counter()
         self._open: set[Any] = set()
         self._patches = Patches()
         original: Any = nn.Module._call_impl
@@ -42,7 +45,7 @@ class LayerMarks:
     def remove(self) -> None:
         """A mark must not outlast its profiler, whose memory it would write to."""
         self._patches.undo()
-        self._names = {}
+        self._roots, self._names = {}, {}
         for mark in list(self._open):
             self._leave(mark)
 
@@ -50,6 +53,8 @@ class LayerMarks:
         self.calls += 1
         if self.calls > self._most_calls:
             self._on_full()
+        if id(module) not in self._names and (root := self._roots.pop(id(module), None)):
+            self._name_model(root())
         if (name := self._names.get(id(module))) is None:
             return None
         self._open.add(mark := torch._C._profiler._RecordFunctionFast(name))
@@ -61,26 +66,31 @@ class LayerMarks:
             self._open.remove(mark)
             mark.__exit__(None, None, None)
 
+    def _name_model(self, root: Any) -> None:
+        """Models of one class are numbered as they are first called, so an idle copy is not."""
+        if root is not None and id(root) not in self._names:
+            self._kinds[kind := type(unwrapped(root)).__name__] += 1
+            self._name(root, kind if self._kinds[kind] == 1 else f"{kind}#{self._kinds[kind]}")
 
-def _names_of_modules() -> dict[int, str]:
-    """Name all modules by id. A script may call a model's parts and never the model itself."""
+    def _name(self, module: Any, path: str) -> None:
+        if id(module) not in self._names:
+            model = unwrapped(module)
+            self._names[id(module)] = layer_mark(path, type(model).__name__)
+            for name, child in children_of(module).items():
+                self._name(child, f"{path}.{name}" if module is model else path)
+
+
+def _roots_of_modules() -> dict[int, Callable[[], Any]]:
+    """Return each module's outermost one, by id. A script may only call a model's parts."""
     modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
     inner = {id(child) for module in modules for child in children_of(module).values()}
-    names: dict[int, str] = {}
-    roots: Counter[str] = Counter()
-
-    def add(module: Any, path: str) -> None:
-        if id(module) not in names:
-            model = unwrapped(module)
-            names[id(module)] = layer_mark(path, type(model).__name__)
-            for name, child in children_of(module).items():
-                add(child, f"{path}.{name}" if module is model else path)
-
-    for module in modules:
+    roots: dict[int, Callable[[], Any]] = {}
+    for root in modules:
         # torch.compile's back ends call graphs that are none of the user's layers.
-        is_graph = issubclass(type(module), torch.fx.GraphModule) and not children_of(module)
-        if id(module) not in inner and not is_graph:
-            kind = type(unwrapped(module)).__name__
-            roots[kind] += 1
-            add(module, kind if roots[kind] == 1 else f"{kind}#{roots[kind]}")
-    return names
+        is_graph = issubclass(type(root), torch.fx.GraphModule) and not children_of(root)
+        parts = [] if id(root) in inner or is_graph else [root]
+        for part in parts:
+            if id(part) not in roots:
+                roots[id(part)] = weakref.ref(root)
+                parts += children_of(part).values()
+    return roots
