@@ -36,7 +36,8 @@ def log(options):
 
 
 def log_to_sinks(options):
-    explog = Variant([*LOGGERS, "explog", "tensorboard", "wandb"], recorded.explog_and_sinks)
+    sinks = ["tensorboard", "wandb:every_row=true"]
+    explog = Variant([*LOGGERS, "explog", *sinks], recorded.explog_and_sinks)
     seconds = take_turns({"explog": explog, **SLOW_PEERS}, PLAN, options)
     targets = [
         Target(f"of {peer}", over(seconds["explog"], seconds[peer]), 1 / 20, "x")

@@ -75,7 +75,10 @@ def test_tokens(logs, case, tokens):
 
 @pytest.mark.parametrize(
     "case",
-    ["remainders", "sharpness_aware", "attack", "sharded_scaler", "distributed_loss", "deepspeed"],
+    [
+        *("remainders", "sharpness_aware", "attack", "sharded_scaler", "distributed_loss"),
+        *("deepspeed", "fake_that_is_not_detached", "gradient_cache"),
+    ],
 )
 def test_the_loss_is_the_one_that_the_script_would_print(logs, case):
     losses = json.loads(logs[case].with_name(f"{case}.json").read_text())

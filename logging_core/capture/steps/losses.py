@@ -10,6 +10,7 @@ from explog.logging_core.capture.events import (
     Backward,
     Optimizer,
     Scalar,
+    Update,
     with_facts,
 )
 from explog.logging_core.capture.steps.records import History, Loss, Step
@@ -65,9 +66,11 @@ def _new_column(optimizer: Optimizer, step: Step, history: History) -> int:
 def _split(
     passes: list[Pass], optimizer: Optimizer, step: Step, number: int
 ) -> tuple[list[Pass], list[Pass]]:
-    """Return the passes of this update, and those that began in a later optimizer's model."""
-    later = [fact.optimizer for _, _, kind, fact in step.events if kind == UPDATED][number + 1 :]
-    theirs = {model for each in later for model in each.models} - set(optimizer.models)
+    """Return the passes of an update, and those that began in the model of one right after it."""
+    actions = [fact for _, _, kind, fact in with_facts(step.events) if kind in (BACKWARD, UPDATED)]
+    updates = [index for index, fact in enumerate(actions) if isinstance(fact, Update)]
+    later = itertools.takewhile(lambda x: isinstance(x, Update), actions[updates[number] + 1 :])
+    theirs = {model for each in later for model in each.optimizer.models} - set(optimizer.models)
     if not theirs:
         return passes, []
     own: list[Pass] = []
@@ -84,8 +87,10 @@ def _mean(passes: list[Pass], history: History) -> tuple[list[Scalar], float]:
         loss = passes[0][0].loss
         return [] if loss is None else [loss], 1
     losses = [backward.loss for backward, _ in passes if backward.loss is not None]
-    count = max(sum(is_new for _, is_new in passes), 1)
-    divisor, history.micro_batches = _divisor(passes, count, history), count
+    # A pass from a tensor and its gradient, as in gradient caching, has no loss to average over.
+    count = sum([is_new for backward, is_new in passes if backward.loss is not None])
+    divisor = _divisor(passes, count or 1, history)
+    history.micro_batches = sum([is_new for _, is_new in passes]) or 1
     return losses, divisor
 
 

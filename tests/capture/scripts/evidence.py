@@ -215,6 +215,34 @@ def case_ensemble():
             update(optimizer, model(x).mean())
 
 
+def case_fake_that_is_not_detached():
+    generator, critic, losses = Net(4, 4), Net(), []
+    for_critic, for_generator = sgd(critic), sgd(generator)
+    for real in DataLoader(randn(24, 4), 8):
+        for_critic.zero_grad()
+        (on_real := -critic(real).mean()).backward()
+        (on_fake := critic(generator(randn(8, 4))).mean()).backward()
+        for_critic.step()
+        update(for_generator, -critic(generator(randn(8, 4))).mean())
+        losses.append(on_real.item() + on_fake.item())
+    expect("fake_that_is_not_detached", losses)
+
+
+def case_gradient_cache():
+    model, losses = Net(4, 4), []
+    optimizer = sgd(model)
+    for x in DataLoader(randn(24, 4), 8):
+        with torch.no_grad():
+            features = torch.cat([model(chunk) for chunk in x.split(2)])
+        optimizer.zero_grad()
+        (loss := features.requires_grad_().pow(2).mean()).backward()
+        for chunk, gradient in zip(x.split(2), features.grad.split(2), strict=True):
+            model(chunk).backward(gradient)
+        optimizer.step()
+        losses.append(loss.item())
+    expect("gradient_cache", losses)
+
+
 class Encoder(Net):
     pass
 
