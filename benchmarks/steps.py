@@ -99,7 +99,8 @@ def memory(options):
     for loop in ("plain", "no_backward"):
         for steps in (20_000, 100_000):
             command = explog_run("tiny", f"--loop={loop}", f"--steps={steps}").command
-            peaks[f"{loop}, {steps:,} iterations"] = [cost_of(command)[1]]
+            quietly = ["sh", "-c", 'exec "$@" 2>/dev/null', "sh", *command]
+            peaks[f"{loop}, {steps:,} iterations"] = [cost_of(quietly)[1]]
         (short,), (long,) = list(peaks.values())[-2:]
         targets.append(Target(f"growth, {loop}", [long / short - 1], 0.05, "%"))
     return Result("Peak memory", peaks, targets, "GB")

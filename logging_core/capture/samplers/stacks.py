@@ -93,20 +93,24 @@ def layer_of(frames: list[FrameType]) -> Layer | None:
         return None
     model = layer = unwrapped(modules[0])
     path: list[str] = []
-    for module in map(unwrapped, modules[1:]):
+    for module in modules[1:]:
         if names := _path_to(module, layer):
-            path, layer = path + names, module
+            path, layer = path + names, unwrapped(module)
     return (".".join([type(model).__name__, *path]), type(layer).__name__) if path else None
 
 
 def _path_to(module: Any, parent: Any) -> list[str]:
     """Return the names that lead from `parent` down to `module`, without those of wrappers."""
     queue: list[tuple[list[str], Any]] = [([], parent)]
-    seen = set()
+    seen, target = set(), unwrapped(module)
     for path, each in queue:
-        if each is module:
+        if (each := unwrapped(each)) is target:
             return path
         if id(each) not in seen:
             seen.add(id(each))
-            queue += [([*path, name], unwrapped(x)) for name, x in children_of(each).items()]
+            children = children_of(each).items()
+            # This runs while it holds up the training, so a called child's siblings are left alone.
+            if found := [name for name, child in children if child is module]:
+                return [*path, found[0]]
+            queue += [([*path, name], child) for name, child in children]
     return []
