@@ -1,6 +1,7 @@
 """Trainings that `test_profile.py` runs under `explog run --profile`, each in a child."""
 
 import copy
+import gc
 import json
 import time
 from pathlib import Path
@@ -109,6 +110,12 @@ def case_compiled():
 def case_scripted_bystander():
     bystander = torch.jit.script(nn.Sequential(nn.ReLU()))
     train(mlp(), bystander(torch.ones(3, 4)))
+
+
+def case_frozen():
+    model = mlp()
+    gc.freeze()  # It hides the model from `gc.get_objects`.
+    train(model, torch.ones(3, 4))
 
 
 def own_profiler(first_step):

@@ -84,6 +84,10 @@ def test_a_scripted_module_does_not_get_in_the_way(profiles):
     assert profiles["scripted_bystander"].layers
 
 
+def test_a_model_that_the_garbage_collector_ignores_has_its_layers_named(profiles):
+    assert {layer.name for layer in profiles["frozen"].layers} >= {"0", "1.1"}
+
+
 def test_several_models_are_told_apart(profiles):
     profile = profiles["two_models_and_workers"]
     assert {"Sequential.0", "Sequential#2.0"} <= {layer.name for layer in profile.layers}

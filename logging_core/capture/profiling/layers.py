@@ -53,8 +53,11 @@ class LayerMarks:
         self.calls += 1
         if self.calls > self._most_calls:
             self._on_full()
-        if id(module) not in self._names and (root := self._roots.pop(id(module), None)):
-            self._name_model(root())
+        if id(module) not in self._names:
+            if root := self._roots.pop(id(module), None):
+                self._name_model(root())
+            elif not _is_graph(module) and (children_of(module) or module._parameters):
+                self._name_model(module)  # It is new, or `gc.freeze` has hidden it.
         if (name := self._names.get(id(module))) is None:
             return None
         self._open.add(mark := torch._C._profiler._RecordFunctionFast(name))
@@ -86,11 +89,14 @@ def _roots_of_modules() -> dict[int, Callable[[], Any]]:
     inner = {id(child) for module in modules for child in children_of(module).values()}
     roots: dict[int, Callable[[], Any]] = {}
     for root in modules:
-        # torch.compile's back ends call graphs that are none of the user's layers.
-        is_graph = issubclass(type(root), torch.fx.GraphModule) and not children_of(root)
-        parts = [] if id(root) in inner or is_graph else [root]
+        parts = [] if id(root) in inner or _is_graph(root) else [root]
         for part in parts:
             if id(part) not in roots:
                 roots[id(part)] = weakref.ref(root)
                 parts += children_of(part).values()
     return roots
+
+
+def _is_graph(module: nn.Module) -> bool:
+    """Tell the graphs that torch.compile's back ends call, which are none of the user's layers."""
+    return issubclass(type(module), torch.fx.GraphModule) and not children_of(module)
