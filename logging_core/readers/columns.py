@@ -72,7 +72,7 @@ def convert_table(log: ForeignLog, rows: pl.DataFrame) -> Converted:
     # A file downloaded from TensorBoard has its metric's name in its own: run-a-tag-loss.csv.
     if "Value" in rows and (tag := log.path.stem.partition("-tag-")[2]) and tag not in rows:
         rows = rows.rename({"Value": tag})
-    rows = _splits_apart(_names_apart(_without_index(rows)))
+    rows = _splits_apart(_names_apart(_without_index(rows), log.notes))
     # fastai counts epochs anew in each `fit`, and a fit of one epoch would look like a repeat.
     epochs = _named(rows, "epoch") if keys.issuperset(_FASTAI.marks[:3]) else []
     has_fits = any((as_numbers(rows[name]) == 0).sum() > 1 for name in epochs)
@@ -99,15 +99,18 @@ def _without_index(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.drop(first.name) if is_index else rows
 
 
-def _names_apart(rows: pl.DataFrame) -> pl.DataFrame:
+def _names_apart(rows: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
     """Where each row has one metric's name and its value, give each metric a column."""
     texts = (rows[name] for name in _named(rows, *_METRIC_NAMES) if rows[name].dtype == pl.String)
     names, values = next(texts, None), _named(rows, "value")
     if names is None or not values or names.n_unique() == len(names) > _MAX_NAMES:
         return rows
     cells, rows = as_numbers(rows[values[0]]), rows.drop(names.name, values[0])
-    metrics = []
-    for name in names.drop_nulls().unique(maintain_order=True)[:_MAX_NAMES]:
+    metrics, found = [], names.drop_nulls().unique(maintain_order=True)
+    if len(found) > _MAX_NAMES:
+        first = f"the first {_MAX_NAMES} of {len(found):,} names"
+        notes.append(f"Only {first} in the column {names.name} are read.")
+    for name in found[:_MAX_NAMES]:
         column = column_name(f"user/{name}" if name in rows or is_builtin(name) else name)
         metrics.append(cells.set(names.ne_missing(name), None).alias(column))
     return rows.hstack(metrics)

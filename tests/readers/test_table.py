@@ -37,6 +37,7 @@ def test_a_missing_name_or_too_many_never_mix_the_metrics_in_one_column():
     names = {name for row in log.rows for name in row} - {"cumulative_batch_count"}
     assert names == {f"m{number}" for number in range(200)}
     assert log.column("m199") == [1, 2]
+    assert "Only the first 200 of 300 names in the column key are read." in log.notes
 
 
 def test_validation_that_counts_its_own_steps_is_no_restart():
