@@ -3,9 +3,10 @@
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 from explog.cli.supervisor.job_control import JobControl
 from explog.logging_core.errors import UsageError
@@ -18,7 +19,9 @@ def _signals(names: str) -> set[int]:
 # A handler would return to the instruction that caused a real fault, and so repeat it for ever.
 _FAULTS = _signals("SEGV BUS FPE ILL")
 _HARMLESS = _signals("CHLD CONT URG WINCH INFO TSTP TTIN TTOU")
-_FORWARDED = signal.valid_signals() - _FAULTS - _HARMLESS - _signals("KILL STOP")
+# Python ignores these, and raises an error from the write that has caused one.
+_FAILED_WRITES = _signals("PIPE XFSZ")
+_FORWARDED = signal.valid_signals() - _FAULTS - _HARMLESS - _FAILED_WRITES - _signals("KILL STOP")
 # Long enough for a scheduler that signals the processes of a job one by one.
 _WITNESS_WAIT = 0.2
 
@@ -35,23 +38,23 @@ class Child:
     """
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        self._inside, self._outside = _Witness(command, True), _Witness(command, False)
         self._process: subprocess.Popen[bytes] | None = None
         self._early: list[int] = []
-        # A signal that is ignored here, as under nohup, stays ignored in the command.
-        self._signals: list[int] = [s for s in _FORWARDED if signal.getsignal(s) != signal.SIG_IGN]
-        for number in self._signals:
-            with suppress(OSError):  # Valgrind and emulators keep a signal for themselves.
-                signal.signal(number, self._pass_on)
+        self._ignored = {s for s in _FORWARDED if signal.getsignal(s) == signal.SIG_IGN}
+        _handle(_FORWARDED, self._pass_on)
+        self._inside, self._outside = _Witness(command, True), _Witness(command, False)
+        # The command inherits what is ignored here, as under nohup. It may set a handler all the
+        # same, so these signals are passed on like any other.
+        _handle(self._ignored, signal.SIG_IGN)
         try:
             self._process = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
             self._dismiss_witnesses()
             raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None
-        for number in _FAULTS:
-            signal.signal(number, signal.SIG_IGN)
         self.pid = self._process.pid
         self._job = JobControl(self.pid)
+        _handle(self._ignored, self._pass_on)
+        _handle(_FAULTS, signal.SIG_IGN)
         for early in self._early:
             os.kill(self.pid, early)
 
@@ -63,7 +66,7 @@ class Child:
         return status
 
     def allow_interrupt(self) -> None:
-        if signal.SIGINT in self._signals:
+        if signal.SIGINT not in self._ignored:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def forbid_interrupt(self) -> None:
@@ -86,6 +89,12 @@ class Child:
     def _dismiss_witnesses(self) -> None:
         self._inside.dismiss()
         self._outside.dismiss()
+
+
+def _handle(numbers: Iterable[int], handler: Any) -> None:
+    for number in numbers:
+        with suppress(OSError):  # Valgrind and emulators keep a signal for themselves.
+            signal.signal(number, handler)
 
 
 class _Witness:

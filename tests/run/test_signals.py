@@ -9,6 +9,7 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -71,6 +72,16 @@ def test_the_scripts_handler_runs_once(name, send):
     assert rows("e.log")[0]["calls"] == 1
 
 
+@pytest.mark.parametrize(("name", "send"), [("INT", os.kill), ("HUP", os.killpg)])
+def test_a_handler_runs_once_for_a_signal_that_the_shell_ignores(name, send):
+    """As after `nohup`, or `&` in a batch script."""
+    number, shell = signal.Signals[f"SIG{name}"], ["sh", "-c", f'trap "" {name}; exec "$@"', "sh"]
+    with running(HANDLES, str(number.value), launcher=shell) as process:
+        send(process.pid, number)
+        assert process.wait(TIMEOUT) == 0
+    assert rows("e.log")[0]["calls"] == 1
+
+
 def signal_each_process(pid, number):
     for process in [top := psutil.Process(pid), *top.children(recursive=True)]:
         process.send_signal(number)
@@ -94,9 +105,11 @@ def test_without_a_handler_the_signal_ends_everything():
     assert (end["status"], end["signal"], len(rows("e.log"))) == ("killed", "SIGTERM", 1)
 
 
-def test_nohup_still_holds():
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_nohup_still_holds(send):
     with running(WAITS, launcher=["nohup"]) as process:
-        os.killpg(process.pid, signal.SIGHUP)
+        send(process.pid, signal.SIGHUP)
+        time.sleep(0.5)  # Time for explog to pass it on.
         Path("go").touch()
         assert process.wait(TIMEOUT) == 0
 
