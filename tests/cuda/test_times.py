@@ -1,5 +1,6 @@
 """Where the time goes on a GPU, what limits a step, and how much memory it takes."""
 
+import operator
 import time
 
 import pytest
@@ -170,6 +171,8 @@ def test_a_step_of_tiny_kernels_is_limited_by_the_host(run):
     assert run.findings["host_bound"]["advice"]
     assert len(run.column("sys/gpu_lead")) == 200
     assert run.usual("sys/gpu_lead") < run.usual("time_spent") / 2
+    # The first step too, in which explog opens its log.
+    assert all(map(operator.le, run.column("sys/gpu_idle"), run.column("time_spent")))
 
 
 class SlowToLaunch(Model):

@@ -32,7 +32,7 @@ def on_device(step: Step, device_time: Callable[[int], int]) -> tuple[int, int, 
     """Move a step's events to when a GPU reached them.
 
     Return how far the host ran ahead at most, how long the GPU was idle, and how long the host
-    waited for it.
+    waited for it. explog's own set-up is in none of these, as it is in no row.
     """
     events = []
     most = idle = waited = before = lead_before = 0
@@ -45,7 +45,7 @@ def on_device(step: Step, device_time: Callable[[int], int]) -> tuple[int, int, 
             if before and lead <= _CAUGHT_UP:
                 idle += reached - before
                 waited += lead_before * (lead_before > _WAIT_FACTOR * (reached - before))
-            before, lead_before = reached, lead
+            before, lead_before = 0 if event[1] == SETUP else reached, lead
         events.append(event)
     step.end, step.events = events.pop()[0], events
     return most, idle, waited
