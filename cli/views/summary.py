@@ -15,6 +15,8 @@ from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.meanings import GPU_IDLE, GPU_LEAD
 
 _LONGEST_ENDING = 400
+# The share of a run from which its start-up is worth a line.
+_LONG_STARTUP = 0.1
 
 
 def summary_lines(summary: Summary, width: int, everything: bool = False) -> list[Text]:
@@ -76,6 +78,10 @@ def _figures(summary: Summary, width: int) -> Iterator[Text]:
         tail = {"median": times.p50, "p95": times.p95, "p99": times.p99, "max": times.max}
         text = " · ".join(f"{name} {duration(seconds)}" for name, seconds in tail.items())
         yield from labelled("Step time", text, width)
+    startup, whole = summary.startup_time, summary.wall_time
+    if startup and whole and startup >= max(1, _LONG_STARTUP * whole):
+        text = f"{duration(startup)} before the first step, or {startup / whole:.0%} of the run"
+        yield from labelled("Start-up", text, width)
     lead, idle = summary.metrics.get(GPU_LEAD), summary.metrics.get(GPU_IDLE)
     if lead and idle and lead.mean is not None and idle.mean is not None:
         text = f"idle for {duration(idle.mean)} a step · the host runs {duration(lead.mean)} ahead"

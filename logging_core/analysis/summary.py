@@ -55,6 +55,7 @@ class Summary:
     inputs: float | None
     tokens: float | None
     wall_time: float | None
+    startup_time: float | None
     world_size: int
     steps_by: str | None
     samples_by: str | None
@@ -111,6 +112,7 @@ def summarize(run: Run) -> Summary:
         inputs=None if run.is_partial("samples") else _total(r.inputs for r in run.counted),
         tokens=None if run.is_partial("tokens") else _total(r.tokens for r in run.counted),
         wall_time=max((r.elapsed for r in run.ranks if r.elapsed is not None), default=None),
+        startup_time=_startup_time(run),
         world_size=run.world_size,
         steps_by=text(facts.get("steps_by")),
         samples_by=text(facts.get("samples_by")),
@@ -143,6 +145,15 @@ def as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [as_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _startup_time(run: Run) -> float | None:
+    """Return the seconds before step 1. Only captured rows tell when a step began."""
+    rows, facts = run.timings.rows, run.info.facts
+    if "steps_by" not in facts or facts.get("joined") or not rows.height or rows[fmt.STEP][0] != 1:
+        return None
+    ended, spent = (rows.numbers(name)[0] for name in (fmt.ELAPSED, fmt.TIME))
+    return None if ended is None else max(float(ended - spent), 0)
 
 
 def _metrics(run: Run) -> dict[str, Metric]:

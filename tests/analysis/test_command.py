@@ -15,6 +15,7 @@ from rich.cells import cell_len
 from explog.cli.summarize import print_summary
 from explog.cli.views.charts import percentages, sparkline
 from explog.logging_core.analysis import units
+from explog.logging_core.logfile.format import ELAPSED
 from explog.logging_core.logfile.locks import writer_lock
 from support import EXPLOG, execute, explog, python, summary, write
 from support.synthetic import steps, values_at, write_log, write_rank
@@ -38,6 +39,22 @@ def write_usual_run():
     items = [*steps(50, {"data": 0.102}, values), values_at(50, val_acc=0.9)]
     facts = {"steps_by": "optimizer updates", "samples_by": "DataLoader batches"}
     return write_log("e.log", items, loader={"num_workers": 0}, **facts)
+
+
+@pytest.mark.parametrize(
+    ("startup", "first", "facts", "expected", "line"),
+    [
+        (30, 1, {}, 30, "Start-up    30.0 s before the first step, or 60% of the run"),
+        (2, 1, {}, 2, None),
+        (30, 7, {}, None, None),
+        (30, 1, {"joined": True}, None, None),
+    ],
+)
+def test_a_long_start_up_is_shown(startup, first, facts, expected, line):
+    rows = [row | {ELAPSED: row[ELAPSED] + startup} for row in steps(200, first=first)]
+    log = write_log("e.log", rows, steps_by="optimizer updates", **facts)
+    assert summary(log)["startup_time"] == pytest.approx(expected)
+    assert next((x for x in screen(log).splitlines() if x.startswith("Start-up")), None) == line
 
 
 def test_the_screen():
