@@ -1,10 +1,25 @@
 """Changes to other people's objects that can be taken back."""
 
+import functools
 import os
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from explog.logging_core.capture.imports import forget, when_imported
+from explog.logging_core.dynamo import F, dynamo_skip_frame
+
+
+def transparent(wrapper: F) -> F:
+    """Hide a wrapper's frame from torch.compile, and from a warning that names its caller."""
+    wrapper.__code__ = _skipped_by_warnings(wrapper.__code__)
+    return dynamo_skip_frame(wrapper)
+
+
+@functools.cache
+def _skipped_by_warnings(code: CodeType) -> CodeType:
+    # A warning's `stacklevel` does not count the frames whose file name has these two words.
+    return code.replace(co_filename=f"{code.co_filename} (skipped like importlib._bootstrap)")
 
 
 class Patches:

@@ -31,7 +31,7 @@ from explog.logging_core.capture.hooks.wrappers import (
     surrounded,
     timed,
 )
-from explog.logging_core.capture.patching import Patches
+from explog.logging_core.capture.patching import Patches, transparent
 from explog.logging_core.capture.run import CapturedRun
 from explog.logging_core.guard import Guard, muted
 
@@ -275,7 +275,7 @@ class _Patches(Patches):
         )
 
 
-@dynamo.dynamo_skip_frame
+@transparent
 def _call_stub(self: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return _explog_call(self, *args, **kwargs)  # noqa: F821
@@ -328,7 +328,7 @@ def _with_dynamo_off(function: dynamo.F) -> dynamo.F:
     set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
     dynamo.dynamo_skip_recursive(function)
 
-    @dynamo.dynamo_skip_frame
+    @transparent
     def shielded(*args: Any) -> Any:
         callback = set_eval_frame(None)
         try:

@@ -9,6 +9,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from explog.logging_core import dynamo
+from explog.logging_core.capture.patching import transparent
 from explog.logging_core.guard import Guard
 
 Args = tuple[Any, ...]
@@ -51,7 +52,7 @@ def timed(
     within: Container[str] = _WITHIN.get(span, _USUALLY_WITHIN)
     call, stub = swap or (None, None)
 
-    @dynamo.dynamo_skip_frame
+    @transparent
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or hook.guard.failed:
             return original(*args, **kwargs)
@@ -87,7 +88,7 @@ def timed(
 def noticed(original: Function, hook: Hook) -> Function:
     """Wrap a function that is no phase. The hook's `end` follows each call that returns."""
 
-    @dynamo.dynamo_skip_frame
+    @transparent
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or hook.guard.failed:
             return original(*args, **kwargs)
@@ -108,7 +109,7 @@ def noticed(original: Function, hook: Hook) -> Function:
 def surrounded(original: Function, hook: Hook) -> Function:
     """Wrap a function that is no phase in both parts of a hook, whether or not it raises."""
 
-    @dynamo.dynamo_skip_frame
+    @transparent
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or hook.guard.failed:
             return original(*args, **kwargs)

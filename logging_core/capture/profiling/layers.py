@@ -11,7 +11,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from explog.logging_core import dynamo
-from explog.logging_core.capture.patching import Patches
+from explog.logging_core.capture.patching import Patches, transparent
 from explog.logging_core.capture.profiling.trace import layer_mark
 from explog.logging_core.capture.wrapped_models import children_of, unwrapped
 
@@ -30,7 +30,7 @@ class LayerMarks:
         original: Any = nn.Module._call_impl
         enter, leave = dynamo.shield(LayerMarks._enter), dynamo.shield(LayerMarks._leave)
 
-        @dynamo.dynamo_skip_frame
+        @transparent
         def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(module, *args, **kwargs)

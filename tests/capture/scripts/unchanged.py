@@ -129,6 +129,15 @@ def fail_inside_torch():
             print(traceback.format_exc())
 
 
+def cause_warnings():
+    """torch gives each of these the line of its caller."""
+    nn.Softmax()(torch.ones(2, 2))
+    torch.optim.SGD([nn.Parameter(torch.ones(1))] * 2, 0.1)
+    torch.save(torch.ones(1), "one.pt")
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+    torch.load("one.pt")
+
+
 if __name__ == "__main__":
     torch.multiprocessing.set_start_method("spawn")
     torch.manual_seed(0)
@@ -137,6 +146,7 @@ if __name__ == "__main__":
         train_with_pauses()
         train_with_spawned_workers()
         compile_things()
+        cause_warnings()
         if sys.version_info >= (3, 11):
             fail_inside_torch()
-    print("warnings", [str(warning.message) for warning in warned])
+    print("warnings", [(str(each.message), each.filename, each.lineno) for each in warned])
