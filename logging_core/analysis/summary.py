@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
@@ -118,7 +119,7 @@ def summarize(run: Run) -> Summary:
         samples_by=text(facts.get("samples_by")),
         tokens_by=text(facts.get("tokens_by")),
         clock=text(facts.get("clock")),
-        losses={name: str(model) for name, model in run.fact("losses").items() if model},
+        losses=_losses(run, metrics),
         inputs_per_sec=timings.rate(fmt.INPUTS, timings.seconds()),
         steady_inputs_per_sec=steady.rate(fmt.INPUTS, steady.training_seconds()),
         tokens_per_sec=timings.rate(fmt.TOKENS, timings.seconds()),
@@ -156,6 +157,12 @@ def _startup_time(run: Run) -> float | None:
     return None if ended is None else max(float(ended - spent), 0)
 
 
+def _losses(run: Run, metrics: Mapping[str, Metric]) -> dict[str, str]:
+    """Of optimizers that share a backward pass, only the first has a loss."""
+    models = {name: model for name, model in run.fact("losses").items() if name in metrics}
+    return {name: str(model) for name, model in models.items() if model and len(models) > 1}
+
+
 def _metrics(run: Run) -> dict[str, Metric]:
     metrics = {}
     for name in run.values.names:
@@ -166,12 +173,14 @@ def _metrics(run: Run) -> dict[str, Metric]:
     return metrics
 
 
-def _repeats(run: Run, names: Iterable[str]) -> frozenset[str]:
+def _repeats(run: Run, names: Collection[str]) -> frozenset[str]:
     by_plain_name: dict[str, list[str]] = {}
     for name in sorted(names, key=len):
         by_plain_name.setdefault(plain_name(name), []).append(name)
     pairs = (pair for group in by_plain_name.values() for pair in combinations(group, 2))
-    return frozenset(copy for name, copy in pairs if stats.is_repeat(run.steps, copy, of=name))
+    copies = [copy for name, copy in pairs if stats.is_repeat(run.steps, copy, of=name)]
+    rates = (name for name in names if "lr" in names and re.fullmatch(r"lr_\d+", name))
+    return frozenset([*copies, *(n for n in rates if run.steps[n].equals(run.steps["lr"]))])
 
 
 def _ranks(run: Run, phases: dict[str, Phase]) -> tuple[RankSummary, ...]:

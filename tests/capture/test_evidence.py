@@ -1,6 +1,7 @@
 """Real torch loops that need evidence to be counted. scripts/evidence.py has them."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,11 @@ def logs(tmp_path_factory):
         "copies_of_a_model": [8] * 6,
         "new_head": [8] * 4,
         "deepspeed": [16] * 8,
+        "generator_accumulates": [8] * 4,
+        "batch_kept_for_previews": [8] * 3,
+        "first_batch_and_more": [24] * 3,
+        "new_loaders_for_each_task": [10] * 6,
+        "an_optimizer_for_each_parameter": [8] * 12,
     }.items(),
 )
 def test_steps_and_samples(logs, case, samples):
@@ -86,6 +92,18 @@ def test_the_loss_is_the_one_that_the_script_would_print(logs, case):
 
 
 @pytest.mark.parametrize(
+    "case",
+    [
+        *("both_accumulate", "both_accumulate_without_loader"),
+        *("generator_accumulates", "generator_does_not_divide"),
+    ],
+)
+def test_each_optimizer_has_its_own_micro_batches(logs, case):
+    for name, losses in json.loads(logs[case].with_name(f"{case}.json").read_text()).items():
+        assert column(logs[case], name) == approx(losses, abs=1e-6)
+
+
+@pytest.mark.parametrize(
     ("case", "phase", "seconds"),
     [
         ("probe_before_set_up", "spent", [0.001] * 3),
@@ -110,6 +128,23 @@ def test_each_loss_is_named_by_its_models(logs):
     assert [column(log, name)[-1] for name in ("loss", "loss_2", "loss_3")] == [1, 2, 3]
     assert summary(log)["losses"] == {"loss": "Encoder", "loss_2": "Net", "loss_3": "Encoder, Net"}
     assert "loss: Encoder · loss_2: Net" in explog("summarize", log).stdout
+
+
+def test_optimizers_that_share_a_loss_and_a_rate_show_them_once(logs):
+    log = logs["an_optimizer_for_each_parameter"]
+    assert column(log, "lr_4") == [0.1] * 12
+    assert summary(log)["losses"] == {}
+    assert re.findall(r"^lr\w*", explog("summarize", log).stdout, re.MULTILINE) == [
+        "lr",
+        "lr_3",
+        "lr_4",
+    ]
+
+
+def test_an_unseen_forward_pass_gives_no_all_clear(logs):
+    assert summary(logs["own_call_method"])["verdict"] == (
+        "No verdict on speed: the forward pass was not seen, and 79% of the time is in no phase."
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ NO_BOTTLENECK = "No bottleneck found."
 # With fewer steps or rows after the warm-up, one slow step would decide the diagnosis.
 _FEWEST_STEPS = 10
 _FEWEST_ROWS = 3
+_MOST_OF_THE_TIME = 0.5
 
 
 def findings_of(run: Run, metrics: dict[str, Metric]) -> tuple[Finding, ...]:
@@ -72,4 +73,10 @@ def all_clear(run: Run, phases: dict[str, Phase]) -> str:
         return f"No verdict on speed: phases were not timed{remedy}."
     if not run.has_true_phases:
         return "No verdict on speed: the device's own time was not measured."
+    rest = phases["other"].share or 0
+    if "steps_by" in run.info.facts and "forward" not in phases and rest >= _MOST_OF_THE_TIME:
+        return (
+            "No verdict on speed: the forward pass was not seen, "
+            f"and {rest:.0%} of the time is in no phase."
+        )
     return NO_BOTTLENECK

@@ -100,7 +100,7 @@ class Observer:
                 current.items.popleft()
             timeline.add(timeline.phase)
             return
-        if self._optimizers.count > 1:
+        if self._optimizers.count > 1 or not self.process.has_trained:
             batch = Batch(source, batch.items, batch.sizes, sites.here(2))
         self._is_busy = self._may_begin = True
         timeline.append((timeline.clock(), timeline.phase, ev.BATCH, batch))

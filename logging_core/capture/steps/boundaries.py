@@ -12,7 +12,8 @@ from typing import Any
 from explog.logging_core.capture import events as ev
 from explog.logging_core.capture.events import Backward, Batch, Call, Event, Site, Update
 from explog.logging_core.capture.steps import windows
-from explog.logging_core.capture.steps.loops import ANY_LOOP, Loops, innermost
+from explog.logging_core.capture.steps.loops import ANY_LOOP, Loops
+from explog.logging_core.capture.steps.nesting import innermost
 from explog.logging_core.capture.steps.records import History, Step
 from explog.logging_core.capture.steps.trials import next_run_begins
 from explog.logging_core.capture.steps.windows import Window
@@ -292,7 +293,8 @@ class StepTracker:
         is_again = site is not None and site == first and self._optimizers == 1
         if is_again or has_batch:  # What an epoch leaves of an accumulation is no skipped update.
             passes = sum(event[2] == ev.BACKWARD for event in window.events)
-            window.is_setup |= passes < self.history.micro_batches and not window.updates
+            usual = self.history.accumulations[0].micro_batches
+            window.is_setup |= passes < usual and not window.updates
         return window.is_setup or is_again or has_batch
 
     def _cut(self, index: int, loop: Site | None) -> None:

@@ -131,6 +131,8 @@ def _evaluated_sources(events: list[Event], history: History, is_last: bool) -> 
             if not inferred and last.sizes is not None:
                 trained.add(last.source.key)
             last, seen = None, {}
+        elif kind == OPTIMIZERS and fact[1] and last is not None and inferred:
+            evaluated.add(last.source.key)  # The script has gone on to its next task.
         elif kind == UPDATED:
             needs_no_loader = not (history.loaders or has_trained_on_batch)
     if is_last and last is not None and (inferred or last.source.loader.key not in history.loaders):

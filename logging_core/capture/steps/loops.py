@@ -4,9 +4,15 @@ With several optimizers, the order of their updates cannot tell an update that i
 out (TD3) from an inner loop of updates (WGAN). The loops around each update can.
 """
 
-from functools import lru_cache
-
 from explog.logging_core.capture.events import CALL, Batch, Site, Update
+from explog.logging_core.capture.steps.nesting import (
+    crossed,
+    innermost,
+    is_nested,
+    is_over_batches,
+    loops_of,
+    shared,
+)
 from explog.logging_core.capture.steps.windows import Window
 
 ANY_LOOP: Site = ()
@@ -16,8 +22,6 @@ ANY_LOOP: Site = ()
 _MAX_INNER_UPDATES = 32
 # How many updates wait for an optimizer that has made none yet, and may end their loop.
 _MAX_UNDECIDED = 10
-# A `for` fetches with the instruction that begins its loop, or with the one after a prefix.
-_LOOP_HEAD_BYTES = 2
 
 
 class Loops:
@@ -39,10 +43,10 @@ class Loops:
         self.sites = {key: other for key, other in self.sites.items() if key in optimizer.others}
         take_turns = len({each.optimizer.key for each in before}) == len(before)
         for other in self.sites.values():
-            if other == site and take_turns and _is_nested(innermost(site)):
+            if other == site and take_turns and is_nested(innermost(site)):
                 self.inner |= {innermost(site)} - self.main  # As in `for optimizer in optimizers:`.
-            elif other != site and (common := innermost(_shared(site, other))):
-                below = {*_loops(site, len(common)), *_loops(other, len(common))}
+            elif other != site and (common := innermost(shared(site, other))):
+                below = {*loops_of(site, len(common)), *loops_of(other, len(common))}
                 self.main |= {common} - self.inner
                 if not below & self.main:  # Or this is another stage of the training.
                     self.inner |= below
@@ -58,10 +62,10 @@ class Loops:
         if not (before := update.site or self.sites.get(update.optimizer.key)):
             return ANY_LOOP
         if batch is None or batch.site is None:
-            return _crossed(before, site)
-        if (loop := _crossed(before, batch.site)) is None:
-            return _crossed(batch.site, site)
-        if loop not in self.main and _is_over_batches(loop, batch.site):
+            return crossed(before, site)
+        if (loop := crossed(before, batch.site)) is None:
+            return crossed(batch.site, site)
+        if loop not in self.main and is_over_batches(loop, batch.site):
             self._make_main(loop)
         return loop
 
@@ -81,7 +85,7 @@ class Loops:
             self._idle_optimizers += unseen
             held[-1].loop = ANY_LOOP
             return False
-        if unseen > 0 and len(held) <= _MAX_UNDECIDED and _is_nested(loop):
+        if unseen > 0 and len(held) <= _MAX_UNDECIDED and is_nested(loop):
             # A critic's inner loop shows itself by its use of the generator, or of one batch.
             own = {model for window in held for u in window.updates for model in u.optimizer.models}
             called = {e[3].model for e in held[-1].events + held[-1].gap if e[2] == CALL}
@@ -93,48 +97,8 @@ class Loops:
     def will_return_to(self, optimizer: int, site: Site) -> bool:
         """Tell whether the loops around `site` also hold another update, that of `optimizer`."""
         other = self.sites.get(optimizer)
-        return other is not None and other != site and bool(innermost(_shared(site, other)))
+        return other is not None and other != site and bool(innermost(shared(site, other)))
 
     def _make_main(self, loop: Site) -> None:
         self.inner.discard(loop)
         self.main.add(loop)
-
-
-@lru_cache(maxsize=1024)
-def _crossed(before: Site, after: Site) -> Site | None:
-    """Return the loop that has gone round between two places, or was left for another loop.
-
-    None means that the script has gone straight on, within one turn of the loops around both.
-    """
-    shared = _shared(before, after)
-    depth = len(shared)
-    if depth < min(len(before), len(after)):
-        (function, offset, _), (next_function, next_offset, _) = before[depth], after[depth]
-        if function == next_function and offset < next_offset:
-            left = _loops(before, depth)
-            return left[0] if left and _loops(after, depth) else None
-    return innermost(shared)
-
-
-def _is_over_batches(loop: Site, fetch: Site) -> bool:
-    """Tell whether a fetch is the loop's own, as in `for batch in loader:`, or comes after it."""
-    if not loop or fetch[: len(loop)] != loop:
-        return True
-    return fetch[len(loop)][1] - loop[-1][1] <= _LOOP_HEAD_BYTES
-
-
-def innermost(site: Site) -> Site:
-    return max(_loops(site, 0), key=len, default=())
-
-
-def _is_nested(loop: Site) -> bool:
-    return bool(innermost(loop[:-1]))
-
-
-def _loops(site: Site, depth: int) -> list[Site]:
-    return [site[: index + 1] for index in range(depth, len(site)) if site[index][2]]
-
-
-def _shared(one: Site, other: Site) -> Site:
-    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return one[: next(differing, len(other))]

@@ -10,10 +10,11 @@ from explog.logging_core.capture.events import (
     Backward,
     Optimizer,
     Scalar,
+    Site,
     Update,
     with_facts,
 )
-from explog.logging_core.capture.steps.records import History, Loss, Step
+from explog.logging_core.capture.steps.records import Accumulation, History, Loss, Step
 
 Pass = tuple[Backward, bool]
 """A backward pass, and whether it was a micro-batch."""
@@ -40,13 +41,13 @@ def find_losses(step: Step, micro_batches: list[bool], history: History) -> list
             own, passes = passes, []
             if len(own) > 1 and len(history.columns) + len(optimizer.others) > 1:
                 own, passes = _split(own, optimizer, step, len(losses))
-            losses.append((column, fact, *_mean(own, history)))
+            losses.append((column, fact, *_mean(own, history.accumulations[column])))
             repeats = False
         elif kind == CLEARED:
             # A second pass at moved weights follows, as in SAM. The step's loss is the first's.
             repeats = bool(passes)
     if passes and not losses:  # The update was skipped, or made by hand.
-        losses.append((0, None, *_mean(passes, history)))
+        losses.append((0, None, *_mean(passes, history.accumulations[0])))
     return losses
 
 
@@ -81,28 +82,36 @@ def _split(
     return (own, others) if own else (passes, [])
 
 
-def _mean(passes: list[Pass], history: History) -> tuple[list[Scalar], float]:
+def _mean(passes: list[Pass], known: Accumulation) -> tuple[list[Scalar], float]:
     """Return the losses of an update, and what their sum must be divided by to give their mean."""
-    if len(passes) == 1 and history.micro_batches == 1:
+    if len(passes) == 1 and known.micro_batches == 1:
         loss = passes[0][0].loss
         return [] if loss is None else [loss], 1
+    if passes and not any(is_new for _, is_new in passes):
+        # A generator gets no new data. Its micro-batches are the passes from one place.
+        first = _place(passes[0][0])
+        passes = [(each, first is not None and _place(each) == first) for each, _ in passes]
     losses = [backward.loss for backward, _ in passes if backward.loss is not None]
     # A pass from a tensor and its gradient, as in gradient caching, has no loss to average over.
     count = sum([is_new for backward, is_new in passes if backward.loss is not None])
-    divisor = _divisor(passes, count or 1, history)
-    history.micro_batches = sum([is_new for _, is_new in passes]) or 1
+    divisor = _divisor(passes, count or 1, known)
+    known.micro_batches = sum([is_new for _, is_new in passes]) or 1
     return losses, divisor
 
 
-def _divisor(passes: list[Pass], count: int, history: History) -> float:
+def _place(backward: Backward) -> Site | None:
+    return next((call.site for call in backward.calls if call.site), None)
+
+
+def _divisor(passes: list[Pass], count: int, known: Accumulation) -> float:
     scaled = next((backward for backward, _ in passes if backward.divisor), None)
     if scaled is None or scaled.divisor is None:
         return count
     by, is_factor = scaled.divisor
     if by is None:  # Assume that the hidden divisor averages over the micro-batches.
         return 1
-    if any(math.isclose(by, n) for n in (count, history.micro_batches, history.accumulation)):
-        history.accumulation = by
+    if any(math.isclose(by, n) for n in (count, known.micro_batches, known.divisor)):
+        known.divisor = by
         return count / by if by != 1 else 1
     # A factor or a small divisor is a weight, and the batch size makes a micro-batch's own mean.
     # With any other divisor, assume that the loss is already averaged over the micro-batches.

@@ -1,6 +1,6 @@
 """What the step logic gives out, and what it remembers from one step to the next."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,6 +66,16 @@ class Queue:
 
 
 @dataclass(slots=True)
+class Accumulation:
+    """How one optimizer's gradients are accumulated."""
+
+    micro_batches: int = 1
+    """Those of the last update. The next may have fewer, at the end of an epoch."""
+    divisor: float = 1
+    """What the script divides each micro-batch's loss by, once that has matched their number."""
+
+
+@dataclass(slots=True)
 class History:
     """What the steps of one run have shown so far."""
 
@@ -82,10 +92,10 @@ class History:
     """The queues that have been fetched from since a model was last trained."""
     last_batch: tuple[int, int | None] | None = None
     """The samples of the last batch, and the rows that the model was given for it."""
-    micro_batches: int = 1
-    """Those of the last update. The next may have fewer, at the end of an epoch."""
-    accumulation: float = 1
-    """What the script divides each micro-batch's loss by, once that has matched their number."""
+    accumulations: dict[int, Accumulation] = field(
+        default_factory=lambda: defaultdict(Accumulation)
+    )
+    """By an optimizer's column number."""
     loaders_at_once: int = 1
     """The most loaders that have fed one step."""
     rows_are_samples: bool = False

@@ -14,6 +14,7 @@ from explog.logging_core.capture.events import (
     Source,
     with_facts,
 )
+from explog.logging_core.capture.steps.nesting import innermost, is_in
 from explog.logging_core.capture.steps.records import History, Queue, Step
 
 _OVERRIDE = "`explog.step(samples=N)` sets the count."
@@ -38,9 +39,12 @@ def count_samples(step: Step, history: History) -> list[bool]:
     pending = False  # There are gradients that no update has used.
     repeats = False  # What follows goes over the step's data again.
     ran_out = False  # The last fetch found its loader empty.
+    ahead = () if history.steps else _fetched_before_the_loop(step)
     for _, _, kind, fact in with_facts(step.events):
         if kind == BATCH:
             _receive(fact, dropped, history)
+            if ahead and fact in ahead:  # The step itself has not asked for it.
+                history.queues[fact.source.key].left_to_take -= 1
             dropped = False
         elif kind == CALL and fact.grad:
             pass_model = pass_model or fact.model
@@ -101,6 +105,15 @@ def remember_batch(batch: Batch, history: History) -> None:
     """Take a batch that was fetched during set-up, which the script may train on all along."""
     if size := _size(batch, None, history):
         history.last_batch = size, None
+
+
+def _fetched_before_the_loop(step: Step) -> list[Batch]:
+    """Return the first step's batches from outside its loop, if that goes on to fetch more."""
+    facts = [(kind, fact) for _, _, kind, fact in with_facts(step.events)]
+    loop = innermost(next((fact.site or () for kind, fact in facts if kind == UPDATED), ()))
+    batches = [fact for kind, fact in facts if kind == BATCH and fact.site]
+    inside = {batch.source.key for batch in batches if is_in(batch.site, loop)}
+    return [b for b in batches if b.source.key in inside and not is_in(b.site, loop)]
 
 
 def _receive(batch: Batch, dropped: bool, history: History) -> None:

@@ -228,6 +228,94 @@ def case_fake_that_is_not_detached():
     expect("fake_that_is_not_detached", losses)
 
 
+def accumulate_for_generator(name, data, critic_passes, divisor):
+    """The critic's loss is always halved. The generator makes two passes for each update."""
+    generator, critic, losses = Net(4, 4), Net(), {"loss": [], "loss_2": []}
+    for_critic, for_generator, batches = sgd(critic), sgd(generator), iter(data)
+    for _ in range(4):
+        for_critic.zero_grad()
+        parts = []
+        for _ in range(critic_passes):
+            real, fake = next(batches), generator(randn(8, 4)).detach()
+            (loss := (critic(fake) - critic(real)).mean() / 2).backward()
+            parts.append(loss.item())
+        for_critic.step()
+        for_generator.zero_grad()
+        for _ in range(2):
+            loss = -critic(generator(randn(8, 4))).mean()
+            (loss / divisor if divisor else loss).backward()
+            parts.append(loss.item())
+        for_generator.step()
+        losses["loss"].append(sum(parts[:-2]))
+        losses["loss_2"].append(sum(parts[-2:]) / 2)
+    expect(name, losses)
+
+
+def case_both_accumulate():
+    accumulate_for_generator("both_accumulate", DataLoader(randn(64, 4), 8), 2, 2)
+
+
+def case_both_accumulate_without_loader():
+    accumulate_for_generator("both_accumulate_without_loader", randn(8, 8, 4), 2, 2)
+
+
+def case_generator_accumulates():
+    accumulate_for_generator("generator_accumulates", DataLoader(randn(32, 4), 8), 1, 2)
+
+
+def case_generator_does_not_divide():
+    accumulate_for_generator("generator_does_not_divide", DataLoader(randn(32, 4), 8), 1, None)
+
+
+def case_batch_kept_for_previews():
+    model = Net()
+    optimizer, batches = sgd(model), iter(DataLoader(randn(80, 4), 8))
+    next(batches)
+    for _ in range(3):
+        update(optimizer, (model(next(batches)) - model(randn(8, 4))).mean())
+
+
+def case_first_batch_and_more():
+    model = Net()
+    optimizer, batches = sgd(model), iter(DataLoader(randn(72, 4), 8))
+    for first in batches:
+        group = [first, *(next(batches) for _ in range(2))]
+        update(optimizer, sum(model(batch).mean() for batch in group))
+
+
+def case_new_loaders_for_each_task():
+    start = Net()
+    for _ in range(3):
+        model = copy.deepcopy(start).train()
+        optimizer = sgd(model)
+        support, query = iter(DataLoader(randn(50, 4), 10)), iter(DataLoader(randn(28, 4), 7))
+        for _ in range(2):
+            update(optimizer, model(next(support)).mean())
+        with torch.no_grad():
+            model.eval()(next(query))
+
+
+def case_an_optimizer_for_each_parameter():
+    model = Net()
+    optimizers = [torch.optim.SGD([parameter], 0.1) for parameter in model.parameters()]
+    optimizers[0].param_groups[0]["lr"] = optimizers[1].param_groups[0]["lr"] = 0.12
+    for x in DataLoader(randn(96, 4), 8):
+        model.zero_grad()
+        model(x).mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def case_own_call_method():
+    class Direct(nn.Linear):
+        def __call__(self, x):
+            clock.spend(20)
+            (y := self.forward(x)).register_hook(lambda _: clock.spend(5))
+            return y
+
+    fit(Direct(4, 1), [randn(6, 4)] * 15)
+
+
 def case_gradient_cache():
     model, losses = Net(4, 4), []
     optimizer = sgd(model)
