@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from explog.logging_core.capture.patching import Patches, transparent
-from explog.logging_core.dynamo import dynamo_skip_recursive
+from explog.logging_core.capture.patching import Patches
+from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
 from explog.logging_core.guard import Guard, muted
 
 Function = Callable[..., Any]
@@ -34,7 +34,7 @@ class Tap:
                 return  # It is the user's own module of that name, or a folder such as `wandb`.
             owner = functools.reduce(getattr, classes, imported)
             original = getattr(owner, name)
-            wrapper = transparent(wrap(original))
+            wrapper = dynamo_skip_frame(wrap(original))
             self._patches.set(owner, name, functools.wraps(original)(wrapper))
 
         self._patches.when_imported(module, self.guard.wrap(patch))
