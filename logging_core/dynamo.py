@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -11,6 +11,8 @@ hidden: dict[CodeType, bool] = {}
 """The code that torch.compile must skip, and whether it must skip all that the code calls too."""
 hide_now: Callable[[CodeType, bool], object] | None = None
 """Set once torch has been imported."""
+set_eval_frame: Callable[[Any], Any] | None = None
+"""Turns torch.compile off and on. It is set only for an older torch."""
 _own_code: dict[int, CodeType] = {}  # By id, because hashing code is slow.
 
 
@@ -25,8 +27,26 @@ def dynamo_skip_recursive(function: F) -> F:
     return _hide(function, callees=True)
 
 
-shield: Callable[[F], F] = dynamo_skip_recursive
-"""Does as `dynamo_skip_recursive` for a hook. For an older torch it is replaced by a slower way."""
+def with_dynamo_off(function: F) -> F:
+    """Do as `dynamo_skip_recursive`, also on an older torch, which can skip only a frame itself."""
+    dynamo_skip_recursive(function)
+
+    @dynamo_skip_frame
+    def shielded(*args: Any) -> Any:
+        if set_eval_frame is None:
+            return function(*args)
+        callback = set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            set_eval_frame(callback)
+
+    return cast(F, shielded)
+
+
+def shield(function: F) -> F:
+    """Take the cheaper of the two ways that serves, once torch has been imported."""
+    return dynamo_skip_recursive(function) if set_eval_frame is None else with_dynamo_off(function)
 
 
 def is_interruption() -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from explog.logging_core.capture.patching import Patches
-from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
+from explog.logging_core.dynamo import dynamo_skip_frame, with_dynamo_off
 from explog.logging_core.guard import Guard, muted
 
 Function = Callable[..., Any]
@@ -42,7 +42,7 @@ class Tap:
     def after(self, module: str, function: str, observe: Function) -> None:
         """Call `observe` with the result, and then the arguments, of each call that returns."""
 
-        @dynamo_skip_recursive
+        @with_dynamo_off
         def notify(result: Any, args: Any, kwargs: Any) -> None:
             if not muted.depth:
                 with self.guard:

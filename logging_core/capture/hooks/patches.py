@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 from types import CellType, CodeType, FunctionType
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -318,22 +318,7 @@ def _hide_from_dynamo() -> None:
             frames.skip_code(code)
 
     if hasattr(frames, "skip_code"):
-        dynamo.shield = _with_dynamo_off
+        dynamo.set_eval_frame = frames.set_eval_frame
     for code, callees in dynamo.hidden.items():
         hide(code, callees)
     dynamo.hide_now = hide
-
-
-def _with_dynamo_off(function: dynamo.F) -> dynamo.F:
-    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-    dynamo.dynamo_skip_recursive(function)
-
-    @transparent
-    def shielded(*args: Any) -> Any:
-        callback = set_eval_frame(None)
-        try:
-            return function(*args)
-        finally:
-            set_eval_frame(callback)
-
-    return cast(dynamo.F, shielded)
