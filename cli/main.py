@@ -55,6 +55,13 @@ def cli() -> None:
     """An experiment logger for PyTorch. Start with: explog run train.py --name exp1"""
 
 
+@cli.result_callback()
+def _flush(_: object) -> None:
+    """If the reader has gone, as `head` does, click ends quietly. Python's last flush would not."""
+    if sys.stdout is not None:
+        sys.stdout.flush()
+
+
 def main() -> None:
     try:
         cli(prog_name="explog")

@@ -126,6 +126,18 @@ def test_a_reader_that_stops_early_gets_no_traceback():
         assert process.stderr.read() == b""
 
 
+def test_a_reader_that_is_gone_before_a_short_output_gets_no_traceback():
+    with explog.ModelTrainerLog("exp", {}, filename="short.log") as writer:
+        writer.log(1, 1)
+    reading, writing = os.pipe()
+    os.close(reading)
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    pipes = {"stdout": writing, "stderr": subprocess.PIPE}
+    result = subprocess.run([*EXPLOG, "export", "short.log"], env=buffered, check=False, **pipes)
+    os.close(writing)
+    assert result.stderr == b""
+
+
 @pytest.mark.parametrize("kind", ["csv", "jsonl"])
 def test_escape_codes_reach_a_terminal_as_text(kind):
     with explog.ModelTrainerLog("exp", {}, filename="exp.log") as writer:
