@@ -84,7 +84,8 @@ def _figures(summary: Summary, width: int) -> Iterator[Text]:
         yield from labelled("Start-up", text, width)
     lead, idle = summary.metrics.get(GPU_LEAD), summary.metrics.get(GPU_IDLE)
     if lead and idle and lead.mean is not None and idle.mean is not None:
-        text = f"idle for {duration(idle.mean)} a step · the host runs {duration(lead.mean)} ahead"
+        ahead = f"the host runs {duration(lead.mean)} ahead"
+        text = f"idle for up to {duration(idle.mean)} a step · {ahead}"
         yield from labelled("GPU", text, width)
     if resources := list(_resources(summary)):
         yield from labelled("Resources", " · ".join(resources), width)

@@ -101,7 +101,12 @@ def _capture_notes(run: Run) -> Iterator[str]:
             "With no DataLoader, each row of the model's input is taken for a sample. "
             "`explog.step(samples=N)` sets the count."
         )
-    if not run.has_true_phases:
+    if run.model_gpus > 1:
+        yield (
+            f"The models are on {run.model_gpus} GPUs, and only the one with the loss was timed. "
+            "A wait for another may show in any phase, so no finding rests on the phases."
+        )
+    elif not run.has_true_phases:
         yield (
             f"Phases were timed on the host, while the {run.info.facts['device']} device runs "
             "behind it. They show where the host waited, and no finding rests on them."

@@ -59,9 +59,16 @@ class Run:
 
     @property
     def has_true_phases(self) -> bool:
-        """False if the host's clock timed a device that runs behind it."""
+        """False if a device that runs behind the host was not timed by its own clock."""
         facts = self.info.facts
+        if self.model_gpus > 1:
+            return False
         return facts.get("device", "cpu") == "cpu" or facts.get("clock") != "host"
+
+    @property
+    def model_gpus(self) -> int:
+        """The number of GPUs that hold one process's models."""
+        return integer(self.info.facts.get("model_gpus")) or 0
 
     @property
     def loader_workers(self) -> int | None:

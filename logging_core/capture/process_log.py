@@ -31,7 +31,7 @@ from explog.logging_core.runs.settings import Settings
 from explog.logging_core.timing.phases import NANOSECONDS
 
 # The facts that a process's next run has too.
-_PROCESS_FACTS = ("clock", "device", "versions", "hardware")
+_PROCESS_FACTS = ("clock", "device", "model_gpus", "versions", "hardware")
 
 _JOBS_WITHOUT_LOG = (
     "{} of Hydra's {} jobs began no training of their own. What they logged, if anything, is in "

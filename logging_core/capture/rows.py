@@ -1,5 +1,6 @@
 """Writes finished steps as rows, many at once."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from explog.logging_core.timing.phases import NANOSECONDS, Times
 GRAD_NORM = "grad_norm"
 
 _BALANCE = (GPU_LEAD, GPU_IDLE, GPU_SYNC)
+_UNFINISHED = "The GPU was not seen to finish the last steps, so they have no times."
 _CAPTURED = re.compile(rf"{CAPTURED_LOSS.pattern}|lr(?:_\d+)?|{TOKENS}")
 
 
@@ -44,6 +46,7 @@ class StepRows:
         rows: list[Row] = []
         inputs, number = self._inputs, recorder.step
         for step in steps[:count]:
+            is_timed = gpu is None or gpu.has_timed(step.end)
             times, values = self.measure(step, gpu)
             if step.carried:
                 self._carried.append((times, values if step.is_part else {}))
@@ -71,7 +74,12 @@ class StepRows:
                 samples, total = step.samples, opened_at.inputs + inputs
                 rate = step.samples / seconds if seconds else EMPTY
             phases = {phase: time / NANOSECONDS for phase, time in times.items()}
-            rows.append(((seconds, elapsed, samples, total, number, rate), values, phases))
+            if is_timed:
+                rows.append(((seconds, elapsed, samples, total, number, rate), values, phases))
+            else:  # A row with an empty time would be no step.
+                known = {key: value for key, value in values.items() if key not in _BALANCE}
+                rows.append(((math.nan, elapsed, samples, total, number, EMPTY), known, None))
+                self.log.add_note(_UNFINISHED)
             self._counted.add((step.samples is None, not step.tokens))
             if step.number.bit_count() == 1:  # Now and then is enough.
                 self.log.add_facts(**_how_counted(step))

@@ -57,6 +57,9 @@ def plain_number(value: Any) -> int | float | None:
     if isinstance(value, float):
         return float(value)
     try:
+        # A wait for the GPU would invalidate a CUDA graph that is being captured.
+        if getattr(value, "is_cuda", False) is True and _is_capturing():
+            return None
         number = value.item() if hasattr(value, "item") else value
         if isinstance(number, int):
             return int(number)
@@ -94,6 +97,10 @@ def dotted(args: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _is_capturing() -> bool:
+    return bool(sys.modules["torch"].cuda.is_current_stream_capturing())
+
+
 def _flatten(
     values: Mapping[Any, Any],
     prefix: str,
@@ -127,6 +134,8 @@ def _cell(key: str, value: Any, refuse: Refusal) -> Value | None:
         if isinstance(number, float) or number.bit_length() <= _MAX_INT_BITS:
             return number
         refuse(key, "the integer is larger than any float")
+    elif getattr(value, "is_cuda", False) is True and value.numel() == 1:
+        refuse(key, "the GPU cannot be read here, as during the capture of a CUDA graph")
     elif not isinstance(value, str | os.PathLike):
         refuse(key, f"this {type(value).__name__} is not one number or text; reduce it first")
     elif len(text := str(value)) <= MAX_TEXT_LENGTH:

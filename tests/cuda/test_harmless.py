@@ -4,7 +4,10 @@ Besides what a test asserts, its `run` fixture demands the script's usual exit s
 complaint from torch, explog or the simulation.
 """
 
+import contextlib
 import gc
+import io
+import math
 import os
 import re
 import signal
@@ -263,6 +266,52 @@ def test_a_cuda_error_stays_the_only_one_and_the_log_ends(run, noticed):
     assert (run.summary["status"], run.summary["exit_code"]) == ("failed", 1)
     assert "CUDA error" in run.summary["error"]
     assert run.counts == (20, 20 * BATCH)
+
+
+def ends_ahead_of_the_gpu(how):
+    training = Training(Model(0.05, 0.05))
+    for step in range(1, 46):
+        loss = training.step()
+        if step == 15:
+            loss.item()
+            time.sleep(PAUSE)
+        if step == 17 and how == "cuda_error":
+            fail_a_kernel()
+    if how == "cuda_error":
+        loss.item()
+    raise ValueError("a bad file")
+
+
+@simulation_only  # A real driver may report the error before all the steps are queued.
+@runs(ends_ahead_of_the_gpu, alone=True, status=1)
+@pytest.mark.parametrize("how", ["exception", "cuda_error"])
+def test_steps_that_the_gpu_did_not_finish_count_and_have_no_times(run, how):
+    assert run.counts == (45, 45 * BATCH)
+    times = [time for time in run.column("time_spent") if not math.isnan(time)]
+    assert 14 <= len(times) == len(run.column("sys/gpu_idle")) < 40
+    assert min(times[1:]) > 0.075
+    assert not run.findings
+    assert (
+        "The GPU was not seen to finish the last steps, so they have no times."
+        in run.summary["notes"]
+    )
+
+
+def logs_inside_a_capture():
+    training, graph = Training(Model(0.001)), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        training.step()
+    torch.cuda.synchronize()
+    with contextlib.redirect_stderr(io.StringIO()), torch.cuda.graph(graph):
+        explog.log(on_gpu=training.step(), on_host=2)
+    for _ in range(10):
+        graph.replay()
+
+
+@runs(logs_inside_a_capture)
+def test_a_tensor_that_is_logged_inside_a_capture_is_left_out(run):
+    assert run.counts == (11, 11 * BATCH)
+    assert (run.column("on_gpu"), run.column("on_host")) == ([], [2])
 
 
 def out_of_memory():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import explog
-from support.gpu import BATCH, Model, Training, loader, runs, two_gpus
+from support.gpu import BATCH, Model, Training, kernel, loader, runs, two_gpus
 
 STEPS = 40
 FORWARD, BACKWARD = 0.02, 0.04
@@ -82,8 +82,8 @@ def test_a_fetch_on_a_side_stream_counts_no_time_twice(run):
     assert not run.findings
 
 
-def teacher_on_another_gpu():
-    teacher = Model(0.001, device="cuda:1").eval()
+def teacher_on_another_gpu(seconds):
+    teacher = Model(seconds, device="cuda:1").eval()
     training = Training(Model(FORWARD, BACKWARD))
     for batch in loader(STEPS):
         with torch.no_grad():
@@ -97,11 +97,35 @@ def teacher_on_another_gpu():
 
 @two_gpus
 @runs(teacher_on_another_gpu)
-def test_the_clock_follows_the_trained_model(run):
+@pytest.mark.parametrize("seconds", [0.001])
+def test_the_clock_follows_the_trained_model(run, seconds):
     assert run.counts == (STEPS, STEPS * BATCH)
     assert_device_times(run)
     assert run.summary["phases"]["backward"]["share"] > 0.55
     assert not run.findings
+
+
+@two_gpus
+@runs(teacher_on_another_gpu)
+@pytest.mark.parametrize("seconds", [0.1])
+def test_a_wait_for_another_gpu_gives_a_note_and_no_finding(run, seconds):
+    assert run.summary["verdict"] == "No verdict on speed: the other GPUs' time was not measured."
+    assert run.summary["notes"][0].startswith("The models are on 2 GPUs")
+
+
+def loader_with_kernels():
+    def collate(samples):
+        kernel(0.1)
+        return training.batch
+
+    training = Training(Model(FORWARD, BACKWARD))
+    for batch in loader(20, collate_fn=collate):
+        training.step(batch)
+
+
+@runs(loader_with_kernels)
+def test_workers_are_not_advised_for_a_loader_that_uses_the_gpu(run):
+    assert run.findings["input_bound"]["advice"].startswith("The GPU is busy meanwhile")
 
 
 def get_batch():

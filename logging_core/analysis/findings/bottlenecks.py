@@ -13,7 +13,7 @@ from explog.logging_core.analysis.series import median, zeroed
 from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import counted, duration
 from explog.logging_core.logfile.format import PHASES, STEP
-from explog.logging_core.logfile.meanings import GRAPH_PHASE
+from explog.logging_core.logfile.meanings import GPU_IDLE, GRAPH_PHASE
 
 # The share of the run from which a phase is worth mending. Saving can be all but free, while
 # some loading, evaluation and code between the phases belong to every run.
@@ -57,7 +57,7 @@ class _Cost:
 def bottlenecks(run: Run) -> Iterator[Finding]:
     if cost := _heavy(run, "data"):
         message = f"Input-bound: {cost.share} of the time goes to waiting for data"
-        found = cost.finding("input_bound", message, _loader_advice(run))
+        found = cost.finding("input_bound", message, _loader_advice(run, cost))
         yield _located(found, hotspots.hotspot(run.info, "data", by_function=True), "function")
     if cost := _heavy(run, "eval"):
         yield _pause(run, cost, "Evaluation takes", "Evaluate", "on a subset, or in larger batches")
@@ -139,8 +139,10 @@ def _pause(run: Run, cost: _Cost, subject: str, verb: str, how: str) -> Finding:
     return replace(found, evidence=evidence)
 
 
-def _loader_advice(run: Run) -> str:
-    loader, workers = run.fact("loader"), run.loader_workers
+def _loader_advice(run: Run, cost: _Cost) -> str:
+    loader, workers, rows = run.fact("loader"), run.loader_workers, run.steady.rows
+    if GPU_IDLE in rows.names and float(rows.numbers(GPU_IDLE).sum()) < cost.seconds / 2:
+        return "The GPU is busy meanwhile, with work that the loader queues. Make that cheaper."
     if workers is None:
         return "Load batches ahead of the step, as a DataLoader with num_workers=4 does."
     cpus = integer(run.fact("hardware").get("cpus")) or 1000

@@ -72,7 +72,8 @@ def all_clear(run: Run, phases: dict[str, Phase]) -> str:
         remedy = "" if run.info.facts.get("supervisor") else "; `explog run` times them"
         return f"No verdict on speed: phases were not timed{remedy}."
     if not run.has_true_phases:
-        return "No verdict on speed: the device's own time was not measured."
+        device = "other GPUs'" if run.model_gpus > 1 else "device's own"
+        return f"No verdict on speed: the {device} time was not measured."
     rest = phases["other"].share or 0
     if "steps_by" in run.info.facts and "forward" not in phases and rest >= _MOST_OF_THE_TIME:
         return (

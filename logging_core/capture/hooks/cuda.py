@@ -164,6 +164,12 @@ class CudaTimestamps:
     def has_reached(self, moment: int) -> bool:
         return not self._queued or self._queued[0][0] > moment
 
+    def has_timed(self, moment: int) -> bool:
+        """Tell whether `device_time` is known. After an error it is only as far as it was read."""
+        if self.failed:
+            return bool(self._host) and self._host[-1] >= moment
+        return self.has_reached(moment)
+
     def device_time(self, moment: int) -> int:
         """Return when the GPU had done the work that the host had queued by `moment`."""
         count = bisect_right(self._host, moment)

@@ -66,6 +66,7 @@ class Model:
     def __init__(self, model: nn.Module, key: int) -> None:
         self.key, self.module = key, weakref.ref(model)
         self.was_updated = False
+        self.gpus = {p.device.index for p in nn.Module.parameters(model) if p.is_cuda}
         layers = list(model.modules())
         self.embeds = any(isinstance(layer, nn.Embedding) for layer in layers)
         flags = (layer.batch_first for layer in layers if is_sequence_layer(layer))

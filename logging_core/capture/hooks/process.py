@@ -134,6 +134,9 @@ class Process:
         if isinstance(loss, Tensor):
             self._use_gpu(loss, timeline)
             run.log.add_facts(device=loss.device.type)
+        if self.gpu is not None:
+            gpus = {index for model, _ in self.models.alive() for index in model.gpus}
+            run.log.add_facts(model_gpus=len(gpus))
         if is_first:
             if self.on_training is not None:
                 self.on_training, action = None, self.on_training
