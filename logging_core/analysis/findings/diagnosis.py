@@ -74,7 +74,7 @@ def all_clear(run: Run, phases: dict[str, Phase]) -> str:
     if not run.has_true_phases:
         device = "other GPUs'" if run.model_gpus > 1 else "device's own"
         return f"No verdict on speed: the {device} time was not measured."
-    rest = phases["other"].share or 0
+    rest = phases["other"].share
     if "steps_by" in run.info.facts and "forward" not in phases and rest >= _MOST_OF_THE_TIME:
         return (
             "No verdict on speed: the forward pass was not seen, "
