@@ -76,7 +76,8 @@ def encode_header(columns: Iterable[str]) -> bytes:
 
 
 def encode_row(cells: Iterable[Value | None]) -> bytes:
-    return b",".join(map(_encode_cell, cells)) + b"\n"
+    # Each result of orjson holds kilobytes of memory, so it is copied before the next is made.
+    return b"".join([_encode_cell(cell) + b"," for cell in cells])[:-1] + b"\n"
 
 
 def encode_event(fields: Mapping[str, Any]) -> bytes:
