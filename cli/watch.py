@@ -26,6 +26,7 @@ from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.analysis.timings import timings_of
 from explog.logging_core.guard import say
+from explog.logging_core.importers import is_as_written
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile import step_axis
 from explog.logging_core.logfile.entries import Entry, Event, Rows
@@ -33,7 +34,6 @@ from explog.logging_core.logfile.follower import Follower
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.names import run_files
-from explog.logging_core.readers import is_as_written
 
 REFRESH_SECONDS = 0.5
 PIPE_PATIENCE = 10.0  # In a pipe nobody sees that a name is mistyped, so the wait must end.

@@ -39,7 +39,7 @@ class TensorBoardSink(ExternalLogger):
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         from tensorboard.compat.proto import event_pb2
 
-        from explog.logging_core.readers import tfrecords
+        from explog.logging_core.importers import tfrecords
 
         self._proto, self._frame = event_pb2, tfrecords.record
         self._folder = self._root / str(runtime_args["experiment_id"]).replace("/", "_")

@@ -6,7 +6,7 @@ from itertools import pairwise
 import polars as pl
 
 from explog.logging_core.analysis.fields import number
-from explog.logging_core.readers.frames import EXACT_INTEGERS
+from explog.logging_core.importers.frames import EXACT_INTEGERS
 
 
 def finite(values: pl.Series) -> pl.Series:

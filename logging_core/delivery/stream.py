@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from explog.logging_core.delivery.ranks import Ranks
+from explog.logging_core.importers import read_entries
 from explog.logging_core.logfile.entries import Cells, Damage, Event, Rows
 from explog.logging_core.logfile.follower import Follower
 from explog.logging_core.logfile.moves import LogTracker
-from explog.logging_core.readers import read_entries
 
 POLL_SECONDS = 0.1
 

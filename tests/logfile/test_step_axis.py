@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 import explog
 from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.importers.steps import renumber
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.step_axis import StepAxis, final_step
-from explog.logging_core.readers.steps import renumber
 from support.synthetic import steps, values_at, write_log
 
 SEGMENT = {"event": "segment"}

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.readers import (
+from explog.logging_core.importers import (
     caffe2,
     console,
     huggingface,
@@ -14,11 +14,11 @@ from explog.logging_core.readers import (
     resaved,
     table,
 )
-from explog.logging_core.readers.converted import Converted, ForeignLog
-from explog.logging_core.readers.delimited_text import HEAD_LINES, DelimitedText
-from explog.logging_core.readers.folders import is_event_file, is_mlflow_run
-from explog.logging_core.readers.frames import frame_of
-from explog.logging_core.readers.text import read_blocks, read_lines
+from explog.logging_core.importers.converted import Converted, ForeignLog
+from explog.logging_core.importers.delimited_text import HEAD_LINES, DelimitedText
+from explog.logging_core.importers.folders import is_event_file, is_mlflow_run
+from explog.logging_core.importers.frames import frame_of
+from explog.logging_core.importers.text import read_blocks, read_lines
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{])')
 
@@ -32,7 +32,9 @@ def read_other(path: Path) -> Converted:
     if is_mlflow_run(path):
         return mlflow.read(path)
     if path.is_dir() or is_event_file(path):
-        from explog.logging_core.readers import tensorboard  # Protocol buffers are slow to import.
+        from explog.logging_core.importers import (
+            tensorboard,  # Protocol buffers are slow to import.
+        )
 
         return tensorboard.read(path)
     start = next(read_blocks(path), b"").decode()

@@ -6,13 +6,13 @@ from pathlib import Path
 import polars as pl
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.importers.converted import Converted, ForeignLog
+from explog.logging_core.importers.frames import frame_of_scalars
+from explog.logging_core.importers.reprs import literal
+from explog.logging_core.importers.text import read_blocks, read_lines
 from explog.logging_core.logfile.entries import Damage
 from explog.logging_core.logfile.format import ELAPSED, STEP, is_builtin
 from explog.logging_core.logfile.values import plain_args
-from explog.logging_core.readers.converted import Converted, ForeignLog
-from explog.logging_core.readers.frames import frame_of_scalars
-from explog.logging_core.readers.reprs import literal
-from explog.logging_core.readers.text import read_blocks, read_lines
 
 # Early releases wrote seconds and no step, and late ones may add the name of a data set.
 FIRST_LINE = re.compile(r"(\d{13}|\d{10}) (?i:[-+.\de]+|nan|-?inf)( -?\d+( \S+ \S+)?)?\s*")

@@ -2,8 +2,8 @@ import json
 import math
 from pathlib import Path
 
+from explog.logging_core.importers import read_entries
 from explog.logging_core.logfile.entries import Rows
-from explog.logging_core.readers import read_entries
 from support.reading import read
 
 HISTORY = [

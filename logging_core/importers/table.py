@@ -8,16 +8,16 @@ from functools import partial
 import polars as pl
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.importers import console
+from explog.logging_core.importers.columns import COUNTERS, convert_table, counter_of
+from explog.logging_core.importers.converted import Converted, ForeignLog
+from explog.logging_core.importers.csv_rows import Body, Meaning, read_body
+from explog.logging_core.importers.delimited_text import DelimitedText, Header, Line, column_key
+from explog.logging_core.importers.frames import LINE, narrowed
+from explog.logging_core.importers.numbers import is_number
+from explog.logging_core.importers.reprs import arguments_above
 from explog.logging_core.logfile.entries import Damage, Event
 from explog.logging_core.logfile.format import is_builtin
-from explog.logging_core.readers import console
-from explog.logging_core.readers.columns import COUNTERS, convert_table, counter_of
-from explog.logging_core.readers.converted import Converted, ForeignLog
-from explog.logging_core.readers.csv_rows import Body, Meaning, read_body
-from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line, column_key
-from explog.logging_core.readers.frames import LINE, narrowed
-from explog.logging_core.readers.numbers import is_number
-from explog.logging_core.readers.reprs import arguments_above
 
 # Console output may split into cells by chance, but a header has no time of day, bar or value.
 _PRINTED = re.compile(r"\d\d:\d\d:\d\d|[:=]\s+-?\d*\.\d|\d%\||\x1b|\b(INFO|DEBUG|WARNING)\b")

@@ -11,13 +11,13 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.importers.folders import run_name
+from explog.logging_core.importers.frames import LINE, spread
+from explog.logging_core.importers.steps import renumber
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event, Rows
 from explog.logging_core.logfile.format import ELAPSED, STEP, TIME
 from explog.logging_core.logfile.step_axis import metrics_among
-from explog.logging_core.readers.folders import run_name
-from explog.logging_core.readers.frames import LINE, spread
-from explog.logging_core.readers.steps import renumber
 
 Converted = list[Entry | pl.DataFrame]
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from explog.logging_core.logfile.format import ELAPSED, STEP, is_builtin
-from explog.logging_core.readers.converted import Converted, ForeignLog
-from explog.logging_core.readers.delimited_text import column_key
-from explog.logging_core.readers.frames import (
+from explog.logging_core.importers.converted import Converted, ForeignLog
+from explog.logging_core.importers.delimited_text import column_key
+from explog.logging_core.importers.frames import (
     EXACT_INTEGERS,
     LINE,
     as_numbers,
@@ -16,7 +15,8 @@ from explog.logging_core.readers.frames import (
     count_of,
     stacked,
 )
-from explog.logging_core.readers.numbers import text_among_numbers
+from explog.logging_core.importers.numbers import text_among_numbers
+from explog.logging_core.logfile.format import ELAPSED, STEP, is_builtin
 
 # Names are given by `column_key`, best first. They may follow a prefix, as in `trainer/step`.
 COUNTERS = (

@@ -5,8 +5,8 @@ import re
 import warnings
 from typing import Any
 
+from explog.logging_core.importers.delimited_text import Line
 from explog.logging_core.logfile.values import plain_args
-from explog.logging_core.readers.delimited_text import Line
 
 OPENING = re.compile(r"\{|[\w.]+\(")
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|.""")

@@ -9,13 +9,9 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.entries import Cells, Damage, Entry
-from explog.logging_core.logfile.format import is_builtin
-from explog.logging_core.logfile.scanner import CUT_OFF
-from explog.logging_core.logfile.values import plain_args, plain_values
-from explog.logging_core.readers.columns import convert_table, counter_of
-from explog.logging_core.readers.converted import Converted, ForeignLog
-from explog.logging_core.readers.frames import (
+from explog.logging_core.importers.columns import convert_table, counter_of
+from explog.logging_core.importers.converted import Converted, ForeignLog
+from explog.logging_core.importers.frames import (
     LINE,
     column_name,
     escaped,
@@ -23,7 +19,11 @@ from explog.logging_core.readers.frames import (
     narrowed,
     stacked,
 )
-from explog.logging_core.readers.text import read_blocks
+from explog.logging_core.importers.text import read_blocks
+from explog.logging_core.logfile.entries import Cells, Damage, Entry
+from explog.logging_core.logfile.format import is_builtin
+from explog.logging_core.logfile.scanner import CUT_OFF
+from explog.logging_core.logfile.values import plain_args, plain_values
 
 # The list that pycocotools returns for boxes and masks, which DETR and its kin log as it is.
 _COCO = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")

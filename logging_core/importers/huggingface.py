@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from explog.logging_core.importers.converted import Converted, ForeignLog
+from explog.logging_core.importers.frames import EXACT_INTEGERS, frame_of
+from explog.logging_core.importers.numbers import POINT
 from explog.logging_core.logfile.entries import Cells, Damage, Event
 from explog.logging_core.logfile.format import STEP
 from explog.logging_core.logfile.values import plain_args, plain_values
-from explog.logging_core.readers.converted import Converted, ForeignLog
-from explog.logging_core.readers.frames import EXACT_INTEGERS, frame_of
-from explog.logging_core.readers.numbers import POINT
 
 # The rest of the state is progress, not settings.
 _ARGUMENTS = (

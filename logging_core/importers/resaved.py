@@ -6,14 +6,14 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.importers.converted import Converted, ForeignLog
+from explog.logging_core.importers.csv_rows import Body, Classifier, Meaning, read_body
+from explog.logging_core.importers.delimited_text import DelimitedText, Header, Line, column_key
+from explog.logging_core.importers.frames import LINE, as_numbers, narrowed
+from explog.logging_core.importers.numbers import is_number, text_among_numbers
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Damage, Entry, Event
 from explog.logging_core.logfile.scanner import CUT_OFF, read_comment
-from explog.logging_core.readers.converted import Converted, ForeignLog
-from explog.logging_core.readers.csv_rows import Body, Classifier, Meaning, read_body
-from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line, column_key
-from explog.logging_core.readers.frames import LINE, as_numbers, narrowed
-from explog.logging_core.readers.numbers import is_number, text_among_numbers
 
 _START = fmt.SIGNATURE[2:].decode()
 # A key, and a text in a list, that have lost their quotes.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from explog.logging_core.importers.numbers import Notation, is_number, notation_of
 from explog.logging_core.logfile.entries import Damage
 from explog.logging_core.logfile.scanner import CUT_OFF
-from explog.logging_core.readers.numbers import Notation, is_number, notation_of
 
 # Titles and comments stand above a header, but not more of them than this.
 HEAD_LINES = 200

@@ -7,9 +7,9 @@ from typing import Any
 
 from explog.logging_core.console.lines import Metrics
 from explog.logging_core.console.names import in_split, is_held_out
+from explog.logging_core.importers.console_lines import Line, metric_lines
 from explog.logging_core.logfile.format import ELAPSED, STEP
 from explog.logging_core.logfile.merging import merged_row
-from explog.logging_core.readers.console_lines import Line, metric_lines
 
 _MAX_COLUMNS = 200
 # People print every 10, 50 or 200 steps. Samples rise by multiples of a batch, such as 640.

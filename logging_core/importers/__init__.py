@@ -29,7 +29,7 @@ def read_entries(path: Path) -> Iterator[Entry]:
     """
     if is_as_written(path):
         return (_mended_end(path, entry) for entry in scan(path))
-    from explog.logging_core.readers.converted import as_entries
+    from explog.logging_core.importers.converted import as_entries
 
     return as_entries(read_parsed(path))
 
@@ -38,7 +38,7 @@ def read_parsed(path: Path) -> "Iterator[Entry | pl.DataFrame]":
     """Do as `read_entries`, but leave rows that had to be parsed in their frames."""
     if is_as_written(path):
         return read_entries(path)
-    from explog.logging_core.readers.detect import read_other  # Our own logs need none of it.
+    from explog.logging_core.importers.detect import read_other  # Our own logs need none of it.
 
     try:
         return iter(read_other(path))

@@ -2,8 +2,8 @@
 
 import pytest
 
+from explog.logging_core.importers.console import read_rows
 from explog.logging_core.logfile.format import ELAPSED, STEP
-from explog.logging_core.readers.console import read_rows
 
 
 def curve(lines, name="loss"):

@@ -9,8 +9,8 @@ from pathlib import Path
 import polars as pl
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.importers.frames import LINE, as_numbers, count_of, narrowed
 from explog.logging_core.logfile.format import parse_number, unescape
-from explog.logging_core.readers.frames import LINE, as_numbers, count_of, narrowed
 
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}'"
 _MINUS = "\N{MINUS SIGN}"

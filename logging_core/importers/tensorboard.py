@@ -12,13 +12,13 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.importers import tfrecords
+from explog.logging_core.importers.converted import Converted, ForeignLog
+from explog.logging_core.importers.folders import event_files
+from explog.logging_core.importers.frames import frame_of_scalars
 from explog.logging_core.logfile.entries import Damage, Entry
 from explog.logging_core.logfile.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin
 from explog.logging_core.logfile.values import plain_args
-from explog.logging_core.readers import tfrecords
-from explog.logging_core.readers.converted import Converted, ForeignLog
-from explog.logging_core.readers.folders import event_files
-from explog.logging_core.readers.frames import frame_of_scalars
 
 # Keras repeats each validation score under this name, with another count than the epoch.
 _KERAS_REPEAT = r"^validation/evaluation_.*_vs_iterations$"

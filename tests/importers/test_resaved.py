@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import explog
+from explog.logging_core.importers import is_as_written, read_entries
 from explog.logging_core.logfile.scanner import scan
-from explog.logging_core.readers import is_as_written, read_entries
 from support.reading import read
 
 ARGS = {

@@ -122,8 +122,8 @@ def test_a_clock_that_often_falls_holds_the_duration_of_each_row():
 
 @pytest.mark.parametrize("block_bytes", [17, 30, 2**20])
 def test_where_the_blocks_of_a_file_end_changes_nothing(monkeypatch, block_bytes):
-    monkeypatch.setattr("explog.logging_core.readers.text.BLOCK_BYTES", block_bytes)
-    monkeypatch.setattr("explog.logging_core.readers.csv_rows._BATCH_CELLS", block_bytes // 4)
+    monkeypatch.setattr("explog.logging_core.importers.text.BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("explog.logging_core.importers.csv_rows._BATCH_CELLS", block_bytes // 4)
     log = table(
         *("step,loss,note", "1,3,", "2,2.5,", '3,2,"two', 'lines"', "4,NA,'a", "", "5,1", ",,"),
         *("step,acc,loss", "6,0.5,1", "7,0.75,nan,,"),

@@ -6,16 +6,16 @@ from contextlib import suppress
 from typing import Any
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.importers import reprs
+from explog.logging_core.importers.converted import Converted, ForeignLog
+from explog.logging_core.importers.csv_rows import Meaning
+from explog.logging_core.importers.delimited_text import DelimitedText, Header, Line
+from explog.logging_core.importers.frames import count_of
+from explog.logging_core.importers.numbers import is_number
+from explog.logging_core.importers.resaved import header_of, read_counted
 from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.format import FIXED_COLUMNS
 from explog.logging_core.logfile.scanner import CUT_OFF
-from explog.logging_core.readers import reprs
-from explog.logging_core.readers.converted import Converted, ForeignLog
-from explog.logging_core.readers.csv_rows import Meaning
-from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line
-from explog.logging_core.readers.frames import count_of
-from explog.logging_core.readers.numbers import is_number
-from explog.logging_core.readers.resaved import header_of, read_counted
 
 _FILE_NAME = re.compile(r"(.+)_(\d{8}_\d{6})")
 

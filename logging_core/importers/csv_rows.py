@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import polars as pl
 
+from explog.logging_core.importers.delimited_text import DelimitedText, Header, Line, line_at
+from explog.logging_core.importers.frames import LINE, column_name, escaped, stacked
+from explog.logging_core.importers.numbers import POINT, Notation, is_number
+from explog.logging_core.importers.text import read_blocks
 from explog.logging_core.logfile.entries import Entry
-from explog.logging_core.readers.delimited_text import DelimitedText, Header, Line, line_at
-from explog.logging_core.readers.frames import LINE, column_name, escaped, stacked
-from explog.logging_core.readers.numbers import POINT, Notation, is_number
-from explog.logging_core.readers.text import read_blocks
 
 # Each call to polars has a fixed cost, so this many cells are parsed at a time.
 _BATCH_CELLS = 2**20
