@@ -21,7 +21,7 @@ _GATE_MESSAGES = {
     "passed": "the gate passed: {0.name} is at most {1:g}% lower in throughput",
     "failed": "the gate failed: {0.name} is more than {1:g}% lower in throughput",
     "unclear": "the gate passed, but {0.name} may be over {1:g}% lower; longer runs would tell",
-    "unjudged": "the gate cannot be judged, and so fails. {0.sentence}",
+    "unjudged": "the gate cannot be judged, and so fails. {2}",
 }
 
 
@@ -43,5 +43,6 @@ def command(base: Path, other: tuple[Path, ...], json_output: bool, percent: flo
         console = console_for(sys.stdout)
         show(console, comparison_lines(runs, changes, console.width))
     for change, result in zip(changes, gates, strict=False):
-        say(printable(_GATE_MESSAGES[result].format(change, percent)))
+        why = change.unfinished or change.sentence
+        say(printable(_GATE_MESSAGES[result].format(change, percent, why)))
     sys.exit(int("failed" in gates or "unjudged" in gates))

@@ -23,6 +23,8 @@ _TOO_SHORT = "is too short to tell, which takes 30 steps in 3 rows after the war
 _LEAST_MARGIN = 1e-9
 # However wide the interval, noise is no excuse for a throughput of less than this share.
 _GROSS = 0.75
+# A log that does not say how it ended must hold this share of the base's work.
+_WHOLE = 0.95
 _CAUSES = {"data": "data wait", "other": "untimed code", "eval": "evaluation"}
 
 
@@ -61,6 +63,8 @@ class Change:
     interval: tuple[float, float] | None = None
     phases: dict[str, float] = field(default_factory=dict)
     cause: str | None = None
+    unfinished: str | None = None
+    """A sentence, if this run or the base did not come to its end."""
 
 
 def compare(runs: Iterable[Run]) -> tuple[list[ComparedRun], list[Change]]:
@@ -73,7 +77,11 @@ def compare(runs: Iterable[Run]) -> tuple[list[ComparedRun], list[Change]]:
         args = {n: v for n, v in run.args.items() if any(_differ(v, k.get(n, ...)) for k in known)}
         name = run.name if names.count(run.name) == 1 else run.path
         compared[index] = replace(run, name=name, args=args)
-    return compared, [_change(compared[0], run) for run in compared[1:]]
+    base, *others = compared
+    return compared, [
+        replace(_change(base, run), unfinished=_cut_short(run, base) or _cut_short(base, base))
+        for run in others
+    ]
 
 
 def rate(amounts: pl.Series, seconds: pl.Series, steps: float) -> Rate | None:
@@ -117,11 +125,27 @@ def interval(base: Rate, other: Rate) -> tuple[float, float] | None:
 
 def gate(change: Change, percent: float) -> str:
     """Return `failed`, `passed`, `unclear` (the interval spans the limit) or `unjudged`."""
-    if change.interval is None:
+    if change.interval is None or change.unfinished:
         return "unjudged"
     (low, high), limit = change.interval, 1 - percent / 100
     is_gross = (change.speedup or high) < _GROSS * limit
     return "failed" if high < limit or is_gross else "passed" if low >= limit else "unclear"
+
+
+def _cut_short(run: ComparedRun, base: ComparedRun) -> str | None:
+    """Say why a run does not stand for the whole job, unless it does."""
+    own = run.summary
+    if own.status == "running":
+        return f"{run.name} is still running."
+    if own.ending:
+        return f"{run.name} did not finish. {own.ending}"
+    if own.status == "finished":
+        return None
+    # Another tool's log does not say how its run ended, so only its length can tell.
+    share = ratio(own.inputs, base.summary.inputs) or ratio(own.steps, base.summary.steps) or 1
+    if share < _WHOLE:
+        return f"{run.name} ends after {share:.0%} of the work of {base.name}, without saying why."
+    return None
 
 
 def _compared(run: Run) -> ComparedRun:

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from explog.cli.compare import command
 from explog.logging_core.errors import UsageError
+from explog.logging_core.logfile.opening import open_log
 from support import explog
 from support.synthetic import steps, write_log
 
@@ -75,6 +76,41 @@ def test_a_percentage_that_no_run_can_meet_or_miss_is_refused(percent):
 def test_a_crash_is_noted():
     write_log("dead.log", steps(50), end={"event": "end", "status": "failed", "exit_code": 3})
     assert "dead: The run failed with exit code 3" in compare("base.log", "dead.log")
+
+
+@pytest.mark.parametrize(
+    ("end", "why"),
+    [
+        ({"event": "end", "status": "failed", "exit_code": 3}, "failed with exit code 3"),
+        ({"event": "end", "status": "killed", "signal": "SIGKILL"}, "stopped by SIGKILL"),
+        (None, "without saying how the run ended"),
+    ],
+)
+def test_a_run_that_did_not_finish_passes_no_gate_however_fast(end, why):
+    write_log("dead.log", steps(50, {"backward": 0.01}), end=end)
+    for logs in (("base.log", "dead.log"), ("dead.log", "base.log")):
+        result = explog("compare", *logs, "--json", "--fail-if-slower", 90, status=1)
+        assert json.loads(result.stdout)["gates"] == ["unjudged"]
+        assert "dead did not finish" in result.stderr
+        assert why in result.stderr
+
+
+def test_a_run_that_is_still_going_passes_no_gate():
+    writer, _ = open_log(Path("live.log"), {"start_time": 1.0}, append=False)
+    writer.write_rows([((0.01, n / 100, 32, 32 * n, n, 3200.0), {}, None) for n in range(1, 101)])
+    assert "live is still running" in compare(
+        "base.log", "live.log", "--fail-if-slower=5", status=1
+    )
+    writer.close()
+
+
+@pytest.mark.parametrize(("length", "status"), [(100, 0), (50, 1)])
+def test_another_tools_log_must_be_as_long_as_the_base(length, status):
+    for name, count in (("one.csv", 100), ("two.csv", length)):
+        rows = (f"{n},{1.7e9 + n},{1 / n}\n" for n in range(1, count + 1))
+        Path(name).write_text("step,wall_time,loss\n" + "".join(rows))
+    output = compare("one.csv", "two.csv", "--fail-if-slower=5", status=status)
+    assert ("ends after 50% of the work" in output) == bool(status)
 
 
 def test_many_runs_with_long_arguments_fit_and_stay_apart():
