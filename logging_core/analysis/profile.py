@@ -5,26 +5,53 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from explog.logging_core.analysis.fields import number
+from explog.logging_core.analysis.fields import integer, number
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.series import ratio
 
-# The makers' figures in TFLOP/s, for dense 16-bit products. The first name that matches counts.
+# TFLOP/s of dense 16-bit products that are summed in 32 bits, as torch's are. That halves the
+# advertised figure of a GeForce card. A name must match whole, since a slice ("A10-4Q", "A100 MIG
+# 1g.5gb") and a laptop's chip have only a part of the peak.
 _PEAKS = {
-    "H[12]00 NVL": 835,
-    "H100 PCIe": 756,
-    "H[12]00": 989,
-    "B200": 2250,
-    "A100": 312,
-    "A40": 150,
-    "A10": 125,
-    "L40S": 362,
-    "L4": 121,
-    "V100-SXM2": 125,
-    "V100-PCIE": 112,
-    "T4": 65,
-    "MI300X": 1307,
+    name: tflops
+    for names, tflops in (
+        (["B200"], 2250),
+        (["H100", "H200", "H800", "GH200"], 989),
+        (["H100 NVL", "H200 NVL"], 835),
+        (["H100 PCIE", "H800 PCIE"], 756),
+        (["H20"], 148),
+        (["A100", "A100 PCIE", "A800", "A800 PCIE"], 312),
+        (["A40"], 150),
+        (["A30"], 165),
+        (["A10"], 125),
+        (["A10G"], 70),
+        (["L40S"], 362),
+        (["L40"], 181),
+        (["L20"], 119.5),
+        (["L4"], 121),
+        (["V100"], 125),
+        (["V100 PCIE"], 112),
+        (["V100S PCIE"], 130),
+        (["T4"], 65),
+        (["RTX 6000 ADA"], 364),
+        (["RTX A6000"], 155),
+        (["RTX A5000"], 111),
+        (["RTX 5090"], 209.5),
+        (["RTX 4090"], 165),
+        (["RTX 4090 D"], 147),
+        (["RTX 4080"], 97.5),
+        (["RTX 4070 TI", "RTX 3090 TI"], 80),
+        (["RTX 4070"], 58),
+        (["RTX 3090"], 71),
+        (["RTX 3080"], 59.5),
+        (["RTX 3070"], 40.6),
+        (["RTX 2080 TI"], 53.8),
+        (["MI300X", "MI325X"], 1307),
+    )
+    for name in names
 }
+# The words of a GPU's name that make no difference to its peak.
+_FILLER = re.compile(r"NVIDIA|TESLA|GEFORCE|GENERATION|AMD|INSTINCT|OAM|SXM\d?|HBM\w+|\d+GB?")
 
 
 @dataclass(frozen=True)
@@ -76,7 +103,7 @@ def _profile(run: Run, fields: dict[str, Any]) -> Profile:
     # The host's times of work that a device does later are only those of launching it.
     is_timed = fields["clock"] != "host" or run.info.facts.get("device", "cpu") == "cpu"
     times = fields if is_timed else {}
-    flops, peak = number(fields["flops_per_step"]), _peak(fields)
+    flops, peak = number(fields["flops_per_step"]), _peak(run, fields)
     rate = ratio(flops and flops * run.steady.steps, float(run.steady.training_seconds().sum()))
     trace = run.counted[0].path.parent / (fields["trace"] or "")
     return Profile(
@@ -102,9 +129,10 @@ def _operator(fields: dict[str, Any]) -> Operator:
     return Operator(str(fields["name"]), float(fields["seconds"]), float(fields["calls"]))
 
 
-def _peak(fields: dict[str, Any]) -> float | None:
-    gpu = fields.get("gpu") or ""
-    # A slice of a GPU has a part of its peak.
-    known = (v for name, v in _PEAKS.items() if re.search(rf"\b{name}\b", gpu) and "MIG" not in gpu)
-    tflops = number(fields.get("peak_tflops")) or next(known, None)
-    return tflops and tflops * 1e12
+def _peak(run: Run, fields: dict[str, Any]) -> float | None:
+    """Return the FLOP/s of all the GPUs that the profiled process computes on."""
+    on_cpu = run.info.facts.get("device") == "cpu"
+    words = re.split(r"[ -]+", "" if on_cpu else (fields.get("gpu") or "").upper())
+    name = " ".join(word for word in words if not _FILLER.fullmatch(word))
+    tflops = number(fields.get("peak_tflops")) or _PEAKS.get(name)
+    return tflops and tflops * 1e12 * max(run.model_gpus, integer(fields.get("gpus")) or 1)

@@ -1,5 +1,7 @@
 """Ranks that train on the same samples count them once."""
 
+from pathlib import Path
+
 import pytest
 
 from support import explog, summary, write
@@ -50,3 +52,10 @@ def test_totals(logs, way):
     notes = [note for note in found["notes"] if "waited for a free CPU" not in note]
     assert (found["steps"], found["world_size"], notes) == (3, 2, [])
     assert (found["inputs"], found["tokens"]) == TOTALS[way]
+
+
+def test_a_profile_counts_the_flops_of_the_ranks_own_shard():
+    script = write("t.py", SCRIPT.replace("ones(24,", "ones(160,"))
+    explog("run", "--profile", "--name=e", script, Path.cwd(), "unnamed tp")
+    # 40 tokens go through half of a 4 by 4 matrix, once forward and twice backward.
+    assert summary("e.log")["profile"]["flops_per_step"] == 3 * 2 * 40 * 4 * 2

@@ -48,8 +48,9 @@ def gpu_figures():
     return trace.figures(spans, lambda time: (0, "forward") if time < 100 else None, steps=1)
 
 
-def profile_in_log(profile):
-    writer, _ = open_log(Path("a.log"), {"start_time": 1.0, "device": "cuda:0"}, append=False)
+def profile_in_log(profile, **facts):
+    facts = {"start_time": 1.0, "device": "cuda:0"} | facts
+    writer, _ = open_log(Path("a.log"), facts, append=False)
     writer.write_rows([((0.5, n / 2, 8, 8 * n, n, 16.0), {}, None) for n in range(1, 30)])
     writer.event("facts", profile=profile)
     writer.close()
@@ -76,12 +77,44 @@ def test_kernels_are_charged_to_the_layer_and_the_operator_that_launched_them():
         ("NVIDIA H100 PCIe", 756e12),
         ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
         ("NVIDIA RTX A4000", None),
+        ("NVIDIA H100 80GB HBM3", 989e12),
+        ("NVIDIA GH200 144G HBM3e", 989e12),
+        ("NVIDIA GH200 480GB", 989e12),
+        ("NVIDIA H800", 989e12),
+        ("NVIDIA A800 80GB PCIe", 312e12),
+        ("NVIDIA A10G", 70e12),
+        ("NVIDIA L40", 181e12),
+        ("NVIDIA RTX 6000 Ada Generation", 364e12),
+        ("NVIDIA GeForce RTX 3090 Ti", 80e12),
+        ("NVIDIA GeForce RTX 4090", 165e12),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("Tesla V100-SXM2-16GB", 125e12),
+        ("AMD Instinct MI300X", 1307e12),
+        ("NVIDIA A10-4Q", None),
+        ("GRID A100-20C", None),
+        ("GRID T4-8Q", None),
     ],
 )
 def test_mfu_needs_a_known_peak(gpu, peak):
     profile = profile_in_log(gpu_figures() | {"gpu": gpu, "trace": None})
     assert profile.flops_per_sec == 512
     assert profile.mfu == (peak and 512 / peak)
+
+
+@pytest.mark.parametrize(
+    ("facts", "peak"), [({"model_gpus": 2}, 130e12), ({"device": "cpu"}, None)]
+)
+def test_the_peak_is_that_of_the_gpus_that_hold_the_model(facts, peak):
+    profile = profile_in_log(gpu_figures() | {"gpu": "Tesla T4", "trace": None}, **facts)
+    assert profile.peak_flops_per_sec == peak
+
+
+def test_the_peak_is_that_of_all_gpus_that_ran_kernels():
+    events = [*launch(MAIN, 1, "gemm", 5), *launch(MAIN, 3, "gemm", 5)]
+    events[1]["args"]["device"], events[3]["args"]["device"] = 0, 1
+    spans = trace.read_spans(json.dumps({"traceEvents": events}))
+    found = trace.figures(spans, lambda _: (0, "forward"), steps=1)
+    assert profile_in_log(found | {"gpu": "Tesla T4", "trace": None}).peak_flops_per_sec == 130e12
 
 
 def test_the_hosts_times_do_not_stand_in_for_a_gpus():

@@ -49,6 +49,7 @@ class Span:
     """The number of the autograd node that it made or ran."""
     launch: int | None
     """The number that a launch on the host shares with its work on the GPU."""
+    gpu: int | None
     flops: int | None
     # These follow from the spans around it.
     parent: "Span | None" = None
@@ -72,7 +73,7 @@ def read_spans(text: str) -> list[Span]:
         if event["ph"] == "X" and event.get("cat") in (*_ON_HOST, *_ON_GPU):
             name, args = event["name"], event.get("args", {})
             times = float(event["ts"]), float(event["dur"])
-            links = args.get("Sequence number"), args.get("correlation")
+            links = args.get("Sequence number"), args.get("correlation"), args.get("device")
             work = flops.count(name, args)
             spans.append(Span(name, event["cat"], event["tid"], *times, *links, work))
         return None  # Kept as dicts, the events would take many times the memory.
@@ -109,6 +110,7 @@ def figures(
     return {
         "steps": steps,
         "clock": "cuda" if on_gpu else "host",
+        "gpus": len({span.gpu for _, span in on_gpu if span.category == "kernel"}),
         **_layers(work, steps),
         "operators": _slowest(operators, calls, steps),
         "transfers": _slowest(transfers, Counter(name for name, *_ in transfers), steps),
@@ -129,6 +131,12 @@ def _nest(spans: Sequence[Span]) -> None:
             parent.own_time -= min(span.duration, parent.own_time)
             span.operator, span.layer = parent.operator, parent.layer
             span.is_backward, span.is_recomputed = parent.is_backward, parent.is_recomputed
+        if span.flops is not None:
+            # An operator on a DTensor has the whole tensor's shapes. It ends by calling itself
+            # with this rank's shard, which is the work that is done here.
+            for outer in stack:
+                if outer.name == span.name:
+                    outer.flops = span.flops
         stack.append(span)
         if layer := _LAYER.fullmatch(span.name):
             span.layer, span.is_recomputed = (layer[1], layer[2]), span.is_backward
