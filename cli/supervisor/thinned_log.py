@@ -14,15 +14,17 @@ from explog.logging_core.logfile.meanings import LOSS
 
 # The rules divide a run into 20 parts to find trends, for which so many rows are plenty.
 _MOST_ROWS = 1000
-_LATEST_ROWS = 16
+_FIRST_ROWS, _LATEST_ROWS = 50, 16
 _MOST_PINNED = 8 * _LATEST_ROWS
+# NaN, a number and NaN again are what tells a placeholder from a fault.
+_MOST_CHANGES = 3
 
 
 class ThinnedLog:
     """The present segment of a growing log, in a bounded number of rows.
 
-    Older rows are merged, each column keeping its last value. The latest rows stay as they are, and
-    so do those that led up to a column's first value that was not finite.
+    Older rows are merged, each column keeping its last value. The first and the latest rows stay as
+    they are, and so do those that led up to a column's first changes between numbers and NaN.
     """
 
     def __init__(self, path: Path) -> None:
@@ -58,7 +60,8 @@ class ThinnedLog:
         self._older: list[tuple[Cells, bool]] = []
         self._latest: deque[tuple[Cells, bool]] = deque()
         """Each row, and whether it is pinned: kept as it is for good."""
-        self._non_finite: set[str] = set()
+        self._changes: dict[str, int] = {}
+        """How often a column has changed between numbers and NaN. It is odd while it has NaN."""
         self.info.stalls.clear()
 
     def _needed(self, rows: Rows) -> Rows:
@@ -75,11 +78,10 @@ class ThinnedLog:
         return Rows(rows.columns, b"\n".join(kept) + b"\n")
 
     def _add(self, row: Cells) -> None:
-        self._latest.append((row, False))
-        non_finite = {k for k, v in row.items() if type(v) is float and not math.isfinite(v)}
-        new = non_finite - self._non_finite
+        self._latest.append((row, len(self._older) < _FIRST_ROWS))
+        new = [name for name, value in row.items() if self._is_change(name, value)]
         if new and (self._pinned < _MOST_PINNED or any(map(LOSS.match, new))):
-            self._non_finite |= new
+            self._changes |= {name: self._changes.get(name, 0) + 1 for name in new}
             self._pinned += len(self._latest)
             self._latest = deque((each, True) for each, _ in self._latest)
             self.is_urgent = True
@@ -89,6 +91,13 @@ class ThinnedLog:
             rows, self._older, self.stride = self._older, [], 2 * self.stride
             for each in rows:
                 self._merge(*each)
+
+    def _is_change(self, name: str, value: object) -> bool:
+        changes, is_nan = (
+            self._changes.get(name, 0),
+            type(value) is float and not math.isfinite(value),
+        )
+        return is_nan != changes % 2 and changes < _MOST_CHANGES and value is not None
 
     def _merge(self, row: Cells, is_pinned: bool) -> None:
         last, was_pinned = self._older[-1] if self._older else (row, True)

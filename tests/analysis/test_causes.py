@@ -123,13 +123,19 @@ def test_profiled_steps_are_in_no_steady_figure():
     ("values", "facts", "step"),
     [
         (lambda s: {"loss": s}, NO_LOADER, None),
+        (lambda s: {"loss": s}, NO_LOADER | {"makes_targets": True}, None),
+        (lambda s: {"loss": 1 if s < 50 else 200}, NO_LOADER | {"makes_targets": False}, 50),
+        (lambda s: {"loss": 1 if s < 50 else 200, "val_acc": 0.1}, NO_LOADER, 50),
         (lambda s: {"loss": s, "reward": s % 7}, {}, None),
         (lambda s: {"loss": s, "val_acc": s / 100}, {}, None),
         (lambda s: {"loss": 1 if s < 50 else 1e9}, NO_LOADER, 50),
         (lambda s: {"loss": {1: 0.01, 2: 4e11}.get(s, 1e5 / s)}, NO_LOADER, 2),
         (lambda s: {"loss": 1e9 if s == 2 else 1}, {}, None),
     ],
-    ids=["moving targets", "reward", "improving", "RL explodes", "at once", "recovers"],
+    ids=[
+        *("older log", "moving targets", "plain tensors", "validated", "reward", "improving"),
+        *("RL explodes", "at once", "recovers"),
+    ],
 )
 def test_a_rising_loss_has_not_always_diverged(values, facts, step):
     findings = summary_of(steps(100, values=values), **facts).findings

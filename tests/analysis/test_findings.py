@@ -163,11 +163,17 @@ def test_memory_must_keep_growing(column, memory, found):
         ("val_loss", [math.nan, 1.0, math.nan], []),
         ("val_loss", [math.nan] * 3, ["non_finite"]),
         ("loss", [math.nan, 1.0, math.nan], ["non_finite"]),
+        ("val_loss", [math.inf, 1.0, 0.9], []),
+        ("val_loss", [2.3, math.nan, math.nan, 1.0, math.nan], []),
+        ("val_loss", [math.nan, 1.0, 0.9, math.nan], ["non_finite"]),
         ("best_loss", [math.inf, math.inf, 1.0], []),
     ],
 )
 def test_placeholders_and_skipped_updates_are_not_reported(name, values, found):
-    assert kinds(summary_of(steps(3, values=lambda step: {name: values[step - 1]}))) == found
+    def cells(step):
+        return {name: values[step - 1]}
+
+    assert kinds(summary_of(steps(len(values), values=cells))) == found
 
 
 @pytest.mark.parametrize(
@@ -184,6 +190,56 @@ def test_placeholders_and_skipped_updates_are_not_reported(name, values, found):
 def test_divergence(values, step):
     findings = summary_of(steps(100, values=values)).findings
     assert [(f.kind, f.step) for f in findings] == ([("diverged", step)] if step else [])
+
+
+def learns(step):
+    return 0.1 + 2.2 * 0.9**step
+
+
+def wobble(step):
+    return 0.01 * (step * 7 % 5)
+
+
+EXPLOSION = {2: 40.0, 3: 3e12, 4: 900.0}
+AT_CHANCE = {"val_acc": lambda s: 0.1 + 0.002 * (s == 180)}
+COURSES = {
+    "explodes and ends at chance": (lambda s: EXPLOSION.get(s, 2.3 + wobble(s)), AT_CHANCE, 2),
+    "explodes after a plateau": (lambda s: EXPLOSION.get(s - 99, 2.3 + wobble(s)), {}, 101),
+    "jumps and ends at chance": (lambda s: {7: 9.0, 8: 30.0}.get(s, 2.3 + wobble(s)), {}, 7),
+    "doubles and is stuck": (lambda s: {3: 5.0, 4: 6.0}.get(s, 2.3 + wobble(s)), AT_CHANCE, 3),
+    "is stuck after a late spike": (lambda s: {90: 88, 91: 4.5}.get(s, 2.3 + wobble(s)), {}, 90),
+    "doubles on a plateau": (lambda s: {90: 5.0, 91: 6.0}.get(s, 2.3 + wobble(s)), {}, None),
+    "ends at a constant guess": (lambda s: {1: 0.3, 2: 40, 3: 80}.get(s, 0.12), AT_CHANCE, 2),
+    "ends at word frequencies": (lambda s: 7.5 if s > 120 else 3 + 7.8 * 0.9**s, {}, 121),
+    "climbs with a score at chance": (lambda s: 1 + s / 5, AT_CHANCE, 17),
+    "loses its score": (
+        lambda s: 2.3 - 0.02 * s * (s <= 40) + wobble(s),
+        {"val_acc": lambda s: s / 70 if s <= 40 else 0.1},
+        41,
+    ),
+    "is signed and explodes": (lambda s: 1 - s / 50 if s < 150 else 1e9, {}, 150),
+    "explodes and learns": (lambda s: EXPLOSION.get(s, learns(s)), {}, None),
+    "spikes and recovers": (lambda s: EXPLOSION.get(s - 99, learns(s)), {}, None),
+    "has one bad batch": (lambda s: 500 if s == 9 else 0.4 + wobble(s), {}, None),
+    "ends in a warm restart": (lambda s: 0.02 + learns(s * 9) + 0.4 * (s > 185), {}, None),
+    "begins task after task": (lambda s: 2.3 * 0.95 ** ((s - 1) % 47), {}, None),
+    "rises with the game's score": (lambda s: s / 5, {"printed/avg_score": lambda s: s % 7}, None),
+}
+
+
+@pytest.mark.parametrize("course", COURSES)
+def test_a_loss_that_went_up_must_have_something_to_show(course):
+    loss, scores, step = COURSES[course]
+
+    def values(s):
+        return {"loss": loss(s)} | {name: of(s) for name, of in scores.items() if s % 20 == 0}
+
+    summary = summary_of(steps(200, values=values))
+    assert [(f.kind, f.step) for f in summary.findings] == ([("diverged", step)] if step else [])
+
+
+def test_a_few_epochs_can_show_an_explosion():
+    assert kinds(summary_of(steps(6, values=lambda step: {"loss": 30.0**step}))) == ["diverged"]
 
 
 def test_an_explosion_at_the_end_of_a_long_run_is_divergence():

@@ -94,6 +94,46 @@ def test_a_metric_that_overflows_for_a_step_is_no_alert():
     assert run.train(50, lambda step, _: {"norm": 1.0}) == []
 
 
+@pytest.mark.parametrize(
+    "val_loss",
+    [
+        lambda step: NAN if step < 4500 else 0.5,
+        lambda step: NAN if step % 512 else 0.5,
+        lambda step: 0.5 if step % 700 == 1 else NAN,
+    ],
+    ids=["until the first", "between", "after one at the start"],
+)
+def test_nan_for_no_evaluation_is_no_alert(val_loss):
+    run = LiveRun()
+    for _ in range(12):
+        assert run.train(450, lambda step, _: {"val_loss": val_loss(step)}) == []
+
+
+def test_a_validation_loss_that_turns_nan_after_its_placeholder_is_told():
+    def values(step, rank):
+        return {"val_loss": 0.5 if 100 <= step < 3001 else NAN}
+
+    run = LiveRun()
+    assert run.train(3000, values) == []
+    assert [(found.kind, found.step) for found in run.train(1, values)] == [("non_finite", 3001)]
+
+
+def test_a_score_that_is_nan_in_one_evaluation_is_no_alert():
+    def values(step, rank):
+        return {"precision": NAN if step == 300 else 0.5} if step % 100 == 0 else {}
+
+    run = LiveRun()
+    assert [found for _ in range(12) for found in run.train(40, values)] == []
+
+
+@pytest.mark.parametrize(("rate", "kinds"), [(0.01, []), (0, ["diverged"])])
+def test_a_loss_that_explodes_and_falls_back_is_given_time_to_learn(rate, kinds):
+    values = loss(lambda step: {2: 1e4, 3: 3e12}.get(step, 2.3 / (1 + rate * max(step - 100, 0))))
+    run = LiveRun()
+    assert [found for _ in range(5) for found in run.train(30, values)] == []
+    assert [found.kind for _ in range(3) for found in run.train(3000, values)] == kinds
+
+
 @pytest.mark.parametrize(("until", "kinds"), [(120, []), (math.inf, ["memory_growth"])])
 def test_memory_must_keep_growing(until, kinds):
     def memory(step, rank):

@@ -3,13 +3,15 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 
 import polars as pl
 
-from explog.logging_core.analysis.fields import number
+from explog.logging_core.analysis import outcome
 from explog.logging_core.analysis.findings.finding import SHORTEST, STRETCHES, Finding, onset
 from explog.logging_core.analysis.run import Checkpoint, Run
-from explog.logging_core.analysis.series import as_floats, median, windows
+from explog.logging_core.analysis.series import as_floats, median, quantile, windows
 from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.logfile.format import STEP, TOKENS
@@ -26,17 +28,23 @@ Metrics = Mapping[str, Metric]
 
 _GRAD_NORM = re.compile(r"grad(ient)?[_ ]?norm", re.IGNORECASE)
 _LEARNING_RATE = re.compile(r"(.*/)?(lr|learning_rate)")
-_REWARD = re.compile("rew|return|episod", re.IGNORECASE)
-# A loss has diverged if it ends this many times above its best, about as high as it began or
-# higher, and clear of its own noise. The losses of a GAN rise and fall by design.
-_DIVERGED = 3
-_DIVERGED_GAN = 100
-_BACK_AT_START = 0.9
+_REWARD = re.compile(r"rew|return|episod|(^|/)((avg|average|mean)[_ ]?)?score$", re.IGNORECASE)
 _NOISE_FACTOR = 4
-# A few values this far above the start need no whole stretch to bear them out.
-_EXPLODED = 10
-# No unlucky first batch, and no value function that is still learning, grows so many times.
-_BLOWN_UP = 1000
+# Multiples of a loss's best level: one that is worse, far worse, and far worse even for a GAN.
+_WORSE, _FAR_WORSE, _FAR_WORSE_GAN = 1.2, 3, 100
+# Multiples of its start. The last is more than moving targets ever explain.
+_JUMP, _SPIKE, _SUDDEN, _EXPLOSION, _BEYOND_DOUBT = 1.5, 5, 10, 100, 1000
+# A loss has nothing to show if it ends above this share of its start, or keeps less than this
+# share of its fall.
+_NEAR_START, _KEPT = 0.8, 0.5
+# A model that guesses a constant has a flat loss, which is seldom below this share of its start.
+_CONSTANT_GUESS, _FLAT = 0.25, 0.95
+# With fewer values before a spike, there is no level for the loss to return to.
+_EARLY = 50
+_NEIGHBOURS = 3
+# A live run whose loss is not far above its start gets so many steps to recover. After an early
+# spike, a healthy network can stay at chance for some epochs.
+_PATIENCE = 2000
 # A validation value has turned if so many later ones are worse than the best, by this share.
 _LATER_VALUES = 3
 _WORSE_LOSS, _WORSE_SCORE = 0.1, 0.03
@@ -46,14 +54,12 @@ def non_finite(run: Run, metrics: Metrics) -> Iterator[Finding]:
     """Report a loss that ever was NaN or infinite, or another metric that became and stayed so."""
     training = _training_loss(metrics)
     spoiled = [
-        (metric.first_non_finite_step, not LOSS.match(name), name)
+        (step, not LOSS.match(name), name)
         for name, metric in metrics.items()
         if metric.first_non_finite_step is not None
-        and (LOSS.match(name) or (math.isfinite(metric.first) and not math.isfinite(metric.last)))
-        # NaN from the start, with numbers later, only stands for "not evaluated in this step".
-        and not (math.isnan(metric.first) and metric.mean is not None and name != training)
         # A scaler skips the updates whose gradients overflow. Any others show in the loss.
         and not (training and _GRAD_NORM.search(name))
+        and (step := _spoiled_at(run, name, is_training_loss=name == training)) is not None
     ]
     if not spoiled:
         return
@@ -71,6 +77,32 @@ def non_finite(run: Run, metrics: Metrics) -> Iterator[Finding]:
     yield Finding("non_finite", message, evidence, advice, step=step, metric=name)
 
 
+def _spoiled_at(run: Run, name: str, is_training_loss: bool) -> int | None:
+    """Return the step from which NaN in a metric is a fault, and not "no evaluation yet"."""
+    cells = as_floats(run.values[name])
+    steps, bad = run.values[STEP].filter(cells.is_not_null()), ~cells.drop_nulls().is_finite()
+    if not bad.any():
+        return None
+    if is_training_loss and run.last_step:
+        return int(steps.filter(bad)[0])
+    # Another tool's log does not say how its run ended.
+    is_loss = LOSS.match(name)
+    has_finished = outcome.status(run) == "finished" or "source" in run.info.facts
+    if bad.all():
+        return int(steps[0]) if is_loss and has_finished else None
+    first_number = bad.arg_min() or 0
+    steps, bad = steps[first_number:], bad[first_number:]
+    if not bad.any():
+        return None
+    if bad[1]:  # Numbers that come one at a time have NaN for the steps between evaluations.
+        has_gaps = not bad[1:].all() and 2 * bad.sum() >= len(bad)
+        if first_number or has_gaps or not has_finished:
+            return None
+    # A score may be 0/0 in one evaluation, and a number again in the next.
+    stays = bad[-1] if has_finished else bad[-_LATER_VALUES:].all()
+    return int(steps.filter(bad)[0]) if is_loss or stays else None
+
+
 def _before_non_finite(run: Run, metrics: Metrics, step: int) -> tuple[str, str]:
     """Return sentences on what led up to a step, and the advice that fits it."""
 
@@ -83,7 +115,7 @@ def _before_non_finite(run: Run, metrics: Metrics, step: int) -> tuple[str, str]
     if len(norms):
         usual = median(norms.filter(norms.is_finite()))
         facts.append(f"the gradient norm was {figure(norms[-1])} (usually {figure(usual)})")
-        if len(norms) >= SHORTEST and norms[-1] < _DIVERGED * usual:
+        if len(norms) >= SHORTEST and norms[-1] < _FAR_WORSE * usual:
             advice = "Nothing led up to it, so check that step's batch, and any log or division."
     if len(rates):
         facts.append(f"the learning rate was {figure(rates[-1])}")
@@ -97,48 +129,182 @@ def _before_non_finite(run: Run, metrics: Metrics, step: int) -> tuple[str, str]
     return text, advice
 
 
+@dataclass(frozen=True)
+class _Loss:
+    """The outline of a loss curve. `levels` are the medians of its stretches."""
+
+    values: pl.Series
+    levels: list[float]
+    start: float
+    end: float
+    top: int
+    """The row of the highest value."""
+
+    @classmethod
+    def of(cls, values: pl.Series) -> "_Loss":
+        shortest = SHORTEST if len(values) >= 2 * SHORTEST else 1
+        levels = [median(each) for each in windows(values, STRETCHES, shortest)]
+        # The first batch may be an easy one, and the second may already have blown up.
+        head = values[:shortest]
+        calm = median(head.filter(head <= _FAR_WORSE * abs(values[0])))
+        start = max(values[0], min(calm, levels[0]))
+        # A few values far above the rest need no whole stretch to bear them out.
+        latest = median(values[-shortest:])
+        end = latest if latest > _SUDDEN * max(abs(start), levels[0]) else levels[-1]
+        return cls(values, levels, start, end, values.arg_max() or 0)
+
+    @property
+    def best(self) -> float:
+        return min(self.levels)
+
+    @property
+    def peak(self) -> float:
+        return float(self.values[self.top])
+
+    @property
+    def usual_high(self) -> float:
+        """What its noise reaches, well after the highest value."""
+        return quantile(self.values[(self.top + len(self.values)) // 2 :], 0.99)
+
+    def is_stuck(self) -> bool:
+        """Tell whether it ends flat and no lower than it began, as when all units have died."""
+        is_flat = self.usual_high <= _WORSE * self.end
+        return is_flat and self.end >= self.start - _noise(self.values)
+
+    def ends_above(self, level: float) -> bool:
+        """Tell whether it ends at `level` or higher, and above its best by more than noise."""
+        return self.end >= level and self.end - self.best > _NOISE_FACTOR * _noise(self.values)
+
+    def has_spike(self, times: float) -> bool:
+        """Tell whether the weights made it jump, and neither one bad batch nor its usual noise."""
+        usual = self.usual_high
+        around = self.values[max(self.top - _NEIGHBOURS, 0) : self.top + _NEIGHBOURS + 1]
+        is_lone = (around > _WORSE * max(self.start, usual)).sum() < 2
+        scale = max(self.start, _NOISE_FACTOR * _noise(self.values))
+        is_high = self.peak >= max(times * scale, min(times, _FAR_WORSE) * usual)
+        return is_high and (not is_lone or self.ends_above(_WORSE * self.best))
+
+    def is_cyclic(self) -> bool:
+        """Tell whether it has fallen from its present level again and again, as with new tasks."""
+        high, low = _NEAR_START * self.end, self.end / 2
+        are_high = [level >= high for level in self.levels if not low < level < high]
+        return list(pairwise(are_high)).count((True, False)) > 1
+
+    def falls_after(self, row: int, share: float) -> bool:
+        """Tell whether, from `row` on, the last third is below `share` of the middle one."""
+        thirds = [median(each) for each in windows(self.values[row:], 3, SHORTEST)]
+        return len(thirds) > 1 and thirds[-1] < share * thirds[-2]
+
+
 def diverged(run: Run, metrics: Metrics) -> Iterator[Finding]:
+    """Report a loss that went up, in a spike or for good, and has nothing to show at the end."""
     if (name := _training_loss(metrics)) is None:
         return
-    steps, losses = _curve(run, name)
-    stretches = windows(losses, STRETCHES, SHORTEST)
-    if len(stretches) < 2:
+    steps, values = _curve(run, name)
+    if len(values) < 2:
         return
-    # Without a data set the targets may move, as in RL, where a loss rises while the model learns.
-    moves = run.info.facts.get("samples_by") == "the model's input" and TOKENS not in metrics
-    moves |= any(_REWARD.search(other) and direction(other) > 0 for other in metrics)
-    found = _blown_up_at_once(losses, len(stretches[0]), _BLOWN_UP**2 if moves else _BLOWN_UP)
-    times = _DIVERGED_GAN if "loss_2" in metrics else _DIVERGED
-    found = found or _risen(losses, stretches, times, _BLOWN_UP if moves else _BACK_AT_START)
-    if found and not _still_improves(run, metrics, step := steps[found[0]]):
-        message, advice = f"{name} diverged from step {step:,} on.", f"{_lower_the_rate(metrics)}."
-        yield Finding("diverged", message, found[1], advice, step=step, metric=name)
+    loss, is_gan = _Loss.of(values), "loss_2" in metrics
+    # A loss that can be negative has no scale, and a few values have no trend.
+    is_vague = loss.start <= 0 or (values < 0).any() or len(values) < 2 * SHORTEST
+    score = _score(run, metrics)
+    if is_vague or _targets_move(run, metrics):
+        found = _beyond_doubt(loss) and not _improves(score)
+    elif is_gan:
+        found = _beyond_doubt(loss) or loss.ends_above(max(_FAR_WORSE_GAN * loss.best, loss.start))
+    else:
+        found = _beyond_doubt(loss) or _blew_up(loss, score)
+    if not found:
+        return
+    row = _onset(loss)
+    step = steps[row]
+    if outcome.status(run) == "running":
+        is_high = loss.end > _FAR_WORSE * loss.start
+        if loss.falls_after(row, _NEAR_START) or not (is_high or steps[-1] - step >= _PATIENCE):
+            return
+    has_fallen = row >= SHORTEST and loss.best < _NEAR_START * loss.start
+    turns = [f"fell to about {figure(loss.best)}"] * has_fallen
+    turns += [f"rose to {figure(loss.peak)}"] * (loss.peak > _FAR_WORSE * loss.end)
+    course = ", ".join([f"It began at {figure(loss.start)}", *turns])
+    yield Finding(
+        "diverged",
+        f"{name} diverged from step {step:,} on.",
+        f"{course} and ends near {figure(loss.end)}.",
+        f"{_lower_the_rate(metrics)}.",
+        step=step,
+        metric=name,
+    )
 
 
-def _blown_up_at_once(losses: pl.Series, early: int, times: float) -> tuple[int, str] | None:
-    first, last = losses[0], median(losses[-SHORTEST:])
-    rows = (losses[:early] > times * first).arg_true()
-    if first <= 0 or last < _EXPLODED * first or rows.is_empty():
-        return None
-    peak = figure(number(losses.max()))
-    return rows[0], f"It began at {figure(first)}, rose to {peak} and ends near {figure(last)}."
+def _targets_move(run: Run, metrics: Metrics) -> bool:
+    """Tell whether the loss may rise while the model learns, as in RL."""
+    if any(_REWARD.search(name) and direction(name) > 0 for name in metrics):
+        return True
+    facts = run.info.facts
+    has_data_set = (
+        facts.get("samples_by") != "the model's input"
+        or TOKENS in metrics
+        or any(map(HELD_OUT.search, metrics))
+    )
+    # A log that is older than this fact cannot rule it out.
+    return not has_data_set and bool(facts.get("makes_targets", True))
 
 
-def _risen(
-    losses: pl.Series, stretches: list[pl.Series], above_best: float, above_start: float
-) -> tuple[int, str] | None:
-    first, last, latest = map(median, (stretches[0], stretches[-1], losses[-SHORTEST:]))
-    last = latest if latest > _EXPLODED * first else last
-    if last < above_start * first:
-        return None
-    levels = [median(stretch) for stretch in stretches]
-    best = min(levels)
-    # A loss that can be negative has no scale to judge it by.
-    if best <= 0 or last < best * above_best or last - best < _NOISE_FACTOR * _noise(losses):
-        return None
-    level = max(2 * best, min(first, math.sqrt(best * last)))
-    row = onset(losses, level, sum(map(len, stretches[: levels.index(best)])))
-    return row, f"It was about {figure(best)} at its best and {figure(last)} at the end."
+def _beyond_doubt(loss: _Loss) -> bool:
+    if (scale := max(abs(loss.start), -loss.best)) == 0:
+        return False
+    at_once = loss.top < _EARLY and loss.peak > _BEYOND_DOUBT**2 * scale
+    if at_once and loss.end > _SUDDEN * scale:
+        return True
+    return loss.end >= _BEYOND_DOUBT * max(scale, loss.levels[0])
+
+
+def _blew_up(loss: _Loss, score: pl.Series) -> bool:
+    """Judge a positive loss whose targets stand still. Higher values of `score` are better."""
+    start, best, is_early = loss.start, loss.best, loss.top < _EARLY
+    if loss.end < min(_NEAR_START * start, start - _KEPT * (start - best)):
+        times = _BEYOND_DOUBT if loss.falls_after(loss.top, _FLAT) else _EXPLOSION
+        is_dead = loss.end > _CONSTANT_GUESS * start and not _improves(score)
+        return is_early and is_dead and loss.has_spike(times)
+    is_worse = loss.ends_above(_WORSE * best)
+    if loss.has_spike(_EXPLOSION) or loss.ends_above(_EXPLOSION * max(start, best)):
+        return True
+    if is_early and loss.peak > _BEYOND_DOUBT * start and loss.end > _FAR_WORSE * start:
+        return True
+    if loss.is_stuck() and loss.has_spike(_JUMP if is_early else _SUDDEN):
+        return True
+    if _improves(score) or loss.is_cyclic():
+        return False
+    has_collapsed = len(score) > 1 and 0 <= score[-1] < quantile(score, 1) / 2
+    return (
+        # Less is enough for a loss that has only given back what it had gained.
+        loss.ends_above((2 if start >= 2 * best else _FAR_WORSE) * best)
+        or (is_worse and has_collapsed)
+        or ((is_worse or is_early) and loss.has_spike(_SPIKE))
+    )
+
+
+def _onset(loss: _Loss) -> int:
+    """Return the row at which the loss left for good, or else began its spike."""
+    values, best = loss.values, loss.best
+    if not loss.ends_above(_WORSE * best) or (loss.top < _EARLY and loss.peak > _SPIKE * loss.end):
+        calm = (values[: loss.top] <= _JUMP * abs(loss.start)).arg_true()
+        return int(calm[-1]) + 1 if len(calm) else loss.top
+    middle = (best + loss.end) / 2
+    level = min(max(2 * abs(best), loss.levels[0]), middle)
+    return onset(values, level, len(values) * loss.levels.index(best) // len(loss.levels))
+
+
+def _score(run: Run, metrics: Metrics) -> pl.Series:
+    """Return the values of the run's result, signed so that higher is better."""
+    name = result_column(filter(is_result, metrics))
+    return _curve(run, name)[1] * direction(name) if name else pl.Series(dtype=pl.Float64)
+
+
+def _improves(score: pl.Series) -> bool:
+    """Tell whether the later half holds the best value, and is better by more than noise."""
+    if len(halves := windows(score, 2)) < 2 or (score.arg_max() or 0) < len(halves[0]):
+        return False
+    return median(halves[1]) - median(halves[0]) > _noise(score.diff())
 
 
 def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
