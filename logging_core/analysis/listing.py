@@ -11,8 +11,7 @@ from explog.logging_core.analysis.fields import number, text
 from explog.logging_core.analysis.listing_cache import Stamp, keep, recall, stamp_of
 from explog.logging_core.analysis.skim import skim
 from explog.logging_core.errors import LogError
-from explog.logging_core.importers import is_as_written
-from explog.logging_core.importers.folders import COMMON_FILES, event_files, is_mlflow_run
+from explog.logging_core.importers import COMMON_FILES, event_files, is_as_written, is_mlflow_run
 from explog.logging_core.logfile.format import HEADER_START, INPUTS, STEP, TIME
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.meanings import direction, is_metric, loss_column

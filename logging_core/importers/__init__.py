@@ -1,5 +1,10 @@
-"""Opens any log, ours or another tool's, as the entries of format 1. See docs/other-logs.md."""
+"""Opens any log, ours or another tool's, as the entries of format 1. See docs/other-logs.md.
 
+This file tells what a path holds. It imports the importers late, because they load polars, and
+`explog ls` does without that for explog's own logs.
+"""
+
+import json
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -14,34 +19,48 @@ from explog.logging_core.logfile.scanner import CUT_OFF, read_comment, read_star
 if TYPE_CHECKING:
     import polars as pl
 
-# The header and the first row as our writer spells them, or as much of them as was written.
+    from explog.logging_core.importers.frames import Imported
+
+# Many tools give every run's file the same name, and put the run's name on the folder.
+COMMON_FILES = (
+    *("history.csv", "metrics.jsonl", "scalars.json", "wandb-history.jsonl", "metrics.csv"),
+    *("monitor.csv", "progress.csv", "results.csv", "summary.csv", "trainer_state.json"),
+)
+# These names are as common, but such a file is often no log.
+_VAGUE_FILES = ("log.txt", "metrics.json", "result.json", "nohup.out", "output.log")
+# MMEngine and W&B put one of these between the run's folder and its log.
+_INNER_FOLDERS = ("vis_data", "files")
+_SPLIT = re.compile(r"(?i)(train(ing)?|e?val(id|idation|uation)?|test(ing)?|dev)(_inner|_?\d)?")
+
+# The start of the header and of a row, exactly as our writer spells them.
 _HEADER = ",".join(FIXED_COLUMNS).encode()
 _ROW = re.compile(rb"(?:[-+.\deinfa]*,){4}-?\d+,")
 # A column's name may hold line ends, and a row may be damaged, so more than one line is tried.
 _LINES_TRIED = 20
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{])')
+# `time value step`. Old MLflow wrote seconds and no step, and new MLflow may add a data set.
+_MLFLOW_LINE = re.compile(r"(\d{13}|\d{10}) (?i:[-+.\de]+|nan|-?inf)( -?\d+( \S+ \S+)?)?\s*")
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
     """Yield the entries of the log at `path`, beginning with a `start` event.
 
     For a log of another tool, that event has `source`, a phrase naming the kind of log. It has
-    `notes` wherever the reader had to choose or to leave something out.
+    `notes` wherever the importer had to choose or to leave something out.
     """
     if is_as_written(path):
-        return (_mended_end(path, entry) for entry in scan(path))
-    from explog.logging_core.importers.converted import as_entries
+        return (_with_last_event(path, entry) for entry in scan(path))
+    from explog.logging_core.importers.frames import as_entries
 
     return as_entries(read_parsed(path))
 
 
 def read_parsed(path: Path) -> "Iterator[Entry | pl.DataFrame]":
-    """Do as `read_entries`, but leave rows that had to be parsed in their frames."""
+    """Like `read_entries`, but rows that had to be parsed stay in their frames."""
     if is_as_written(path):
         return read_entries(path)
-    from explog.logging_core.importers.detect import read_other  # Our own logs need none of it.
-
     try:
-        return iter(read_other(path))
+        return iter(_import(path))
     except OSError as error:
         raise LogError(f"{error.filename or path} cannot be read: {error.strerror}") from None
 
@@ -54,13 +73,92 @@ def is_as_written(path: Path) -> bool:
         lines = (line for line in file if not line.startswith(b"#"))
         header, row = next(lines, b""), next(lines, b"")
         tried = chain([row], islice(lines, _LINES_TRIED))
-        is_spelt_so = not row.endswith(b"\n") or any(map(_ROW.match, tried))
-    return _HEADER.startswith(header[: len(_HEADER)]) and is_spelt_so
+        has_our_rows = not row.endswith(b"\n") or any(map(_ROW.match, tried))
+    is_padded = header.endswith((b" \n", b" \r\n")) and header.count(b'"') % 2 == 0
+    return _HEADER.startswith(header[: len(_HEADER)]) and has_our_rows and not is_padded
 
 
-def _mended_end(path: Path, entry: Entry) -> Entry:
-    """Keep a last event that lacks only its line end, which some editors take off a file."""
+def run_name(path: Path) -> str:
+    """Name a run after its file, or after its folder if every run's file has that name."""
+    if path.name.lower() in COMMON_FILES + _VAGUE_FILES or "tfevents" in path.name:
+        return path.parent.parent.name if path.parent.name in _INNER_FOLDERS else path.parent.name
+    return path.name if path.is_dir() else path.stem
+
+
+def event_files(folder: Path) -> list[Path]:
+    """Return the TensorBoard files in a folder and its splits; none if it is not one run."""
+    own, inner = sorted(folder.glob("*tfevents*")), sorted(folder.glob("*/*tfevents*"))
+    splits = [file for file in inner if _SPLIT.fullmatch(file.parent.name)]
+    return [file for file in own + splits if file.is_file()] if own or splits == inner else []
+
+
+def is_mlflow_run(folder: Path) -> bool:
+    return (folder / "metrics").is_dir() and any(
+        (folder / name).exists() for name in ("meta.yaml", "params", "tags")
+    )
+
+
+def _is_event_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return "tfevents" in path.name or b"\x1a\rbrain.Event:" in file.read(64)
+
+
+def _with_last_event(path: Path, entry: Entry) -> Entry:
+    """Keep a last event that lacks only its line end, which some editors strip from a file."""
     if isinstance(entry, Damage) and entry.reason == CUT_OFF and entry.data.startswith(b"# {"):
         whole = read_comment(path, entry.data, first=entry.data.startswith(SIGNATURE))
         return entry if isinstance(whole, Damage) else whole
     return entry
+
+
+def _import(path: Path) -> "Imported":
+    """Pick the importer by what the file holds, whatever it is called."""
+    from explog.logging_core.importers import console, resaved, tables, text, trackers
+
+    if not path.exists():
+        raise LogError(f"{path} does not exist; `explog ls` lists the runs of a folder")
+    if not path.is_file() and not path.is_dir():
+        raise LogError(f"{path} is a pipe or a device; save the log to a file first")
+    if is_mlflow_run(path):
+        return trackers.read_mlflow(path)
+    if path.is_dir() or _is_event_file(path):
+        return trackers.read_tensorboard(path)
+    start = next(text.read_blocks(path), b"").decode()
+    if not start.strip():
+        raise LogError(f"{path} is empty; nothing has been logged to it")
+    lines = start.split("\n")
+    head = [line for line in lines[: text.HEAD_LINES] if line.strip()] or [""]
+    records = [record for record in map(tables.json_record, head) if record]
+    if 2 * len(records) >= len(head) > 1:
+        return tables.read_json_lines(path, records[0])
+    if _JSON_START.match(start) or '"log_history": [' in start:
+        return _import_json(path)
+    if _MLFLOW_LINE.fullmatch(head[0]):
+        return trackers.read_mlflow(path)
+    file = text.CsvFile(path, lines)
+    if resaved.is_ours(file):
+        return resaved.read_ours(file)
+    if resaved.is_caffe2(file):
+        return resaved.read_caffe2(file)
+    try:
+        return tables.read_csv(file)
+    except LogError:  # Console output has no shape of its own, so it is tried last.
+        if printed := console.read(path, text.read_lines(path)):
+            return printed
+        raise
+
+
+def _import_json(path: Path) -> "Imported":
+    from explog.logging_core.importers import console, tables, text, trackers
+
+    try:
+        value = json.loads(b"".join(text.read_blocks(path)))
+    except (ValueError, RecursionError) as error:
+        # A script may print its settings as JSON, and then its metrics.
+        is_followed = str(error).startswith("Extra data")
+        if is_followed and (printed := console.read(path, text.read_lines(path))):
+            return printed
+        raise LogError(f"{path} is not one whole JSON object ({error})") from None
+    if isinstance(value, dict) and isinstance(value.get("log_history"), list):
+        return trackers.read_trainer_state(path, value)
+    return tables.read_json_list(path, value if isinstance(value, list) else [value])

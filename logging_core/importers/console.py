@@ -1,48 +1,171 @@
-"""Reads saved console output, such as `nohup.out`, by the rules for a script's printed metrics."""
+"""Reads saved console output, such as `nohup.out`, by the rules for a script's printed metrics.
 
+`logging_core.console` finds the metrics in a line. This file works out each line's step and split.
+"""
+
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from explog.logging_core.console.lines import Metrics
-from explog.logging_core.console.names import in_split, is_held_out
-from explog.logging_core.importers.console_lines import Line, metric_lines
+from explog.logging_core.console.names import SPLIT, in_split, is_held_out
+from explog.logging_core.console.reader import MAX_LINE_LENGTH, LineReader, without_codes
+from explog.logging_core.importers.frames import (
+    ForeignLog,
+    Imported,
+    frame_of,
+    names_that_fit,
+    seconds_of_dates,
+)
 from explog.logging_core.logfile.format import ELAPSED, STEP
 from explog.logging_core.logfile.merging import merged_row
 
-_MAX_COLUMNS = 200
+_BEFORE_COUNT = r"['\"]?[\s:=#\[(|]*"
+_WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,15})(?![\d.]*[a-z]|\.\d)"
+_SHORTENED = r"(?<!batch.)(?<!batch..)\d{1,6}(?:\.\d+)?[km]\b(?! \d+s)"  # `3k`, but not `3m 20s`.
+_EPOCH = re.compile(
+    rf"(?<![a-z_])(?:epoch(?:\(train\))?|ep|train:){_BEFORE_COUNT}({_WHOLE})(?: ?/ *\d+)?"
+)
+_STEP = re.compile(
+    r"(?<![a-z_/])(?:(?:global_|total_time|num_)?(?:step|update)s?|iter(?:ation)?(?:\(train\))?|it"
+    rf"|batch(?:_idx?)?|episode){_BEFORE_COUNT}({_WHOLE}|{_SHORTENED})"
+    r"(?: ?/ *(\d{1,15}))?"
+)
+_FACTORS = {"k": 10**3, "m": 10**6}
+_FRACTION = re.compile(r"(?<![\w/.:-])(\d{1,15}) ?/ *(\d{1,15})(?![\w/.:-])")
+_RANK = re.compile(r"(?<![a-z])(?:rank|gpu)[ :=_]{0,2}(\d{1,5})(?![\w.%]| ?[%kmg]\b)")
+_TIME_OF_DAY = re.compile(r":\d\d:\d\d")
+# tqdm's bar, unless an ordinary line has been printed onto its end.
+_BAR = re.compile(r"%\|[^\]]*\]\s*$")
+# A heading names a split and little else, as `Validating...` or `INFO: Running evaluation` does.
+_FILLER = (
+    r"start(?:ing)?|begin|run(?:ning)?|final|on|the|at|after|for|set|model|results?|metrics|phase"
+    r"|epoch|step|rank"
+)
+_ANY_SPLIT = re.compile("val|test|train")  # It spares most lines the slow pattern.
+_HEADING = re.compile(
+    rf"(?:^|info\b|: | - |\] )[^a-z]*(?:(?:{_FILLER}|{SPLIT})[^a-z]+){{0,4}}({SPLIT})"
+    rf"(?:[^a-z]+(?:{_FILLER})){{0,4}}[^a-z]*(?:$|%\|)"
+)
+# A heading says nothing about metrics that come more than this many other lines later.
+_HEADING_REACH = 3
 # People print every 10, 50 or 200 steps. Samples rise by multiples of a batch, such as 640.
 _BATCH_MULTIPLE = 16
 
 
-def read_rows(texts: Iterable[str]) -> tuple[list[dict[str, Any]], list[str]]:
-    """Return a row for each step that has metrics, and notes on how the steps were found."""
-    notes: list[str] = []
-    lines = _merge_ranks(list(metric_lines(texts)), notes)
+@dataclass(slots=True)
+class Line:
+    """A line that has metrics, with where it says that the training stood."""
+
+    metrics: Metrics
+    epoch: int | None
+    """The last that this line or an earlier one has named."""
+    names_epoch: bool
+    heading: str
+    """The split of a heading that stands between this line and the one before, such as `test`."""
+    is_bar: bool
+    date: str
+    """The part of the line that may give its date and time."""
+    rank: int | None
+    count: int | None = None
+    """Its step, which may be counted within the epoch."""
+    total: int = 0
+    is_bare: bool = False
+    """Whether neither a word nor a progress bar says what is counted, as in `[10/500]`."""
+    is_rounded: bool = False
+    """Whether the count is shortened, as in `step 3k`."""
+
+
+def read(path: Path, texts: Iterable[str]) -> Imported | None:
+    """Return the run that these lines print, or None if none of them has a metric."""
+    log = ForeignLog(path, "console output")
+    lines = _merge_ranks(list(metric_lines(texts, log.notes)), log.notes)
     if not lines:
-        return [], []
+        return None
     _apply_headings(lines)
-    columns = Counter(name for line in lines for name in line.metrics)
-    kept = {name for name, _ in columns.most_common(_MAX_COLUMNS)}
+    printed = Counter(name for line in lines for name in line.metrics)
     counted = Counter(name for line in lines if line.count is not None for name in line.metrics)
-    main = max(columns, key=lambda name: (not is_held_out(name), columns[name] + 2 * counted[name]))
-    began = next((line.clock for line in lines if line.clock), 0.0)
+    main = max(printed, key=lambda name: (not is_held_out(name), printed[name] + 2 * counted[name]))
+    steps = _steps(lines, main, log.notes)
+    times = seconds_of_dates(pl.Series([line.date for line in lines]), log.notes)
     rows: list[dict[str, Any]] = []
     has_repeats = False
-    for line, step in zip(lines, _steps(lines, main, notes), strict=True):
-        if not rows or rows[-1][STEP] != step:
-            rows.append({STEP: step})
-        if main in line.metrics and main in rows[-1] and not line.is_bar:
-            has_repeats |= line.metrics[main] != rows[-1][main]
-        rows[-1].update({name: value for name, value in line.metrics.items() if name in kept})
-        if line.clock:
-            rows[-1].setdefault(ELAPSED, line.clock - began)
+    for line, step, time in zip(lines, steps, times, strict=True):
+        row = rows[-1] if rows else {}
+        repeats = [name for name, value in line.metrics.items() if row.get(name, value) != value]
+        # A line with a total is one batch of many. Without, a repeat is a second evaluation.
+        is_evaluation = not line.total and not line.is_bar and any(map(is_held_out, repeats))
+        if row.get(STEP) != step or (is_evaluation and step == steps[-1]):
+            rows.append(row := {STEP: step})
+        else:
+            has_repeats |= main in repeats and not line.is_bar
+        row.update(line.metrics)
+        if time is not None:
+            row.setdefault(ELAPSED, time)
     if has_repeats:
-        notes.append(f"Where several lines give {main} for one step, the last is kept.")
-    if len(columns) > len(kept):
-        notes.append(f"Only the {len(kept)} most frequent of {len(columns):,} names are read.")
-    return rows, notes
+        log.notes.append(f"Where several lines give {main} for one step, the last is kept.")
+    filled = Counter(name for row in rows for name in row if name not in (STEP, ELAPSED))
+    kept = {STEP, ELAPSED, *names_that_fit(filled, len(rows), log.notes)}
+    return log.convert(frame_of([{n: v for n, v in row.items() if n in kept} for row in rows]))
+
+
+def metric_lines(texts: Iterable[str], notes: list[str]) -> Iterator[Line]:
+    reader, epoch = LineReader(), None
+    heading, heading_at, too_long = "", 0, 0
+    for number, text in enumerate(filter(str.strip, texts)):
+        if len(text) > MAX_LINE_LENGTH:
+            too_long += 1
+            continue
+        text, reader.tables.counts = without_codes(text), {}
+        is_bar, lower = bool(_BAR.search(text)), text.lower()
+        metrics = reader.read(text, redrawn=is_bar)
+        if not metrics and _ANY_SPLIT.search(lower) and (found := _HEADING.search(lower)):
+            heading, heading_at = found[1], number
+        if not metrics and "epoch" not in lower:
+            continue
+        counts = " ".join(map(" ".join, reader.tables.counts.items())) or lower
+        if named := _EPOCH.search(counts):
+            epoch, counts = _whole(named[1]), counts.replace(named[0], " ")
+        if metrics:
+            heading = heading if number - heading_at <= _HEADING_REACH + 1 else ""
+            line = Line(metrics, epoch, bool(named), heading, is_bar, _date(text), _rank(lower))
+            _read_count(line, counts)
+            yield line
+            heading = ""
+    if too_long:
+        notes.append(f"Lines of over {MAX_LINE_LENGTH:,} characters are not read ({too_long:,}).")
+
+
+def _read_count(line: Line, text: str) -> None:
+    # A fraction that follows a metric's name is that metric, as in `Accuracy: 45/50`.
+    found, fraction = _STEP.search(text), _FRACTION.search(text.partition("acc")[0])
+    # A `batch 16` after the fraction is more likely the batch's size.
+    if fraction and (not found or (found[0][0] == "b" and fraction.end() < found.start())):
+        found, line.is_bare = fraction, "%|" not in text
+    if found and (factor := _FACTORS.get(found[1][-1])):
+        line.count, line.is_rounded = round(float(found[1][:-1]) * factor), True
+    elif found:
+        line.count, line.total = _whole(found[1]), int(found[2] or 0)
+
+
+def _whole(digits: str) -> int:
+    return int(digits.replace(",", "")[:15])
+
+
+def _rank(text: str) -> int | None:
+    found = ("rank" in text or "gpu" in text) and _RANK.search(text)
+    return int(found[1]) if found else None
+
+
+def _date(text: str) -> str:
+    time = _TIME_OF_DAY.search(text)
+    return text[max(time.start() - 24, 0) : time.end() + 12] if time else ""
 
 
 def _merge_ranks(lines: list[Line], notes: list[str]) -> list[Line]:
@@ -98,15 +221,38 @@ def _steps(lines: list[Line], main: str, notes: list[str]) -> list[int]:
     own = [line for line in lines if main in line.metrics]
     counted = [line for line in own if line.count is not None]
     if 2 * len(counted) >= len(own) and len({line.count for line in counted}) >= min(len(own), 2):
+        example = f"The count in [{counted[-1].count}/{counted[-1].total}]"
         if not _counts_samples(counted):
+            notes += [f"{example} is taken for the step."] * counted[-1].is_bare
+            _summaries_apart(lines, notes)
             return _counted_steps(lines, main, notes)
-        notes.append(f"The count in [{counted[-1].count}/{counted[-1].total}] looks like samples.")
+        notes.append(f"{example} looks like samples.")
     if 3 * len({line.epoch for line in own} - {None}) < len(own):
         notes.append(f"The lines count no steps, so each one that has {main} is taken for a step.")
         return list(accumulate(int(main in line.metrics) for line in lines))
     notes.append("A step is an epoch here.")
+    shift = int(any(line.epoch == 0 for line in own))  # Epoch 0 ends step 1, as in a table.
+    epochs = (0 if line.epoch is None else line.epoch + shift for line in lines)
     step = 0  # Another line may look back, as to the best epoch.
-    return [step := max(line.epoch or 0, 0 if main in line.metrics else step) for line in lines]
+    pairs = zip(epochs, lines, strict=True)
+    return [step := max(epoch, 0 if main in line.metrics else step) for epoch, line in pairs]
+
+
+def _summaries_apart(lines: list[Line], notes: list[str]) -> None:
+    """Keep a line without a count from overwriting the training value of the step before it.
+
+    A bare `Loss: 0.8` after the batches is the epoch's average or an evaluation.
+    """
+    counted = {name for line in lines if line.count is not None for name in line.metrics}
+    shapes = {line.metrics.shape for line in lines if line.count is not None}
+    shared, renamed = {name for name in counted if not is_held_out(name)}, set[str]()
+    for line in lines:
+        if line.count is None and not line.is_bar and line.metrics.shape not in shapes:
+            for name in [name for name in line.metrics if name in shared]:
+                line.metrics[f"summary_{name}"] = line.metrics.pop(name)
+                renamed.add(name)
+    if renamed:
+        notes.append(f"On lines that count no step, {min(renamed)} is summary_{min(renamed)}.")
 
 
 def _counts_samples(lines: list[Line]) -> bool:

@@ -1,54 +1,83 @@
-"""Reads a log with our own columns that a spreadsheet or an editor has saved again."""
+"""Reads CSV files that have explog's six fixed columns, but that explog did not write as they are.
 
+These are its own logs after a spreadsheet or an editor has saved them, its exports, and the logs of
+Caffe2's `ModelTrainerLog`, from which the columns come.
+"""
+
+import ast
 import re
+import time
+import warnings
+from contextlib import suppress
 from typing import Any
 
 import polars as pl
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.importers.converted import Converted, ForeignLog
-from explog.logging_core.importers.csv_rows import Body, Classifier, Meaning, read_body
-from explog.logging_core.importers.delimited_text import DelimitedText, Header, Line, column_key
-from explog.logging_core.importers.frames import LINE, as_numbers, narrowed
-from explog.logging_core.importers.numbers import is_number, text_among_numbers
+from explog.logging_core.importers.frames import (
+    LINE,
+    ForeignLog,
+    Imported,
+    as_numbers,
+    column_key,
+    count_of,
+    narrowed,
+    text_among_numbers,
+)
+from explog.logging_core.importers.text import (
+    Body,
+    Classifier,
+    CsvFile,
+    Header,
+    Line,
+    Meaning,
+    is_number,
+)
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.entries import Damage, Entry, Event
 from explog.logging_core.logfile.scanner import CUT_OFF, read_comment
+from explog.logging_core.logfile.values import plain_args
 
 _START = fmt.SIGNATURE[2:].decode()
-# A key, and a text in a list, that have lost their quotes.
+# A JSON key, and a string in a list, whose quotes a spreadsheet has removed.
 _KEY = re.compile(r'(.*?):(?=["\[{\d-]|true|false|null|NaN|Infinity)')
 _ITEM = re.compile(r'(?!["\[{]|(?:-?\d[\d.e+-]*|true|false|null)[\]}]*$)(.*?)(?=[\]}]*$)')
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
+_CAFFE2_NAME = re.compile(r"(.+)_(\d{8}_\d{6})")
+# The repr of a dict or a `Namespace`.
+_OPENING = re.compile(r"\{|[\w.]+\(")
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|.""")
+_ARGUMENT = re.compile(r"""\s*(?:u?(['"])(.*?)\1:|([^=:]+)[=:])\s*(.*)""")
 
-def accepts(text: DelimitedText) -> bool:
+
+def is_ours(file: CsvFile) -> bool:
     """Tell whether a file has our line 1, or our header with nothing above it."""
-    first = text.head[0] if text.head else None
+    first = file.head[0] if file.head else None
     if first and not first.ended and fmt.SIGNATURE.startswith(first.text.encode()):
         return True
-    return _start_line(text) is not None or bool(first and header_of(first))
+    return _start_line(file) is not None or bool(first and _header_of(first))
 
 
-def read(text: DelimitedText) -> Converted:
-    start_line = _start_line(text)
+def read_ours(file: CsvFile) -> Imported:
+    start_line = _start_line(file)
 
     def meaning_of(line: Line, header: Header) -> Meaning:
         if line.comment is not None:
-            return None if line == start_line else _comment(text, line, first=False)
-        if names := header_of(line):
+            return None if line == start_line else _comment(file, line, first=False)
+        if names := _header_of(line):
             return names
         if not header and not any(map(is_number, line.cells)):
             return None
         is_torn = start_line and not line.ended
-        return text.damage(line.number, CUT_OFF) if is_torn else text.cells_under(header, line)
+        return file.damage(line.number, CUT_OFF) if is_torn else file.cells_under(header, line)
 
-    body = read_counted(text, meaning_of)
-    if start_line is None and header_of(text.head[0]):
+    body = _read_counted(file, meaning_of)
+    if start_line is None and _header_of(file.head[0]):
         source = "table with explog's columns"
-        return ForeignLog(text.path, source, [*body.others.values()], body.notes).entries(body.rows)
-    start = ({"notes": body.notes} if body.notes else {}) | _start(text, start_line)
-    entries: Converted = [Event("start", start)]
+        return ForeignLog(file.path, source, [*body.others.values()], body.notes).entries(body.rows)
+    start = ({"notes": body.notes} if body.notes else {}) | _start(file, start_line)
+    entries: Imported = [Event("start", start)]
     # Events such as `segment` say something about the rows after them, and so keep their place.
     rows, done = body.rows.drop(LINE, strict=False), 0
     for number, entry in body.others.items():
@@ -58,9 +87,9 @@ def read(text: DelimitedText) -> Converted:
     return [*entries, rows[done:]]
 
 
-def read_counted(text: DelimitedText, meaning_of: Classifier) -> Body:
+def _read_counted(file: CsvFile, meaning_of: Classifier) -> Body:
     """Read the rows under our own columns, provided that their counts and times are numbers."""
-    body = read_body(text, meaning_of, is_ours=True)
+    body = file.read(meaning_of, is_ours=True)
     rows, others = body.rows, body.others
     if rows.is_empty():
         return body
@@ -72,12 +101,12 @@ def read_counted(text: DelimitedText, meaning_of: Classifier) -> Body:
         whole &= rows[name].is_null() | as_numbers(rows[name]).is_not_null()
     if not whole.all():
         for number in rows[LINE].filter(~whole):
-            others[number] = text.damage(number, "a count or time that is no number")
+            others[number] = file.damage(number, "a count or time that is no number")
         rows = pl.DataFrame([narrowed(c) if c.name in spoilt else c for c in rows.filter(whole)])
     return Body(rows, dict(sorted(others.items())), body.notes + text_among_numbers(rows))
 
 
-def header_of(line: Line) -> Header | None:
+def _header_of(line: Line) -> Header | None:
     """Return the columns of a line that is a header of ours."""
     keys = [column_key(cell) for cell in line.cells if cell[:1].isalpha()]
     if fmt.STEP not in keys:
@@ -89,29 +118,29 @@ def header_of(line: Line) -> Header | None:
     return Header(column_key(n) if fmt.is_builtin(column_key(n)) else n.lower() for n in names)
 
 
-def _comment(text: DelimitedText, line: Line, first: bool) -> Entry:
+def _comment(file: CsvFile, line: Line, first: bool) -> Entry:
     """Read a comment as it is, or else with the quotes that a spreadsheet took from its JSON."""
-    entry = read_comment(text.path, f"# {line.comment}".encode(), first)
+    entry = read_comment(file.path, f"# {line.comment}".encode(), first)
     for mend in (_after_excel, _after_libreoffice) if isinstance(entry, Damage) else ():
-        mended = read_comment(text.path, f"# {mend(line.pieces).lstrip('# ')}".encode(), first)
+        mended = read_comment(file.path, f"# {mend(line.pieces).lstrip('# ')}".encode(), first)
         if not isinstance(mended, Damage):
             return mended
     return entry
 
 
-def _start_line(text: DelimitedText) -> Line | None:
-    return next((line for line in text.head if (line.comment or "").startswith(_START)), None)
+def _start_line(file: CsvFile) -> Line | None:
+    return next((line for line in file.head if (line.comment or "").startswith(_START)), None)
 
 
-def _start(text: DelimitedText, line: Line | None) -> dict[str, Any]:
-    entry = _comment(text, line, first=True) if line else None
+def _start(file: CsvFile, line: Line | None) -> dict[str, Any]:
+    entry = _comment(file, line, first=True) if line else None
     if isinstance(entry, Event):
         if isinstance(command := entry.fields.get("command"), list):
             entry.fields["command"] = list(map(str, command))  # The word "3" lost its quotes too.
         return entry.fields
-    if len(text.head) == 1:
-        raise LogError(f"{text.path} is cut off in line 1, so it holds no rows")
-    name = text.path.stem
+    if len(file.head) == 1:
+        raise LogError(f"{file.path} is cut off in line 1, so it holds no rows")
+    name = file.path.stem
     note = "Line 1 is damaged, so the run's name, arguments and start are unknown."
     return {"format": fmt.VERSION, "name": name, "experiment_id": name, "notes": [note]}
 
@@ -137,3 +166,100 @@ def _after_excel(pieces: tuple[str, ...]) -> str:
         unread += piece
         mended.append(piece)
     return ",".join(mended)
+
+
+def is_caffe2(file: CsvFile) -> bool:
+    """Tell whether a file has the six columns, or else arguments and no row yet."""
+    if any(map(_header_of, file.head)):
+        return True
+    has_rows = any(is_number(cell) for line in file.head for cell in line.cells)
+    return bool(file.head and _OPENING.match(file.head[0].comment or "")) and not has_rows
+
+
+def read_caffe2(file: CsvFile) -> Imported:
+    if not file.head[0].ended:
+        raise LogError(f"{file.path} is cut off in line 1, so it holds no rows")
+    misfits: list[int] = []
+
+    def meaning_of(line: Line, header: Header) -> Meaning:
+        cells = _rejoined(line.cells)
+        if _is_free_text(cells):
+            return _header_of(line) or Event("text", {"text": line.comment or line.text})
+        if len(cells) == len(header):
+            return cells
+        if not line.ended:
+            return file.damage(line.number, CUT_OFF)
+        if not header or len(cells) < len(fmt.FIXED_COLUMNS):
+            return file.damage(line.number, f"{len(cells)} cells under {len(header)} columns")
+        # Caffe2 sorts each row's keys anew, so one more or fewer shifts any of the others.
+        if len(cells) > len(fmt.FIXED_COLUMNS):
+            misfits.append(line.number)
+        return cells[: min(len(fmt.FIXED_COLUMNS), len(header))]
+
+    body = _read_counted(file, meaning_of)
+    if misfits:
+        body.notes.append(
+            f"The values of {count_of(misfits, 'row')} are left out: they do not match the "
+            "header, and Caffe2 did not record their names. Their times and counts are used."
+        )
+    start = _caffe2_identity(file.path.stem) | {"args": arguments_above(file.head)}
+    log = ForeignLog(file.path, "Caffe2 log", [*body.others.values()], body.notes, start)
+    return log.entries(body.rows)
+
+
+def _is_free_text(cells: list[str]) -> bool:
+    """Tell a line of `logstr` from a row, whole or not."""
+    counts = cells[: len(fmt.FIXED_COLUMNS)]
+    return 2 * sum(map(is_number, counts)) <= len(counts)
+
+
+def _caffe2_identity(stem: str) -> dict[str, Any]:
+    if match := _CAFFE2_NAME.fullmatch(stem):
+        with suppress(ValueError, OverflowError):
+            start_time = time.mktime(time.strptime(match[2], "%Y%m%d_%H%M%S"))
+            return {"name": match[1], "experiment_id": stem, "start_time": start_time}
+    return {}
+
+
+def _rejoined(cells: list[str]) -> list[str]:
+    """Join the pieces of values such as `[1, 2]`, which Caffe2 did not quote."""
+    whole: list[str] = []
+    for cell in cells:
+        if whole and sum(map(whole[-1].count, "([{")) > sum(map(whole[-1].count, ")]}")):
+            whole[-1] += f", {cell}"
+        else:
+            whole.append(cell)
+    return whole
+
+
+def arguments_above(lines: list[Line]) -> dict[str, Any]:
+    """Return the arguments in the first comment that is the repr of a dict or a `Namespace`."""
+    for line in lines:
+        if line.comment and (opening := _OPENING.match(line.comment)):
+            found = map(_ARGUMENT.fullmatch, _items(line.comment[opening.end() :]))
+            return plain_args({m[2] or m[3]: literal(m[4]) for m in found if m})
+    return {}
+
+
+def literal(text: str) -> Any:
+    """Return the value of a Python literal. Anything else stays text, and nothing is run."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return text
+
+
+def _items(text: str) -> list[str]:
+    """Split the inside of a repr at its own commas, up to the bracket that closes it."""
+    items, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        depth += (token in "([{<") - (token in ")]}>")
+        if depth < 0:
+            break
+        if token == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += token
+    return items

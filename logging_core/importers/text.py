@@ -1,71 +1,363 @@
-"""Reads a text file in blocks of whole lines, as UTF-8 with Unix line ends."""
+"""Reads a text file as lines, and a CSV file as cells and numbers, whichever program saved it.
 
-import codecs
+charset-normalizer finds the encoding and `csv.Sniffer` the separator. polars parses the rows. The
+few lines that are not plain rows, such as headers and comments, go to the importer one by one.
+"""
+
+import csv
 import io
 import re
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import BinaryIO
+
+import polars as pl
+from charset_normalizer import from_bytes
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.importers.frames import LINE, column_name, escaped, narrowed, stacked
+from explog.logging_core.logfile.entries import Damage, Entry
+from explog.logging_core.logfile.format import parse_number
+from explog.logging_core.logfile.scanner import CUT_OFF
 
-BLOCK_BYTES = 2**20
-_HEAD_BYTES = 4096
+BLOCK_SIZE = 2**21
+HEAD_LINES = 200
+"""A header is looked for in this many lines, below any titles and comments."""
+
+# Left to choose among all encodings, charset-normalizer picks exotic ones for tables of numbers.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp1252"]
+_SAMPLE_BYTES = 2**20
+_CONTROL = re.compile("[\0-\x07\x0e-\x19\x1c-\x1f]")
+# A Markdown fence around a pasted file, and Excel's hint above a header.
+_WRAPPING = re.compile(r'(?m)^```\w*$|\A"?sep=."?$')
 # A quoted cell may hold line ends. A quote that stays open for longer than this is a stray one.
 _QUOTED_LINES = 100
-_CONTROL = re.compile("[\0-\x07\x0e-\x19\x1c-\x1f]")
-_LONE_RETURN = re.compile(rb"\r(?!\n)")
-_CODE_FENCE = re.compile(rb"^```\w*$", re.MULTILINE)
-_ENCODINGS = {
-    rb"\xff\xfe\0\0": "utf-32",
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"(?:[^\0]\0){8}": "utf-16-le",
-    rb"(?:\0[^\0]){8}": "utf-16-be",
+
+_SEPARATORS = "\t;,|"
+# A spreadsheet may put a comment in quotes. Its errors, such as #DIV/0!, are cells.
+_COMMENT = re.compile(r'"?#(?![A-Z][A-Z/0!?]{2,}(?:\W|$))')
+_NUMBER_CELL = r'(?:^|[{0}])[ "]*-?[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)?[ "]*(?:[{0}]|$)'
+_LAST_NUMBER = re.compile(r"\d+(\.[-+\deE]*)?$")
+_NUMERALS = b"0123456789.-+eE "
+_MISSING = ("", "-", "na", "n/a", "#n/a", "none", "null")
+_TENSOR = r"^tensor\(([^,]+)(?:, .*)?\)$"
+_THOUSANDS = {".": "[, ']", ",": "[. ']"}
+# By decimal mark: 1,234.5 and 1.234,5.
+_NUMBER = {
+    mark: rf"^[-+]?([0-9]+|[1-9][0-9]?[0-9]?({gap}[0-9]{{3}})+)([{mark}][0-9]*)?([eE][-+]?\d+)?$"
+    for mark, gap in _THOUSANDS.items()
 }
 
 
 def read_blocks(path: Path) -> Iterator[bytes]:
-    """Yield the file's content. Only the last block may lack its line end."""
-    with _open_as_bytes(path) as file:
-        while block := file.read(BLOCK_BYTES) + file.readline():
-            if b'"' in block and block.count(b'"') % 2:
-                block += _up_to_closing_quote(file)
-            if not block.isascii():
-                block = _as_utf8(block)
-            if b"\r" in block:
-                block = _LONE_RETURN.sub(b"\n", block).replace(b"\r", b"")
-            yield _CODE_FENCE.sub(b"", block) if b"`" in block else block
+    """Yield a file in blocks of whole lines, as UTF-8. Only the last may lack its line end."""
+    with path.open(encoding=_encoding(path), errors="replace") as file:
+        while block := file.read(BLOCK_SIZE) + file.readline():
+            for _ in range(_QUOTED_LINES if '"' in block and block.count('"') % 2 else 0):
+                block += (line := file.readline())
+                if line.count('"') % 2:
+                    break
+            if "`" in block or "sep=" in block[:5]:
+                block = _WRAPPING.sub("", block)
+            yield block.replace("\N{BYTE ORDER MARK}", "").encode()
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Yield the file's lines without their ends."""
+    """Yield a file's lines without their ends, and without a last one that was cut off."""
     for block in read_blocks(path):
-        yield from block.decode().removesuffix("\n").split("\n")
+        lines = block.decode().split("\n")
+        yield from lines if lines[-1] and not _ends_inside_a_number(lines) else lines[:-1]
 
 
-def _open_as_bytes(path: Path) -> BinaryIO:
+def _encoding(path: Path) -> str:
     with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-    encoding = next((name for start, name in _ENCODINGS.items() if re.match(start, head)), None)
-    # A log may hold NUL bytes where a crash left a hole, but it does not begin with one.
-    sample = re.sub("(?<=\n)\0+", "", head.decode(encoding or "utf-8", errors="ignore"))
-    if len(_CONTROL.findall(sample)) * 20 > len(sample):
+        sample = file.read(_SAMPLE_BYTES)
+    # A last line may be cut inside a character. UTF-16 needs an even number of bytes.
+    end = sample.rfind(b"\n")
+    sample = sample[: end + end % 2] or sample
+    fits = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    # Its first choice is cp1252 or GBK for one UTF-8 file in 60, so UTF-8 wins wherever it fits.
+    encoding = max((fit.encoding for fit in fits), key="utf_8".__eq__, default="utf_8")
+    # A crash may leave NUL bytes after a line.
+    start = re.sub("(?<=\n)\0+", "", sample[:4096].decode(encoding, errors="replace"))
+    if len(_CONTROL.findall(start)) * 20 > len(start):
         raise LogError(f"{path} is a binary file, not a log; unpack it if it is an archive")
-    if encoding is None:
-        return path.open("rb")
-    return io.BytesIO(path.read_bytes().decode(encoding, errors="replace").encode())
+    return encoding
 
 
-def _up_to_closing_quote(file: BinaryIO) -> bytes:
-    lines = [file.readline()]
-    while lines[-1].count(b'"') % 2 == 0 and len(lines) < _QUOTED_LINES:
-        lines.append(file.readline())
-    return b"".join(lines)
+def _ends_inside_a_number(lines: list[str]) -> bool:
+    """Tell whether a kill has cut the last line short, as in `loss 1` below `loss 12.667`.
+
+    A missing line end proves nothing, since editors strip it. So the lines of the same shape above
+    must all end in one fixed format, and this one at least two decimals short of it.
+    """
+    shape = partial(re.sub, r"[-+\d.eE ]+", "")
+    alike = [line[-40:] for line in lines[-HEAD_LINES:] if shape(line) == shape(lines[-1])]
+    numbers = (_LAST_NUMBER.search(line) for line in alike)
+    *above, last = (len(number[1] or ".") if number else 0 for number in numbers)
+    return len(above) > 2 and len(set(above)) == 1 and 0 < last <= above[0] - 2
 
 
-def _as_utf8(block: bytes) -> bytes:
+class Header(tuple[str, ...]):
+    """The names of the columns from this line on."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """A comment, or cells without their padding and without the empty ones at the end."""
+
+    number: int
+    text: str
+    cells: list[str]
+    ended: bool = True
+    """Whether a line end follows."""
+    width: int = 0
+    """How many cells it has, the empty ones included."""
+    pieces: tuple[str, ...] = ()
+    """A comment, split at its commas as a spreadsheet splits it."""
+
+    @property
+    def comment(self) -> str | None:
+        return ",".join(self.pieces)[1:].strip() if self.pieces else None
+
+
+Meaning = Header | list[str] | Entry | None
+"""What a line is: a header, the cells of a row, another entry, or nothing to keep."""
+Classifier = Callable[[Line, Header], Meaning]
+"""Says what a line is that is not a plain row, given the header above it."""
+
+
+@dataclass
+class Body:
+    rows: pl.DataFrame = field(default_factory=pl.DataFrame)
+    """They have the column `LINE`, unless there are none."""
+    others: dict[int, Entry] = field(default_factory=dict)
+    """What the other lines hold, by line number."""
+    notes: list[str] = field(default_factory=list)
+
+
+class CsvFile:
+    """A CSV file whose first lines are `texts`."""
+
+    def __init__(self, path: Path, texts: list[str]) -> None:
+        self.path = path
+        self._separator = _separator_of(texts[:HEAD_LINES])
+        self._first_lines: dict[str, int] = {}
+        self.head = list(islice(self._lines(texts), HEAD_LINES))
+        """The first lines that are not blank."""
+
+    def damage(self, number: int, reason: str, text: str = "") -> Damage:
+        """Return a line as damage. Lines with the same fault share a reason, to be counted."""
+        first = self._first_lines.setdefault(reason, number)
+        return Damage(f"{reason}, first on line {first}", text.encode())
+
+    def cells_under(self, header: Header, line: Line) -> list[str] | Damage:
+        """Return a line's cells if it has one for each column, and otherwise damage."""
+        if len(line.cells) <= len(header) <= line.width:
+            return line.cells
+        is_cut = not line.ended and line.width < len(header)
+        misfit = f"{line.width} cells under {len(header)} columns"
+        return self.damage(line.number, CUT_OFF if is_cut else misfit, line.text)
+
+    def read(self, meaning_of: Classifier, is_ours: bool) -> Body:
+        """Read the rows, each under the last header above it.
+
+        If the file `is_ours`, its text is already escaped, and `NA` is text like any other.
+        """
+        body = Body()
+        rows = stacked([self._parse(*part) for part in self._parts(meaning_of, body)])
+        if rows.height:
+            mark = self._decimal_mark(rows)
+            rows = pl.DataFrame([_with_numbers(c, mark, () if is_ours else _MISSING) for c in rows])
+            rows = stacked([rows if is_ours else pl.DataFrame(list(map(escaped, rows)))])
+        if rows.width > 1:
+            rows = rows if rows[LINE].is_sorted() else rows.sort(LINE)
+            has_blanks = all(cells.has_nulls() for cells in rows.drop(LINE))
+            has_value = pl.any_horizontal(pl.exclude(LINE).is_not_null())
+            body.rows = rows.filter(has_value) if has_blanks else rows
+        return body
+
+    def _parts(
+        self, meaning_of: Classifier, body: Body
+    ) -> Iterator[tuple[Header, bytes, pl.Series]]:
+        """Yield rows with their header and line numbers, and put all else into `body`."""
+        header, separator, above = Header(), self._separator, 0
+        for block in read_blocks(self.path):
+            # A block of nothing but numbers, which is the usual one, is never split into lines.
+            marks, row = block.translate(None, _NUMERALS), separator * (len(header) - 1) + "\n"
+            count = marks.count(b"\n")
+            if header and marks == row.encode() * count and block.endswith(b"\n"):
+                yield header, block, pl.int_range(above + 1, above + count + 1, eager=True)
+                above += count
+                continue
+            texts, index = block.decode().split("\n"), 0
+            odd_lines = cache(partial(_odd_lines, texts, separator))
+            rows: dict[Header, dict[int, str]] = defaultdict(dict)
+            while index < len(texts):
+                odd = odd_lines(len(header)) if header else [index]
+                if (stop := odd[bisect_left(odd, index)]) > index:
+                    plain = (text.rstrip(separator) for text in texts[index:stop])
+                    rows[header].update(enumerate(plain, above + index + 1))
+                line, index = self._line_at(texts, stop, above)
+                if line is None or (meaning := meaning_of(line, header)) is None:
+                    continue
+                if isinstance(meaning, Header):
+                    header = meaning
+                elif not isinstance(meaning, list):
+                    body.others[line.number] = meaning
+                elif not line.ended and _ends_inside_a_number(texts):
+                    body.others[line.number] = self.damage(line.number, CUT_OFF, line.text)
+                else:
+                    csv.writer(joined := io.StringIO(), delimiter=separator).writerow(meaning)
+                    rows[header][line.number] = joined.getvalue().removesuffix("\r\n")
+                    if not line.ended:
+                        note = "The last line has no line end, so its last value may be cut short."
+                        body.notes.append(note)
+            for names, lines in rows.items():
+                yield names, "\n".join([*lines.values(), ""]).encode(), pl.Series([*lines])
+            above += count
+
+    def _parse(self, header: Header, data: bytes, lines: pl.Series) -> pl.DataFrame:
+        """Parse rows as numbers if they all are plain ones, and otherwise as text."""
+        separator, names = self._separator, list(map(column_name, header))
+        first = data[: data.index(b"\n")].split(separator.encode())
+        # polars pads a short row, but takes the width from line 1.
+        data = separator.join("x" * len(names)).encode() + b"\n" + data
+
+        def read(types: Sequence[type[pl.DataType]]) -> pl.DataFrame:
+            schema = {f"column_{place}": kind for place, kind in enumerate(types, 1)}
+            rows = pl.read_csv(data, schema=schema, separator=separator, new_columns=[*schema])
+            return pl.DataFrame(dict(zip(names, rows, strict=True)) | {LINE: lines})
+
+        # After semicolons, or where a cell may have a comma, 1.000 may be a thousand.
+        if separator != ";" and (b'"' if separator == "," else b",") not in data:
+            whole = {place for place, cell in enumerate(first) if cell.strip().isdigit()}
+            with suppress(pl.exceptions.PolarsError):
+                return read([pl.Int64 if n in whole else pl.Float64 for n in range(len(names))])
+        return read([pl.String] * len(names))
+
+    def _decimal_mark(self, rows: pl.DataFrame) -> str:
+        """Return the mark by which more cells are numbers. Refuse a file that leaves it open."""
+        texts = [cells for cells in rows if cells.dtype == pl.String]
+        has_commas = any(cells.str.contains(",", literal=True).any() for cells in texts)
+        if not texts or not (has_commas or self._separator == ";"):
+            return "."
+        cell = pl.col("cell")
+        found = pl.concat(pl.DataFrame({"line": rows[LINE], "cell": c}) for c in texts)
+        found = found.with_columns(cell.str.strip_chars()).filter(cell.str.contains("[.,]"))
+        by_point, by_comma = (found["cell"].str.contains(_NUMBER[mark]) for mark in ".,")
+        points = (by_point & ~by_comma).sum()
+        # 1.234.567 proves nothing: it is also what a German spreadsheet makes of 1.234567.
+        commas = (by_comma & ~by_point & found["cell"].str.contains(",")).sum()
+        mark, doubts = "," if commas > points else ".", found.filter(by_point & by_comma)
+        if points or commas:  # Where cells disagree, a mark between thousands is still in doubt.
+            doubts = doubts.filter(cell.str.contains(_THOUSANDS[mark]) & bool(points and commas))
+        if doubts.is_empty():
+            return mark
+        line, text = doubts.sort("line").row(0)
+        one, other = (_with_numbers(pl.Series([text]), each, ())[0] for each in ".,")
+        raise LogError(
+            f"{self.path}, line {line}: {text} may mean {one} or {other}; save the file with "
+            "commas between cells, decimal points and no marks between thousands"
+        )
+
+    def _lines(self, texts: list[str]) -> Iterator[Line]:
+        index = 0
+        while index < len(texts):
+            line, index = self._line_at(texts, index, 0)
+            yield from filter(None, [line])
+
+    def _line_at(self, texts: list[str], index: int, above: int) -> tuple[Line | None, int]:
+        """Return the line at `index` unless it is blank, and the index of the next.
+
+        `above` is how many lines of the file come before `texts`.
+        """
+        number, text, separator = above + index + 1, texts[index], self._separator
+        if _COMMENT.match(text):
+            bare = text.rstrip(separator + " ")
+            if bare.startswith('"'):
+                pieces = list(filter(None, _split([bare], 0, separator, strict=False)[0]))
+            else:
+                pieces = (bare if '"' in bare else bare.replace(f"{separator} ", ", ")).split(",")
+            return Line(number, text, [], index + 1 < len(texts), 0, tuple(pieces)), index + 1
+        cells, length = _split(texts, index, separator)
+        # A spreadsheet that expects another separator takes the whole line for one cell.
+        if len(cells) == 1 and cells[0].count(separator) > 1:
+            cells = _split(cells, 0, separator)[0]
+        width, cells = len(cells), [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        line = Line(number, text, cells, index + length < len(texts), width)
+        return line if cells else None, index + length
+
+
+def is_number(cell: str) -> bool:
+    """Tell whether a cell is a number, with either decimal mark."""
+    cell = re.sub(_TENSOR, r"\1", " ".join(cell.split())).replace("\N{MINUS SIGN}", "-")
+    return parse_number(cell) is not None or any(re.match(p, cell) for p in _NUMBER.values())
+
+
+def _with_numbers(cells: pl.Series, mark: str, missing: tuple[str, ...]) -> pl.Series:
+    """Return text cells as numbers if all are, and otherwise only respell those that are."""
+    if cells.dtype == pl.String and mark == ".":
+        cells = narrowed(cells)
+    if cells.dtype != pl.String:
+        return cells
+    cells = cells.str.strip_chars()
+    cells = cells.set(cells.str.to_lowercase().is_in(missing).fill_null(False), None)
+    plain = cells.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
+    plain = plain.str.replace(_TENSOR, "$1")
+    if plain.str.ends_with("%").all():
+        plain = plain.str.strip_chars_end("% ")
+    respelt = plain.str.replace_all(_THOUSANDS[mark], "").str.replace(",", ".")
+    plain = respelt.zip_with(plain.str.contains(_NUMBER[mark]), plain)
+    return narrowed(plain.zip_with(plain.cast(pl.Float64, strict=False).is_not_null(), cells))
+
+
+def _separator_of(texts: list[str]) -> str:
+    """Sniff the line above the first row: unlike a row, a header has no decimal commas."""
+    lines = [t for t in texts if re.search(r"\w", t) and {*t} & {*_SEPARATORS}]
+    lines = [line[:1000] for line in lines if not _COMMENT.match(line)]
+    is_row = re.compile(_NUMBER_CELL.format(_SEPARATORS)).search
+    headers = [line for line, below in pairwise(lines) if is_row(below) and not is_row(line)]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = [*_SEPARATORS]
     try:
-        block.decode()
-    except UnicodeDecodeError:  # What Excel writes as plain "CSV".
-        return block.decode("cp1252", errors="replace").encode()
-    return block.replace(codecs.BOM_UTF8, b"")
+        return sniffer.sniff([*headers, *lines, ""][0], _SEPARATORS).delimiter
+    except csv.Error:  # The table has one column.
+        return ","
+
+
+def _split(
+    texts: list[str], start: int, separator: str, strict: bool = True
+) -> tuple[list[str], int]:
+    """Return the cells of the record at `start`, and how many lines it takes."""
+    rest = (texts[index] + "\n" for index in range(start, len(texts)))
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=strict)
+    try:
+        return next(reader), reader.line_num
+    except csv.Error:  # A stray quote must not swallow the lines below it.
+        return texts[start].split(separator), 1
+
+
+def _odd_lines(texts: list[str], separator: str, width: int) -> list[int]:
+    """Return the indices of the lines that are not plain rows of `width` cells.
+
+    Empty cells after those do not count. The last line is always odd, as it has no line end.
+    """
+    lines = pl.Series(texts[:-1], dtype=pl.String)
+    is_row = lines.str.contains(_NUMBER_CELL.format(separator)) & ~lines.str.contains('^"?#')
+    if lines.str.contains('"', literal=True).any():
+        cell = f'(?:"(?:[^"]|"")*"|[^"{separator}]*)'
+        is_row &= lines.str.contains(f"^{cell}(?:[{separator}]{cell})*$")
+        lines = lines.str.replace_all('"[^"]*"', "x")
+    is_row &= lines.str.count_matches(separator, literal=True) >= width - 1
+    is_row &= (
+        lines.str.strip_chars_end(separator).str.count_matches(separator, literal=True) < width
+    )
+    return [*(~is_row).arg_true(), len(lines)]

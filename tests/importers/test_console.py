@@ -2,8 +2,15 @@
 
 import pytest
 
-from explog.logging_core.importers.console import read_rows
+from explog.logging_core.errors import LogError
 from explog.logging_core.logfile.format import ELAPSED, STEP
+from support.reading import read
+
+
+def read_rows(lines):
+    log = read("nohup.out", "".join(f"{line}\n" for line in lines))
+    assert log.start["source"] == "console output"
+    return log.rows, log.start["notes"]
 
 
 def curve(lines, name="loss"):
@@ -133,4 +140,41 @@ def test_what_was_assumed_is_said():
 
 
 def test_settings_are_no_rows():
-    assert read_rows(["width :\t64", "vectors :\tsmall.txt", "lr :\t0.002"]) == ([], [])
+    with pytest.raises(LogError):
+        read_rows(["width :\t64", "vectors :\tsmall.txt", "lr :\t0.002"])
+
+
+def test_dates_with_the_month_first_give_the_time():
+    stamps = ["03/04/2031 23:59:59", "03/05/2031 00:00:01"]
+    lines = [f"{stamp} - INFO - step {n} loss: 0.5" for n, stamp in enumerate(stamps)]
+    assert [row[ELAPSED] for row in read_rows(lines)[0]] == [0, 2]
+
+
+@pytest.mark.parametrize(("classes", "kept"), [(1500, 1500), (2500, 1998)])
+def test_a_score_for_each_class_leaves_room_for_the_result(classes, kept):
+    scores = [f"acc_{n}: 0.25" for n in range(classes)]
+    (row,), notes = read_rows(["step 1 loss 0.5", *scores, "val_acc: 0.75"])
+    assert (row["loss"], row["val_acc"], len(row)) == (0.5, 0.75, kept + 3)
+    assert any("Only 2,000 of 2,502 names" in note for note in notes) == (kept < classes)
+
+
+def test_a_line_too_long_to_read_is_counted_in_a_note():
+    assert "are not read (1)" in read_rows(["step 1 loss 0.5", "acc 0.5 " * 50_000])[1][0]
+
+
+def test_a_closing_evaluation_does_not_replace_the_last_score():
+    lines = [f"step {n} loss 0.5 val_acc 0.{10 - n}" for n in (1, 2, 3)] + ["val_acc 0.9"]
+    assert curve(lines, "val_acc") == [(1, 0.9), (2, 0.8), (3, 0.7)]
+    assert curve(lines, "final/val_acc") == [(3, 0.9)]
+
+
+def test_a_summary_without_a_count_does_not_replace_the_last_steps_loss():
+    lines = ["step 1 loss 2.5", "step 2 loss 1.5", "Done. Loss: 2.0", "step 3 loss 0.5"]
+    assert curve(lines) == [(1, 2.5), (2, 1.5), (3, 0.5)]
+    assert curve(lines, "summary_loss") == [(2, 2.0)]
+
+
+def test_a_character_that_two_writers_have_torn_spoils_nothing():
+    bars = (f"{n}0%|█▏ | {n}/10 [00:01, loss={n}.5]\n".encode() for n in (1, 2, 3))
+    log = read("nohup.out", b"\xe2\x96\n".join(bars))
+    assert log.column("loss") == [1.5, 2.5, 3.5]

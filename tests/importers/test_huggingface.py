@@ -31,6 +31,18 @@ def test_the_closing_entry_marks_the_run_finished():
     assert log.events[-1].fields == {"status": "finished", "elapsed": 12.5}
 
 
+def test_a_running_time_in_every_entry_is_no_sign_of_the_end():
+    assert state({"loss": 0.5, "train_runtime": 12.5, "step": 30}).events == []
+
+
+def test_the_score_of_the_reloaded_best_model_is_not_that_of_the_last_step():
+    history = [{"eval_loss": loss, "step": step} for step, loss in ((10, 0.5), (20, 0.75))]
+    history += [{"train_runtime": 9, "train_loss": 1, "step": 25}, {"eval_loss": 0.5, "step": 25}]
+    fields = {"log_history": history, "best_model_checkpoint": "checkpoint-10"}
+    log = read("trainer_state.json", json.dumps(fields))
+    assert (log.column("eval_loss"), log.column("final/eval_loss")) == ([0.5, 0.75], [0.5])
+
+
 def test_what_cannot_be_a_row_or_a_value_is_named():
     log = state({"loss": 0.1}, {"per_class": [1, 2], "step": 20})
     assert "without a step" in log.damage[0].reason

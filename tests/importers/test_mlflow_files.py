@@ -16,10 +16,13 @@ def test_the_folder_of_a_run_that_mlflow_wrote_has_its_metrics_params_and_name(m
     for step, loss in enumerate([4, 3, 2], 1):
         client.log_metric(run, "loss", loss, 1000 * (START + 2 * step), step)
     client.log_metric(run, "val/acc", 0.5, 1000 * (START + 6), 3)
+    client.log_metric(run, "system/cpu", 90, 1000 * (START + 7), 700)
+    client.set_terminated(run, "FAILED")
     log = read(f"mlruns/0/{run}")
     assert (log.steps, log.column("loss"), log.rows[2]["val/acc"]) == ([1, 2, 3], [4, 3, 2], 0.5)
     assert (log.start["name"], log.start["args"]) == ("first", {"lr": 0.1})
     assert (log.start["start_time"], log.column("time_spent")) == (START, [2, 2, 2])
+    assert log.events[-1].fields["status"] == "failed"
 
 
 @pytest.mark.parametrize("line", ["{}000 {} 0\n", "{} {}\n"], ids=["step 0", "early releases"])

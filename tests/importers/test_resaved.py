@@ -149,3 +149,18 @@ def test_a_count_that_a_spreadsheet_took_for_a_date_is_reported_with_its_line():
     log = read("run.log", CAFFE2.replace("2.5,2.5", "02. Mai,2.5"))
     assert log.steps == [2]
     assert "line 3" in log.damage[0].reason
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("€", "utf-8"),
+        ("损失", "utf-8"),
+        ("训练损失", "gbk"),
+        ("Größe", "cp1252"),
+        ("шаг", "utf-16"),
+    ],
+)
+def test_a_name_survives_its_encoding(name, encoding):
+    text = f"step,{name}\n0,0.05\n1,0.15\n2,0.25\n"
+    assert read("run.csv", text.encode(encoding)).column(name) == [0.05, 0.15, 0.25]

@@ -1,4 +1,5 @@
 import math
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -24,20 +25,17 @@ def test_a_column_of_names_gives_a_metric_for_each_and_pandas_index_gives_none()
     log = table(",step,key,value", "0,1,loss,0.5", "1,2,loss,0.25", "2,2,val_acc,0.75")
     assert log.rows == [
         {"cumulative_batch_count": 1, "loss": 0.5},
-        {"cumulative_batch_count": 2, "loss": 0.25},
-        {"cumulative_batch_count": 2, "val_acc": 0.75},
+        {"cumulative_batch_count": 2, "loss": 0.25, "val_acc": 0.75},
     ]
 
 
 def test_a_missing_name_or_too_many_never_mix_the_metrics_in_one_column():
-    lines = (
-        f"{step},{name},{step}" for step in (1, 2) for name in ("", *map("m{}".format, range(300)))
-    )
-    log = table("step,key,value", *lines)
+    given = ["", *map("m{}".format, range(2100)), "val_acc"]
+    log = table("step,key,value", *(f"{step},{name},{step}" for step in (1, 2) for name in given))
     names = {name for row in log.rows for name in row} - {"cumulative_batch_count"}
-    assert names == {f"m{number}" for number in range(200)}
-    assert log.column("m199") == [1, 2]
-    assert "Only the first 200 of 300 names in the column key are read." in log.notes
+    assert names == {*given[1:2000], "val_acc"}
+    assert log.column("m1998") == [1, 2]
+    assert "Only 2,000 of 2,101 names are read; m1999 is among the others." in log.notes
 
 
 def test_validation_that_counts_its_own_steps_is_no_restart():
@@ -122,8 +120,7 @@ def test_a_clock_that_often_falls_holds_the_duration_of_each_row():
 
 @pytest.mark.parametrize("block_bytes", [17, 30, 2**20])
 def test_where_the_blocks_of_a_file_end_changes_nothing(monkeypatch, block_bytes):
-    monkeypatch.setattr("explog.logging_core.importers.text.BLOCK_BYTES", block_bytes)
-    monkeypatch.setattr("explog.logging_core.importers.csv_rows._BATCH_CELLS", block_bytes // 4)
+    monkeypatch.setattr("explog.logging_core.importers.text.BLOCK_SIZE", block_bytes)
     log = table(
         *("step,loss,note", "1,3,", "2,2.5,", '3,2,"two', 'lines"', "4,NA,'a", "", "5,1", ",,"),
         *("step,acc,loss", "6,0.5,1", "7,0.75,nan,,"),
@@ -289,3 +286,68 @@ def test_the_id_tells_runs_apart_and_stays_as_a_file_grows():
 def test_under_a_rising_epoch_rows_keep_their_order_and_none_is_redone(counts, steps):
     log = table("epoch,step,loss", *(f"{n // 2},{count},{n}" for n, count in enumerate(counts)))
     assert (log.steps, log.column("loss")) == (steps, list(range(6)))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%Y-%m-%dT%H:%M:%S.%fZ",
+        "%Y/%m/%d %H:%M:%S",
+        "%d.%m.%Y %H:%M:%S",
+        "%m/%d/%Y %I:%M:%S %p",
+        "%d-%b-%y %H:%M:%S",
+        "%B %d, %Y %H:%M:%S",
+    ],
+)
+def test_dates_give_the_time_however_they_are_spelled(spelling):
+    dates = [datetime(2031, 3, 4, 23, 59) + timedelta(seconds=n) for n in (0, 90, 46_000)]
+    log = table("Timestamp;step", *(f"{date:{spelling}};{n}" for n, date in enumerate(dates)))
+    assert log.column("cumulative_time_spent") == [0, 90, 46_000]
+    is_ambiguous = spelling[:2] in ("%d", "%m") and "%b" not in spelling
+    assert ("in the order that puts them closest" in log.notes) == is_ambiguous
+
+
+def test_any_label_among_the_splits_is_kept_apart_from_the_training():
+    labels = ["Train", "val", "ood", "training", "Val", "ood"]
+    log = table("epoch,data,acc", *(f"{n // 3 + 1},{label},{n}" for n, label in enumerate(labels)))
+    assert [log.column(n) for n in ("acc", "val/acc", "ood/acc")] == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_a_second_evaluation_after_the_training_does_not_replace_the_last_score():
+    log = table("step,loss,val_acc", "1,3,0.9", "2,2,0.8", "3,1,0.7", "3,,0.9")
+    assert (log.column("val_acc"), log.column("final/val_acc")) == ([0.9, 0.8, 0.7], [0.9])
+
+
+def test_a_planned_total_is_not_the_step():
+    assert table("total_steps,iter,loss", "900,1,3", "900,2,2").steps == [1, 2]
+
+
+def test_a_column_of_percentages_is_numbers():
+    assert table("step,acc", "1,12%", "2,50.5 %").column("acc") == [12, 50.5]
+
+
+def test_the_whole_file_decides_what_a_comma_means():
+    log = table("step;loss", *(f"{n};1,234" for n in range(3000)), "3000;0,5")
+    assert set(log.column("loss")) == {1.234, 0.5}
+
+
+@pytest.mark.parametrize(
+    ("losses", "kept"),
+    [(["14.250", "13.125", "12.667", "1"], 3), (["14.25", "13.125", "12.667", "12"], 4)],
+)
+def test_a_number_that_a_kill_has_cut_short_is_no_best_value(losses, kept):
+    log = read("log.csv", "step,loss" + "".join(f"\n{n},{x}" for n, x in enumerate(losses)))
+    assert log.column("loss") == list(map(float, losses[:kept]))
+    assert len(log.damage) == len(losses) - kept
+
+
+def test_secrets_in_the_cells_of_a_table_are_not_exported():
+    table("step,loss,api_key,data", "1,3,plain-words,s3://me:hunter2hunter2@bucket/a")
+    row = read("log.csv").rows[0]
+    assert (row["api_key"], row["data"]) == ("***", "s3://***@bucket/a")
+
+
+def test_printed_lines_in_the_export_of_a_log_viewer_are_console_output():
+    lines = (f"2031-03-04 10:00:0{n},step {n}0 loss {n}.5" for n in (3, 2, 1))
+    log = table("timestamp,message,pid", *(f"{line},7" for line in lines))
+    assert (log.steps, log.column("loss")) == ([10, 20, 30], [1.5, 2.5, 3.5])
