@@ -160,7 +160,7 @@ def pivoted(
     )
 
 
-def names_that_fit(counts: Counter[str], height: int, notes: list[str]) -> set[str]:
+def names_that_fit(counts: Mapping[str, int], height: int, notes: list[str]) -> set[str]:
     """Return the names that get a column, and say in a note if that is not all of them.
 
     `counts` says in how many of the `height` rows each name has a value. Names of a long series,

@@ -8,7 +8,6 @@ import itertools
 import json
 import re
 import statistics
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -389,7 +388,8 @@ def _names_apart(rows: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
     others = [name for name in rows.columns if name not in (column, values[0], LINE)]
     key = [name for name in others if name not in _named(rows, *_CLOCKS)]
     height = rows.select(pl.struct(*key).rle_id().n_unique()).item() if key else 1
-    kept = names_that_fit(Counter(rows[column]), height, notes)
+    counts = rows.group_by(column, maintain_order=True).agg(pl.len().alias(LINE))
+    kept = names_that_fit(dict(counts.iter_rows()), height, notes)
     rows = rows.filter(rows[column].is_in(kept))
     taken = {name: f"user/{name}" for name in kept if name in others or is_builtin(name)}
     names = rows[column].replace(taken) if taken else rows[column]

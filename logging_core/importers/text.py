@@ -20,12 +20,19 @@ import polars as pl
 from charset_normalizer import from_bytes
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.importers.frames import LINE, column_name, escaped, narrowed, stacked
+from explog.logging_core.importers.frames import (
+    LINE,
+    as_numbers,
+    column_name,
+    escaped,
+    narrowed,
+    stacked,
+)
 from explog.logging_core.logfile.entries import Damage, Entry
 from explog.logging_core.logfile.format import parse_number
 from explog.logging_core.logfile.scanner import CUT_OFF
 
-BLOCK_SIZE = 2**21
+BLOCK_SIZE = 2**20
 HEAD_LINES = 200
 """A header is looked for in this many lines, below any titles and comments."""
 
@@ -43,13 +50,13 @@ _SEPARATORS = "\t;,|"
 _COMMENT = re.compile(r'"?#(?![A-Z][A-Z/0!?]{2,}(?:\W|$))')
 _NUMBER_CELL = r'(?:^|[{0}])[ "]*-?[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)?[ "]*(?:[{0}]|$)'
 _LAST_NUMBER = re.compile(r"\d+(\.[-+\deE]*)?$")
-_NUMERALS = b"0123456789.-+eE "
 _MISSING = ("", "-", "na", "n/a", "#n/a", "none", "null")
 _TENSOR = r"^tensor\(([^,]+)(?:, .*)?\)$"
 _THOUSANDS = {".": "[, ']", ",": "[. ']"}
-# By decimal mark: 1,234.5 and 1.234,5.
+# By decimal mark: 1,234.5 and 1.234,5. A number with an exponent has no thousands.
 _NUMBER = {
-    mark: rf"^[-+]?([0-9]+|[1-9][0-9]?[0-9]?({gap}[0-9]{{3}})+)([{mark}][0-9]*)?([eE][-+]?\d+)?$"
+    mark: rf"^[-+]?([0-9]+([{mark}][0-9]*)?([eE][-+]?[0-9]+)?"
+    rf"|[1-9][0-9]{{0,2}}({gap}[0-9]{{3}})+([{mark}][0-9]*)?)$"
     for mark, gap in _THOUSANDS.items()
 }
 
@@ -188,21 +195,20 @@ class CsvFile:
         """Yield rows with their header and line numbers, and put all else into `body`."""
         header, separator, above = Header(), self._separator, 0
         for block in read_blocks(self.path):
-            # A block of nothing but numbers, which is the usual one, is never split into lines.
-            marks, row = block.translate(None, _NUMERALS), separator * (len(header) - 1) + "\n"
-            count = marks.count(b"\n")
-            if header and marks == row.encode() * count and block.endswith(b"\n"):
-                yield header, block, pl.int_range(above + 1, above + count + 1, eager=True)
+            count = block.count(b"\n")
+            if header and (data := _only_numbers(block, separator.encode(), len(header))):
+                yield header, data, pl.int_range(above + 1, above + count + 1, eager=True)
                 above += count
                 continue
             texts, index = block.decode().split("\n"), 0
             odd_lines = cache(partial(_odd_lines, texts, separator))
-            rows: dict[Header, dict[int, str]] = defaultdict(dict)
+            rows: dict[Header, list[str]] = defaultdict(list)
+            numbers: dict[Header, list[int]] = defaultdict(list)
             while index < len(texts):
                 odd = odd_lines(len(header)) if header else [index]
                 if (stop := odd[bisect_left(odd, index)]) > index:
-                    plain = (text.rstrip(separator) for text in texts[index:stop])
-                    rows[header].update(enumerate(plain, above + index + 1))
+                    rows[header] += [text.rstrip(separator) for text in texts[index:stop]]
+                    numbers[header] += range(above + index + 1, above + stop + 1)
                 line, index = self._line_at(texts, stop, above)
                 if line is None or (meaning := meaning_of(line, header)) is None:
                     continue
@@ -214,16 +220,17 @@ class CsvFile:
                     body.others[line.number] = self.damage(line.number, CUT_OFF, line.text)
                 else:
                     csv.writer(joined := io.StringIO(), delimiter=separator).writerow(meaning)
-                    rows[header][line.number] = joined.getvalue().removesuffix("\r\n")
+                    rows[header].append(joined.getvalue().removesuffix("\r\n"))
+                    numbers[header].append(line.number)
                     if not line.ended:
                         note = "The last line has no line end, so its last value may be cut short."
                         body.notes.append(note)
             for names, lines in rows.items():
-                yield names, "\n".join([*lines.values(), ""]).encode(), pl.Series([*lines])
+                yield names, "\n".join([*lines, ""]).encode(), pl.Series(numbers[names])
             above += count
 
     def _parse(self, header: Header, data: bytes, lines: pl.Series) -> pl.DataFrame:
-        """Parse rows as numbers if they all are plain ones, and otherwise as text."""
+        """Parse columns as the types that the first row has, or failing that as text."""
         separator, names = self._separator, list(map(column_name, header))
         first = data[: data.index(b"\n")].split(separator.encode())
         # polars pads a short row, but takes the width from line 1.
@@ -236,17 +243,19 @@ class CsvFile:
 
         # After semicolons, or where a cell may have a comma, 1.000 may be a thousand.
         if separator != ";" and (b'"' if separator == "," else b",") not in data:
-            whole = {place for place, cell in enumerate(first) if cell.strip().isdigit()}
+            kinds = [_type_of(cell.decode().strip()) for cell in first] + [pl.Float64] * len(names)
             with suppress(pl.exceptions.PolarsError):
-                return read([pl.Int64 if n in whole else pl.Float64 for n in range(len(names))])
+                return read(kinds[: len(names)])
         return read([pl.String] * len(names))
 
     def _decimal_mark(self, rows: pl.DataFrame) -> str:
         """Return the mark by which more cells are numbers. Refuse a file that leaves it open."""
         texts = [cells for cells in rows if cells.dtype == pl.String]
-        has_commas = any(cells.str.contains(",", literal=True).any() for cells in texts)
-        if not texts or not (has_commas or self._separator == ";"):
+        has_points, has_commas = (any(_has(c, mark).any() for c in texts) for mark in ".,")
+        if not has_commas and not (has_points and self._separator == ";"):
             return "."
+        if not has_points and any(cells.str.starts_with("0,").any() for cells in texts):
+            return ","
         cell = pl.col("cell")
         found = pl.concat(pl.DataFrame({"line": rows[LINE], "cell": c}) for c in texts)
         found = found.with_columns(cell.str.strip_chars()).filter(cell.str.contains("[.,]"))
@@ -302,21 +311,33 @@ def is_number(cell: str) -> bool:
     return parse_number(cell) is not None or any(re.match(p, cell) for p in _NUMBER.values())
 
 
+def _type_of(cell: str) -> type[pl.DataType]:
+    return pl.Int64 if cell.isdigit() else pl.Float64 if is_number(cell or "0") else pl.String
+
+
 def _with_numbers(cells: pl.Series, mark: str, missing: tuple[str, ...]) -> pl.Series:
     """Return text cells as numbers if all are, and otherwise only respell those that are."""
-    if cells.dtype == pl.String and mark == ".":
-        cells = narrowed(cells)
     if cells.dtype != pl.String:
         return cells
-    cells = cells.str.strip_chars()
-    cells = cells.set(cells.str.to_lowercase().is_in(missing).fill_null(False), None)
-    plain = cells.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
-    plain = plain.str.replace(_TENSOR, "$1")
-    if plain.str.ends_with("%").all():
-        plain = plain.str.strip_chars_end("% ")
-    respelt = plain.str.replace_all(_THOUSANDS[mark], "").str.replace(",", ".")
-    plain = respelt.zip_with(plain.str.contains(_NUMBER[mark]), plain)
-    return narrowed(plain.zip_with(plain.cast(pl.Float64, strict=False).is_not_null(), cells))
+    cells = plain = cells.str.strip_chars()
+    if mark == ",":
+        plain = cells.set(_has(cells, "."), None).str.replace(",", ".", literal=True)
+    is_plain = as_numbers(plain).is_not_null()
+    odd = cells.filter(~is_plain).drop_nulls().unique()
+    if odd.is_empty():
+        return narrowed(plain)
+    kept = odd.set(odd.str.to_lowercase().is_in(missing), None)
+    bare = kept.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-").str.replace(_TENSOR, "$1")
+    if not is_plain.any() and bare.str.ends_with("%").all():
+        bare = bare.str.strip_chars_end("% ")
+    respelt = bare.str.replace_all(_THOUSANDS[mark], "").str.replace(",", ".")
+    bare = respelt.zip_with(bare.str.contains(_NUMBER[mark]), bare)
+    kept = bare.zip_with(as_numbers(bare).is_not_null(), kept)
+    return narrowed(plain.zip_with(is_plain, cells.replace(odd, kept)))
+
+
+def _has(cells: pl.Series, mark: str) -> pl.Series:
+    return cells.str.contains(mark, literal=True).fill_null(False)
 
 
 def _separator_of(texts: list[str]) -> str:
@@ -343,6 +364,15 @@ def _split(
         return next(reader), reader.line_num
     except csv.Error:  # A stray quote must not swallow the lines below it.
         return texts[start].split(separator), 1
+
+
+def _only_numbers(block: bytes, separator: bytes, width: int) -> bytes:
+    """Return a block if it is nothing but rows of numbers, which spares splitting it into lines."""
+    numerals = b"0123456789.,-+eE ".replace(separator, b"")
+    if padding := separator * (block[: block.find(b"\n")].count(separator) + 1 - width):
+        block = block.replace(padding + b"\n", b"\n")  # A spreadsheet has added empty columns.
+    even = (separator * (width - 1) + b"\n") * block.count(b"\n")
+    return block if block.endswith(b"\n") and block.translate(None, numerals) == even else b""
 
 
 def _odd_lines(texts: list[str], separator: str, width: int) -> list[int]:

@@ -137,8 +137,8 @@ def test_rows_outlive_a_ruined_first_line():
 
 
 def test_cells_that_kept_their_point_among_decimal_commas_are_read():
-    log = read("run.log", "step;lr;loss\n1;2.5e-06;0,5\n2;0,001;0,25\n")
-    assert (log.column("lr"), log.column("loss")) == ([2.5e-06, 0.001], [0.5, 0.25])
+    log = read("run.log", "step;lr;loss\n1;2.125e-06;0,5\n2;0,001;0,25\n")
+    assert (log.column("lr"), log.column("loss")) == ([2.125e-06, 0.001], [0.5, 0.25])
 
 
 def test_a_value_that_a_spreadsheet_took_for_a_date_is_named():
