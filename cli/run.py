@@ -20,6 +20,7 @@ from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile.format import printable
+from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import STALL_AFTER, Settings
 
 
@@ -111,6 +112,7 @@ def command(
 def _supervise(words: list[str], settings: Settings, logs: Logs, stop_on: set[str]) -> int:
     say(f"running {_shown(settings)}")
     try:
+        settings.share_secrets()
         child = Child(words, settings.environment())
     except UsageError:
         logs.close()
@@ -119,7 +121,9 @@ def _supervise(words: list[str], settings: Settings, logs: Logs, stop_on: set[st
         logs.watch(child.pid)
     alerts = Alerts(settings, stop_on, child.pid)
     summaries = Summaries(sys.stderr, alerts)
+    late_secrets = LateSecrets(settings)
     status = alerts.wind_up(child.wait())
+    late_secrets.finish()
     with suppress(KeyboardInterrupt), Guard("the run could not be wound up"):
         try:
             summaries.end_alerts()

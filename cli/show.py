@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import sys
 from pathlib import Path
 
@@ -14,14 +13,14 @@ from explog.cli.views.progress import load_with_progress
 from explog.cli.views.record import record_lines
 from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis.listing import listed
-from explog.logging_core.analysis.record import Record, record_of, rerun_words
+from explog.logging_core.analysis.record import Record, record_of, rerun_words, shell_word
 from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.analysis.units import counted
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.names import rank_path, run_files
-from explog.logging_core.logfile.record import read_content
+from explog.logging_core.logfile.record import OUTPUT, content_path, mode_for_copy, read_content
 
 _OF_THE_SUMMARY = (
     *("name", "experiment_id", "tags", "status", "exit_code", "signal", "error", "traceback"),
@@ -61,7 +60,7 @@ def command(log: Path, json_output: bool, output: bool, code: Path | None) -> No
 
 def _print_output(log: Path, record: Record) -> None:
     rank = next(rank for rank, path in run_files(log).items() if path == log)
-    path = rank_path(record.store / "output.txt", rank)
+    path = rank_path(record.store / OUTPUT, rank)
     if path.exists():
         text = path.read_text(errors="replace")
         click.echo(re.sub(r"[^\n\t -~]+", lambda match: printable(match[0]), text), nl=False)
@@ -86,19 +85,23 @@ def _restore(record: Record, target: Path) -> None:
     lost = []
     for name, source in record.sources.items():
         if (content := read_content(record.store, source)) is None:
-            say(f"{printable(name)} is not kept: {source.left_out or 'it is gone from .explog/'}")
+            reason = source.left_out or "it is gone from .explog/, or you may not read it"
+            say(f"{printable(name)} is not kept: {reason}")
             lost.append(source)
             continue
         path = target / os.path.relpath(paths[name], top)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o777 if content.startswith(b"#!") else 0o666)
+        mode = source.mode & mode_for_copy(content_path(record.store, source.copy), path.parent)
+        path.touch(mode | (mode & 0o444) >> 2 if content.startswith(b"#!") else mode)
         path.write_bytes(content)
         if source.masked_lines:
             lines = ", ".join(map(str, source.masked_lines))
             say(f"{printable(path)} has *** for a secret, to be filled in, on line {lines}")
     click.echo(f"Wrote {counted(len(paths) - len(lost), 'file')} to {printable(target)}.")
     if record.command:
-        again = _command_in(working, record, {path: name for name, path in paths.items()})
+        restored = {path: name for name, path in paths.items() if record.sources[name].digest}
+        restored |= {word: s.path for s in record.sources.values() if s.digest for word in s.words}
+        again = _command_in(working, record, restored)
         click.echo(f"Data files are not among them. To run it again:\n  {printable(again)}")
     if any(not source.left_out for source in lost):
         sys.exit(1)
@@ -108,6 +111,8 @@ def _command_in(working: Path, record: Record, restored: dict[str, str]) -> str:
     """Return the command for the restored files. An absolute path would run today's file."""
     parts = (word.rpartition("=") for word in record.command)
     words = [option + equals + restored.get(value, value) for option, equals, value in parts]
+    if "/" in record.command[0] and "/" not in words[0]:  # Or it would be looked for on PATH.
+        words[0] = f"./{words[0]}"
     folders = (os.path.abspath(working / name) for name in record.import_path)
-    variable = f"PYTHONPATH={shlex.quote(':'.join(folders))} " if record.import_path else ""
-    return f"cd {shlex.quote(str(working))} && {variable}{' '.join(rerun_words(words))}"
+    variable = f"PYTHONPATH={shell_word(':'.join(folders))} " if record.import_path else ""
+    return f"cd {shell_word(str(working))} && {variable}{' '.join(rerun_words(words))}"

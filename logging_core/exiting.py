@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from explog.logging_core.guard import Guard, describe
-from explog.logging_core.masking import mask_text
+from explog.logging_core.masking import scrub
 
 _MAX_TRACEBACK = 20_000
 
@@ -54,7 +54,7 @@ def ending_of(error: BaseException | None) -> dict[str, Any]:
         code = error.code if isinstance(error.code, int) else int(error.code is not None)
         return {"status": "failed" if code else "finished", "exit_code": code}
     status, code = ("killed", 130) if isinstance(error, KeyboardInterrupt) else ("failed", 1)
-    text = mask_text(describe(error))
+    text = describe(error)
     return {"status": status, "exit_code": code, "error": text, **_traceback(error)}
 
 
@@ -63,10 +63,8 @@ def _traceback(error: BaseException) -> dict[str, str]:
     with Guard("the traceback is not kept"):
         import traceback
 
-        from explog.logging_core.masking.sources import mask_source
-
         text = re.sub(r"\x1b\[[\d;]*m", "", "".join(traceback.format_exception(error)))
-        text = mask_text(mask_source(text, is_python=True)[0])
+        text = scrub(text)
         half = _MAX_TRACEBACK // 2
         is_long = len(text) > _MAX_TRACEBACK
         return {"traceback": f"{text[:half]}\n...\n{text[-half:]}" if is_long else text}

@@ -19,6 +19,7 @@ from explog.logging_core.errors import UsageError
 from explog.logging_core.exiting import ending_of
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.runs import active
+from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import VARIABLE, Settings
 
 
@@ -61,6 +62,7 @@ def capture(
         logs.watch()
         pid, error = os.getpid(), None
         captured = Capture(asdict(settings), {})
+        late_secrets = LateSecrets(settings)
         try:
             captured.run()
             _pass_to_children(settings, captured)
@@ -72,6 +74,7 @@ def capture(
             captured.stop(error)
             if os.getpid() == pid:
                 with Guard("the run could not be wound up"):
+                    late_secrets.finish()
                     summaries.end_alerts()
                     paths = logs.end(_status(error))
                     logs.finish_sinks()

@@ -1,6 +1,7 @@
 """The screen of `explog diff`."""
 
 import difflib
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,13 +9,16 @@ from rich.text import Text
 
 from explog.cli.views.record import value_text
 from explog.cli.views.terminal import grid, paragraph, sections, shorten
-from explog.logging_core.analysis.record import Record
+from explog.logging_core.analysis.record import Record, shell_word
 from explog.logging_core.analysis.units import UNKNOWN
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.record import read_content
 from explog.logging_core.logfile.values import dotted
+from explog.logging_core.masking import MASK
 
 _COLORS = {"+": "green", "-": "red", "@": "cyan"}
+# What the arguments have in place of data, or of a value that could not be read.
+_STAND_INS = ("list", "tuple", "set", "dict", "ListConfig", "DictConfig", "Tensor", "ndarray", "?")
 
 
 def diff_lines(old: Record, new: Record, width: int) -> list[Text]:
@@ -30,22 +34,40 @@ def diff_lines(old: Record, new: Record, width: int) -> list[Text]:
         ],
         "Git": [_git(run.git) for run in runs],
     }
-    tables, same = [], []
+    if not any(_changes(parts["Config"][0], parts["Config"][1], width)):
+        # A script may read words that no parser has seen, such as `sys.argv[1]`.
+        for run, config in zip(runs, parts["Config"], strict=True):
+            config |= (
+                {"(command)": " ".join(map(shell_word, run.command[1:]))} if run.command else {}
+            )
+    tables, same, unknown = [], [], []
     for title, (before, after) in parts.items():
         if rows := list(_changes(before, after, width // 3)):
             heads = [title, *(shorten(name, width // 3) for name in names)]
             tables.append(grid(heads, rows, width, left=[1, 2]))
-        elif before:
+        hidden = [
+            key for key, value in before.items() if _is_hidden(value) and value == after.get(key)
+        ]
+        unknown += hidden
+        if before and not (rows or hidden):
             same.append(title.lower())
     notes = [f"The code of {run.log} is not kept: {run.not_kept}." for run in runs if run.not_kept]
     if not notes:
         tables.append(code := list(_code(old, new, names)))
-        same += [] if code else ["code"]
-        if any(source.masked_lines for run in runs for source in run.sources.values()):
-            notes.append("Masked secrets are not compared.")
+        sources = (source for run in runs for source in run.sources.values())
+        masked = sorted({source.path for source in sources if source.masked_lines})
+        unknown += [f"the secrets in {path}" for path in masked]
+        same += [] if code or masked else ["code"]
+    if unknown:
+        notes.append(f"Masked or not kept, and so not compared: {printable(', '.join(unknown))}.")
     notes += [f"The same in both: {', '.join(same)}."] if same else []
     remarks = (line for note in notes for line in paragraph(note, width, style="dim"))
     return sections(*tables, remarks)
+
+
+def _is_hidden(value: Any) -> bool:
+    """Tell whether different values may have been recorded as this one."""
+    return MASK in str(value) or value in _STAND_INS
 
 
 def _git(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,10 +89,11 @@ def _numbered(things: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any], room: int) -> Iterator[list[str]]:
     for key in {**old, **new}:
-        texts = [
-            printable(value_text(side[key])) if key in side else UNKNOWN for side in (old, new)
-        ]
-        if texts[0] != texts[1] and old.get(key, ...) != new.get(key, ...):
+        pair = old.get(key, ...), new.get(key, ...)
+        if pair[0] != pair[1] or isinstance(pair[0], bool) != isinstance(pair[1], bool):
+            texts = [UNKNOWN if value is ... else printable(value_text(value)) for value in pair]
+            if texts[0] == texts[1]:  # As for 1 and "1".
+                texts = [UNKNOWN if value is ... else json.dumps(value) for value in pair]
             # Long values go on over further rows, since they may differ anywhere.
             for start in range(0, max(map(len, texts)), room):
                 yield ["" if start else key, *(text[start : start + room] for text in texts)]

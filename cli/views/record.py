@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,7 +13,7 @@ from explog.cli.views.summary import headline
 from explog.cli.views.tables import metric_table
 from explog.cli.views.terminal import fill, grid, labelled, sections, shorten
 from explog.logging_core.analysis.fields import mapping
-from explog.logging_core.analysis.record import Record, rerun_words
+from explog.logging_core.analysis.record import Record, rerun_words, shell_word
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import counted, quantity, size, some_of
 from explog.logging_core.logfile.format import printable
@@ -63,7 +62,7 @@ def _facts(summary: Summary, record: Record, width: int) -> Iterator[Text]:
             when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.start_time))
             yield from wrapped("Started", f"{when} on {record.host}" if record.host else when)
     if record.folder:
-        yield from _for_a_shell("Folder", [shlex.quote(record.folder)], room)
+        yield from _for_a_shell("Folder", [shell_word(record.folder)], room)
     if record.command:
         yield from _for_a_shell("Command", rerun_words(record.command), room)
     yield from packed("Config", _pairs(record.args))

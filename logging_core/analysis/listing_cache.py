@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.logfile.locks import ignore_in_git, state_folder
+from explog.logging_core.logfile.record import mode_for_copy, restrict
 
 # Another release may draw other figures from the same log.
 _INSTALLED = os.stat(__file__).st_mtime_ns
@@ -40,4 +41,5 @@ def keep(log: Path, stamp: Stamp, value: object) -> None:
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         ignore_in_git(path)
+        restrict(path, mode_for_copy(log, path.parent))
         path.write_text(json.dumps([stamp, value]))

@@ -76,7 +76,20 @@ def rerun_words(command: list[str]) -> list[str]:
     is_script = "python" in os.path.basename(command[0]) and "".join(command[1:2]).endswith(".py")
     is_taken = any(word.partition("=")[0] in ("--", "--name", "--sink") for word in command)
     words = command[1:] if is_own_python and is_script and not is_taken else ["--", *command]
-    return ["explog", "run", *map(shlex.quote, words)]
+    return ["explog", "run", *map(shell_word, words)]
+
+
+def shell_word(word: str) -> str:
+    """Quote a word so that it can be shown and pasted, also with a newline or a tab in it."""
+    if word.isprintable():
+        return shlex.quote(word)
+    escapes = {"\n": r"\n", "\t": r"\t", "'": r"\'", "\\": r"\\"}
+
+    def spelled(character: str) -> str:
+        data = character.encode(errors="replace" if character < "\udc80" else "surrogateescape")
+        return character if character.isprintable() else "".join(rf"\x{b:02x}" for b in data)
+
+    return f"$'{''.join(escapes.get(character) or spelled(character) for character in word)}'"
 
 
 def _why_not_kept(facts: Mapping[str, Any], store: Path) -> str | None:

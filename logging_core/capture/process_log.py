@@ -24,8 +24,9 @@ from explog.logging_core.guard import Guard
 from explog.logging_core.logfile.locks import supervisor_lock
 from explog.logging_core.logfile.names import record_folder
 from explog.logging_core.logfile.opening import Progress
+from explog.logging_core.logfile.record import PUBLIC, restrict
 from explog.logging_core.logfile.writer import secondary_writer
-from explog.logging_core.masking import mask_own_command
+from explog.logging_core.masking import learn_environment, mask_args, mask_own_command
 from explog.logging_core.runs.log_registry import open_own_log, read_claims
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.timing.phases import NANOSECONDS
@@ -71,8 +72,10 @@ class ProcessLog:
             if self.recorder is None:
                 self._job = self._jobs[-1]
                 self._job.has_log = True
-                self._args_of_run = args = self._all_args()
+                self._learn_secrets()
+                self._args_of_run = args = mask_args(self._all_args())
                 writer, self.opened_at = open_own_log(self.settings, args, self._runs, start_time)
+                self._keep_private(writer.path, args)
                 started = moment_of(self.opened_at.info.facts["start_time"])
                 self.recorder = Recorder(writer, self.opened_at, started)
                 if self._facts:
@@ -84,6 +87,7 @@ class ProcessLog:
     def add_args(self, args: dict[str, Any]) -> None:
         self._jobs[-1].args.update(args)
         if self.recorder is not None and self._job is self._jobs[-1]:
+            self._keep_private(self.recorder.writer.path, args)
             self.recorder.add_args(args)
 
     def add_config(self, source: str, config: dict[str, Any]) -> None:
@@ -189,8 +193,22 @@ class ProcessLog:
                 args = self._config_files.merged_with(args)
         return args
 
+    def _learn_secrets(self) -> None:
+        """Learn all there is to learn before line 1 is written, which sinks cannot take back."""
+        learn_environment()
+        self.settings.share_secrets()
+        if self._project is not None:
+            with self._project.guard:
+                snapshot.learn_secrets(self._project, Path(self.settings.log))
+
+    def _keep_private(self, log: Path, args: dict[str, Any]) -> None:
+        with Guard(f"{log} may be readable by more people than its config file"):
+            files = self._config_files
+            if files and (mode := files.mode_for_log(args, log.parent)) != PUBLIC and log.exists():
+                restrict(log, mode)
+
     def _keep_output(self, recorder: Recorder) -> None:
-        output.keep_with(recorder.writer.path, recorder.info.facts)
+        output.keep_with(recorder.writer.path, recorder.info.facts, self.settings.share_secrets)
 
     def _keep_record(self, recorder: Recorder) -> None:
         facts = recorder.info.facts

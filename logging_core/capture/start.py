@@ -10,13 +10,13 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from explog.logging_core import masking
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.record import libraries
 from explog.logging_core.capture.record.project import Project
 from explog.logging_core.capture.reported import arguments, logged, printed
 from explog.logging_core.exiting import keep_dying_of_ctrl_c
 from explog.logging_core.guard import Guard
-from explog.logging_core.masking import add_secret_variables, is_secret, mask_command
 
 if TYPE_CHECKING:
     from explog.logging_core.capture.run import CapturedRun
@@ -34,6 +34,8 @@ class Capture:
         self._project = Project(fields["start_folder"])
         self._lock = threading.RLock()
         self._guard = Guard("this process is not captured")
+        masking.listeners.append(self._share_secrets)
+        patches.on_undo(lambda: masking.listeners.remove(self._share_secrets))
         with self._project.guard:
             self._project.add_named(fields["words"], fields["start_folder"])
             self._project.add_named(sys.orig_argv, os.curdir)
@@ -42,7 +44,7 @@ class Capture:
         libraries.install(self, patches)
         patches.when_imported("torch", self._instrument)
         taken = fields["taken"] if os.getppid() == fields["supervisor_pid"] else ()
-        arguments.install(patches, self.add_parsed, taken, self._pass_on_args)
+        arguments.install(patches, self.add_parsed, taken)
         logged.install(patches, self._report)
         report = self._report if fields["printed"] else None
         printed.install(patches, report, fields["patterns"], written, fields["snapshot"])
@@ -54,6 +56,7 @@ class Capture:
         return self._run
 
     def finish(self) -> None:
+        masking.learn_environment()
         if self._run is not None:
             self._run.finish()
         keep_dying_of_ctrl_c()
@@ -64,6 +67,7 @@ class Capture:
 
         run, self._run, self._guard.failed = self._run, None, True
         try:
+            masking.learn_environment()
             self.patches.undo()
             if run is not None:
                 run.finish(error)
@@ -72,7 +76,7 @@ class Capture:
 
     def add_parsed(self, args: dict[str, Any]) -> None:
         self._parsed.append(args)
-        if self._run is not None or any(map(is_secret, args)):
+        if self._run is not None or any(map(masking.may_name_secret, args)):
             self._pass_on_args()
 
     def add_config(self, source: str, config: Any) -> None:
@@ -80,11 +84,9 @@ class Capture:
 
         if run := self._drained_run():
             run.log.add_config(source, plain_config(config))
-            run.settings.share_secrets()
 
     def add_file(self, path: str) -> None:
-        if self._fields["snapshot"]:
-            self._project.add_own(path)
+        self._project.add_own(path)  # Also without a snapshot, for its secrets and its readers.
 
     def begin_job(self, config: Any, overrides: list[str] | None) -> None:
         from explog.logging_core.logfile.values import plain_args
@@ -92,11 +94,15 @@ class Capture:
         if run := self._drained_run():
             args = {key: value for key, value in plain_args(config).items() if key != "hydra"}
             run.log.begin_job(args, overrides)
-            run.settings.share_secrets()
 
     def fail_job(self, error: BaseException) -> None:
         if run := self._drained_run():
             run.log.fail_job(error)
+
+    def _share_secrets(self) -> None:
+        from explog.logging_core.runs.settings import Settings
+
+        Settings(**self._fields).share_secrets()
 
     def _drained_run(self) -> "CapturedRun | None":
         """Return the run, with its waiting steps written: they may belong to an earlier config."""
@@ -112,8 +118,7 @@ class Capture:
 
         with self._lock:
             if self._run is None:
-                mask_command(sys.orig_argv)  # From now on its secrets are masked in errors too.
-                add_secret_variables(os.environ)
+                masking.mask_command(sys.orig_argv)  # From now on its secrets are masked in errors.
                 active.run = self._run = run = CapturedRun(Settings(**self._fields))
                 run.log.record(self._project)
                 self.patches.at_fork("before", run.before_fork)
@@ -139,4 +144,3 @@ class Capture:
         if run := self.run():
             while self._parsed:
                 run.log.add_parsed_args(plain_args(self._parsed.pop(0)))
-            run.settings.share_secrets()

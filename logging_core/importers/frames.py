@@ -23,7 +23,7 @@ from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event, Row
 from explog.logging_core.logfile.format import ELAPSED, STEP, TIME, Value, encodable
 from explog.logging_core.logfile.meanings import HELD_OUT
 from explog.logging_core.logfile.step_axis import metrics_among
-from explog.logging_core.masking import MASK, is_surely_secret, scrub
+from explog.logging_core.masking import MASK, is_secret_name, scrub
 
 LINE = "\nline"
 """The column of each row's line number in the file. No header can have this name."""
@@ -267,7 +267,7 @@ def text_among_numbers(rows: pl.DataFrame) -> list[str]:
 
 def _masked(cells: pl.Series) -> pl.Series:
     """Mask the secrets in a column of text, as explog's own writer would have."""
-    if is_surely_secret(cells.name):
+    if is_secret_name(cells.name):
         return cells.set(cells.is_not_null(), MASK)
     texts = cells.drop_nulls().unique().to_list()
     is_clean = scrub(joined := "\n".join(texts)) == joined  # Far quicker than cell by cell.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from explog.logging_core.logfile.values import plain_args
-from explog.logging_core.masking import is_secret
+from explog.logging_core.masking import takes_secret
 
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -18,7 +18,7 @@ def guess_args(words: Sequence[str]) -> dict[str, Any]:
     for word in words:
         match = re.fullmatch(r"(--?|\+{0,2})([A-Za-z_][\w./-]*)(?:=(.*))?", word, re.DOTALL)
         # A secret may look like anything, and must not end up as a name.
-        secret_due = option and is_secret(option) and not found[option] and word[:2] != "--"
+        secret_due = option and takes_secret(option) and not found[option] and word[:2] != "--"
         if match and not secret_due and (match[1].startswith("-") or match[3] is not None):
             name = match[2].replace("-", "_")
             found[name] = [] if match[3] is None else [match[3]]

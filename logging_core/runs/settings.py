@@ -1,15 +1,16 @@
 """What `explog run` tells the processes below it. It travels in the environment."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from explog.logging_core import masking
 from explog.logging_core.logfile.locks import supervisor_folder
-from explog.logging_core.masking import mask_own_command
 from explog.logging_core.runs.guessed_args import guess_args
 
 VARIABLE = "EXPLOG_RUN"
@@ -19,6 +20,7 @@ BOOT_FOLDER = str(Path(__file__).parents[1] / "capture" / "boot")
 # The environment counts towards the system's limit on a command line, so a longer one goes by file.
 _MAX_COMMAND_BYTES = 2000
 _COMMAND_NOTE = "command.json"
+_SECRETS_NOTE = "secrets"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Settings:
     snapshot: bool = True
     """Whether the sources and the console output are kept."""
     profile: bool = False
+    note_key: str = field(default_factory=lambda: os.urandom(16).hex())
+    """Encrypts the note of secrets, which a kill leaves behind. It is never written to a file."""
 
     @property
     def folder(self) -> Path:
@@ -60,7 +64,8 @@ class Settings:
     @property
     def command(self) -> list[str]:
         """The command line, without the secrets that this process or another has come to know."""
-        return mask_own_command(self.read_note(_COMMAND_NOTE, self.words))
+        self.share_secrets()
+        return masking.mask_own_command(self.read_note(_COMMAND_NOTE, self.words))
 
     @property
     def args(self) -> dict[str, Any]:
@@ -68,10 +73,25 @@ class Settings:
         return guess_args(self.command[self.first_argument :])
 
     def share_secrets(self) -> None:
-        """Mask the command anew for the run's other processes, which may never parse it."""
-        shared = self.read_note(_COMMAND_NOTE, self.words)
-        if (masked := mask_own_command(shared)) != shared:
-            self.write_note(_COMMAND_NOTE, masked)
+        """Learn the secrets that the run's other processes know, and tell them of this one's."""
+        path, shared = self.folder / _SECRETS_NOTE, set()
+        with suppress(OSError):
+            for line in path.read_text().splitlines():
+                with suppress(ValueError):  # Another process may be writing it.
+                    salt, data = map(bytes.fromhex, line.split())
+                    shared.update(json.loads(self._crypt(salt, data)))
+        masking.known.update(shared)
+        if new := list(masking.known - shared):
+            data = self._crypt(salt := os.urandom(16), json.dumps(new).encode())
+            with suppress(OSError):
+                path.touch(0o600)
+                with path.open("a") as file:
+                    file.write(f"{salt.hex()} {data.hex()}\n")
+
+    def _crypt(self, salt: bytes, data: bytes) -> bytes:
+        """Encrypt, or decrypt. The standard library has no cipher, but SHAKE gives a key stream."""
+        stream = hashlib.shake_256(self.note_key.encode() + salt).digest(len(data))
+        return bytes(a ^ b for a, b in zip(data, stream, strict=True))
 
     def is_first_process(self) -> bool:
         """Tell whether this process is the one that the supervisor started."""

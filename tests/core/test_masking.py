@@ -4,7 +4,7 @@ import pytest
 
 import explog
 from explog.logging_core import masking
-from explog.logging_core.masking import is_secret, mask_args, mask_command
+from explog.logging_core.masking import mask_args, mask_command
 from support import events
 from support.trainer_logs import LOG, values, without_git  # noqa: F401
 
@@ -17,13 +17,15 @@ HARMLESS = """--max-tokens tokenizer token_dim pad_token eos_token_id num_tokens
 
 @pytest.fixture(autouse=True)
 def _nothing_known(monkeypatch):
-    for name in ("_known", "_by_value", "_secret_options"):
+    for name in ("known", "secret_options"):
         monkeypatch.setattr(masking, name, set())
 
 
 def test_names_are_told_apart():
-    assert [name for name in SECRETS.split() if not is_secret(name)] == []
-    assert [name for name in HARMLESS.split() if is_secret(name)] == []
+    given = {name: f"{n:02}a7f3c9e1b5d24f68" for n, name in enumerate(SECRETS.split())}
+    assert set(mask_args(given).values()) == {"***"}
+    given = dict.fromkeys(HARMLESS.split(), "cifar100")
+    assert mask_args(given) == given
 
 
 @pytest.mark.parametrize(
@@ -41,8 +43,7 @@ def test_names_are_told_apart():
     ],
 )
 def test_only_the_secret_goes_from_a_command_or_a_list(words):
-    masked = " ".join(words).replace("'DUMMY123'", "***").replace('"DUMMY123"', "***")
-    masked = masked.replace("DUMMY123:", "").replace("DUMMY123", "***")
+    masked = " ".join(words).replace("DUMMY123:", "").replace("DUMMY123", "***")
     assert " ".join(mask_command(words)) == masked
     assert " ".join(mask_args({"argv": words})["argv"]) == masked
 
@@ -111,9 +112,9 @@ def test_secrets_are_masked_at_any_depth_and_by_their_shape():
     }
 
 
-def test_a_plain_word_under_a_doubtful_name_is_masked_only_there():
+def test_under_a_doubtful_name_the_value_decides():
     args = {"join_key": "caption", "out": "runs/caption", "password": "letmein", "p": "letmein"}
-    assert list(mask_args(args).values()) == ["***", "runs/caption", "***", "***"]
+    assert list(mask_args(args).values()) == ["caption", "runs/caption", "***", "***"]
 
 
 def test_a_secret_is_in_no_log_sink_or_message(monkeypatch, capsys, caplog):

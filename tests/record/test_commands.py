@@ -137,8 +137,10 @@ def test_diff_names_the_argument_the_package_and_the_edit():
     lines = [line.split() for line in ask("diff", "a", "b.log").splitlines()]
     for line in ("lr 1.0 2.0", "some-thing 1.0 2.0", "-SCALE = 2", "+SCALE = 3"):
         assert line.split() in lines
-    assert not any("password" in line or "b/train.py" in line for line in lines)
-    assert "The same in both: config, packages, git, code." in ask("diff", "a", "a")
+    assert not any(line[:1] == ["password"] or "b/train.py" in line for line in lines)
+    same = " ".join(ask("diff", "a", "a").split())
+    assert "not compared: password, the secrets in train.py." in same
+    assert same.endswith("The same in both: packages, git.")
 
 
 def test_what_is_not_kept_is_said():

@@ -4,13 +4,12 @@ import pytest
 import yaml
 
 from explog.logging_core import masking
-from explog.logging_core.masking.sources import mask_source
+from explog.logging_core.masking import mask_source
 
 
 @pytest.fixture(autouse=True)
 def _nothing_known(monkeypatch):
-    for name in ("_known", "_by_value"):
-        monkeypatch.setattr(masking, name, set())
+    monkeypatch.setattr(masking, "known", set())
 
 
 @pytest.mark.parametrize(
@@ -33,7 +32,7 @@ def _nothing_known(monkeypatch):
 def test_a_secret_in_python_is_masked_and_its_line_named(line):
     expected = line.replace("u:DUMMY", "***").replace("DUMMY0123456789", "***")
     expected = expected.replace("DUMMY", "***")
-    assert mask_source(f"é = 1\n{line}\n", is_python=True) == (f"é = 1\n{expected}\n", [2])
+    assert mask_source(f"é = 1\n{line}\n", "python") == (f"é = 1\n{expected}\n", [2])
 
 
 @pytest.mark.parametrize(
@@ -48,13 +47,13 @@ def test_a_secret_in_python_is_masked_and_its_line_named(line):
     ],
 )
 def test_python_without_a_secret_is_unchanged(line):
-    assert mask_source(line, is_python=True) == (line, [])
+    assert mask_source(line, "python") == (line, [])
 
 
 def test_a_known_secret_goes_wherever_it_is_text():
     masking.mask_args({"password": "default", "pin_secret": "DUMMY123"})
     source = 'f("--a", default="default")  # DUMMY123'
-    assert mask_source(source, is_python=True)[0] == 'f("--a", default="***")  # ***'
+    assert mask_source(source, "python")[0] == 'f("--a", default="***")  # ***'
 
 
 def test_masked_yaml_still_loads_with_its_other_values():
@@ -75,7 +74,7 @@ credentials:
   pin: DUMMY
 lr: 0.1
 """
-    assert yaml.safe_load(mask_source(source, is_python=False)[0]) == {
+    assert yaml.safe_load(mask_source(source, "config")[0]) == {
         "db": {"password": "***", "port": 1},
         "api_key": "${oc.env:KEY}",
         "use_auth_token": True,
@@ -89,13 +88,13 @@ lr: 0.1
 
 def test_a_known_secret_without_quotes_leaves_yaml_that_loads():
     masking.mask_args({"password": "DUMMY123"})
-    masked = mask_source("password: DUMMY123\npin: DUMMY123\n", is_python=False)[0]
+    masked = mask_source("password: DUMMY123\npin: DUMMY123\n", "config")[0]
     assert yaml.safe_load(masked) == {"password": "***", "pin": "***"}
 
 
 def test_a_shell_script_and_a_private_key():
     source = "export HF_TOKEN=DUMMY; python t.py --api-key DUMMY --lr 1 # the password is long\n"
     source += "password = DUMMY\n"
-    assert mask_source(source, is_python=False)[0] == source.replace("DUMMY", '"***"')
+    assert mask_source(source, "config")[0] == source.replace("DUMMY", '"***"')
     block = "-----BEGIN PRIVATE KEY-----{}-----END PRIVATE KEY-----"
-    assert mask_source(block.format("\nDUMMY" * 4), is_python=True)[0] == block.format("***")
+    assert mask_source(block.format("\nDUMMY" * 4), "python")[0] == block.format("***")

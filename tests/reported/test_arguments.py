@@ -13,7 +13,7 @@ from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.reported import arguments
 from explog.logging_core.logfile.values import plain_args
 found = {}
-arguments.install(Patches(), lambda args: found.update(plain_args(args)), ["--name"], lambda: None)
+arguments.install(Patches(), lambda args: found.update(plain_args(args)), ["--name"])
 atexit.register(lambda: pathlib.Path("found.json").write_text(json.dumps(found)))
 import argparse, sys
 parser = argparse.ArgumentParser()

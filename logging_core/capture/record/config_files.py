@@ -7,12 +7,14 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from explog.logging_core.capture.record.project import CONFIGS, Project
 from explog.logging_core.guard import raise_if_signalled
+from explog.logging_core.logfile.record import PUBLIC, mode_for_copy
 from explog.logging_core.logfile.values import dotted, plain_args
-from explog.logging_core.masking import is_surely_secret
+from explog.logging_core.masking import MASK, is_secret_name
 from explog.logging_core.runs.guessed_args import guess_args
 
 # With more values than this, a file is a vocabulary or other data.
@@ -26,6 +28,8 @@ class ConfigFiles:
         """`words` are this process's arguments, with their secrets masked."""
         self._project, self._words = project, words
         self._paths: dict[str, None] = {}
+        self._access: dict[str, tuple[set[str], int]] = {}
+        """The keys of each config file, and the mode of a copy."""
         self._folder = project.folder
         with suppress(OSError):
             self._folder = os.getcwd()
@@ -33,9 +37,22 @@ class ConfigFiles:
 
     def read(self, args: Mapping[str, Any]) -> None:
         """Read the files that these arguments name. A parser also knows of the default ones."""
-        for path in self._named(args):
-            self._project.add(path)
-            self._paths[path] = None
+        for word, path in self._named(args):
+            self._project.add(path, word)
+            if not is_secret_name(os.path.basename(path).partition(".")[0]):
+                self._paths[path] = None
+
+    def mode_for_log(self, args: Mapping[str, Any], folder: Path) -> int:
+        """Return the mode of a log in `folder`, if it has settings from files that few may read."""
+        names = {key.rpartition(".")[2] for key, value in dotted(args).items() if value != MASK}
+        mode = PUBLIC
+        for path, content in list(self._project.files.items()):
+            if content and path.endswith(CONFIGS):
+                if path not in self._access:
+                    keys = re.findall(r"\b([\w-]+)[\"']? *[:=]", content.decode(errors="replace"))
+                    self._access[path] = set(keys), mode_for_copy(Path(path), folder)
+                mode &= self._access[path][1] if names & self._access[path][0] else PUBLIC
+        return mode
 
     def merged_with(self, args: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments with the files' settings, as the command line overrides them."""
@@ -65,15 +82,14 @@ class ConfigFiles:
             name, equals, value = word.rpartition("=")
             self.read({name if equals else option if option[:1] == "-" else "": value})
 
-    def _named(self, args: Mapping[str, Any]) -> Iterator[str]:
+    def _named(self, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         for name, value in args.items():
             for word in value if isinstance(value, list) else [value]:
                 if isinstance(word, str) and word.endswith(CONFIGS):
                     path = os.path.join(self._folder, os.path.expanduser(word))
-                    stem = os.path.basename(path).partition(".")[0]
                     is_other = re.search(_NOT_SETTINGS, name) and not re.search("conf|cfg", name)
-                    if os.path.isfile(path) and not (is_other or is_surely_secret(stem)):
-                        yield os.path.realpath(path)
+                    if os.path.isfile(path) and not is_other:
+                        yield word, self._project.place_of(path) or os.path.realpath(path)
 
 
 def _settings_in(path: str, content: bytes | None) -> dict[str, Any]:

@@ -31,7 +31,8 @@ _real_folder = cache(os.path.realpath)
 def is_library(path: str) -> bool:
     return (
         path.startswith(_LIBRARIES)
-        or "-packages/" in path
+        or "/site-packages/" in path
+        or "/dist-packages/" in path
         or "/torchinductor_" in path
         or path.endswith("/sitecustomize.py")
     )
@@ -49,7 +50,9 @@ class Project:
         """`folder` is the one in which the run was started."""
         self.folder = folder
         self.files: dict[str, bytes | None] = {}
-        """By real path. None stands for a file that is beyond the limits."""
+        """By `place_of`. None stands for a file that is beyond the limits."""
+        self.words: dict[str, list[str]] = {}
+        """How the command names some of them."""
         self.on_file: Callable[[str], object] = lambda path: None
         self.guard = Guard("some of the sources are not kept")
         self._bytes = 0
@@ -81,22 +84,45 @@ class Project:
             if not (word.endswith(_CODE) or option == "--flagfile"):
                 continue
             path = os.path.realpath(os.path.join(folder, word))
-            if os.path.isfile(path) and not is_library(path):
-                if path.endswith(".py"):
-                    self._roots = self._roots | {_root(os.path.dirname(path))}
-                self.add(path)
+            if not os.path.isfile(path) or is_library(path):
+                continue
+            if path.endswith(".py"):  # Python, too, looks for its imports where a link leads.
+                self._roots = self._roots | {_root(os.path.dirname(path))}
+                self.add(path, word)
+            else:
+                self.add(self.place_of(os.path.join(folder, word)) or path, word)
 
     def add_own(self, path: str) -> None:
         """Read a file if it is the project's."""
         with self.guard:
-            if not is_library(path := os.fspath(path)):
-                folder, name = os.path.split(os.path.abspath(path))
-                path = os.path.join(_real_folder(folder), name)
-                below = (path[len(root) - 1 :] for root in self._roots if path.startswith(root))
-                if any("/." not in part for part in below) and not is_library(path):
-                    self.add(path)
+            if place := self.place_of(os.fspath(path)):
+                self.add(place)
 
-    def add(self, path: str) -> None:
+    def place_of(self, path: str) -> str | None:
+        """Return where a file belongs in the project, or None if it is no part of it.
+
+        Links are followed as far as the project. One within it counts as the folder or file that
+        it stands for, since restored code looks for that under the same name.
+        """
+        if is_library(path):
+            return None
+        # What `..` leads to depends on the links before it.
+        start, up, rest = path.rpartition("../")
+        parts = os.path.abspath(os.path.join(up and os.path.realpath(start + up), rest)).split("/")
+        if is_library(os.path.join(_real_folder("/".join(parts[:-1])), parts[-1])):
+            return None
+        for depth in range(1, len(parts)):
+            folder = os.path.join(_real_folder("/".join(parts[:depth]) or "/"), "")
+            place = os.path.join(folder, *parts[depth:])
+            below = (place[len(root) - 1 :] for root in self._roots if folder.startswith(root))
+            if any("/." not in part for part in below):
+                return place
+        return None
+
+    def add(self, path: str, word: str | None = None) -> None:
+        """Read a file. `word` is its name in the command."""
+        if word and word not in self.words.setdefault(path, []):
+            self.words[path].append(word)
         limit = MAX_CONFIG_BYTES if path.endswith(CONFIGS) else MAX_CODE_BYTES
         content = None
         if not os.path.isfile(path):  # Reading a pipe would take the script's input.

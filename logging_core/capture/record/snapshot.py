@@ -5,20 +5,35 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from explog.logging_core import masking
 from explog.logging_core.capture.record.project import Project, file_of
+from explog.logging_core.logfile.names import record_folder
 from explog.logging_core.logfile.record import (
+    PUBLIC,
     Source,
     add_sources,
     content_path,
     digest_of,
+    masked,
+    mode_for_copy,
     write_packages,
 )
-from explog.logging_core.masking import has_known_secret, is_surely_secret
-from explog.logging_core.masking.sources import mask_source
 
 _EXECUTED = rb"""(?:exec\(\s*open|run_path)\(\s*["']([\w./-]+\.py)["']"""
+_RULES_CHANGED = os.stat(masking.__file__).st_mtime
+
+_searched: set[str] = set()
+"""The digests of the contents in which this process has found no secret."""
+
+
+def learn_secrets(project: Project, log: Path) -> None:
+    """Search the sources before a log is written, whose arguments may hold their secrets."""
+    _add_executed(project)
+    for path in list(project.files):
+        _copy_of(project, record_folder(log, "any"), path)
 
 
 def store(project: Project, record: Path, with_sources: bool) -> None:
@@ -27,7 +42,6 @@ def store(project: Project, record: Path, with_sources: bool) -> None:
     record.mkdir(parents=True, exist_ok=True)
     write_packages(record, installed_packages())
     if with_sources:
-        _add_executed(project)
         project.add(os.path.join(project.folder, ".project-root"))  # rootutils fails without it.
         project.on_file = lambda path: _store_files(project, record, [path])
         _store_files(project, record, list(project.files))
@@ -39,11 +53,11 @@ def import_path(project: Project) -> list[str]:
     Without them, restored code would import today's files through an editable install.
     """
     folders = set()
-    for path in list(project.files):
-        folder, name = os.path.split(path.removesuffix("/__init__.py").removesuffix(".py"))
-        file = file_of(sys.modules.get(name))
-        if file and os.path.realpath(file) == os.path.realpath(path):
-            folders.add(folder)
+    for name, module in list(sys.modules.items()):
+        if (file := file_of(module)) and (path := project.place_of(file)) in project.files:
+            ending = os.sep + name.replace(".", os.sep)
+            if (stem := path.removesuffix("/__init__.py").removesuffix(".py")).endswith(ending):
+                folders.add(stem.removesuffix(ending))
     script = os.path.dirname(os.path.realpath(file_of(sys.modules.get("__main__")) or "any"))
     return sorted(os.path.relpath(folder, project.folder) for folder in folders - {script})
 
@@ -69,20 +83,26 @@ def _add_executed(project: Project) -> None:
 
 
 def _store_files(project: Project, record: Path, paths: Iterable[str]) -> None:
-    sources, contents = [], {}
-    for path in paths:
-        name, content = os.path.relpath(path, project.folder), project.files[path]
-        if content is None:
-            sources.append(Source(name, left_out="too large, or one too many"))
-        elif not path.endswith(".py") and is_surely_secret(Path(path).stem):
-            sources.append(Source(name, left_out="its name says that it holds secrets"))
-        else:
-            digest, text = digest_of(content), content.decode(errors="surrogateescape")
-            lines: list[int] = []
-            # What an earlier run has stored unchanged needs no second search.
-            if has_known_secret(text) or not content_path(record, digest).exists():
-                text, lines = mask_source(text, path.endswith(".py"))
-                content = text.encode(errors="surrogateescape")
-                contents[digest := digest_of(content)] = content
-            sources.append(Source(name, digest, lines))
-    add_sources(record, sources, contents)
+    add_sources(record, [_copy_of(project, record, path) for path in paths])
+
+
+def _copy_of(project: Project, record: Path, path: str) -> tuple[Source, bytes | None]:
+    """Return a file's entry in the list of sources, and its masked content unless that is kept."""
+    source = Source(os.path.relpath(path, project.folder), words=project.words.get(path, []))
+    if (content := project.files[path]) is None:
+        return replace(source, left_out="too large, or one too many"), None
+    text = content.decode(errors="surrogateescape")
+    if not path.endswith(".py") and masking.is_secret_name(Path(path).name.partition(".")[0]):
+        masking.learn_secrets_file(text)
+        return replace(source, left_out="its name says that it holds secrets"), None
+    mode = mode_for_copy(Path(path), record.parents[2])
+    owner = None if mode == PUBLIC else os.geteuid()
+    source = replace(source, digest=(digest := digest_of(content)), mode=mode, owner=owner)
+    # What an earlier run has stored unchanged, by today's rules, needs no second search.
+    copy = content_path(record, source.copy)
+    is_kept = os.access(copy, os.R_OK) and copy.stat().st_mtime > _RULES_CHANGED
+    if (is_kept or digest in _searched) and not masking.has_known_secret(text):
+        return source, None if is_kept else content
+    source, content = masked(source, content)
+    _searched.update([] if source.masked_lines else [digest])
+    return source, content

@@ -3,7 +3,7 @@
 import re
 import sys
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from types import FrameType
 from typing import Any
 
@@ -12,19 +12,16 @@ from explog.logging_core.capture.reported.columns import Report
 from explog.logging_core.capture.taps import Depth, Function, Tap
 from explog.logging_core.dynamo import dynamo_skip_recursive
 from explog.logging_core.guard import Guard, muted, say
-from explog.logging_core.masking import add_secret_options, hidden, is_secret
+from explog.logging_core.masking import hidden, mask_command, secret_options, takes_secret
 
 
-def install(
-    patches: Patches, report: Report, taken: Sequence[str], on_secrets: Callable[[], None]
-) -> None:
+def install(patches: Patches, report: Report, taken: Sequence[str]) -> None:
     """Call `report` with the result of each parse of the command line, which it must mask by name.
 
     `taken` are the options, such as `--name`, that explog took from after the script.
-    `on_secrets` is called when a parser turns out to have options that take secrets.
     """
     tap = Tap(patches, "the script's arguments are not captured")
-    parsers = _Parsers(tap.guard, report, taken, on_secrets)
+    parsers = _Parsers(tap.guard, report, taken)
     for method in ("parse_known_args", "parse_known_intermixed_args"):
         tap.wrap("argparse", f"ArgumentParser.{method}", parsers.wrap_argparse)
     for click in ("click.core", "typer._click.core"):  # Typer has a copy of its own.
@@ -37,12 +34,9 @@ class _Parsing(Depth):
 
 
 class _Parsers:
-    def __init__(
-        self, guard: Guard, report: Report, taken: Sequence[str], on_secrets: Callable[[], None]
-    ) -> None:
+    def __init__(self, guard: Guard, report: Report, taken: Sequence[str]) -> None:
         self._guard = guard
         self._report = report
-        self._on_secrets = on_secrets
         self._taken = list(taken)
         self._parsing = _Parsing()
         self._left_over: list[str] | None = None
@@ -72,7 +66,7 @@ class _Parsers:
                 options = parser._option_string_actions
                 self._warn_of_clash(options)
                 with_value = {o: action for o, action in options.items() if action.nargs != 0}
-                self._add_secrets([o for o, action in with_value.items() if is_secret(action.dest)])
+                _add_secrets([o for o, action in with_value.items() if takes_secret(action.dest)])
 
     @dynamo_skip_recursive
     def _after_argparse(self, result: Any) -> None:
@@ -100,7 +94,7 @@ class _Parsers:
                 self._warn_of_clash([option for each in command.params for option in each.opts])
                 for parameter in filter(_is_secret, command.params):
                     if not getattr(parameter, "is_flag", False):
-                        self._add_secrets(parameter.opts)
+                        _add_secrets(parameter.opts)
 
     @dynamo_skip_recursive
     def _after_click(self, command: Any, context: Any) -> None:
@@ -125,12 +119,6 @@ class _Parsers:
         shared = min(len(words), len(given))
         return words == self._left_over or (shared > 0 and words[-shared:] == given[-shared:])
 
-    def _add_secrets(self, options: list[str]) -> None:
-        """Make the options that take secrets known before the parse, which may fail."""
-        if options:
-            add_secret_options(options)
-            self._on_secrets()
-
     def _warn_of_clash(self, options: Container[str]) -> None:
         for option in [option for option in self._taken if option in options]:
             self._taken.remove(option)
@@ -140,8 +128,15 @@ class _Parsers:
             )
 
 
+def _add_secrets(options: list[str]) -> None:
+    """Learn what these options are given before the parse, which may fail."""
+    if options:
+        secret_options.update(options)
+        mask_command(sys.argv)
+
+
 def _is_secret(parameter: Any) -> bool:
-    return getattr(parameter, "hide_input", False) or is_secret(parameter.name or "")
+    return getattr(parameter, "hide_input", False) or takes_secret(parameter.name or "")
 
 
 def _called_by_library() -> bool:

@@ -5,16 +5,16 @@ import io
 import os
 import re
 import threading
+import time
 from collections import deque
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from explog.logging_core import masking
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.console.names import compiled
 from explog.logging_core.guard import Guard
-from explog.logging_core.masking import has_known_secret, mask_text, scrub
 
 MAX_BYTES = 2_000_000
 """At this size the middle of the output is cut out, and a quarter of it stays at each end."""
@@ -23,8 +23,11 @@ _MAX_ROW_LENGTH = 10_000
 # Nested progress bars move the cursor up to draw again, but not by more rows than this.
 _HEIGHT = 24
 
-_CONTROL = r"(\n|\r|\x08+|\x1b\[[0-?]*[ -/]*[@-~])"
-_DIGITS_AS_ONE = bytes.maketrans(b"0123456789", b"1" * 10)
+# What a terminal acts on without showing it: also hyperlinks, titles and pictures.
+_CONTROL = r"""(?x) ( \n | \r | \x08+ | \x1b\[ [0-?]* [ -/]* [@-~]
+    | \x1b[]P_^X] [^\x07\x1b\n]* (?:\x07|\x1b\\)? | \x1b [ -/]* [0-~] | [\0-\x07\x0e-\x1f] )"""
+_UNFINISHED = r"\x1b(?:\[[0-?]*[ -/]*|[]P_^X][^\x07\x1b\n]*\x1b?|[ -/]*)\Z"
+_SHARING_INTERVAL = 1.0
 
 _installed: list["Output"] = []
 
@@ -33,20 +36,29 @@ def install(patches: Patches) -> "Output":
     output = Output()
     _installed.append(output)
     atexit.register(output.flush)
+    masking.listeners.append(output.flush)
+    patches.on_undo(lambda: masking.listeners.remove(output.flush))
     for undo in (_installed.clear, output.close, lambda: atexit.unregister(output.flush)):
         patches.on_undo(undo)
     patches.at_fork("after_in_child", output.restart)
     return output
 
 
-def keep_with(log: Path, facts: Mapping[str, Any]) -> None:
+def keep_with(log: Path, facts: Mapping[str, Any], share_secrets: Callable[[], None]) -> None:
     """Keep the output in the record of the run that has opened a log with these facts."""
+    from explog.logging_core.logfile.moves import path_of
     from explog.logging_core.logfile.names import rank_path, record_folder
+    from explog.logging_core.logfile.record import OUTPUT, mode_for_copy, restrict
 
     for output in _installed:
         with output.guard:
             folder = record_folder(log, facts["experiment_id"])
-            output.move_to(rank_path(folder / "output.txt", facts.get("rank", 0)))
+            folder.mkdir(parents=True, exist_ok=True)
+            path = rank_path(folder / OUTPUT, facts.get("rank", 0))
+            # A terminal or a pipe is the user's alone. A file, as of Slurm, may be the team's.
+            restrict(path, mode_for_copy(path_of(1), folder) & mode_for_copy(path_of(2), folder))
+            output.share_secrets = share_secrets
+            output.move_to(path)
 
 
 def hold() -> None:
@@ -61,6 +73,8 @@ class Output:
 
     def __init__(self) -> None:
         self.guard = Guard("the console output is no longer kept")
+        self.share_secrets: Callable[[], None] = lambda: None
+        self._sharing_due = 0.0
         self._file: BinaryIO = io.BytesIO()
         self.restart()
 
@@ -79,6 +93,10 @@ class Output:
         """Where each of them begins in the file, up to the first that has changed since."""
         self._row = 0
         self._stream: object = None
+        self._unfinished = ""
+        """The start of an escape sequence, whose rest comes with the next write."""
+        self._masked: set[str] = set()
+        """The secrets that the file is known not to hold."""
         self._is_redrawn = self._overwrites = False
 
     def add(self, stream: object, text: str) -> None:
@@ -92,10 +110,10 @@ class Output:
                 self._lock.release()
 
     def flush(self) -> None:
-        """Write a last line that has no end."""
+        """Write a last line that has no end, and mask what has turned out to be a secret."""
         if not self.guard.failed:
             with self.guard:
-                self.add(self._stream, "\x1b[m")
+                self.add(self._stream, "")
 
     def close(self) -> None:
         self.flush()
@@ -123,11 +141,17 @@ class Output:
 
     def _draw(self, stream: object, text: str) -> bool:
         """Put text on the rows, and tell whether they are due to be written."""
+        if not text:
+            return True
+        if "\x1b" in (text := self._unfinished + text):
+            rest = compiled(_UNFINISHED).search(text)
+            self._unfinished = rest[0][:3] + rest[0][3:][-20:] if rest else ""
+            text = text[: rest.start()] if rest else text
         if len(text) > MAX_BYTES:
             start, end = text[: MAX_BYTES // 4], text[-MAX_BYTES // 4 :]
             text = "".join((start.rpartition("\n")[0], "\n", CUT, end.partition("\n")[2]))
         if "PRIVATE KEY-----" in text:  # It spans several rows.
-            text = scrub(text)
+            text = masking.scrub(text)
         if stream is not self._stream:  # A line printed while a bar is shown takes the bar's row.
             self._stream, self._overwrites = stream, self._overwrites or self._is_redrawn
         rows, pieces = self._rows, compiled(_CONTROL).split(text)
@@ -146,17 +170,17 @@ class Output:
             self._is_redrawn, self._overwrites = False, True
             if self._row == len(self._rows):
                 self._rows.append("")
-        elif code[0] != "\x1b" or code[-1] == "G":
+        elif code[0] in "\r\b" or (code[1:2] == "[" and code[-1] == "G"):
             self._is_redrawn = self._overwrites = True
-        elif code[-1] in "AF" and re.fullmatch(r"\d{,4}", code[2:-1]):
+        elif code[1:2] == "[" and code[-1] in "AF" and re.fullmatch(r"\d{,4}", code[2:-1]):
             self._row, self._overwrites = max(self._row - int(code[2:-1] or 1), 0), True
 
     def _write(self) -> None:
         """Write the rows from the first that has changed."""
         file, starts, rows = self._file, self._starts, self._rows
-        first = len(starts) - 1
+        first, is_on_disk = len(starts) - 1, type(file) is not io.BytesIO
         # Secrets are masked on the way to the disk, by when the arguments have shown some.
-        texts = rows[first:] if type(file) is io.BytesIO else map(_masked, rows[first:])
+        texts = map(masking.scrub, rows[first:]) if is_on_disk else rows[first:]
         lines = [text.encode(errors="replace") for text in texts]
         file.seek(starts[first])
         file.write(b"\n".join(lines))
@@ -171,6 +195,23 @@ class Output:
             self._row -= gone
         if size > MAX_BYTES:
             self._cut_middle()
+        if is_on_disk and (now := time.monotonic()) > self._sharing_due:
+            self._sharing_due = now + _SHARING_INTERVAL
+            self.share_secrets()
+        if is_on_disk and len(masking.known) != len(self._masked):
+            self._mask_again()
+
+    def _mask_again(self) -> None:
+        """Mask the new secrets in what was written before they were known."""
+        new = masking.known - self._masked
+        self._masked |= new
+        self._file.seek(0)
+        start = self._file.read(self._starts[0])
+        if any(secret.encode(errors="replace") in start for secret in new):
+            self._file.seek(0)
+            self._file.write(start := masking.scrub(start.decode(errors="replace")).encode())
+        self._starts = [len(start)]
+        self._write()
 
     def _cut_middle(self) -> None:
         file, kept = self._file, MAX_BYTES // 4
@@ -182,14 +223,3 @@ class Output:
         file.write(CUT.encode() + end)
         self._size = file.truncate()
         self._starts = [place + self._size - len(data) for place in self._starts]
-
-
-def _masked(row: str) -> str:
-    is_plain = _looks_plain(row.encode(errors="replace").translate(_DIGITS_AS_ONE))
-    return row if is_plain and not has_known_secret(row) else mask_text(row)
-
-
-@lru_cache(maxsize=256)
-def _looks_plain(row: bytes) -> bool:
-    """No digit decides what looks like a secret, so a line of each step is looked at once."""
-    return mask_text(text := row.decode()) == text
