@@ -7,6 +7,7 @@ from rich.text import Text
 
 from explog.cli.views.terminal import grid, paragraph, shorten
 from explog.logging_core.analysis.comparison import Change, ComparedRun
+from explog.logging_core.analysis.findings.finding import SPOILS_THE_RESULT
 from explog.logging_core.analysis.units import UNKNOWN, duration, figure, quantity
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.meanings import is_metric
@@ -20,16 +21,26 @@ _RUNS_ABREAST, _NAME_WIDTH = 3, 18
 def comparison_lines(
     runs: Sequence[ComparedRun], changes: Sequence[Change], width: int
 ) -> Iterator[Text]:
-    for change in changes:
-        yield from paragraph(change.sentence, width, Text("● ", _COLORS.get(change.verdict, "dim")))
+    for change, run in zip(changes, runs[1:], strict=True):
+        color = "dim" if change.unfinished or _faults(run) else _COLORS.get(change.verdict, "dim")
+        yield from paragraph(change.sentence, width, Text("● ", color))
     for at in range(0, len(changes), _RUNS_ABREAST):
         shown = [runs[0], *runs[1:][at : at + _RUNS_ABREAST]]
         room = (width - _NAME_WIDTH) // len(shown) - 2
         rows = _rows(shown, changes[at : at + _RUNS_ABREAST], room)
         yield from (Text(), *grid(["", *_told_apart([r.name for r in shown], room)], rows, width))
-    notes = [f"{r.name}: {n}" for r in runs for n in (r.summary.ending, *r.summary.notes) if n]
+    notes = [
+        f"{run.name}: {note}"
+        for run in runs
+        for note in (run.summary.ending, *_faults(run), *run.summary.notes)
+        if note
+    ]
     for index, note in enumerate(notes + [_CAVEAT] * any(change.interval for change in changes)):
         yield from [Text()] * (index == 0) + paragraph(note, width, Text("Note  ", "dim"))
+
+
+def _faults(run: ComparedRun) -> list[str]:
+    return [each.message for each in run.summary.findings if each.kind in SPOILS_THE_RESULT]
 
 
 def _rows(

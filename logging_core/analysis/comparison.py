@@ -23,7 +23,7 @@ _TOO_SHORT = "is too short to tell, which takes 30 steps in 3 rows after the war
 _LEAST_MARGIN = 1e-9
 # However wide the interval, noise is no excuse for a throughput of less than this share.
 _GROSS = 0.75
-# A log that does not say how it ended must hold this share of the base's work.
+# A run with this share of another's work is as long.
 _WHOLE = 0.95
 _CAUSES = {"data": "data wait", "other": "untimed code", "eval": "evaluation"}
 
@@ -69,7 +69,10 @@ class Change:
 
 def compare(runs: Iterable[Run]) -> tuple[list[ComparedRun], list[Change]]:
     """Return the runs, with only the arguments that differ, and their changes from the first."""
-    compared = list(map(_compared, runs))
+    whole, open_ended = zip(*map(_compared, runs), strict=True)
+    # An evaluation at the end weighs more in a shorter run, which is not slower for that.
+    shares = (_share_of_work(run, whole[0]) for run in whole)
+    compared = list(whole if all(_WHOLE <= x <= 1 / _WHOLE for x in shares) else open_ended)
     names = [run.name for run in compared]
     # Most other tools record no arguments, which is not the same as a run without any.
     known = [run.args for run in compared if run.args or not run.summary.source]
@@ -142,14 +145,25 @@ def _cut_short(run: ComparedRun, base: ComparedRun) -> str | None:
     if own.status == "finished":
         return None
     # Another tool's log does not say how its run ended, so only its length can tell.
-    share = ratio(own.inputs, base.summary.inputs) or ratio(own.steps, base.summary.steps) or 1
-    if share < _WHOLE:
+    if (share := _share_of_work(run, base)) < _WHOLE:
         return f"{run.name} ends after {share:.0%} of the work of {base.name}, without saying why."
     return None
 
 
-def _compared(run: Run) -> ComparedRun:
-    summary, steady, seconds = summarize(run), run.steady, _wall_seconds(run.steady)
+def _share_of_work(run: ComparedRun, base: ComparedRun) -> float:
+    own, whole = run.summary, base.summary
+    return ratio(own.inputs, whole.inputs) or ratio(own.steps, whole.steps) or 1
+
+
+def _compared(run: Run) -> tuple[ComparedRun, ComparedRun]:
+    """Return a run with and without the evaluation and saving that close it."""
+    summary, trimmed = summarize(run), run.steady.before_closing_pause()
+    whole = _of_rows(run, summary, run.steady)
+    return whole, whole if trimmed is run.steady else _of_rows(run, summary, trimmed)
+
+
+def _of_rows(run: Run, summary: Summary, steady: StepTimings) -> ComparedRun:
+    seconds = _wall_seconds(steady)
     counts = {"samples": steady.rows.numbers(INPUTS), "tokens": steady.rows.numbers(TOKENS)}
     counts["steps"] = steady.spans
     rates = {unit: r for unit, each in counts.items() if (r := rate(each, seconds, steady.steps))}

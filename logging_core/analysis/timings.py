@@ -91,6 +91,13 @@ class StepTimings:
         rows_begin = steps - self.spans.fill_null(1) + 1
         return self._only((steps < profiled.start) | (rows_begin >= profiled.stop))
 
+    def before_closing_pause(self) -> "StepTimings":
+        """Return the rows without the last, if most evaluation and saving came after that one."""
+        pauses = self.seconds() - self.training_seconds()
+        if len(pauses) < 2 or (pauses[-1] or 0) <= float(pauses.sum()) / 2:
+            return self
+        return self._only(pl.int_range(len(pauses), eager=True) < len(pauses) - 1)
+
     def _only(self, keep: pl.Series) -> "StepTimings":
         return StepTimings(self.rows.filter(keep), self.spans.filter(keep))
 

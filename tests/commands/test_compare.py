@@ -73,6 +73,18 @@ def test_a_percentage_that_no_run_can_meet_or_miss_is_refused(percent):
         compare("base.log", "slow.log", "--fail-if-slower", percent)
 
 
+def test_a_run_that_blew_up_is_noted():
+    assert "slow: loss became NaN or infinite at step 1." in compare("base.log", "slow.log")
+
+
+@pytest.mark.parametrize(("length", "seconds", "speedup"), [(100, 20, 1), (400, 60, 0.6)])
+def test_a_closing_evaluation_counts_only_between_runs_of_one_length(length, seconds, speedup):
+    write_log("a.log", steps(400, lambda step: {"eval": 20} if step == 400 else {}))
+    write_log("b.log", steps(length, lambda step: {"eval": seconds} if step == length else {}))
+    (change,) = json.loads(compare("a.log", "b.log", "--json"))["changes"]
+    assert change["speedup"] == pytest.approx(speedup, rel=0.01)
+
+
 def test_a_crash_is_noted():
     write_log("dead.log", steps(50), end={"event": "end", "status": "failed", "exit_code": 3})
     assert "dead: The run failed with exit code 3" in compare("base.log", "dead.log")
