@@ -46,14 +46,16 @@ class ThinnedLog:
                     if isinstance(row, dict):
                         self._add(row)
 
-    def log(self) -> RankLog:
+    def log(self, has_ended: bool = False) -> RankLog:
         self.has_news = self.is_urgent = False
         loader = RankLoader(self.follower.path)
         rows = [row for row, _ in (*self._older, *self._latest)]
         empty = dict.fromkeys(name for row in rows for name in row)
         for row in rows:  # Rows of one shape are parsed in one call.
             loader.add(empty | row)  # type: ignore[arg-type]
-        return replace(loader.log(), info=self.info)
+        return replace(
+            loader.log(), info=self.info, status="incomplete" if has_ended else "running"
+        )
 
     def _begin_segment(self) -> None:
         self.stride, self._pinned = 1, 0

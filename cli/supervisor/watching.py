@@ -39,17 +39,22 @@ class WatchedRun:
         """The step and the time at which each of the present findings first held."""
         self._given: set[object] = set()
         self._due = 0.0
+        self._has_seen_end = False
 
     def poll(self, now: float, is_last: bool = False) -> list[Finding]:
         logs = dict(sorted(self.logs.items()))
         for log in logs.values():
             log.poll()
         has_news = any(log.has_news for log in logs.values()) or bool(self._since)
+        # The end is news too: a loss that was given time to recover has had it.
+        has_news |= is_last and not self._has_seen_end
+        self._has_seen_end = is_last
         is_due = is_last or now >= self._due or any(log.is_urgent for log in logs.values())
         if not (has_news and is_due):
             return []
         began = time.process_time()
-        summary = summarize(combine(((n, log.log()) for n, log in logs.items()), len(logs) == 1))
+        ranks = ((number, log.log(has_ended=is_last)) for number, log in logs.items())
+        summary = summarize(combine(ranks, len(logs) == 1))
         self._due = now + (time.process_time() - began) / _CPU_SHARE
         found = {(f.kind, f.kind == "stall" and f.step): f for f in reversed(summary.findings)}
         new = {k: f for k, f in found.items() if f.kind in KINDS and k not in self._given}

@@ -216,6 +216,17 @@ def test_a_script_that_ends_before_it_can_be_stopped_does_not_pass():
     assert len(events("a.log", "alert")) == 1
 
 
+def test_a_run_that_ends_at_chance_after_an_explosion_does_not_pass():
+    script = """
+        import explog
+        for step in range(1, 200):
+            explog.step()
+            explog.log(loss={2: 1e4, 3: 3e12}.get(step, 2.3), val_loss=float("nan"))
+        """
+    explog("run", "--name=a", "--stop-on=diverged", write("t.py", script), status=1)
+    assert [(each["kind"], each["step"]) for each in events("a.log", "alert")] == [("diverged", 2)]
+
+
 def test_a_stall_is_said_once_and_a_script_that_exits_in_order_still_fails():
     script = write("t.py", LOOP.replace("0.01", "600 if step == 4 else 0.001"))
     options = ["--name=a", "--stall-after=1", "--stop-on=stall"]
