@@ -33,14 +33,13 @@ def profile_statements(profile: Profile) -> Iterator[tuple[str, str]]:
     clocks = {"cuda": "in the GPU's time", "host": "in the host's time"}
     clock = clocks.get(profile.clock or "", "without times: the profiler saw no kernels")
     yield "Profile", f"per step, from {counted(profile.steps, 'step')}, {clock}"
-    parts = ["none were counted"]
+    parts, bound = ["none were counted"], "at least " if profile.flops_missing else ""
     if profile.flops_per_step:
-        bound = "at least " if profile.flops_missing else ""
         parts = [f"{bound}{_flops(profile.flops_per_step)} a step"]
     if profile.flops_per_sec:
         parts.append(f"{_flops(profile.flops_per_sec)}/s")
     if profile.mfu and profile.peak_flops_per_sec:
-        parts.append(f"MFU {profile.mfu:.1%} of {_flops(profile.peak_flops_per_sec)}/s")
+        parts.append(f"MFU {bound}{profile.mfu:.1%} of {_flops(profile.peak_flops_per_sec)}/s")
     elif profile.flops_per_sec and profile.clock == "cuda":
         parts.append("for MFU, set EXPLOG_PEAK_TFLOPS")
     yield "FLOPs", " · ".join(parts)
