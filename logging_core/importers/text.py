@@ -201,13 +201,15 @@ class CsvFile:
                 above += count
                 continue
             texts, index = block.decode().split("\n"), 0
+            is_padded = f"{separator}\n".encode() in block
+            unpadded = [text.rstrip(separator) for text in texts] if is_padded else texts
             odd_lines = cache(partial(_odd_lines, texts, separator))
             rows: dict[Header, list[str]] = defaultdict(list)
             numbers: dict[Header, list[int]] = defaultdict(list)
             while index < len(texts):
                 odd = odd_lines(len(header)) if header else [index]
                 if (stop := odd[bisect_left(odd, index)]) > index:
-                    rows[header] += [text.rstrip(separator) for text in texts[index:stop]]
+                    rows[header] += unpadded[index:stop]
                     numbers[header] += range(above + index + 1, above + stop + 1)
                 line, index = self._line_at(texts, stop, above)
                 if line is None or (meaning := meaning_of(line, header)) is None:
