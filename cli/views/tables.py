@@ -27,6 +27,9 @@ _MOST_METRICS = 12
 _MOST_RANKS = 4
 # The width of the table of ranks without its hosts.
 _RANK_FIGURES = 60
+_SHORTEST_HOST = 8
+# Below this width, sparklines and variances make room for the names.
+_ROOMY = 70
 
 
 def metric_table(summary: Summary, width: int, everything: bool) -> list[Text]:
@@ -45,25 +48,27 @@ def metric_table(summary: Summary, width: int, everything: bool) -> list[Text]:
             metric = summary.metrics[name]
             ends = (metric.best, metric.best_step) if has_best else (metric.min, metric.max)
             figures = map(figure, (metric.first, metric.last, *ends))
-            rows.append([name.ljust(10), *figures, sparkline(metric.curve)])
+            curve = sparkline(metric.curve) if everything or width >= _ROOMY else ""
+            rows.append([name.ljust(10), *figures, curve])
     if not rows:
         return []
     return grid(rows[0], rows[1:], sys.maxsize if everything else width, left=[5]) + _more(hidden)
 
 
 def timer_table(metrics: Mapping[str, Metric], width: int, everything: bool) -> list[Text]:
+    has_variance = everything or width >= _ROOMY
     rows: list[list[str | Text]] = [
         [
             name.removeprefix(TIMER_PREFIX).ljust(10),
             quantity(timer.count),
             *map(duration, (timer.min, timer.max, timer.mean)),
-            figure(timer.variance),
+            *[figure(timer.variance)] * has_variance,
             duration(timer.stdev),
         ]
         for name, timer in metrics.items()
         if name.startswith(TIMER_PREFIX)
     ]
-    heads = ["Timer", "count", "min", "max", "mean", "variance", "stdev"]
+    heads = ["Timer", "count", "min", "max", "mean", *["variance"] * has_variance, "stdev"]
     hidden = _hidden(len(rows), everything)
     lines = grid(heads, rows[: len(rows) - hidden], sys.maxsize if everything else width)
     return lines + _more(hidden) if rows else []
@@ -75,7 +80,7 @@ def rank_table(summary: Summary, width: int) -> list[Text]:
     rows = [
         [
             row.name.ljust(10),
-            shorten(printable(row.host), width - _RANK_FIGURES),
+            shorten(printable(row.host), max(width - _RANK_FIGURES, _SHORTEST_HOST)),
             *map(quantity, row.counts),
             *map(duration, row.times),
         ]

@@ -125,7 +125,7 @@ def test_the_json_has_the_documented_keys_and_is_strict():
     assert {key for key in keys if f"`{key}`" not in docs} == set()
 
 
-@pytest.mark.parametrize("columns", [70, 80, 200])
+@pytest.mark.parametrize("columns", [60, 70, 80, 200])
 def test_long_names_and_many_ranks_fit_the_screen(columns, monkeypatch):
     monkeypatch.setenv("COLUMNS", str(columns))
     monkeypatch.setenv("NO_COLOR", "1")
@@ -135,7 +135,7 @@ def test_long_names_and_many_ranks_fit_the_screen(columns, monkeypatch):
         phases = {"p" * 99: 0.001, "data" if rank == 7 else "backward": 0.5}
         write_rank(rank, 12, steps(15, phases, values), name="n" * 99, host="h" * 99, end=error)
     lines = screen(stream=Terminal()).splitlines()
-    assert max(map(cell_len, lines)) <= min(columns, 80)
+    assert [line for line in lines if cell_len(line) > min(columns, 80)] == []
     ranks = [line.split()[0] for line in lines if re.match(r"(median|\d+) .* 480 ", line)]
     assert (ranks[:2], len(ranks)) == (["median", "7"], 4)
     assert "and 19 more; `explog summarize --all` shows them" in lines
