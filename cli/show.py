@@ -61,6 +61,8 @@ def command(log: Path, json_output: bool, output: bool, code: Path | None) -> No
 def _print_output(log: Path, record: Record) -> None:
     rank = next(rank for rank, path in run_files(log).items() if path == log)
     path = rank_path(record.store / OUTPUT, rank)
+    if path.exists() and not os.access(path, os.R_OK):
+        raise LogError(f"the output of {log} is its owner's alone; ask them to chmod +r {path}")
     if path.exists():
         text = path.read_text(errors="replace")
         click.echo(re.sub(r"[^\n\t -~]+", lambda match: printable(match[0]), text), nl=False)

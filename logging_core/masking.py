@@ -23,7 +23,8 @@ _SECRET_NAME = r"""(?x) (?!(?:use|no|has|num)_) \w*
       | (?:api|access|private|secret)_?key(?:_id)? | (?:api|access|auth|hf|hub)_?token
       | (?:db|smtp|user)_(?:pass|pwd) | connection_string ) s? (?:_?\d+)?"""
 # These have other uses too, so a secret must also mix letters and digits, as `12.5ms` does not.
-_TOKEN_NAME = r"""(?x) (?!\w*(?: ward_pass | (?:per|pad|[be]os|next|placeholder|instance)_token )$)
+_TOKEN_NAME = r"""(?x)
+    (?! \w* (?: ward_pass | (?:per|pad|[be]os|stop|next|placeholder|instance)_token ) $ )
     (?:\w*_)? (?: token | pwd | pass | auth | dsn | (?:wandb|comet|openai)_key )"""
 _TOKEN = r"(?![\d./]+[A-Za-z]{1,3}$|[\w.]+[(\[])(?=.*\d)(?=.*[A-Za-z])[^\W_]\S{7,}"
 # Under these even `cifar100` is ordinary, and only random text is a secret.
@@ -154,10 +155,12 @@ def syntax_of(path: str) -> Syntax:
     return "python" if path.endswith(".py") else "config"
 
 
-def learn_secrets_file(text: str) -> None:
-    """Learn from a file such as `secrets.yaml`, where a key needs no name."""
-    mask_source(text, "config")
-    learn(word for word in re.findall(r"[\w+/.-]{12,}", text) if _matches(_RANDOM, word))
+def learn_secrets_file(text: str, syntax: Syntax) -> None:
+    """Learn from a file such as `secrets.yaml` or `keys.py`, where a key needs no name."""
+    mask_source(text, syntax)
+    words = re.finditer(r"[\w+/.-]{12,}", text)
+    words = (word for word in words if syntax != "python" or _is_literal(text, *word.span()))
+    learn(word[0] for word in words if is_secret("key", word[0]))
 
 
 def has_known_secret(text: str) -> bool:

@@ -60,6 +60,10 @@ def test_only_the_secret_goes_from_a_command_or_a_list(words):
         ("eyJhbGciOiJub25lIn0.eyJzdWIiOiJ4In0.c2ln", "***"),
         ("https://example.org/c?sv=1&sig=a%2Fb&se=2", "https://example.org/c?sv=1&sig=***&se=2"),
         ("https://example.org/c?X-Amz-Signature=ab1", "https://example.org/c?X-Amz-Signature=***"),
+        (
+            "https://discord.com/api/webhooks/12/" + "aB3" * 12,
+            "https://discord.com/api/webhooks/***",
+        ),
         ("X-Api-Key: DUMMY", "X-Api-Key: ***"),
         ("--header=Authorization: Basic DUMMY", "--header=Authorization: ***"),
         ("curl -H 'Cookie: a=1; b=2' -v", "curl -H 'Cookie: ***' -v"),
@@ -82,6 +86,42 @@ def test_a_secret_is_known_by_its_shape(given, masked):
 )
 def test_what_only_resembles_a_secret_stays(text):
     assert mask_command([text]) == [text]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "api_key = {}",
+        "db_password         : {}",
+        "12:00 INFO comet_api_key: {}",
+        "Namespace(lr=1, password='{}')",
+        "│ api_key │ {} │",
+        "api_key ........ {}",
+        "Your API key is {}",
+        "OPENAI_API_KEY_PROD={}",
+        "SMTP_PASS={}",
+        "wandb login {}",
+    ],
+)
+def test_a_printed_secret_is_masked_and_remembered(line):
+    assert masking.scrub(line.format("a7f3c9e1b5d24f68")) == line.format("***")
+    assert masking.scrub("401 for a7f3c9e1b5d24f68") == "401 for ***"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "time/token: 12.345ms, forward pass: 12.3456ms, loss_per_token=tensor(0.1234)",
+        "Missing key: encoder.layer.0.attention.self.query.weight",
+        "PWD=/scratch/job123456789012/x",
+        "pad_token: <|endoftext|>, tokens: 1234567890123, hub_token=<HUB_TOKEN>",
+        "--dataset_key imagenet1k --run_key 20240101T120000 --placeholder_token sks12345",
+        "cookie: 95.2%",
+    ],
+)
+def test_ordinary_values_beside_a_doubtful_name_stay(line):
+    assert masking.scrub(line) == line
+    assert mask_command(line.split()) == line.split()
 
 
 def test_an_option_named_in_the_plural_takes_several_secrets():

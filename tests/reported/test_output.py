@@ -31,6 +31,8 @@ class Stream:
     [
         (["a", " b", "\n", "\n", "é\r\n"], "a b\n\né\n"),
         (["\x1b[1;32mgreen\x1b[0m\n"], "green\n"),
+        (["a \x1b]8;id=7;file:///t.py\x1b\\t.py\x1b]8;;\x1b\\\n"], "a t.py\n"),
+        (["\x1b]0;a ti", "tle\x07a\x1b[3", "2mb\x1b(B\n"], "ab\n"),
         (["\rlong bar 1", "\rbar 2"], "bar 2"),
         (["bar 1\r", "bar 2\r", "\n", "next\n"], "bar 2\nnext\n"),
         (["1/2", "\b\b\b\r2/2\n"], "2/2\n"),

@@ -1,11 +1,13 @@
-"""A value that only the script's parser knows to be secret is in no file and no message."""
+"""A value that is masked anywhere is in no file, sink, page or message of the run."""
 
+import os
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
-from support import events, explog, write
+from support import damage, events, explog, rows, write
 
 ARGPARSE = """
     import argparse
@@ -69,3 +71,85 @@ def test_a_worker_learns_of_secrets_from_the_launcher_that_parsed_them():
     """
     start = run(write("t.py", ARGPARSE + launch), "DUMMY123", "-p", "DUMMY")
     assert (start["command"][2:], start["args"]) == (["***", "-p", "***"], {"p": "***"})
+
+
+def files_with(text):
+    """Return what explog has written that holds this text. The project lies in `project/`."""
+    paths = (path for path in Path().rglob("*") if path.is_file() and path.parts[0] != "project")
+    return [path for path in paths if text.encode() in path.read_bytes()]
+
+
+def run_project(*words, **options):
+    return explog("run", "--log-dir=..", "--name=e", *words, cwd="project", **options)
+
+
+def test_a_secret_from_any_place_is_masked_in_every_other():
+    write("project/config.yaml", "db:\n  password: DUMMY1config\nspare: DUMMY2source\n")
+    write("project/credentials.json", '{"service": "DUMMY3a7f3c9e1b5d2"}')
+    write("project/keys.py", 'WANDB = "DUMMY4a7f3c9e1b5d2"')
+    script = """
+        import json, os, explog, keys, yaml
+        API_KEY = "DUMMY2source"
+        os.environ["SERVICE_TOKEN"] = "dummy5set".upper()
+        values = [yaml.safe_load(open("config.yaml"))["db"]["password"], API_KEY, keys.WANDB]
+        values += [json.load(open("credentials.json"))["service"], "DUMMY6shell", "DUMMY7option"]
+        values += [os.environ["SERVICE_TOKEN"]]
+        print(*values)
+        explog.config(seen=" ".join(values))
+        explog.log(loss=1, seen=" ".join(values))
+        raise ValueError(" ".join(values))
+    """
+    write("project/t.py", script)
+    words = ["--config=config.yaml", "--api-key=DUMMY7option", "--a=DUMMY1config", "DUMMY6shell"]
+    variables = os.environ | {"MY_PASSWORD": "DUMMY6shell"}
+    run_project("--sink=tensorboard:log_dir=../tb", "t.py", *words, env=variables, status=1)
+    explog("report", "e.log", "-o", "page.html")
+    assert files_with("DUMMY") == []
+    masks = " ".join(["***"] * 7)
+    assert {path.parts[0] for path in files_with(masks)} >= {"e.log", "tb", ".explog"}
+    assert explog("show", "e", "--output").stdout.startswith(f"{masks}\n")
+    assert events("e.log", "start")[0]["command"][3:] == ["--api-key=***", "--a=***", "***"]
+
+
+@pytest.mark.parametrize("end", ["pass", "os.kill(os.getpid(), 9)"])
+def test_what_was_written_before_a_secret_was_known_is_masked_afterwards(end):
+    script = f"""
+        import argparse, os, sys, explog
+        EXAMPLE = "DUMMY123"
+        explog.log(loss=1, words=sys.argv[2])
+        print(sys.argv[1:], "\\nline" * 100)
+        parser = argparse.ArgumentParser()
+        parser.add_argument("-p", "--password")
+        parser.parse_args()
+        explog.log(loss=2)
+        {end}
+    """
+    write("project/t.py", script)
+    run_project("t.py", "-p", "DUMMY123", status=None)
+    assert files_with("DUMMY") == []
+    assert ([row["loss"] for row in rows("e.log")], damage("e.log")) == ([1, 2], [])
+    assert events("e.log", "start")[0]["command"][2:] == ["-p", "***"]
+    assert explog("show", "e", "--output").stdout == "['-p', '***'] " + "\nline" * 100 + "\n"
+    explog("show", "e", "--code", "old")
+    assert Path("old/t.py").read_text() == Path("project/t.py").read_text().replace(
+        "DUMMY123", "***"
+    )
+
+
+def test_a_secret_that_only_a_child_knows_is_masked_in_what_its_parent_printed():
+    script = """
+        import subprocess, sys, explog
+        explog.log(loss=1)
+        print(value := "dummy123".upper())
+        child = "import explog, sys; explog.config(password=sys.argv[1])"
+        subprocess.run([sys.executable, "-c", child, value], check=True)
+    """
+    run_project(Path(write("project/t.py", script)).name)
+    assert files_with("DUMMY") == []
+    assert explog("show", "e", "--output").stdout == "***\n"
+
+
+def test_a_kill_of_the_whole_job_leaves_no_secret_in_explogs_own_notes():
+    write("project/t.py", "import explog, os; explog.log(loss=1); os.killpg(0, 9)")
+    run_project("t.py", "--api-key=DUMMY123", start_new_session=True, status=-signal.SIGKILL)
+    assert files_with("DUMMY") == []

@@ -19,7 +19,8 @@ from explog.logging_core.runs.guessed_args import guess_args
 
 # With more values than this, a file is a vocabulary or other data.
 _MAX_VALUES = 1000
-_NOT_SETTINGS = r"(?i)(?<![a-z])(out(put)?|save|results?|metrics|log|vocab|labels?|ann\w*)(?![a-z])"
+_NOT_SETTINGS = r"""(?ix) (?!.*(?:conf|cfg|param)) (?:.*[^a-z])?
+    (?: out(?:put)?|save|results?|metrics|log|vocab|labels?|ann(?:s?|o\w*) )(?![a-z])"""
 _FLOAT = r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"
 
 
@@ -87,8 +88,7 @@ class ConfigFiles:
             for word in value if isinstance(value, list) else [value]:
                 if isinstance(word, str) and word.endswith(CONFIGS):
                     path = os.path.join(self._folder, os.path.expanduser(word))
-                    is_other = re.search(_NOT_SETTINGS, name) and not re.search("conf|cfg", name)
-                    if os.path.isfile(path) and not is_other:
+                    if os.path.isfile(path) and not re.match(_NOT_SETTINGS, name):
                         yield word, self._project.place_of(path) or os.path.realpath(path)
 
 

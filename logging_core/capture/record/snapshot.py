@@ -22,7 +22,11 @@ from explog.logging_core.logfile.record import (
     write_packages,
 )
 
-_EXECUTED = rb"""(?:exec\(\s*open|run_path)\(\s*["']([\w./-]+\.py)["']"""
+# Code that is run without an import, and config files that are opened for reading.
+_READ_BY_NAME = rb"""(?x)
+    \( (?: (?<=open\() | (?<=load\() | (?<=read\() | (?<=run_path\() | (?<=config_file\()
+         | (?<=Path\() (?=[^()\n]*\)\.read_) )
+    \s* ["'] ( [\w./-]+ \.(?:py|json|ya?ml|toml|ini|cfg|gin) ) ["'] (?!,\s*(?:mode=)?["'][wax])"""
 _RULES_CHANGED = os.stat(masking.__file__).st_mtime
 
 _searched: set[str] = set()
@@ -31,7 +35,7 @@ _searched: set[str] = set()
 
 def learn_secrets(project: Project, log: Path) -> None:
     """Search the sources before a log is written, whose arguments may hold their secrets."""
-    _add_executed(project)
+    _add_read_by_name(project)
     for path in list(project.files):
         _copy_of(project, record_folder(log, "any"), path)
 
@@ -74,11 +78,11 @@ def installed_packages() -> dict[str, str]:
     return packages
 
 
-def _add_executed(project: Project) -> None:
-    """Add what is run without an import, as by `exec(open("configurator.py").read())`."""
-    for content in list(project.files.values()):
-        if content and (b"exec(" in content or b"run_path(" in content):
-            for name in re.findall(_EXECUTED, content):
+def _add_read_by_name(project: Project) -> None:
+    """Add the files that the code names, as in `open("config.json")`. No hook sees these."""
+    for path, content in list(project.files.items()):
+        if content and path.endswith(".py"):
+            for name in re.findall(_READ_BY_NAME, content):
                 project.add_own(os.path.join(project.folder, name.decode()))
 
 
@@ -92,8 +96,10 @@ def _copy_of(project: Project, record: Path, path: str) -> tuple[Source, bytes |
     if (content := project.files[path]) is None:
         return replace(source, left_out="too large, or one too many"), None
     text = content.decode(errors="surrogateescape")
-    if not path.endswith(".py") and masking.is_secret_name(Path(path).name.partition(".")[0]):
-        masking.learn_secrets_file(text)
+    stem, syntax = Path(path).name.partition(".")[0], masking.syntax_of(path)
+    if masking.may_name_secret(stem):
+        masking.learn_secrets_file(text, syntax)
+    if syntax != "python" and masking.is_secret_name(stem):
         return replace(source, left_out="its name says that it holds secrets"), None
     mode = mode_for_copy(Path(path), record.parents[2])
     owner = None if mode == PUBLIC else os.geteuid()
