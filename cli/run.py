@@ -13,13 +13,14 @@ import click
 from explog.cli.supervisor.alerts import KINDS, Alerts, parse_kinds
 from explog.cli.supervisor.child import Child
 from explog.cli.supervisor.command_line import launch_command, launch_script
-from explog.cli.supervisor.logs import Logs, exit_code, reserve
+from explog.cli.supervisor.logs import Logs, reserve
 from explog.cli.supervisor.preparing import prepare
 from explog.cli.supervisor.summaries import Summaries
 from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile.format import printable
+from explog.logging_core.runs.endings import ending_of_status
 from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import STALL_AFTER, Settings
 
@@ -128,7 +129,7 @@ def _supervise(words: list[str], settings: Settings, logs: Logs, stop_on: set[st
         try:
             summaries.end_alerts()
             why = {"stopped_on": alerts.stopped_on} if alerts.stopped_on else {}
-            paths = logs.end(status, **why)
+            paths = logs.end(status, child.signalled, **why)
             child.allow_interrupt()
             logs.finish_sinks()
             summaries.show(paths)
@@ -153,4 +154,4 @@ def _end_as(status: int) -> NoReturn:
     if status == -signal.SIGINT:  # A shell ends its loop only if the command has died of Ctrl-C.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
-    os._exit(exit_code(status))
+    os._exit(ending_of_status(status)["exit_code"])

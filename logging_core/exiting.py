@@ -1,24 +1,52 @@
-"""How this process ends."""
+"""Sees how this process ends: by an exception, by `sys.exit`, or after a signal that it handled.
 
+What that makes of a run is decided in `runs/endings.py`.
+"""
+
+import functools
+import gc
 import os
-import re
+import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from explog.logging_core.guard import Guard, describe
-from explog.logging_core.masking import scrub
+STOP_SIGNALS = {
+    getattr(signal, name): name
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+}
+"""The signals with which people and schedulers end a job, or warn it of its end."""
 
-_MAX_TRACEBACK = 20_000
+_signal: Any = sys.modules["_signal"]  # The C module, which `signal` looks its functions up in.
+_SIGACTION_BYTES = 256  # More than `struct sigaction` has on any system.
+
+
+class Signalled(NamedTuple):
+    name: str
+    moment: int
+    """Nanoseconds of `time.perf_counter_ns`, which is the same in all processes of a machine."""
+
 
 _bootstrap: FrameType | None = None
+_last_signal: Signalled | None = None
+_system_exit: SystemExit | None = None
+_watchers = 0
+_undoings: list[Callable[[], None]] = []
 
 
 def is_multiprocessing_child() -> bool:
     multiprocessing = sys.modules.get("multiprocessing")
     return multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+def is_pool_worker() -> bool:
+    """Tell whether this process waits for work until its pool ends it, even if all went well."""
+    if is_multiprocessing_child():
+        return bool(sys.modules["multiprocessing"].current_process().daemon)
+    return "RAY_RAYLET_PID" in os.environ
 
 
 def parent_pid() -> int:
@@ -46,29 +74,131 @@ def uncaught_error() -> BaseException | None:
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-def ending_of(error: BaseException | None) -> dict[str, Any]:
-    """Return the fields of an `end` event for a run that this exception, or none, has ended."""
-    if error is None:
-        return {"status": "finished", "exit_code": None}
-    if isinstance(error, SystemExit):
-        code = error.code if isinstance(error.code, int) else int(error.code is not None)
-        return {"status": "failed" if code else "finished", "exit_code": code}
-    status, code = ("killed", 130) if isinstance(error, KeyboardInterrupt) else ("failed", 1)
-    text = describe(error)
-    return {"status": status, "exit_code": code, "error": text, **_traceback(error)}
+def system_exit() -> SystemExit | None:
+    """Return what has asked Python to exit, if it does so now and `watch` was called before."""
+    return _system_exit
 
 
-def _traceback(error: BaseException) -> dict[str, str]:
-    """Return what Python prints for an exception, masked, with the middle of a long one cut out."""
-    with Guard("the traceback is not kept"):
-        import traceback
+def last_signal() -> Signalled | None:
+    """Return the latest of the stop signals that the script has handled."""
+    return _last_signal
 
-        text = re.sub(r"\x1b\[[\d;]*m", "", "".join(traceback.format_exception(error)))
-        text = scrub(text)
-        half = _MAX_TRACEBACK // 2
-        is_long = len(text) > _MAX_TRACEBACK
-        return {"traceback": f"{text[:half]}\n...\n{text[-half:]}" if is_long else text}
-    return {}
+
+def note_signal(number: int) -> None:
+    global _last_signal
+    _last_signal = Signalled(STOP_SIGNALS[number], time.perf_counter_ns())
+
+
+def watch() -> None:
+    """Look out for `SystemExit` and stop signals, until `unwatch` has been called as often."""
+    global _watchers
+    _watchers += 1
+    if not _undoings and not is_pool_worker():
+        _undoings.append(_watch_exit())
+        _undoings.append(_watch_signals())
+
+
+def unwatch() -> None:
+    global _watchers
+    _watchers -= 1
+    with suppress(ValueError):  # Only the main thread can set a handler, so they stay watched.
+        while _undoings and not _watchers:
+            _undoings[-1]()
+            _undoings.pop()
+
+
+def _watch_exit() -> Callable[[], None]:
+    """Note the `SystemExit` that nothing has caught. Return a function that takes this back.
+
+    Python has no hook for it, and drops it before the exit handlers run. But first it reads the
+    attribute `code`, with no Python frame left. A wrapper of `sys.exit` would miss `raise
+    SystemExit`, and would take an exit that the script catches for the end.
+    """
+
+    def put(descriptor: object) -> None:
+        gc.get_referents(vars(SystemExit))[0]["code"] = descriptor  # `vars` is a read-only view.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+
+    put(_WATCHED_CODE)
+    return lambda: put(_CODE)
+
+
+def _read_code(error: SystemExit) -> Any:
+    global _system_exit
+    code = _CODE.__get__(error)
+    if sys._getframe().f_back is None:
+        _system_exit = SystemExit(code)  # Without the frames, and the tensors that they hold.
+    return code
+
+
+# Python's caches do not keep a descriptor alive, so these two must last.
+_CODE = vars(SystemExit)["code"]
+_WATCHED_CODE = property(_read_code, _CODE.__set__, _CODE.__delete__, _CODE.__doc__)
+
+
+class _Noting:
+    """Stands in for a signal's handler."""
+
+    def __init__(self, number: int, handler: Any) -> None:
+        self.number, self.handler = number, handler
+
+    @property
+    def __call__(self) -> Any:
+        """Python calls what this returns, so no frame of explog's is in the handler's stack."""
+        note_signal(self.number)
+        return self.handler
+
+
+def _watch_signals() -> Callable[[], None]:
+    """Note each call of a stop signal's handler. Return a function that takes this back.
+
+    A signal without a handler gets none: it ends the process, as the supervisor then sees.
+    """
+    set_handler, get_handler = _signal.signal, _signal.getsignal
+
+    def noting(number: int, handler: Any) -> Any:
+        is_watched = bool(_watchers) and callable(handler) and number in STOP_SIGNALS
+        return _Noting(number, handler) if is_watched else handler
+
+    def own(handler: Any) -> Any:
+        return handler.handler if type(handler) is _Noting else handler
+
+    def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def wrapper(number: int, /, *handler: Any) -> Any:
+            try:
+                return own(original(number, *(noting(number, each) for each in handler)))
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
+
+        return wrapper
+
+    def renew_handlers() -> None:
+        for number in STOP_SIGNALS:
+            if callable(handler := get_handler(number)):
+                _keeping_action(number, set_handler, noting(number, own(handler)))
+
+    def undo() -> None:
+        renew_handlers()
+        _signal.signal, _signal.getsignal = set_handler, get_handler
+
+    _signal.signal, _signal.getsignal = wrapped(set_handler), wrapped(get_handler)
+    with suppress(ValueError):  # On another thread, only the handlers to come can be watched.
+        renew_handlers()
+    return undo
+
+
+def _keeping_action(number: int, set_handler: Callable[[int, Any], Any], handler: Any) -> None:
+    """Set Python's handler, and keep the flags and any handler in C, as of faulthandler."""
+    with suppress(ImportError):
+        import ctypes
+
+        sigaction = ctypes.CDLL(None).sigaction
+        action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+        if sigaction(number, None, action) == 0:
+            set_handler(number, handler)
+            sigaction(number, action, None)
 
 
 def keep_dying_of_ctrl_c() -> None:

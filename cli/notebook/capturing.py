@@ -16,9 +16,9 @@ from explog.cli.supervisor.summaries import Summaries
 from explog.logging_core.capture.start import Capture
 from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
-from explog.logging_core.exiting import ending_of
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.runs import active
+from explog.logging_core.runs.endings import ending_of
 from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import VARIABLE, Settings
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
@@ -10,6 +11,7 @@ from typing import Any
 
 from explog.cli.supervisor.job_control import JobControl
 from explog.logging_core.errors import UsageError
+from explog.logging_core.exiting import STOP_SIGNALS, Signalled
 
 
 def _signals(names: str) -> set[int]:
@@ -40,6 +42,8 @@ class Child:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._early: list[int] = []
+        self.signalled: Signalled | None = None
+        """The latest stop signal that came here, and so reached the command."""
         self._ignored = {s for s in _FORWARDED if signal.getsignal(s) == signal.SIG_IGN}
         _handle(_FORWARDED, self._pass_on)
         self._inside, self._outside = _Witness(command, True), _Witness(command, False)
@@ -73,10 +77,13 @@ class Child:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def _pass_on(self, number: int, frame: FrameType | None) -> None:
+        has_ended = self._process is not None and self._process.returncode is not None
+        if has_ended:  # Ending the logs must not be cut short.
+            return
+        if number in STOP_SIGNALS and number not in self._ignored:
+            self.signalled = Signalled(STOP_SIGNALS[number], time.perf_counter_ns())
         if self._process is None:
             self._early.append(number)
-            return
-        if self._process.returncode is not None:  # Ending the logs must not be cut short.
             return
         with suppress(OSError):  # The command may have just ended.
             if not self._inside.got(number):

@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 import shutil
-import signal
 import threading
 import time
 from dataclasses import replace
@@ -14,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 from explog.cli.supervisor.uncaptured import explain, note_uncaptured_python
 from explog.logging_core.capture.samplers.stalls import watch_for_held_gil
 from explog.logging_core.delivery import deliver
+from explog.logging_core.exiting import Signalled
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile import locks
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.moves import LogTracker, path_of
 from explog.logging_core.logfile.opening import check_ours, in_use, take_over
 from explog.logging_core.logfile.scanner import read_start
+from explog.logging_core.runs import endings
 from explog.logging_core.runs.helpers import adopt_values, adopted_args
 from explog.logging_core.runs.log_registry import Claim, move_ranks_aside, open_own_log, read_claims
 from explog.logging_core.runs.settings import Settings
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from explog.logging_core.delivery.spec import SinkSpec
 
 _POLL_INTERVAL = 0.2
-_UNKNOWN = {"status": "incomplete", "exit_code": None}
 
 
 def reserve(log: Path, alone: bool) -> locks.Lock:
@@ -65,6 +65,7 @@ class Logs:
         self._done = threading.Event()
         self._watching = threading.Lock()
         self._pid: int | None = None
+        self._signalled: Signalled | None = None
         self._has_rows = self._has_captured = False
         if settings.alone and not settings.append:
             move_ranks_aside(self._log, first_rank=0)
@@ -78,8 +79,10 @@ class Logs:
         if pid:
             watch_for_held_gil(self._settings)
 
-    def end(self, status: int, **why: Any) -> list[Path]:
+    def end(self, status: int, signalled: Signalled | None = None, **why: Any) -> list[Path]:
         """End the logs with the command's status and `why` it stopped. Return those to show."""
+        noted = self._settings.read_note(endings.SIGNAL_NOTE, None)
+        self._signalled = Signalled(*noted) if noted else signalled
         self._done.set()
         with self._watching:
             self._read_claims()
@@ -95,7 +98,7 @@ class Logs:
         for claim, moment in zip(claims, moments, strict=True):
             order = sum(other < moment for other in moments)
             ranked = {"order": order} if claim.world_size > 1 else {}
-            self._end(claim, _ending(status) | why | ranked, own_status=is_sweep)
+            self._end(claim, endings.ending_of_status(status), is_sweep, **why, **ranked)
         paths = [self._trackers[claim.log].path for claim in claims if claim.rank == 0]
         if self._pid and not self._has_captured and (reason := explain(self._settings)):
             say(f"no training was captured: {printable(reason)}")
@@ -172,11 +175,11 @@ class Logs:
         """End what a sweep has finished with, so that its sinks' processes do not pile up."""
         for claim in self._claims.values():
             if claim.world_size == 1 and not self._has_writer(claim):
-                self._end(claim, _UNKNOWN, own_status=True)
+                self._end(claim, endings.INCOMPLETE, is_trial=True)
                 if delivery := self._deliveries.pop(claim.log, None):
                     delivery.finish()
 
-    def _end(self, claim: Claim, ending: dict[str, Any], own_status: bool) -> None:
+    def _end(self, claim: Claim, command: endings.Ending, is_trial: bool, **more: Any) -> None:
         if claim.log in self._ended:
             return
         tracker = self._trackers[claim.log]
@@ -198,25 +201,14 @@ class Logs:
                 progress.has_rows = adopt_values(self._settings, writer)
             self._has_rows |= progress.has_rows
             self._has_captured |= progress.has_timed_rows or "error" in own
-            if own_status and own:
-                ending = ending | {"signal": None} | own
-            elif own_status and ending["status"] == "finished":
-                ending = ending | _UNKNOWN  # The sweep ended well, but this trial was cut off.
-            elif "error" in own:
-                ending = ending | {key: own[key] for key in ("error", "traceback") if key in own}
             facts = progress.info.facts
             waited = max(facts["start_time"] - self._settings.start_time, 0.0)
             elapsed = facts.get("elapsed", 0.0) + time.monotonic() - self._started - waited
-            writer.event("end", **{"elapsed": max(elapsed, progress.elapsed)} | ending)
+            is_direct = claim.pid in (self._pid, os.getpid(), 0) or "pool_worker" in facts
+            ending = endings.final_ending(command, own, is_trial, is_direct)
+            if self._signalled:
+                at = elapsed - (time.perf_counter_ns() - self._signalled.moment) / 1e9
+                if at <= own.get("elapsed", elapsed):
+                    ending = endings.after_signal(ending, tracker.path, self._signalled.name, at)
+            writer.event("end", **{"elapsed": max(elapsed, progress.elapsed)} | ending | more)
             writer.close()
-
-
-def exit_code(status: int) -> int:
-    return 128 - status if status < 0 else status
-
-
-def _ending(status: int) -> dict[str, Any]:
-    if status >= 0:
-        return {"status": "failed" if status else "finished", "exit_code": status}
-    names = {number.value: number.name for number in signal.Signals}
-    return {"status": "killed", "exit_code": exit_code(status), "signal": names.get(-status)}

@@ -71,6 +71,9 @@ def first_to_stop(run: Run) -> Rank:
 
 def notes(run: Run) -> Iterator[str]:
     yield from map(str, sequence(run.info.facts.get("notes")))
+    if isinstance(survived := ending(run).get("survived"), dict):
+        step = number(survived.get("step")) or 0
+        yield f"The script handled {survived.get('signal')} after step {step:,.0f}, and trained on."
     yield from _capture_notes(run)
     yield from _rank_notes(run)
     yield from run.counted[0].notes

@@ -3,6 +3,8 @@
 import atexit
 import math
 import os
+import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterable, Mapping
@@ -16,13 +18,14 @@ from explog.logging_core.api.standalone import SecondaryRun, StandaloneRun
 from explog.logging_core.delivery import deliver, parse_specs
 from explog.logging_core.delivery.contained import check_sink
 from explog.logging_core.errors import UsageError
-from explog.logging_core.exiting import at_child_exit, ending_of, uncaught_error
+from explog.logging_core.exiting import at_child_exit, uncaught_error, unwatch, watch
 from explog.logging_core.guard import muted, say
 from explog.logging_core.logfile.format import encode_header, encode_text, ordered_columns
 from explog.logging_core.logfile.values import plain_args, plain_number
 from explog.logging_core.logfile.writer import EMPTY
 from explog.logging_core.masking import scrub
 from explog.logging_core.runs import active
+from explog.logging_core.runs.endings import ending_of
 from explog.logging_core.timing import spans
 from explog.logging_core.timing.phases import NANOSECONDS, in_seconds
 
@@ -70,6 +73,7 @@ class ModelTrainerLog:
             say("ModelTrainerLog joins this run, so its file is set by --name and --append")
         run = joined or StandaloneRun(str(expname), args, path, append)
         self._attach(run, specs, token=os.urandom(8).hex())
+        watch()
         atexit.register(self._close_at_exit)
         at_child_exit(self._close_at_exit)
 
@@ -83,6 +87,7 @@ class ModelTrainerLog:
         self._logged = self._closed = False
         self._echoed_columns: tuple[str, ...] = ()
         self._pid = os.getpid()
+        self._earlier_error = id(sys.exc_info()[1])  # A retry may train within an `except`.
         self._adopted: list[Any] = []
         self._adopt_sinks()
         self._delivery = deliver(self._writer.path, specs)
@@ -167,7 +172,10 @@ class ModelTrainerLog:
 
     def close(self) -> None:
         """End the log and its sinks. It is called at exit if the program has not."""
-        self._close(None)
+        if not threading.main_thread().is_alive():  # It is an exit handler of the script's.
+            self._close_at_exit()
+        error = sys.exc_info()[1]  # In a `finally` or an `except`, this has ended the training.
+        self._close(None if id(error) == self._earlier_error else error)
 
     def __enter__(self) -> "ModelTrainerLog":
         return self
@@ -192,7 +200,12 @@ class ModelTrainerLog:
             return
         self._closed = True
         atexit.unregister(self._close_at_exit)
-        ending = ending_of(error)
+        if isinstance(error, StopIteration | GeneratorExit):  # These are how loops end.
+            error = None
+        ending = self._recorder.with_signals(ending_of(error), since=self._started)
+        if ending["status"] != "finished":
+            self._recorder.failure = ending
+        unwatch()
         spans.finish()
         self._run.end(ending)
         self._recorder.close_sinks(ending)

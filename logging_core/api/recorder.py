@@ -1,5 +1,6 @@
 """An open log in this process: it numbers rows, and passes them on to in-line sinks."""
 
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -7,10 +8,12 @@ from typing import Any
 
 from explog.logging_core.delivery.contained import ContainedSink
 from explog.logging_core.delivery.steps import SinkSteps
+from explog.logging_core.exiting import last_signal
 from explog.logging_core.guard import Guard, muted
 from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.opening import Progress
 from explog.logging_core.logfile.writer import EMPTY, Counts, LogWriter
+from explog.logging_core.runs.endings import Ending, after_signal
 from explog.logging_core.timing.phases import NANOSECONDS
 
 
@@ -37,6 +40,8 @@ class Recorder:
         self._sink_steps = SinkSteps()
         self.waiting: dict[str, Any] = {}
         """Values that go into the next timed row."""
+        self.failure: Ending | None = None
+        """How the training ended, if badly. It holds though the script goes on and exits with 0."""
         self._pid = os.getpid()
 
     def elapsed(self) -> float:
@@ -103,6 +108,13 @@ class Recorder:
     def flush(self) -> None:
         if waiting := self.take_waiting():
             self.write_values(waiting, self.step)
+
+    def with_signals(self, ending: Ending, since: int, until: float = math.inf) -> Ending:
+        """Return an ending with what the signals between two moments make of it."""
+        if (handled := last_signal()) is None or not since <= handled.moment <= until:
+            return ending
+        elapsed = (handled.moment - self.origin) / NANOSECONDS
+        return after_signal(ending, self.writer.path, handled.name, elapsed)
 
     def close_sinks(self, ending: Mapping[str, Any]) -> None:
         with self.writer.lock:  # Another thread may be inside a sink.

@@ -112,6 +112,6 @@ class Pipeline:
             if gpu is not None:
                 gpu.forget_before(end)
             if last.ends_run:
-                self._log.begin_next_run(last.end)
+                self._log.begin_next_run(last.end, done[0].end if done else perf_counter_ns())
                 shared, self.rows = self.rows.shared, StepRows(self._log)
                 self.rows.shared = shared

@@ -1,5 +1,6 @@
 """The log of one process below `explog run`. It opens at its first use, when the rank is known."""
 
+import math
 import os
 import sys
 import threading
@@ -16,8 +17,8 @@ from explog.logging_core.capture.record.project import Project
 from explog.logging_core.capture.reported import output
 from explog.logging_core.exiting import (
     at_child_exit,
-    ending_of,
     is_multiprocessing_child,
+    is_pool_worker,
     parent_pid,
 )
 from explog.logging_core.guard import Guard
@@ -27,6 +28,7 @@ from explog.logging_core.logfile.opening import Progress
 from explog.logging_core.logfile.record import PUBLIC, restrict
 from explog.logging_core.logfile.writer import secondary_writer
 from explog.logging_core.masking import learn_environment, mask_args, mask_own_command
+from explog.logging_core.runs.endings import FINISHED, ending_of
 from explog.logging_core.runs.log_registry import open_own_log, read_claims
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.timing.phases import NANOSECONDS
@@ -80,6 +82,8 @@ class ProcessLog:
                 self.recorder = Recorder(writer, self.opened_at, started)
                 if self._facts:
                     writer.event("facts", **self._facts)
+                if is_pool_worker():
+                    writer.event("facts", pool_worker=True)
                 at_child_exit(self._at_exit, last=True)
                 self._keep_record(self.recorder)
             return self.recorder
@@ -131,15 +135,15 @@ class ProcessLog:
         """Record that some steps lack their `samples` or `tokens`, so that the sum is no total."""
         self.add_facts(partial=sorted({*self._facts.get("partial", ()), count}))
 
-    def begin_next_run(self, moment: int) -> None:
-        """End this log as finished, and open the next one for a training that began at `moment`."""
+    def begin_next_run(self, moment: int, first_step_end: float) -> None:
+        """End this log, and open the next one for a training that began at `moment`."""
         with self._lock:
             recorder = self.open()
             if self._job is self._jobs[-1]:
                 # The script has set up its next training since, perhaps with other arguments.
                 recorder.add_args(self._args_of_run)
             ended = (moment - recorder.origin) / NANOSECONDS
-            self._close((self._job.ending or ending_of(None)) | {"elapsed": ended})
+            self._close((self._job.ending or FINISHED) | {"elapsed": ended}, first_step_end)
             self._facts = {key: self._facts[key] for key in _PROCESS_FACTS if key in self._facts}
             self._runs, self.recorder = self._runs + 1, None
             began = time.time() - (time.perf_counter_ns() - moment) / NANOSECONDS
@@ -179,9 +183,12 @@ class ProcessLog:
             self.add_note(_JOBS_WITHOUT_LOG.format(others, len(self._jobs) - 1))
         self._close((self._job.ending or ending_of(error)) | {"elapsed": elapsed})
 
-    def _close(self, ending: dict[str, Any]) -> None:
+    def _close(self, ending: dict[str, Any], signals_until: float = math.inf) -> None:
         recorder, settings = self.open(), self.settings
         recorder.flush()
+        if recorder.failure:
+            ending = recorder.failure | {"elapsed": ending["elapsed"]}
+        ending = recorder.with_signals(ending, moment_of(settings.start_time), signals_until)
         orphaned = not supervisor_lock(Path(settings.log), settings.supervisor).is_held()
         recorder.writer.event("end" if orphaned else "exit", **ending)
         recorder.writer.close(finished=orphaned)

@@ -1,14 +1,19 @@
-"""Writes the last steps when a script ends by `os._exit`, which runs no exit handlers."""
+"""Sees the ends that raise nothing to be seen at exit: `sys.exit`, signals and `os._exit`."""
 
+import atexit
 import functools
 import os
+import signal
 import threading
 from contextlib import suppress
 from typing import Any
 
+from explog.logging_core import exiting
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.run import CapturedRun
+from explog.logging_core.capture.taps import Tap
 from explog.logging_core.dynamo import dynamo_skip_recursive
+from explog.logging_core.runs.endings import SIGNAL_NOTE
 from explog.logging_core.threads import start_hidden_thread
 
 # Watchdogs call `os._exit` when training hangs, perhaps on the very lock or GPU that is needed.
@@ -16,6 +21,31 @@ _PATIENCE = 2.0
 
 
 def install(run: CapturedRun, patches: Patches) -> None:
+    exiting.watch()
+    patches.on_undo(exiting.unwatch)
+    # Trainer trains on for some seconds before it acts on SIGTERM, which may be most of a run.
+    Tap(patches, "a Trainer that was preempted may read as finished").after(
+        "transformers.trainer_jit_checkpoint",
+        "CheckpointManager.execute_jit_checkpoint",
+        lambda *_: exiting.note_signal(signal.SIGTERM),
+    )
+    _pass_signal_on(run, patches)
+    _write_at_os_exit(run, patches)
+
+
+def _pass_signal_on(run: CapturedRun, patches: Patches) -> None:
+    """Tell the supervisor of a signal to a launcher, which may stop its workers without one."""
+
+    def leave_note() -> None:
+        if run.settings.is_first_process() and (handled := exiting.last_signal()):
+            run.settings.write_note(SIGNAL_NOTE, handled)
+
+    atexit.register(leave_note)
+    patches.on_undo(lambda: atexit.unregister(leave_note))
+
+
+def _write_at_os_exit(run: CapturedRun, patches: Patches) -> None:
+    """Write the last steps before `os._exit`, which runs no exit handlers."""
     original = os._exit
 
     @functools.wraps(original)

@@ -3,6 +3,7 @@
 Every name here is imported on first use, so that `import explog` costs next to nothing.
 """
 
+import sys
 from importlib import import_module
 
 TYPE_CHECKING = False  # Importing `typing` would cost more than all the rest.
@@ -89,3 +90,28 @@ def __getattr__(name: str) -> "Any":
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def _reveal_exit_status() -> None:
+    """Make `sys.exit` raise an exception object, as it does from Python 3.12 on.
+
+    Without one, `logging_core/exiting.py` cannot see the status. This cannot wait until a log is
+    opened, since `sys.exit(main())` has looked the function up by then.
+    """
+    original = sys.exit
+
+    def exit(status: "Any" = None, /) -> "Any":
+        try:
+            original(status)
+        except SystemExit as error:  # Catching it is what makes the object.
+            error.__traceback__ = None
+            raise
+
+    exit.__module__, exit.__qualname__, exit.__doc__ = "sys", "exit", original.__doc__
+    for module in (sys, sys.modules.get("__main__")):  # The script may have `from sys import exit`.
+        if module and vars(module).get("exit") is original:
+            vars(module)["exit"] = exit
+
+
+if sys.version_info < (3, 12):
+    _reveal_exit_status()

@@ -58,7 +58,11 @@ def test_the_scripts_end_is_explogs(ending, code, status):
     assert [row["a"] for row in rows("e.log")] == [1]
     (end,) = events("e.log", "end")
     assert (end["status"], end["exit_code"]) == (status, code)
-    assert end.get("error") == ("ValueError: no good" if ending.startswith("raise") else None)
+    errors = {
+        "raise ValueError('no good')": "ValueError: no good",
+        "sys.exit('message')": "message",
+    }
+    assert end.get("error") == errors.get(ending)
     assert status in result.stderr
 
 

@@ -167,7 +167,7 @@ def test_ctrl_c_interrupts_once_and_the_summary_follows():
     terminal.type_after("training", "\x03")
     assert terminal.finish() == 0
     assert rows("e.log")[0]["saved"] == 1
-    assert "finished" in terminal.shown
+    assert "killed" in terminal.shown
 
 
 def test_the_script_has_the_terminal():
@@ -222,7 +222,7 @@ def test_a_command_in_a_group_of_its_own_is_still_the_shells_job(wrapper):
     wait_for(lambda: script.status() == psutil.STATUS_STOPPED)
     terminal.type_after("Stopped", "fg\nBob\n")
     terminal.type_after("training", "\x03")
-    terminal.type_after("finished", "exit\n")
+    terminal.type_after("killed", "exit\n")
     assert terminal.finish() == 0
     assert "hello Ada" in terminal.shown
     assert "back with Bob" in terminal.shown
