@@ -3,7 +3,9 @@
 import io
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import IO
 
 import click
 import polars as pl
@@ -16,7 +18,8 @@ from explog.logging_core.analysis.run import Run, step_frame
 from explog.logging_core.analysis.units import counted
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.format import encode_header, printable
+from explog.logging_core.logfile.format import FIXED_COLUMNS, encode_header, printable
+from explog.logging_core.logfile.rewrite import drafted
 
 _ENDINGS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _SLICE_ROWS = 50_000
@@ -51,7 +54,7 @@ def command(log: Path, output: Path, kind: str | None) -> None:
     run = load_with_progress(log)
     for note in outcome.notes(run):
         say(printable(note))
-    with click.open_file(output, "wb") as file:
+    with _opened(output) as file:
         for chunk in _chunks(run, kind):
             file.write(_for_terminal(chunk) if file.isatty() else chunk)
     if not to_stdout:
@@ -61,11 +64,28 @@ def command(log: Path, output: Path, kind: str | None) -> None:
 def _check_replaceable(output: Path, log: Path) -> None:
     if not output.is_file():
         return
-    with output.open("rb") as file:
-        start = file.read(max(map(len, EXPORT_STARTS)))
     is_log = output.suffix == ".log" or (log.exists() and output.samefile(log))
-    if is_log or (start and not start.startswith(EXPORT_STARTS)):
-        raise UsageError(f"{output} exists and may be a log; choose another name, or remove it")
+    if is_log or (output.stat().st_size and not _is_export(output)):
+        raise UsageError(
+            f"{output} exists and may be a log or data; choose another name, or remove it"
+        )
+
+
+def _is_export(path: Path) -> bool:
+    with path.open("rb") as file:
+        if file.read(max(map(len, EXPORT_STARTS))).startswith(EXPORT_STARTS):
+            return True
+        file.seek(0)
+        with suppress(pl.exceptions.PolarsError):
+            return tuple(pl.read_parquet_schema(file))[: len(FIXED_COLUMNS)] == FIXED_COLUMNS
+    return False
+
+
+def _opened(output: Path) -> AbstractContextManager[IO[bytes]]:
+    """Open the output. A file appears only once it is whole, since half a table looks whole too."""
+    if str(output) == "-" or output.is_symlink() or (output.exists() and not output.is_file()):
+        return click.open_file(output, "wb")
+    return drafted(output)
 
 
 def _chunks(run: Run, kind: str) -> Iterator[bytes]:

@@ -7,15 +7,15 @@ from typing import Any
 import click
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.names import run_files
+from explog.logging_core.logfile.names import located, run_files
 from explog.logging_core.logfile.scanner import read_start
 
 
 def log_path(path: str | os.PathLike[str]) -> Path:
     """Take `exp1` for `exp1.log`, also beside a folder `exp1` of the script's checkpoints."""
     name = os.fspath(path)
-    is_short = not os.path.isfile(name) and os.path.isfile(f"{name}.log")
-    return Path(f"{name}.log" if is_short else name)
+    log = located(Path(f"{name}.log"))
+    return log if not os.path.isfile(name) and os.path.isfile(log) else Path(name)
 
 
 class _LogPath(click.Path):

@@ -1,74 +1,157 @@
 """`explog rm`."""
 
+import glob
+import json
+import os
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack
+import time
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
 from explog.cli.log_path import LOG, own_files
-from explog.logging_core.analysis.listing_cache import entry_path
 from explog.logging_core.analysis.units import counted, size
 from explog.logging_core.errors import LogError
+from explog.logging_core.guard import say
+from explog.logging_core.logfile import locks
 from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.locks import is_live, writer_lock
-from explog.logging_core.logfile.names import record_folder
-from explog.logging_core.logfile.record import remove_unused_contents
+from explog.logging_core.logfile.names import rank_path, record_folder
+from explog.logging_core.logfile.record import SOURCES, remove_unused_contents
+from explog.logging_core.logfile.rewrite import draft_path
 from explog.logging_core.logfile.scanner import read_start
+
+Starts = dict[Path, dict[str, Any]]
+"""The fields of line 1, by log."""
 
 
 @click.command()
 @click.argument("logs", metavar="LOG...", type=LOG, nargs=-1, required=True)
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def command(logs: tuple[Path, ...], yes: bool) -> None:
-    """Delete runs: every rank's log, and the output and sources that only they have kept.
+    """Delete runs: every rank's log, and all that only they have in .explog/.
 
     Checkpoints, and what sinks have been sent, stay.
     """
     runs = {files[0].absolute(): files for files in map(own_files, logs)}
-    files = {file: _record(file) for each in runs.values() for file in each}
-    _refuse_live(files)
-    records = sorted(_unshared(files))
-    for path in [*files, *records]:
+    going = {file: _start(file) for each in runs.values() for file in each}
+    _refuse_live(going)
+    records = sorted(_records(going, _staying(going)))
+    for path in [*going, *records]:
         parts = filter(Path.is_file, path.rglob("*")) if path in records else [path]
         click.echo(f"{size(sum(part.stat().st_size for part in parts)):>9}  {printable(path)}")
     if not yes:
         click.confirm(f"Delete {counted(len(runs), 'run')}? Checkpoints stay.", abort=True)
-    _refuse_live(files)  # The answer may have taken hours.
-    if any(_record(file) != record for file, record in files.items()):
-        raise LogError("another run has since taken one of these names; nothing is deleted")
+    _refuse_live(going)  # The answer may have taken hours.
+    staying = _staying(going)
+    records = sorted(_records(going, staying))
     with ExitStack() as held:
-        for file in files:
-            held.callback((lock := writer_lock(file)).release)
+        for file in going:
+            held.callback((lock := locks.writer_lock(file)).release)
             if not lock.acquire():
                 raise _still_going(file)
-        for file in files:
+        if any(_start(file) != start for file, start in going.items()):
+            raise LogError("another run has since taken one of these names; nothing is deleted")
+        for file in going:
             file.unlink(missing_ok=True)
-            entry_path(file).unlink(missing_ok=True)
-    for record in records:
-        shutil.rmtree(record)
+        for path in [*records, *map(draft_path, going), *_side_files(going, staying)]:
+            _delete(path)
     for record in {record.parent: record for record in records}.values():
-        remove_unused_contents(record)
+        # A teammate's list of sources that cannot be read may name any of them.
+        others = (os.path.join(other, SOURCES) for other in record.parent.glob("*"))
+        if not any(map(_is_unreadable, others)):
+            remove_unused_contents(record)
     click.echo(f"Deleted {counted(len(runs), 'run')}.")
 
 
-def _record(log: Path) -> Path:
-    start = read_start(log)
-    return record_folder(log, str(start and start.fields.get("experiment_id")))
+def _start(log: Path) -> dict[str, Any]:
+    return start.fields if (start := read_start(log)) else {}
 
 
-def _unshared(files: dict[Path, Path]) -> Iterator[Path]:
-    """Yield the record folders that no other log, such as a copy, has a share in."""
-    going = {file.absolute() for file in files}
-    others = (log for folder in {file.parent for file in going} for log in folder.glob("*.log"))
-    kept = {_record(log) for log in others if log not in going}
-    return (r for r in set(files.values()) if r.is_dir() and r.absolute() not in kept)
+def _staying(going: Starts) -> Starts:
+    """Return the other logs of these folders. A copy, for one, has a share in a run's record."""
+    absolute = {file.absolute() for file in going}
+    others = (log for folder in {file.parent for file in absolute} for log in folder.glob("*.log"))
+    return {log: start for log in others if log not in absolute and (start := _start(log))}
 
 
-def _refuse_live(files: dict[Path, Path]) -> None:
-    for file in filter(is_live, files):
-        raise _still_going(file)
+def _records(going: Starts, staying: Starts) -> Iterator[Path]:
+    own, kept = (
+        {record_folder(log, str(start.get("experiment_id"))) for log, start in logs.items()}
+        for logs in (going, staying)
+    )
+    return (record for record in own if os.path.isdir(record) and record.absolute() not in kept)
+
+
+def _side_files(going: Starts, staying: Starts) -> Iterator[Path]:
+    """Yield what else in `.explog/` belongs to these logs alone, and is not in use."""
+    for state in {locks.state_folder(log.absolute()) for log in going}:
+        own, kept = (
+            {log: s for log, s in logs.items() if locks.state_folder(log.absolute()) == state}
+            for logs in (going, staying)
+        )
+        names = {locks.usual_path(path).name for log in own for path in (log, rank_path(log, 0))}
+        names -= {locks.usual_path(log).name for log in kept}
+        for path in state.glob("*.log.*"):
+            if path.name.rpartition(".log.")[0] + ".log" in names and (
+                path.suffix != ".run" or not locks.Lock(path).is_held()
+            ):
+                yield path
+        ids = _values(own, "experiment_id") - _values(kept, "experiment_id")
+        yield from _positions(state, ids)
+        yield from _reserved_ids(state, own, ids, _values(kept, "experiment_id"))
+        for folder in state.glob("supervisors/*"):  # A killed `explog run` leaves its folder.
+            lock = locks.Lock(folder / "lock")
+            is_own = folder.name in _values(own, "supervisor") or lock.holder().get("log") in names
+            if is_own and folder.name not in _values(kept, "supervisor") and not lock.is_held():
+                yield folder
+
+
+def _values(logs: Starts, key: str) -> set[str]:
+    return {str(start.get(key)) for start in logs.values()}
+
+
+def _positions(state: Path, ids: Collection[str]) -> Iterator[Path]:
+    spelled = {ascii(each)[1:-1] for each in ids}
+    for path in state.glob("positions/*.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if json.loads(path.read_bytes())["experiment_id"] in spelled:
+                yield from (path, path.with_suffix(".lock"))
+
+
+def _reserved_ids(state: Path, own: Starts, ids: set[str], kept: set[str]) -> Iterator[Path]:
+    """Each start reserves an id, also one that then continues a log. Only this second's matter."""
+    now = time.strftime("_%Y%m%d_%H%M%S")
+    for name in _values(own, "name"):
+        for path in (state / "ids").glob(f"{glob.escape(Path(name).name)}_{'[0-9]' * 8}_*"):
+            if path.name in ids or (path.name not in kept and now not in path.name):
+                yield path
+
+
+def _is_unreadable(path: str) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
+def _delete(path: Path) -> None:
+    try:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        say(f"cannot delete {printable(path)} ({error.strerror})")
+
+
+def _refuse_live(going: Starts) -> None:
+    for file in going:
+        if locks.is_live(file) or locks.is_restarting(rank_path(file, 0)):
+            raise _still_going(file)
 
 
 def _still_going(file: Path) -> LogError:

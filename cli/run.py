@@ -102,9 +102,9 @@ def command(
     kinds = parse_kinds(stop_on)
     options |= {"printed": not no_printed, "snapshot": not no_snapshot}
     settings = prepare(launch, name, log_dir, append, **options)
-    reservation = reserve(Path(settings.log), settings.alone)
+    reservation = reserve(settings)
     try:
-        status = _supervise(launch.command, settings, Logs(settings, specs), kinds)
+        status = _supervise(launch.command, settings, Logs(settings, specs, reservation), kinds)
     finally:
         reservation.release()
     _end_as(status)

@@ -33,7 +33,9 @@ from explog.logging_core.logfile.entries import Entry, Event, Rows
 from explog.logging_core.logfile.follower import Follower
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.names import run_files
+from explog.logging_core.logfile.locks import name_lock
+from explog.logging_core.logfile.names import located, run_files
+from explog.logging_core.logfile.scanner import read_start
 
 REFRESH_SECONDS = 0.5
 PIPE_PATIENCE = 10.0  # In a pipe nobody sees that a name is mistyped, so the wait must end.
@@ -51,11 +53,11 @@ def command(log: Path) -> None:
     live = sys.stdout.isatty() and not console.is_dumb_terminal
     deadline = time.monotonic() + (math.inf if live else PIPE_PATIENCE)
     with suppress(KeyboardInterrupt):
-        if not log.exists():
+        if _is_awaited(log := _log_of(log)):
             say(f"waiting for {printable(log)}; a run opens its log at its first step")
-        while not (log.exists() and log.stat().st_size) and time.monotonic() < deadline:
+        while _is_awaited(log) and time.monotonic() < deadline:
             time.sleep(REFRESH_SECONDS / 2)
-            log = log_path(log)
+            log = _log_of(log)
         if not is_as_written(log):
             print_summary(log, sys.stdout)
             say("only explog's own logs can be followed, so this is the summary")
@@ -66,12 +68,24 @@ def command(log: Path) -> None:
             show(console, live_lines(frame, console.width, _ONCE_HEIGHT))
 
 
+def _log_of(path: Path) -> Path:
+    log = log_path(path)
+    return located(log) if log.suffix == ".log" else log
+
+
+def _is_awaited(log: Path) -> bool:
+    """Tell whether there is no log yet, or only the script's own file of its name."""
+    if not (log.exists() and log.stat().st_size):
+        return True
+    return log.suffix == ".log" and read_start(log) is None and name_lock(log).is_held()
+
+
 def frames(log: Path) -> Iterator[Frame]:
     """Read all that is new, and yield a frame, each time that one is asked for."""
     tails: dict[int, _Tail] = {}
     while True:
         if not tails or len(tails) < (number(tails[min(tails)].info.facts.get("world_size")) or 1):
-            files = run_files(log)
+            files = run_files(tails[min(tails)].follower.path if tails else log)
             tails = {rank: _Tail(path, rank == min(files)) for rank, path in files.items()} | tails
         for rank, tail in tails.items():
             if tail.reads > _MAX_READS and not tail.follower.superseded:

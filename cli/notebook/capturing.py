@@ -52,8 +52,8 @@ def capture(
     settings = prepare(launch, name, Path(log_dir).expanduser(), append)
     settings = replace(settings, supervisor_pid=os.getppid())  # Its child is "the script".
     with ExitStack() as stack:
-        stack.callback(reserve(Path(settings.log), settings.alone).release)
-        logs = Logs(settings, specs)
+        stack.callback((reservation := reserve(settings)).release)
+        logs = Logs(settings, specs, reservation)
         # Jupyter shows stderr as a warning.
         summaries = Summaries(
             sys.stdout if "ipykernel" in sys.modules else sys.stderr, Alerts(settings)

@@ -47,7 +47,7 @@ class Alerts:
             secondary_writer(path).event("alert", **finding)
         # The script's own process has usually printed the first stall already.
         if kind != "stall" or claim(self.settings.folder / "stalled") or self._has_stalled:
-            is_first = rank_path(path, 0).name == Path(self.settings.log).name
+            is_first = rank_path(path, 0).name == rank_path(Path(self.settings.log), 0).name
             say(printable(finding["message"] if is_first else f"{path.name}: {finding['message']}"))
         self._has_stalled |= kind == "stall"
         if kind in self.stop_on and not self.has_failed_run:

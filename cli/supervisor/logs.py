@@ -18,7 +18,8 @@ from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile import locks
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.moves import LogTracker, path_of
-from explog.logging_core.logfile.opening import check_ours, in_use, take_over
+from explog.logging_core.logfile.names import located
+from explog.logging_core.logfile.opening import check_ours, give_way, in_use, take_over
 from explog.logging_core.logfile.scanner import read_start
 from explog.logging_core.runs import endings
 from explog.logging_core.runs.helpers import adopt_values, adopted_args
@@ -33,18 +34,19 @@ if TYPE_CHECKING:
 _POLL_INTERVAL = 0.2
 
 
-def reserve(log: Path, alone: bool) -> locks.Lock:
+def reserve(settings: Settings) -> locks.Lock:
     """Refuse a log that this run could not have. Other nodes of its own job may have it already."""
+    log, host = Path(settings.log), os.uname().nodename
     check_ours(log)
-    host = os.uname().nodename
-    name = locks.Lock(locks.state_folder(log) / f"{log.name}.{host}.run")
-    if locks.is_live(log):
+    # Here a job that was requeued on another node waits until its last life is surely over.
+    if locks.is_written(log, sure=True) and settings.alone:
         start = read_start(log)
         is_distributed = start is not None and start.fields.get("world_size", 1) > 1
-        is_elsewhere = locks.writer_lock(log).holder().get("host") != host
-        if alone and not (is_distributed and is_elsewhere):
+        if not (is_distributed and locks.writer_lock(log).holder().get("host") != host):
             raise in_use(log)
-    if alone and not name.acquire():
+    name = locks.name_lock(log)
+    is_taken = not name.acquire(restarting=settings.append)
+    if is_taken and settings.alone and name.holder().get("host", host) == host:
         raise in_use(log)
     return name
 
@@ -52,7 +54,9 @@ def reserve(log: Path, alone: bool) -> locks.Lock:
 class Logs:
     """Learns of each log that a child opens, starts its sinks, and says how its run ended."""
 
-    def __init__(self, settings: Settings, specs: "list[SinkSpec]") -> None:
+    def __init__(self, settings: Settings, specs: "list[SinkSpec]", name: locks.Lock) -> None:
+        """`name` is what `reserve` has returned."""
+        self._name = name
         self._settings = settings
         self._specs = specs
         self._log = Path(settings.log)
@@ -69,8 +73,10 @@ class Logs:
         self._has_rows = self._has_captured = False
         if settings.alone and not settings.append:
             move_ranks_aside(self._log, first_rank=0)
+        if self._log != (usual := locks.usual_path(self._log)):
+            give_way(usual)
         self._lock = locks.supervisor_lock(self._log, settings.supervisor)
-        self._lock.acquire()
+        self._lock.acquire(log=usual.name)
 
     def watch(self, pid: int | None = None) -> None:
         """Look out for logs from now on. `pid` is the command's, if there is one."""
@@ -84,11 +90,12 @@ class Logs:
         noted = self._settings.read_note(endings.SIGNAL_NOTE, None)
         self._signalled = Signalled(*noted) if noted else signalled
         self._done.set()
+        self._name.note(restarting=False)
         with self._watching:
             self._read_claims()
         if not self._claims and (claim := self._lost_claim()):
             self._add(claim, self._log)
-        if not self._claims and self._settings.alone and not locks.is_live(self._log):
+        if not self._claims and self._settings.alone and not locks.is_written(self._log):
             with Guard("no log could be written"):
                 open_own_log(self._settings, adopted_args(self._settings))[0].close(finished=False)
             self._read_claims()
@@ -117,7 +124,7 @@ class Logs:
 
     def _lost_claim(self) -> Claim | None:
         """Stand in for a claim that the script deleted, with its folder, before it was read."""
-        start = read_start(self._log)
+        start = read_start(located(self._log))
         if start is None or start.fields.get("supervisor") != self._settings.supervisor:
             return None
         return Claim(str(self._log), 0, start.fields.get("world_size", 1), pid=0, parent=0)
@@ -150,6 +157,7 @@ class Logs:
 
     def _add(self, claim: Claim, path: Path) -> None:
         tracker = self._trackers[claim.log] = LogTracker(path)
+        self._name.note(restarting=False)
         if claim.rank == 0 and claim.log not in self._claims:
             self._end_past_trials()
             if delivery := deliver(tracker.locate(), self._specs):
@@ -161,6 +169,8 @@ class Logs:
     def _has_writer(self, claim: Claim) -> bool:
         """Tell whether a writer has the log, under its first name or its present one."""
         paths = {Path(claim.log), self._trackers[claim.log].path}
+        if self._done.is_set():  # The command may have had workers on other nodes, as `srun` has.
+            return any(locks.writer_lock(p, locks.SHORT_LEASE).is_held(sure=True) for p in paths)
         return any(locks.writer_lock(path).is_held() for path in paths)
 
     def _await_release(self, claim: Claim) -> None:
@@ -168,7 +178,8 @@ class Logs:
         lock = locks.writer_lock(Path(claim.log))
         if not lock.is_held():
             self._released[claim] = 0.0  # Ranks that were gone at the first look are in no order.
-        elif not lock.is_held(wait=True):
+        else:
+            lock.await_release()
             self._released[claim] = time.monotonic()
 
     def _end_past_trials(self) -> None:

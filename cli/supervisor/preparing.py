@@ -8,9 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from explog.cli.supervisor.command_line import Launch
+from explog.logging_core.capture.own_log_file import is_shell_target
 from explog.logging_core.errors import UsageError
-from explog.logging_core.logfile.names import check_name, checked_tags, new_experiment_id
-from explog.logging_core.logfile.opening import check_folder
+from explog.logging_core.logfile.names import (
+    check_name,
+    checked_tags,
+    new_experiment_id,
+    spare_path,
+)
+from explog.logging_core.logfile.opening import check_folder, place_for
 from explog.logging_core.masking import mask_command
 from explog.logging_core.provenance import git_state
 from explog.logging_core.runs.launchers import may_span_nodes
@@ -29,10 +35,11 @@ def prepare(
     folder = log_dir.absolute()
     check_folder(folder)
     experiment_id = new_experiment_id(name or launch.stem, folder)
+    log = folder / f"{name or experiment_id}.log"
     return Settings(
         name=name or launch.stem,
         experiment_id=experiment_id,
-        log=str(folder / f"{name or experiment_id}.log"),
+        log=str(spare_path(log) if is_shell_target(str(log), launch.command) else place_for(log)),
         append=append,
         supervisor=os.urandom(8).hex(),
         supervisor_pid=os.getpid(),

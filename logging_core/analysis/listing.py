@@ -12,8 +12,9 @@ from explog.logging_core.analysis.listing_cache import Stamp, keep, recall, stam
 from explog.logging_core.analysis.skim import skim
 from explog.logging_core.errors import LogError
 from explog.logging_core.importers import COMMON_FILES, event_files, is_as_written, is_mlflow_run
-from explog.logging_core.logfile.format import HEADER_START, INPUTS, STEP, TIME
+from explog.logging_core.logfile.format import FIXED_COLUMNS, INPUTS, STEP, TIME
 from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.logfile.locks import is_restarting, usual_path
 from explog.logging_core.logfile.meanings import direction, is_metric, loss_column
 from explog.logging_core.logfile.names import rank_path, run_files
 
@@ -30,8 +31,8 @@ _FIRST_LINE = re.compile(
     re.IGNORECASE,
 )
 _FIRST_LINE_BYTES = 4096
-EXPORT_STARTS = (HEADER_START, b'{"%b":' % TIME.encode(), b"PAR1")
-"""How the files of `explog export` begin. No log does."""
+EXPORT_STARTS = (",".join(FIXED_COLUMNS).encode(), b'{"%b":' % TIME.encode())
+"""How the text files of `explog export` begin. No log does."""
 # In a run's folder, these are logs if they begin as one.
 _OTHER_FILES = ("log.txt", "metrics.json", "result.json", "vis_data/scalars.json")
 
@@ -73,7 +74,7 @@ def list_runs(
     problems = []
     for first, files in _candidates(folder).items():
         try:
-            if only is None or first.name in only:
+            if only is None or any(path.name in only for path in files):
                 runs += _cached(first, files) or _read(first, files)
         except (LogError, OSError) as error:
             problems.append(str(error))
@@ -123,7 +124,7 @@ def _candidates(folder: Path) -> dict[Path, list[Path]]:
             elif "tfevents" in path.name:
                 found[folder] = [folder]
             elif _may_be_log(path):
-                found[rank_path(path, 0) if ".rank" in path.name else path].append(path)
+                found[rank_path(path, 0) if ".rank" in path.name else usual_path(path)].append(path)
         except PermissionError:
             continue
     return found
@@ -141,14 +142,14 @@ def _may_be_log(path: Path) -> bool:
             line = file.readline(_FIRST_LINE_BYTES).replace(b"\0", b"")
     except OSError:
         return path.suffix == ".log"  # So that it is reported.
-    if line.startswith(EXPORT_STARTS):  # An export, whose run is listed already.
+    if line.startswith((*EXPORT_STARTS, b"PAR1")):  # An export, whose run is listed already.
         return False
     return path.name.endswith(COMMON_FILES) or bool(_FIRST_LINE.match(line))
 
 
 def _cached(first: Path, files: list[Path]) -> list[ListedRun]:
     try:
-        kept = recall(first, stamp_of(files))
+        kept = [] if is_restarting(first) else recall(first, stamp_of(files))
         return [ListedRun(**run | {"path": str(first.with_name(run["path"]))}) for run in kept]
     except (OSError, ValueError, TypeError, LookupError):  # There is no entry, or a spoilt one.
         return []

@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.logfile.locks import ignore_in_git, state_folder
+from explog.logging_core.logfile.locks import ignore_in_git, side_file
+from explog.logging_core.logfile.names import located
 from explog.logging_core.logfile.record import mode_for_copy, restrict
 
 # Another release may draw other figures from the same log.
@@ -26,7 +27,7 @@ def stamp_of(files: Sequence[Path]) -> Stamp:
 
 
 def entry_path(log: Path) -> Path:
-    return state_folder(log) / f"{log.name}.listed"
+    return side_file(log, "listed")
 
 
 def recall(log: Path, stamp: Stamp) -> Any:
@@ -41,5 +42,5 @@ def keep(log: Path, stamp: Stamp, value: object) -> None:
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         ignore_in_git(path)
-        restrict(path, mode_for_copy(log, path.parent))
+        restrict(path, mode_for_copy(located(log), path.parent))
         path.write_text(json.dumps([stamp, value]))

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from explog.logging_core import masking
+from explog.logging_core.capture import own_log_file
 from explog.logging_core.capture.patching import Patches
 from explog.logging_core.capture.record import libraries
 from explog.logging_core.capture.record.project import Project
@@ -41,6 +42,7 @@ class Capture:
             self._project.add_named(sys.orig_argv, os.curdir)
             if fields["snapshot"]:
                 self._project.watch_imports(patches)
+        own_log_file.install(patches, fields["log"], fields["experiment_id"])
         libraries.install(self, patches)
         patches.when_imported("torch", self._instrument)
         taken = fields["taken"] if os.getppid() == fields["supervisor_pid"] else ()

@@ -11,6 +11,8 @@ from pathlib import Path
 from explog.logging_core.guard import describe, raise_if_signalled, say
 from explog.logging_core.logfile.format import encode_event
 from explog.logging_core.logfile.moves import copy_back, is_deleted, path_of
+from explog.logging_core.logfile.names import located, spare_path
+from explog.logging_core.logfile.rewrite import drafted
 from explog.logging_core.threads import start_hidden_thread
 
 SYNC_INTERVAL = 2.0
@@ -29,7 +31,10 @@ class Appender:
     """
 
     def __init__(self, path: Path, size: int = 0, first_line: bytes = b"", cut: bool = False):
-        """Append to `path` after its first `size` bytes. With `cut`, drop what follows them."""
+        """Append to `path` after its first `size` bytes. With `cut`, drop what follows them.
+
+        Without any bytes, the file is created with `first_line`, once the disk takes that.
+        """
         self.path = path
         self.lock = threading.RLock()
         self.size = size
@@ -46,7 +51,7 @@ class Appender:
         self._warned: set[str] = set()
         self._closing = threading.Event()
         with suppress(OSError):
-            if size and not cut:  # Only an open file can be brought back if it is deleted.
+            if first_line and not cut:  # Only an open file can be brought back if it is deleted.
                 self._open()
         with suppress(RuntimeError):  # No thread can start while Python shuts down.
             start_hidden_thread(self._sync_often)
@@ -90,9 +95,11 @@ class Appender:
     def current_path(self) -> Path:
         """Return the name that the open file has now. If it has none, return `path`."""
         with suppress(OSError):
-            name = path_of(self._fd) if self._has_moved() and not is_deleted(self._fd) else None
-            if name and self._opened and os.path.samestat(self._opened, name.stat()):
-                return name
+            if self._opened and self._has_moved() and not is_deleted(self._fd):
+                # The system may not know of a new name that another node has given.
+                for name in filter(None, [path_of(self._fd), spare_path(self.path)]):
+                    if name.exists() and os.path.samestat(self._opened, name.stat()):
+                        return name
         return self.path
 
     def _is_full(self, more: int, rows: int) -> bool:
@@ -129,8 +136,11 @@ class Appender:
             raise OSError("nothing was written")
 
     def _open(self) -> None:
-        if self._opened is not None:
+        if self._opened is None and not self.size:
+            self._create()
+        elif self._opened is not None:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path = located(self.path)
         self._fd = os.open(self.path, _FLAGS, 0o666)
         self._opened = os.fstat(self._fd)
         if self.size and not self._opened.st_size:
@@ -139,6 +149,16 @@ class Appender:
         elif self._cut:
             os.ftruncate(self._fd, self.size)
         self._cut = False
+
+    def _create(self) -> None:
+        """Neither a kill nor a full disk may leave an empty file, which would be nobody's log."""
+        if os.path.lexists(self.path):  # It has been taken while the disk was full.
+            self.path = spare_path(self.path)
+        with drafted(self.path) as file:
+            file.write(self._first_line)
+            if os.path.lexists(self.path):
+                raise FileExistsError(errno.EEXIST, "another file has its name")
+        self.size = len(self._first_line)
 
     def _has_moved(self) -> bool:
         try:

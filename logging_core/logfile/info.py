@@ -1,13 +1,13 @@
 """What the comment lines of one log say about its run."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from explog.logging_core.logfile.entries import Entry, Event
-from explog.logging_core.logfile.locks import is_live
+from explog.logging_core.logfile.locks import is_live, is_restarting
 
 
 @dataclass
@@ -43,6 +43,9 @@ class RunInfo:
             self.args.update(args)
         match event.kind:
             case "start" | "facts":
+                if isinstance(changes := fields.pop("tag_changes", None), dict):
+                    # Its `tags` lack those that another job was adding at the same moment.
+                    fields["tags"] = self.tags_after(changes)
                 self.facts.update(fields)
             case "segment":
                 self.facts.update(fields)
@@ -75,9 +78,15 @@ class RunInfo:
         tags = self.facts.get("tags")
         return list(map(str, tags)) if isinstance(tags, list) else []
 
+    def tags_after(self, changes: Mapping[str, object]) -> list[str]:
+        """Return the tags, with those that `changes` maps to True and without its others."""
+        return [
+            tag for tag, stays in (dict.fromkeys(self.tags, True) | {**changes}).items() if stays
+        ]
+
     def status(self, path: Path) -> str:
         """Return `finished`, `failed`, `killed`, `running` or `incomplete`."""
-        if self.end is not None:
+        if self.end is not None and not is_restarting(path):
             return str(self.end.get("status"))
         return "running" if is_live(path) else "incomplete"
 

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.entries import Event
 from explog.logging_core.logfile.locks import is_live, writer_lock
+from explog.logging_core.logfile.names import spare_path
 from explog.logging_core.logfile.scanner import start_of
 
 # NFS and FUSE give such a name to a file that is deleted while it is open.
@@ -35,9 +36,16 @@ def is_deleted(fd: int) -> bool:
 
 def copy_back(fd: int, path: Path) -> tuple[Path, int]:
     """Copy a deleted log from its open file. Return the copy's path and an open file of it."""
-    target = path.with_suffix(f".{os.getpid()}{path.suffix}") if os.path.lexists(path) else path
+    with open(fd, "rb", closefd=False) as file:
+        file.seek(0)
+        start = start_of(file)
+    # `explog run` finds its logs by the run's name, and so looks for the spare one too.
+    spares = [spare_path(path)] if start and start.fields.get("supervisor") else []
+    free = (each for each in [path, *spares] if not os.path.lexists(each))
+    target = next(free, path.with_suffix(f".{os.getpid()}{path.suffix}"))
     target.parent.mkdir(parents=True, exist_ok=True)
-    copy = os.open(target, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
+    flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL
+    copy = os.open(target, flags, os.fstat(fd).st_mode & 0o666)
     try:
         while data := os.pread(fd, _COPY_BYTES, os.fstat(copy).st_size):
             os.write(copy, data)
@@ -95,6 +103,7 @@ class LogTracker:
         if self.file is not None and (name := path_of(self.file.fileno())):
             yield name
         yield self.path
+        yield spare_path(self.path)
         if noted := writer_lock(self.path).holder().get("moved_to"):
             yield Path(noted)
         if self._hold and self._start is not None:  # A later run of its name moves a log here.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.errors import UsageError
-from explog.logging_core.logfile.locks import state_folder
+from explog.logging_core.logfile.locks import SPARE_ENDING, state_folder, usual_path
 from explog.logging_core.logfile.scanner import read_start
 
 # Leaves room for the time, the rank and the endings of explog's own files within 255 bytes.
@@ -25,10 +25,15 @@ def check_name(name: str) -> None:
         raise UsageError(
             f"the name {name!r} has a path separator; give a plain name, and use --log-dir"
         )
-    if not name.strip(". ") or not name.isprintable() or len(name.encode()) > _MAX_NAME_BYTES:
-        raise UsageError(f"a name needs 1 to {_MAX_NAME_BYTES} printable characters, not {name!r}")
-    if _RANK_ENDING.search(name):
-        raise UsageError(f"the name {name!r} ends as the logs of ranks do; choose another")
+    if not name.strip(". ") or not name.isprintable():
+        raise UsageError(f"a name needs one or more printable characters, not {name!r}")
+    if (size := len(name.encode())) > _MAX_NAME_BYTES:
+        raise UsageError(
+            f"a name has at most {_MAX_NAME_BYTES} bytes in UTF-8, and this one has {size}; "
+            f"choose a shorter one"
+        )
+    if _RANK_ENDING.search(name) or f"{name}.log".endswith(SPARE_ENDING):
+        raise UsageError(f"the name {name!r} ends as other logs of a run do; choose another")
 
 
 def checked_tags(tags: Iterable[str]) -> list[str]:
@@ -73,18 +78,32 @@ def numbered(stem: str, separator: str) -> Iterator[str]:
         yield f"{stem}{separator}{number}"
 
 
+def spare_path(log: Path) -> Path:
+    """Return where a log goes if the script has a file of its name."""
+    return log.with_name(usual_path(log).stem + SPARE_ENDING)
+
+
+def located(log: Path) -> Path:
+    """Return `log`, or its spare path if it has gone there."""
+    spare = spare_path(log)
+    return spare if os.path.isfile(spare) and read_start(log) is None else log
+
+
 def rank_path(log: Path, rank: int) -> Path:
-    """Return the file of a rank, given the file of any rank of that run."""
-    stem = _RANK_ENDING.sub("", log.stem)
+    """Return the usual file of a rank, given the file of any rank of that run."""
+    stem = _RANK_ENDING.sub("", usual_path(log).stem)
     return log.with_name(f"{stem}.rank{rank}{log.suffix}" if rank else f"{stem}{log.suffix}")
 
 
 def rank_files(log: Path) -> dict[int, Path]:
     """Return the files that are named as ranks of `log`, whichever run wrote them."""
     first = rank_path(log, 0)
-    pattern = re.compile(rf"{re.escape(first.stem)}(?:\.rank([1-9]\d*))?{re.escape(first.suffix)}")
-    matches = filter(None, map(pattern.fullmatch, os.listdir(log.parent)))
-    return dict(sorted((int(match[1] or 0), log.with_name(match[0])) for match in matches))
+    ending = f"(?:{re.escape(first.suffix)}|({re.escape(SPARE_ENDING)}))"
+    pattern = re.compile(rf"{re.escape(first.stem)}(?:\.rank([1-9]\d*))?{ending}")
+    matches = list(filter(None, map(pattern.fullmatch, os.listdir(log.parent))))
+    has_spare = {int(match[1] or 0) for match in matches if match[2]}
+    files = {rank: rank_path(first, rank) for rank in sorted(int(m[1] or 0) for m in matches)}
+    return {rank: located(path) if rank in has_spare else path for rank, path in files.items()}
 
 
 def run_files(log: Path) -> dict[int, Path]:

@@ -1,6 +1,10 @@
 """Starts a log, or continues one. Nothing that exists is ever overwritten."""
 
+import glob
+import itertools
 import os
+import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,11 +17,27 @@ from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.appender import Appender
 from explog.logging_core.logfile.entries import Damage, Event, Rows
 from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.locks import Lock, writer_lock
-from explog.logging_core.logfile.names import numbered, rank_path
-from explog.logging_core.logfile.rewrite import draft_path
-from explog.logging_core.logfile.scanner import CUT_OFF, Scanner, encode_damage, start_of
+from explog.logging_core.logfile.locks import SHORT_LEASE, Lock, usual_path, writer_lock
+from explog.logging_core.logfile.names import (
+    claim,
+    located,
+    numbered,
+    rank_path,
+    same_run,
+    spare_path,
+)
+from explog.logging_core.logfile.rewrite import exclusively
+from explog.logging_core.logfile.scanner import (
+    CUT_OFF,
+    Scanner,
+    encode_damage,
+    read_start,
+    start_of,
+)
 from explog.logging_core.logfile.writer import LogWriter
+
+# The seconds that another process is given to finish renaming a log.
+_RENAME_PATIENCE = 2.0
 
 
 @dataclass
@@ -37,7 +57,7 @@ def open_log(path: Path, facts: dict[str, Any], append: bool) -> tuple[LogWriter
 
     An earlier log there is continued if `append` is set, and otherwise moved aside.
     """
-    with _locked(path, supervisor=facts.get("supervisor")) as lock:
+    with _locked(path, writer_lock(path), supervisor=facts.get("supervisor")) as lock:
         check_ours(path)
         if append and _exists(path) and not _lacks_first_line(path):
             writer, progress = _resume(path, lock)
@@ -49,14 +69,16 @@ def open_log(path: Path, facts: dict[str, Any], append: bool) -> tuple[LogWriter
         else:
             move_aside(path)
             event = _fitted(Event("start", {"format": fmt.VERSION, **facts}))
-            writer, progress = _create(path, lock, fmt.encode_event(event.fields)), Progress()
+            appender = Appender(path, first_line=fmt.encode_event(event.fields))
+            writer, progress = LogWriter(appender, lock), Progress()
+        lock.cover_log()
     progress.info.add(event)
     return writer, progress
 
 
 def take_over(path: Path) -> tuple[LogWriter, Progress]:
     """Open a log whose writer has gone, in order to say how its run ended."""
-    with _locked(path) as lock:
+    with _locked(path, writer_lock(path, SHORT_LEASE)) as lock:
         return _resume(path, lock)
 
 
@@ -73,21 +95,41 @@ def check_folder(folder: Path) -> None:
 
 def check_ours(path: Path) -> None:
     """Refuse a path that holds anything but a log."""
-    with _refusing(path):
-        if _exists(path) and not (path.is_file() and (_start(path) or _lacks_first_line(path))):
-            raise UsageError(
-                f"{path} exists and is not an explog log (is output redirected to it?); "
-                f"move it or choose another name"
-            )
+    if _is_foreign(path):
+        raise UsageError(
+            f"{path} exists and is not an explog log (is output redirected to it?); "
+            f"move it or choose another name"
+        )
 
 
-def move_aside(path: Path) -> None:
-    """Rename the log at `path`, if there is one, after its experiment id."""
+def place_for(log: Path) -> Path:
+    """Return where `explog run` has this log: at its spare path if another file has its name."""
+    return spare_path(log) if _is_foreign(log) else located(log)
+
+
+def give_way(log: Path) -> None:
+    """Take the log at this path, if there is one, to its spare path. Its writer follows it."""
+    if read_start(log) is None:
+        return
+    with exclusively(log):
+        spare = spare_path(log)
+        if read_start(log) and claim(spare):  # Ranks on several nodes may get here at once.
+            log.replace(spare)
+            say(f"the script writes {log.name}, so this run's log is {spare.name}")
+        deadline = time.monotonic() + _RENAME_PATIENCE
+        while read_start(log) and time.monotonic() < deadline:
+            time.sleep(_RENAME_PATIENCE / 100)
+        if read_start(log):  # Another file has the spare name.
+            move_aside(log)
+
+
+def move_aside(path: Path, stem: str | None = None) -> None:
+    """Rename the log at `path`, if there is one, after `stem` or else its experiment id."""
     with _refusing(path), suppress(FileNotFoundError):  # Another rank may have moved it.
         if start := _start(path):
-            rank, stem = start.fields.get("rank", 0), str(start.fields.get("experiment_id"))
+            rank, stem = start.fields.get("rank", 0), str(stem or _id_of_run(path, start.fields))
         elif _lacks_first_line(path):
-            rank, stem = 0, f"{path.stem}_cut_off"
+            rank, stem = 0, f"{usual_path(path).stem}_cut_off"
         else:
             return
         names = numbered(Path(stem).name, "-")
@@ -96,6 +138,18 @@ def move_aside(path: Path) -> None:
         path.rename(target)
         if rank == 0:
             say(f"moved the earlier {path.name} to {target.name}")
+
+
+def _id_of_run(path: Path, own: dict[str, Any]) -> object:
+    """Return rank 0's experiment id. Without a process group, each rank has one of its own."""
+    if own.get("rank") and "launch" not in (own.get("group") or {}):
+        moved = path.parent.glob(f"{glob.escape(str(own.get('name')))}_*.log")
+        firsts = (log for log in moved if rank_path(log, 0) == log)
+        # Asked in this order, since rank 0 may be moving at this moment.
+        for log in itertools.chain([located(rank_path(path, 0))], firsts):
+            if (start := read_start(log)) and same_run(start.fields, own):
+                return start.fields.get("experiment_id")
+    return own.get("experiment_id")
 
 
 def in_use(path: Path) -> UsageError:
@@ -112,9 +166,8 @@ def _refusing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(path: Path, **notes: Any) -> Iterator[Lock]:
+def _locked(path: Path, lock: Lock, **notes: Any) -> Iterator[Lock]:
     """Take the writer's lock, and keep it unless the block raises."""
-    lock = writer_lock(path)
     if not lock.acquire(**notes):
         raise in_use(path)
     try:
@@ -130,6 +183,13 @@ def _exists(path: Path) -> bool:
     with suppress(FileNotFoundError):
         return bool(path.lstat())
     return False
+
+
+def _is_foreign(path: Path) -> bool:
+    with _refusing(path), suppress(FileNotFoundError):  # Another rank may be moving it aside.
+        is_file = stat.S_ISREG(path.stat().st_mode)
+        return not (is_file and (_start(path) or _lacks_first_line(path)))
+    return os.path.islink(path)
 
 
 def _start(path: Path) -> Event | None:
@@ -152,19 +212,12 @@ def _fitted(event: Event) -> Event:
     return Event(event.kind, event.fields | {"args": {}})
 
 
-def _create(path: Path, lock: Lock, line: bytes) -> LogWriter:
-    # A kill must not leave an empty file, which the next run would take for redirected output.
-    try:
-        draft_path(path).write_bytes(line)
-        draft_path(path).rename(path)
-    except OSError:
-        writer = LogWriter(Appender(path, 0, line), lock)
-        writer.comment(line)
-        return writer
-    return LogWriter(Appender(path, len(line), line), lock)
-
-
 def _resume(path: Path, lock: Lock) -> tuple[LogWriter, Progress]:
+    with exclusively(path):  # `explog tag` would mend a torn last line too.
+        return _read_and_reopen(path, lock)
+
+
+def _read_and_reopen(path: Path, lock: Lock) -> tuple[LogWriter, Progress]:
     scanner, progress, ragged = Scanner(path), Progress(), False
     names: dict[str, None] = {}
     with path.open("rb") as file:

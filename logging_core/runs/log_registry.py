@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,8 +14,9 @@ from explog.logging_core.errors import UsageError
 from explog.logging_core.exiting import is_multiprocessing_child, parent_pid
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.logfile import names
-from explog.logging_core.logfile.locks import is_live, writer_lock
-from explog.logging_core.logfile.opening import Progress, move_aside, open_log
+from explog.logging_core.logfile.locks import is_written, usual_path, writer_lock
+from explog.logging_core.logfile.opening import Progress, move_aside, open_log, place_for
+from explog.logging_core.logfile.rewrite import exclusively
 from explog.logging_core.logfile.scanner import read_start
 from explog.logging_core.logfile.writer import LogWriter
 from explog.logging_core.provenance import host_facts
@@ -24,6 +25,8 @@ from explog.logging_core.runs.settings import Settings
 
 # If so many names are refused, the name is not the problem.
 _MAX_REFUSALS = 100
+# A rank that had stopped this many seconds before another's `explog run` began is of another run.
+_LONGEST_HEAD_START = 60.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Claim:
     """A log that a process below the supervisor has opened."""
 
     log: str
+    """Its usual path, also while it is at its spare one."""
     rank: int
     world_size: int
     pid: int
@@ -68,14 +72,14 @@ def open_own_log(
         "group": {"supervisor": settings.supervisor, "job": job_key(world_size)},
     }
     if not earlier_runs and (restarted := _before_restart(settings)) is not None:
-        path = names.rank_path(restarted, rank)
-        opened = _continue(path, restarted, facts | {"start_time": time.time()})
+        opened = _continue(settings, restarted, facts | {"start_time": time.time()})
     else:
         opened = _open_first_free(settings, facts, earlier_runs)
-    claim = Claim(str(opened[0].path), rank, world_size, os.getpid(), os.getppid())
+    log = usual_path(opened[0].path)
+    claim = Claim(str(log), rank, world_size, os.getpid(), os.getppid())
     with Guard(f"explog run cannot be told of {claim.log}, and will not end it or feed its sinks"):
         settings.folder.mkdir(parents=True, exist_ok=True)  # The script may have deleted it.
-        _marker(settings, opened[0].path).write_text(json.dumps(asdict(claim)))
+        _marker(settings, log).write_text(json.dumps(asdict(claim)))
     return opened
 
 
@@ -95,7 +99,7 @@ def _open_first_free(
     logs, refusals = _claim_free_logs(settings, facts, run), 0
     while True:
         try:
-            return _open(next(logs), settings.append, facts)
+            return _open(settings, next(logs), facts)
         except UsageError as error:
             if (refusals := refusals + 1) > _MAX_REFUSALS:
                 raise
@@ -107,7 +111,7 @@ def _claim_free_logs(settings: Settings, facts: dict[str, Any], run: int) -> Ite
 
     Each name gets an experiment id of its own, which is put into `facts`.
     """
-    first, rank = Path(settings.log), facts["rank"]
+    first, rank = usual_path(Path(settings.log)), facts["rank"]
     others = (c for c in read_claims(settings) if _is_other_run(c, facts["world_size"]))
     taken = {names.rank_path(Path(claim.log), 0) for claim in others}
     must_agree = facts["world_size"] > 1
@@ -131,31 +135,76 @@ def _is_other_run(claim: Claim, world_size: int) -> bool:
     return claim.world_size != world_size and not writer_lock(Path(claim.log)).is_held()
 
 
-def _open(log: Path, append: bool, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
-    path = names.rank_path(log, facts["rank"])
-    if append:
-        return _continue(path, log if log.exists() else path, facts)
+def _open(settings: Settings, log: Path, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
+    if settings.append:
+        return _continue(settings, log, facts)
+    path = _place(settings, log, facts["rank"])
+    if facts["world_size"] > 1:
+        _part_from_earlier_run(settings, path, facts)
     opened = open_log(path, facts, append=False)
     if facts["rank"] == 0:
         move_ranks_aside(log, first_rank=facts["world_size"])
     return opened
 
 
+def _place(settings: Settings, log: Path, rank: int) -> Path:
+    usual = names.rank_path(log, rank)
+    is_spared = Path(settings.log) == names.spare_path(usual)
+    path = Path(settings.log) if is_spared else place_for(usual)
+    if path != usual and not path.exists():
+        say(f"{usual.name} is not explog's, so this run's log is {path.name}")
+    return path
+
+
+def _part_from_earlier_run(settings: Settings, path: Path, facts: dict[str, Any]) -> None:
+    """Move aside the files that readers would take for this run's ranks, though they are older.
+
+    Outside a scheduler, a rerun has the same variables as the run before it. So the first rank that
+    finds its own earlier file moves those of all ranks, some of which may never start.
+    """
+
+    def looks_alike(file: Path) -> bool:
+        return (start := read_start(file)) is not None and names.same_run(start.fields, facts)
+
+    def is_old(file: Path) -> bool:
+        with suppress(OSError):
+            return file.stat().st_mtime < settings.start_time - _LONGEST_HEAD_START
+        return False
+
+    if "launch" in facts["group"] and not looks_alike(path):
+        return  # The process group tells the runs apart.
+    with exclusively(names.rank_path(path, 0)):
+        is_rerun = looks_alike(path)
+        files = names.rank_files(path).values()
+        _move_together(f for f in files if (is_rerun or is_old(f)) and looks_alike(f))
+
+
 def move_ranks_aside(log: Path, first_rank: int) -> None:
     """Move aside what an earlier run of this name left, from a rank on."""
-    for rank, path in names.rank_files(log).items():
-        if rank >= first_rank and not is_live(path):
-            move_aside(path)
+    _move_together(path for rank, path in names.rank_files(log).items() if rank >= first_rank)
 
 
-def _continue(path: Path, earlier: Path, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
-    """Open `path` as part of the run that wrote `earlier`, if any did."""
-    start, own = read_start(earlier), read_start(path)
+def _move_together(files: Iterable[Path]) -> None:
+    """Move aside the logs that nobody writes. Those of one run keep one name."""
+    firsts: list[dict[str, Any]] = []
+    for path in files:
+        if not is_written(path, sure=True):
+            own = start.fields if (start := read_start(path)) else {}
+            first = next((other for other in firsts if names.same_run(other, own)), own)
+            firsts += [own] if first is own else []
+            move_aside(path, first.get("experiment_id"))
+
+
+def _continue(settings: Settings, log: Path, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
+    """Open this rank's file as part of the run that wrote `log`, or else that file, if any did."""
+    path = _place(settings, log, facts["rank"])
+    own = read_start(path)
+    start = read_start(names.located(log)) or own
     if start is not None:
         facts = facts | {
             key: start.fields.get(key) or facts[key] for key in ("experiment_id", "group")
         }
-    belongs = path == earlier or bool(start and own and names.same_run(start.fields, own.fields))
+    belongs = start == own or bool(start and own and names.same_run(start.fields, own.fields))
     return open_log(path, facts, append=belongs)
 
 

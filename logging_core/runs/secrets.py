@@ -15,7 +15,7 @@ from explog.logging_core import masking
 from explog.logging_core.guard import Guard
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.locks import writer_lock
-from explog.logging_core.logfile.names import rank_path, record_folder
+from explog.logging_core.logfile.names import located, rank_path, record_folder
 from explog.logging_core.logfile.record import OUTPUT, mask_output, mask_sources
 from explog.logging_core.logfile.scanner import read_start
 from explog.logging_core.runs.log_registry import read_claims
@@ -57,7 +57,8 @@ class LateSecrets:
                         _mask_files(log)
 
     def _logs(self) -> list[Path]:
-        return [Path(claim.log) for claim in read_claims(self._settings)] if masking.known else []
+        claims = read_claims(self._settings) if masking.known else []
+        return [located(Path(claim.log)) for claim in claims]
 
 
 def mask_log(path: Path) -> None:

@@ -148,7 +148,7 @@ def test_a_kill_at_each_operation_leaves_every_returned_row(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     python(write("t.py", script))
     folders = list(Path().glob("[0-9]*"))
-    assert any(list(folder.glob(".explog/*.draft")) for folder in folders)
+    assert any(list(folder.glob(".*.draft")) for folder in folders)
     for folder in folders:
         with new_log(folder / LOG, append=True) as log:
             log.log(9, 9, {"i": 9})

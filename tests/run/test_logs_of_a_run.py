@@ -91,10 +91,11 @@ def test_an_earlier_run_of_the_name_is_moved_aside():
     assert (values(f"{earlier}.log"), values("e.log")) == ([1], [2])
 
 
-def test_output_redirected_to_the_log_is_refused():
-    write("t.py", LOGS)
-    result = execute("sh", "-c", '"$0" run t.py 1 --name e > e.log', *EXPLOG, status=2)
-    assert "redirected" in result.stderr
+def test_output_redirected_to_the_logs_name_and_the_log_are_both_whole():
+    write("t.py", LOGS + "; print('mine')")
+    result = execute("sh", "-c", '"$0" run t.py 1 --name e > e.log', *EXPLOG)
+    assert "e.explog.log" in result.stderr
+    assert (Path("e.log").read_text(), values("e.explog.log")) == ("mine\n", [1])
 
 
 def test_a_live_run_keeps_its_name_and_others_run_beside_it():
