@@ -398,12 +398,8 @@ def _names_apart(rows: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
 
 def _splits_apart(rows: pl.DataFrame) -> pl.DataFrame:
     """Where a column mostly says `train` or `val`, give other splits names such as val/loss."""
-    texts = (c for c in rows if c.dtype == pl.String and 1 < c.n_unique() <= _MAX_SPLITS)
-    labels = (c.str.normalize("NFKC").str.to_lowercase().str.strip_chars(" .") for c in texts)
-    is_split = (c for c in labels if 2 * c.str.contains(_SPLIT_NAME).sum() >= rows.height)
-    if (splits := next(is_split, None)) is None:
+    if (splits := next((c for c in map(_as_splits, rows) if c is not None), None)) is None:
         return rows
-    splits = splits.replace("training", "train").fill_null("train")
     is_training = splits == "train"
     if splits.name == "mode" and "iter" in rows:  # MMCV gives the number of validation batches.
         rows = rows.with_columns(pl.when(is_training).then("iter").forward_fill())
@@ -418,6 +414,16 @@ def _splits_apart(rows: pl.DataFrame) -> pl.DataFrame:
         for split in held_out:
             columns.append(cells.set(splits != split, None).alias(f"{split}/{cells.name}"))
     return stacked([pl.DataFrame({column.name: column for column in columns})])
+
+
+def _as_splits(cells: pl.Series) -> pl.Series | None:
+    """Return a column in one spelling for each split, or None if it mostly says something else."""
+    if cells.dtype != pl.String or not 1 < len(labels := cells.unique()) <= _MAX_SPLITS:
+        return None
+    plain = labels.str.normalize("NFKC").str.to_lowercase().str.strip_chars(" .")
+    if 2 * cells.is_in(labels.filter(plain.str.contains(_SPLIT_NAME)).to_list()).sum() < len(cells):
+        return None
+    return cells.replace(labels, plain.replace("training", "train")).fill_null("train")
 
 
 def _with_steps(rows: pl.DataFrame, counter: str | None, notes: list[str]) -> pl.DataFrame:

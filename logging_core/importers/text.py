@@ -335,6 +335,8 @@ def _with_numbers(cells: pl.Series, mark: str, missing: tuple[str, ...]) -> pl.S
     respelt = bare.str.replace_all(_THOUSANDS[mark], "").str.replace(",", ".")
     bare = respelt.zip_with(bare.str.contains(_NUMBER[mark]), bare)
     kept = bare.zip_with(as_numbers(bare).is_not_null(), kept)
+    if not is_plain.any() and kept.equals(odd):
+        return cells
     return narrowed(plain.zip_with(is_plain, cells.replace(odd, kept)))
 
 
@@ -371,7 +373,10 @@ def _split(
 def _only_numbers(block: bytes, separator: bytes, width: int) -> bytes:
     """Return a block if it is nothing but rows of numbers, which spares splitting it into lines."""
     numerals = b"0123456789.,-+eE ".replace(separator, b"")
-    if padding := separator * (block[: block.find(b"\n")].count(separator) + 1 - width):
+    first = block[: block.find(b"\n")].translate(None, numerals)
+    if first.strip(separator):
+        return b""
+    if padding := separator * (len(first) + 1 - width):
         block = block.replace(padding + b"\n", b"\n")  # A spreadsheet has added empty columns.
     even = (separator * (width - 1) + b"\n") * block.count(b"\n")
     return block if block.endswith(b"\n") and block.translate(None, numerals) == even else b""
