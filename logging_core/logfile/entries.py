@@ -23,6 +23,11 @@ class Event:
     kind: str
     fields: dict[str, Any]
 
+    def starts_same_log(self, other: "Event") -> bool:
+        """Compare two first lines, but for the fields in which a secret may be masked later."""
+        masked = dict.fromkeys(("command", "args"))
+        return self.fields | masked == other.fields | masked
+
 
 @dataclass(frozen=True)
 class Damage:

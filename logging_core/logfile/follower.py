@@ -82,10 +82,11 @@ class Follower:
         return None if skipped else entry
 
     def _is_same_run(self, file: BinaryIO) -> bool:
-        start = start_of(file)
+        if (start := start_of(file)) is None:
+            return False
         self._start = self._start or start
-        self.superseded |= start is not None and start != self._start
-        return start is not None and not self.superseded
+        self.superseded |= not start.starts_same_log(self._start)
+        return not self.superseded
 
 
 def _bookmark(file: BinaryIO, offset: int) -> tuple[int, int, bytes]:

@@ -115,7 +115,7 @@ class LogTracker:
                 return False
             with path.open("rb") as file:
                 start = start_of(file)
-                if start is None or start != (self._start or start):
+                if start is None or not start.starts_same_log(self._start or start):
                     return False
                 self._start, self._status = start, os.fstat(file.fileno())
                 if self._hold:

@@ -15,6 +15,7 @@ from explog.logging_core import masking
 from explog.logging_core.guard import Guard
 from explog.logging_core.logfile import format as fmt
 from explog.logging_core.logfile.locks import writer_lock
+from explog.logging_core.logfile.moves import LogTracker
 from explog.logging_core.logfile.names import located, rank_path, record_folder
 from explog.logging_core.logfile.record import OUTPUT, mask_output, mask_sources
 from explog.logging_core.logfile.scanner import read_start
@@ -58,7 +59,7 @@ class LateSecrets:
 
     def _logs(self) -> list[Path]:
         claims = read_claims(self._settings) if masking.known else []
-        return [located(Path(claim.log)) for claim in claims]
+        return [LogTracker(located(Path(claim.log)), hold=False).path for claim in claims]
 
 
 def mask_log(path: Path) -> None:

@@ -136,6 +136,40 @@ def test_what_was_written_before_a_secret_was_known_is_masked_afterwards(end):
     )
 
 
+def test_a_log_that_the_script_has_renamed_is_masked_too():
+    script = """
+        import os, sys, explog
+        explog.log(loss=1)
+        os.rename("../e.log", "../f.log")
+        explog.config(password=sys.argv[1])
+    """
+    run_project(Path(write("project/t.py", script)).name, "DUMMY123")
+    assert files_with("DUMMY") == []
+    assert events("f.log", "end")[0]["status"] == "finished"
+
+
+def test_a_sink_goes_on_when_a_secret_is_masked_in_line_1():
+    sink = """
+        import explog
+        class Sink(explog.ExternalLogger):
+            def set_runtime_args(self, args): pass
+            def log(self, row):
+                with open("sent", "a") as file:
+                    print(row["loss"], file=file)
+    """
+    script = """
+        import os, pathlib, time, explog
+        explog.log(loss=1)
+        while not os.path.exists("sent"): time.sleep(0.05)
+        explog.config(password="dummy123".upper())
+        while "dummy123".upper() in pathlib.Path("e.log").read_text(): time.sleep(0.05)
+        explog.log(loss=2)
+    """
+    write("own.py", sink)
+    explog("run", "--name=e", "--sink=own.py:Sink", write("t.py", script), "DUMMY123")
+    assert Path("sent").read_text() == "1\n2\n"
+
+
 def test_a_secret_that_only_a_child_knows_is_masked_in_what_its_parent_printed():
     script = """
         import subprocess, sys, explog
