@@ -13,7 +13,7 @@ import polars as pl
 from explog.cli.log_path import LOG
 from explog.cli.views.progress import load_with_progress
 from explog.logging_core.analysis import outcome
-from explog.logging_core.analysis.listing import EXPORT_STARTS
+from explog.logging_core.analysis.listing import EXPORT_START
 from explog.logging_core.analysis.run import Run, step_frame
 from explog.logging_core.analysis.units import counted
 from explog.logging_core.errors import UsageError
@@ -73,7 +73,7 @@ def _check_replaceable(output: Path, log: Path) -> None:
 
 def _is_export(path: Path) -> bool:
     with path.open("rb") as file:
-        if file.read(max(map(len, EXPORT_STARTS))).startswith(EXPORT_STARTS):
+        if EXPORT_START.match(file.read(io.DEFAULT_BUFFER_SIZE)):
             return True
         file.seek(0)
         with suppress(pl.exceptions.PolarsError):

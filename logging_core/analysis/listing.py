@@ -12,7 +12,7 @@ from explog.logging_core.analysis.listing_cache import Stamp, keep, recall, stam
 from explog.logging_core.analysis.skim import skim
 from explog.logging_core.errors import LogError
 from explog.logging_core.importers import COMMON_FILES, event_files, is_as_written, is_mlflow_run
-from explog.logging_core.logfile.format import FIXED_COLUMNS, INPUTS, STEP, TIME
+from explog.logging_core.logfile.format import FIXED_COLUMNS, INPUTS, STEP
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.locks import is_restarting, usual_path
 from explog.logging_core.logfile.meanings import direction, is_metric, loss_column
@@ -31,8 +31,10 @@ _FIRST_LINE = re.compile(
     re.IGNORECASE,
 )
 _FIRST_LINE_BYTES = 4096
-EXPORT_STARTS = (",".join(FIXED_COLUMNS).encode(), b'{"%b":' % TIME.encode())
-"""How the text files of `explog export` begin. No log does."""
+EXPORT_START = re.compile(
+    (",".join(FIXED_COLUMNS) + r'|\{"' + '":[^,]*,"'.join(FIXED_COLUMNS)).encode()
+)
+"""How the CSV and JSON Lines files of `explog export` begin. No log does."""
 # In a run's folder, these are logs if they begin as one.
 _OTHER_FILES = ("log.txt", "metrics.json", "result.json", "vis_data/scalars.json")
 
@@ -142,7 +144,7 @@ def _may_be_log(path: Path) -> bool:
             line = file.readline(_FIRST_LINE_BYTES).replace(b"\0", b"")
     except OSError:
         return path.suffix == ".log"  # So that it is reported.
-    if line.startswith((*EXPORT_STARTS, b"PAR1")):  # An export, whose run is listed already.
+    if EXPORT_START.match(line) or line.startswith(b"PAR1"):  # Its run is listed already.
         return False
     return path.name.endswith(COMMON_FILES) or bool(_FIRST_LINE.match(line))
 

@@ -104,6 +104,18 @@ def test_no_log_is_ever_overwritten(log, target):
     assert Path(target).read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    ("target", "method"),
+    [("d.parquet", "write_parquet"), ("d.csv", "write_csv"), ("d.jsonl", "write_ndjson")],
+)
+def test_no_data_set_is_overwritten(log, target, method):
+    getattr(pl.DataFrame({"time_spent": [1], "text": ["my only copy"]}), method)(target)
+    before = Path(target).read_bytes()
+    with pytest.raises(UsageError, match="may be a log or data"):
+        export(log, "-o", target)
+    assert Path(target).read_bytes() == before
+
+
 @pytest.mark.parametrize("target", ["out.csv", "out.jsonl", "out.parquet"])
 def test_an_earlier_export_is_replaced_but_not_by_a_failure(log, texts, target):
     export(texts, "-o", target)
