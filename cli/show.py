@@ -21,6 +21,7 @@ from explog.logging_core.guard import say
 from explog.logging_core.logfile.format import printable
 from explog.logging_core.logfile.names import rank_path, run_files
 from explog.logging_core.logfile.record import OUTPUT, content_path, mode_for_copy, read_content
+from explog.logging_core.masking import MASK
 
 _OF_THE_SUMMARY = (
     *("name", "experiment_id", "tags", "status", "exit_code", "signal", "error", "traceback"),
@@ -104,6 +105,8 @@ def _restore(record: Record, target: Path) -> None:
         restored = {path: name for name, path in paths.items() if record.sources[name].digest}
         restored |= {word: s.path for s in record.sources.values() if s.digest for word in s.words}
         again = _command_in(working, record, restored)
+        if MASK in again:
+            say(f"the command has {MASK} for a secret, to be filled in")
         click.echo(f"Data files are not among them. To run it again:\n  {printable(again)}")
     if any(not source.left_out for source in lost):
         sys.exit(1)

@@ -85,6 +85,8 @@ _WORD = r"[A-Za-z_]+(?:[.\[(]\D*)?"  # As in prose, or in a line of code.
 _YAML_LEAF = r"(?m)(?:^ *- (?!\w+:)|: +)([^\r\n]+)"
 # A shorter value would turn up by chance in unrelated text.
 _MIN_LENGTH = 6
+# A shorter word or number may be part of another by chance.
+_UNIQUE_LENGTH = 12
 # A loop that prints a new token in each step must not make each line dearer than the last.
 _MAX_FROM_TEXT = 200
 _MAX_CACHED_LENGTH = 1000
@@ -173,10 +175,10 @@ def known_spans(text: str, syntax: Syntax = "text") -> Iterator[Span]:
         for start in _places(text, secret) if len(secret) >= _MIN_LENGTH else ():
             stop = start + len(secret)
             before, after = text[start - 1 : start], text[stop : stop + 1]
-            is_inside = before.isalnum() or after.isalnum()
+            is_inside = len(secret) < _UNIQUE_LENGTH and (before.isalnum() or after.isalnum())
             if secret.isdigit():
                 is_other = is_inside or before == "."
-            elif _matches("[a-z_]+", secret):
+            elif _matches("[A-Z]?[a-z_]+", secret):
                 is_other = is_inside or (syntax == "python" and not _is_literal(text, start, stop))
             else:
                 is_other = False

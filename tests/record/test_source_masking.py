@@ -56,6 +56,12 @@ def test_a_known_secret_goes_wherever_it_is_text():
     assert mask_source(source, "python")[0] == 'f("--a", default="***")  # ***'
 
 
+def test_a_password_that_is_a_word_leaves_longer_words_and_code_alone():
+    masking.mask_args({"passwords": ["Trainer", "correcthorsebattery"]})
+    source = 'Trainer("Trainer", "TrainerState", "a\\ncorrecthorsebattery")'
+    assert mask_source(source, "python")[0] == 'Trainer("***", "TrainerState", "a\\n***")'
+
+
 def test_masked_yaml_still_loads_with_its_other_values():
     masking.mask_args({"api_key": "${oc.env:KEY}"})
     source = """

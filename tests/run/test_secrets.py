@@ -130,7 +130,7 @@ def test_what_was_written_before_a_secret_was_known_is_masked_afterwards(end):
     assert ([row["loss"] for row in rows("e.log")], damage("e.log")) == ([1, 2], [])
     assert events("e.log", "start")[0]["command"][2:] == ["-p", "***"]
     assert explog("show", "e", "--output").stdout == "['-p', '***'] " + "\nline" * 100 + "\n"
-    explog("show", "e", "--code", "old")
+    assert "the command has *** for a secret" in explog("show", "e", "--code", "old").stderr
     assert Path("old/t.py").read_text() == Path("project/t.py").read_text().replace(
         "DUMMY123", "***"
     )
