@@ -9,7 +9,7 @@ import click
 
 from explog.cli.log_path import LOG
 from explog.logging_core.delivery import stream
-from explog.logging_core.delivery.feeder import SinkFeeder
+from explog.logging_core.delivery.feeder import SinkFeeder, feed
 from explog.logging_core.delivery.spec import SinkSpec, parse_spec
 from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
@@ -31,7 +31,7 @@ from explog.logging_core.logfile.names import run_files
     help="Where to send it; may be repeated.",
 )
 @click.option("--follow", is_flag=True, help="Go on until the run has ended.")
-@click.option("--again", is_flag=True, help="Also send the rows that were sent before.")
+@click.option("--again", is_flag=True, help="Send the whole run, also if it was sent before.")
 def command(logs: tuple[Path, ...], texts: tuple[str, ...], follow: bool, again: bool) -> None:
     """Send logs to sinks, with their original times. Each sink gets only the rows that it lacks."""
     specs = [parse_spec(text) for text in dict.fromkeys(texts)]
@@ -52,28 +52,43 @@ def command(logs: tuple[Path, ...], texts: tuple[str, ...], follow: bool, again:
 
 def _sync(log: Path, specs: list[SinkSpec], follow: bool, again: bool, prefix: str = "") -> bool:
     """Send one run, and tell whether every sink took it."""
-    feeders = [SinkFeeder(log.absolute(), spec, again) for spec in specs]
+    feeders = [SinkFeeder(log.absolute(), spec, "again" if again else "sync") for spec in specs]
     tracker = LogTracker(log.absolute())
+    follow = follow and is_live(log)
+    damage: Counter[str] = Counter()
 
     def is_over() -> bool:
         return feeders[0].info.end is not None or not tracker.is_live()
 
-    follow = follow and is_live(log)
-    items = stream.follow(tracker, is_over) if follow else stream.replay(log)
-    start = next(filter(None, items))
+    def read() -> Iterator[stream.Item]:
+        damage.clear()
+        return stream.follow(tracker, is_over) if follow else stream.replay(log)
+
+    def ending() -> tuple[str | None, int | None]:
+        info = feeders[0].info
+        status = info.status(tracker.path)
+        # Most other tools' logs never say how the run ended, which is no sign that it went wrong.
+        unknown = status == "running" or (info.end is None and "source" in info.facts)
+        return None if unknown else status, (info.end or {}).get("exit_code")
+
+    start = next(filter(None, items := read()))
     assert isinstance(start, Event)
     for remark in start.fields.get("notes", ()):
         say(f"{log}: {remark}")
     for feeder in feeders:
         feeder.claim(start)
-    damage = _deliver(_with_progress(items, log, follow) if sys.stderr.isatty() else items, feeders)
-    info = feeders[0].info
-    status = info.status(tracker.path)
-    # Most other tools' logs never say how the run ended, which is no sign that it went wrong.
-    unknown = status == "running" or (info.end is None and "source" in info.facts)
+    items = feed(feeders, tracker, items, read, ending)
+    try:
+        for item in (
+            _with_progress(items, log, follow, feeders[0]) if sys.stderr.isatty() else items
+        ):
+            if isinstance(item, Damage):
+                damage[item.reason] += 1
+    except BaseException:
+        for feeder in feeders:
+            feeder.abandon()
+        raise
     for feeder in feeders:
-        feeder.move_to(tracker.path)
-        feeder.end(None if unknown else status, (info.end or {}).get("exit_code"))
         _report(feeder, prefix)
     for reason, count in damage.items():
         say(f"{log}: left out {count:,} damaged {'line' if count == 1 else 'lines'}: {reason}")
@@ -81,23 +96,9 @@ def _sync(log: Path, specs: list[SinkSpec], follow: bool, again: bool, prefix: s
     return not any(feeder.sink.failed for feeder in feeders)
 
 
-def _deliver(items: Iterator[stream.Item], feeders: list[SinkFeeder]) -> Counter[str]:
-    """Give the items to every sink, and count the damaged lines by their reason."""
-    damage: Counter[str] = Counter()
-    try:
-        for item in items:
-            if isinstance(item, Damage):
-                damage[item.reason] += 1
-            for feeder in feeders:
-                feeder.take(item)
-    except BaseException:
-        for feeder in feeders:
-            feeder.abandon()
-        raise
-    return damage
-
-
-def _with_progress(items: Iterator[stream.Item], log: Path, follow: bool) -> Iterator[stream.Item]:
+def _with_progress(
+    items: Iterator[stream.Item], log: Path, follow: bool, feeder: SinkFeeder
+) -> Iterator[stream.Item]:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
@@ -108,7 +109,7 @@ def _with_progress(items: Iterator[stream.Item], log: Path, follow: bool) -> Ite
         task = bar.add_task("", total=None if follow else sum(sizes))
         for item in items:
             yield item
-            bar.advance(task, isinstance(item, dict))
+            bar.update(task, completed=feeder.rows)
 
 
 def _report(feeder: SinkFeeder, prefix: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import ParamSpec, TypeVar
 
+from explog.logging_core.errors import ExplogError
 from explog.logging_core.masking import scrub
 
 P = ParamSpec("P")
@@ -42,6 +43,19 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def describe_with_line(error: BaseException) -> str:
+    """Do as `describe`, and add the last line that ran in the file that explog called."""
+    trace, file, place = error.__traceback__, None, ""
+    while trace is not None and not isinstance(error, ExplogError):
+        code, module = trace.tb_frame.f_code, str(trace.tb_frame.f_globals.get("__name__"))
+        if file is None and not module.startswith(("explog.logging_core.", "importlib")):
+            file = code.co_filename
+        if code.co_filename == file:
+            place = f", at {file}:{trace.tb_lineno} in {code.co_name}"
+        trace = trace.tb_next
+    return describe(error) + place
+
+
 def raise_if_signalled(error: BaseException) -> None:
     """Raise `error` again if a signal handler raised it, as for a time limit: it is the script's.
 
@@ -64,9 +78,14 @@ class Guard:
     its first fault.
     """
 
-    def __init__(self, consequence: str, on_fault: Callable[[], object] | None = None) -> None:
+    def __init__(
+        self,
+        consequence: str,
+        on_fault: Callable[[], object] | None = None,
+        describe: Callable[[BaseException], str] = describe,
+    ) -> None:
         self.consequence = consequence
-        self._on_fault = on_fault
+        self._on_fault, self._describe = on_fault, describe
         self.failed = False
 
     def __enter__(self) -> None:
@@ -83,7 +102,7 @@ class Guard:
         raise_if_signalled(error)
         if not self.failed:
             self.failed = True
-            say(f"{self.consequence} ({describe(error)})")
+            say(f"{self.consequence} ({self._describe(error)})")
             if self._on_fault is not None:
                 self._on_fault()
 

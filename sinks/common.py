@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.errors import UsageError
-from explog.logging_core.logfile.format import FIXED_COLUMNS, STEP, encodable
+from explog.logging_core.logfile.format import ELAPSED, FIXED_COLUMNS, STEP, encodable
 from explog.logging_core.logfile.values import dotted
 
 
@@ -19,9 +19,15 @@ def split_row(log_dict: Mapping[str, Any]) -> tuple[int, float, dict[str, Any]]:
     for name in FIXED_COLUMNS:
         if (cell := cells.get(name)) != cell:
             del cells[name]
+    if is_late(log_dict):  # The time so far is not that of its step.
+        cells.pop(ELAPSED, None)
     wall_time = getattr(log_dict, "wall_time", None)
     step = getattr(log_dict, "step", cells.pop(STEP, 0))
     return int(step), time.time() if wall_time is None else wall_time, cells
+
+
+def is_late(log_dict: Mapping[str, Any]) -> bool:
+    return getattr(log_dict, "is_late", False)
 
 
 def as_float(number: int | float) -> float:

@@ -6,19 +6,21 @@ import time
 import zlib
 from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict
+from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict, RunLog
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
+from explog.logging_core.logfile.locks import Lock, state_folder
 from explog.logging_core.logfile.names import numbered
 from explog.sinks.common import as_float, flat_args, split_row, writable_folder
 
-_ID_TAG = "explog.run"
+_ID_TAG, _REPLACED_TAG = "explog.run", "explog.replaced"
 # These say where a run came from, and MLflow has its own places for two of them.
 _FACT_TAGS = {
     "run_command": "mlflow.source.name",
@@ -30,6 +32,7 @@ _STATUSES = {"finished": "FINISHED", "failed": "FAILED"}
 _MAX_KEY, _MAX_VALUE = 250, 6000
 _SEND_SECONDS = 2.0
 _REFUSES_FOLDERS_FROM = [3, 13]
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 class MlflowSink(ExternalLogger):
@@ -65,25 +68,26 @@ class MlflowSink(ExternalLogger):
                 f"give experiment=/Users/YOU/NAME, or set MLFLOW_EXPERIMENT_ID"
             )
         self._metrics: list[Any] = []
-        self._status = "FINISHED"
+        self._status: str | None = None
+        self._log: RunLog | None = None
+        self._params: dict[str, str] = {}
+        self._has_rows, self._sent_at = False, 0.0
 
     @property
     def destination(self) -> str:
         return f"mlflow {self._uri} {f'#{self._given_id}' if self._given_id else self._experiment}"
 
-    def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
-        from mlflow import MlflowClient, entities
+    def set_log(self, log: RunLog) -> None:
+        self._log = log
 
-        self._client = client = MlflowClient(self._uri)
+    def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # It starts at the import.
+        from mlflow import entities
+
+        self._client = _client(self._uri)
         self._entities: Any = entities
-        self._group = group = self._experiment_id()
-        key = _key(name := str(runtime_args["experiment_id"]))
-        runs = client.search_runs([group], f"tags.`{_ID_TAG}` = '{key}'", max_results=1)
-        run = runs[0] if runs else client.create_run(group, tags={_ID_TAG: key}, run_name=name)
-        self._id, self._params = run.info.run_id, dict(run.data.params)
-        client.update_run(self._id, status="RUNNING")
-        self._sent_at = time.monotonic()
-        self.update_runtime_args(runtime_args)
+        self._args = runtime_args
+        self._open_run()
 
     def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         """A param cannot change, so a later value becomes a tag of the same name."""
@@ -98,6 +102,7 @@ class MlflowSink(ExternalLogger):
 
     def log(self, log_dict: LogDict) -> None:
         step, wall_time, cells = split_row(log_dict)
+        self._has_rows = True
         self._metrics += (
             self._entities.Metric(_key(key), as_float(value), int(wall_time * 1000), step)
             for key, value in cells.items()
@@ -105,6 +110,19 @@ class MlflowSink(ExternalLogger):
         )
         if time.monotonic() - self._sent_at >= _SEND_SECONDS:
             self.flush()
+
+    def rewind(self, step: int) -> None:
+        """MLflow cannot drop a value, so a new run takes the place of this one."""
+        if self._log is None:
+            return
+        if self._has_rows:
+            self._metrics = []
+            name = f"{self._args['experiment_id']} (replaced)"
+            self._client.update_run(self._id, status="KILLED", name=name)
+            self._client.set_tag(self._id, _REPLACED_TAG, "true", synchronous=True)
+            self._client.delete_tag(self._id, _ID_TAG)
+            self._open_run()
+        self._log.send_again()
 
     def flush(self) -> None:
         from mlflow.exceptions import MlflowException
@@ -116,7 +134,8 @@ class MlflowSink(ExternalLogger):
             is_refusal = error.error_code != "INTERNAL_ERROR"  # A dead server is not asked again.
             if not is_refusal or not _is_deleted(self._client.get_experiment(self._group)):
                 raise
-            self.set_runtime_args(self._args)
+            self._open_run()
+            self._has_rows = True
             self._client.log_batch(self._id, metrics=metrics, synchronous=True)
         finally:
             self._sent_at = time.monotonic()
@@ -126,7 +145,26 @@ class MlflowSink(ExternalLogger):
 
     def close(self) -> None:
         self.flush()
-        self._client.set_terminated(self._id, self._status)
+        end_time = self._log.end_time if self._log else time.time()
+        if self._status or end_time:  # Or else the run goes on, and only this delivery ends.
+            self._client.set_terminated(self._id, self._status, _milliseconds(end_time))
+
+    def _open_run(self) -> None:
+        """Continue the run, or else make one and ask for any rows that came before."""
+        client, log = self._client, self._log
+        self._group = group = self._experiment_id()
+        key = _key(name := str(self._args["experiment_id"]))
+        if runs := client.search_runs([group], f"tags.`{_ID_TAG}` = '{key}'", max_results=1):
+            run = runs[0]
+            client.update_run(run.info.run_id, status="RUNNING")
+        else:
+            start_time = _milliseconds(log.start_time) if log else None
+            run = client.create_run(group, start_time, {_ID_TAG: key}, name)
+            if log:
+                log.send_again()
+        self._id, self._params = run.info.run_id, dict(run.data.params)
+        self._has_rows, self._sent_at = bool(run.data.metrics), time.monotonic()
+        self.update_runtime_args(self._args)
 
     def _experiment_id(self) -> str:
         """A deleted experiment keeps its name and takes no runs, so a numbered one stands in."""
@@ -152,6 +190,36 @@ class MlflowSink(ExternalLogger):
                 if (found := self._client.get_experiment_by_name(name)) is None:
                     raise
         return found
+
+
+def _client(uri: str) -> Any:
+    """Return a client, unless that would migrate a database that another MLflow has made."""
+    from mlflow import MlflowClient
+
+    if not uri.startswith(_DATABASES):
+        return MlflowClient(uri)
+    from sqlalchemy import NullPool, create_engine
+
+    utils = import_module("mlflow.store.db.utils")
+    # The runs of a sweep start together, and one must not find a database that is half made.
+    is_file = uri.startswith("sqlite:///")
+    lock = Lock(state_folder(Path(uri.removeprefix("sqlite:///"))) / "mlflow.lock")
+    try:
+        if is_file:
+            lock.acquire(wait=True)
+        found = utils._get_schema_version(create_engine(uri, poolclass=NullPool))
+        if found not in (None, utils._get_latest_schema_revision()):
+            raise UsageError(
+                f"{uri} is of another MLflow release than {version('mlflow-skinny')}, and stays "
+                f"as it is; give another tracking_uri, or install that release beside explog"
+            )
+        return MlflowClient(uri)
+    finally:
+        lock.release()
+
+
+def _milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1000)
 
 
 def _is_deleted(experiment: Any) -> bool:

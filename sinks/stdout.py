@@ -12,7 +12,7 @@ from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict
 from explog.logging_core.errors import UsageError
 from explog.logging_core.logfile.format import RATE, printable
 from explog.logging_core.logfile.meanings import TIMER_PREFIX, is_metric
-from explog.sinks.common import as_float, split_row
+from explog.sinks.common import as_float, is_late, split_row
 
 # Most numbers fit in this, so columns seldom have to widen.
 _VALUE_WIDTH = 7
@@ -35,6 +35,8 @@ class StdoutSink(ExternalLogger):
         self._patterns = [keys] if isinstance(keys, str) else list(keys)
         self._step, self._printed_at = 0, -math.inf
         self._waiting: dict[str, Any] = {}
+        self._late: dict[str, tuple[int, Any]] = {}
+        """Values of earlier steps, each with its step. They get lines of their own."""
         self._widths: dict[str, int] = {}
 
     @property
@@ -45,15 +47,17 @@ class StdoutSink(ExternalLogger):
         _write(f"run {printable(runtime_args.get('experiment_id'))}")
 
     def log(self, log_dict: LogDict) -> None:
-        self._step, wall_time, cells = split_row(log_dict)
-        self._waiting |= cells  # A rare value, such as a validation score, waits for the next line.
+        step, wall_time, cells = split_row(log_dict)
+        if is_late(log_dict):
+            self._late |= {key: (step, cell) for key, cell in cells.items()}
+        else:  # A rare value, such as a validation score, waits for the next line.
+            self._step, self._waiting = step, self._waiting | cells
         if not 0 <= wall_time - self._printed_at < self._every:
             self._printed_at = wall_time
             self._print()
 
     def close(self) -> None:
-        if self._waiting:
-            self._print()
+        self._print()
 
     def _shows(self, key: str) -> bool:
         if self._patterns:
@@ -61,14 +65,21 @@ class StdoutSink(ExternalLogger):
         return key == RATE or is_metric(key) or key.startswith(TIMER_PREFIX)
 
     def _print(self) -> None:
-        texts = {printable(k): _format(v) for k, v in self._waiting.items() if self._shows(k)}
-        self._waiting = {}
+        lines = {self._step: self._waiting} if self._waiting else {}
+        for key, (step, cell) in self._late.items():
+            lines.setdefault(step, {})[key] = cell
+        self._waiting, self._late = {}, {}
+        for step, cells in lines.items():
+            self._print_line(step, cells)
+
+    def _print_line(self, step: int, cells: dict[str, Any]) -> None:
+        texts = {printable(k): _format(v) for k, v in cells.items() if self._shows(k)}
         for key, text in texts.items():
             self._widths[key] = max(self._widths.get(key, _VALUE_WIDTH), len(text))
         terminal = sys.stdout.isatty()
         room = shutil.get_terminal_size().columns if terminal else math.inf
         dim, plain = (_DIM, _PLAIN) if terminal and not os.environ.get("NO_COLOR") else ("", "")
-        head = f"step {self._step:<{_VALUE_WIDTH}}"
+        head = f"step {step:<{_VALUE_WIDTH}}"
         lines, used = [head], len(head)
         for key, width in self._widths.items():
             size = len(key) + width + 2

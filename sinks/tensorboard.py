@@ -1,19 +1,24 @@
 """Rows as a TensorBoard run. `SummaryWriter` is not used: it is slow, and imports torch."""
 
-import itertools
 import os
 import time
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import chain, count, takewhile
+from operator import itemgetter
+from pathlib import Path
 from typing import Any, BinaryIO
 
-from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict
-from explog.logging_core.logfile.format import encodable
-from explog.sinks.common import as_float, flat_args, split_row, writable_folder
+from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict, RunLog
+from explog.logging_core.logfile.format import ELAPSED, encodable
+from explog.sinks.common import as_float, flat_args, is_late, split_row, writable_folder
 
 _FILE = "events.out.tfevents.{:06d}.explog"
 _VERSION = "brain.Event:2"
 # An event with this mark makes TensorBoard drop what it has from the event's step on.
 _RESTART = {"status": "START"}
+# A tag belongs to one plug-in, and a key may hold both text and numbers.
+_TEXT = "/text"
 # Rows come in a few sets of keys.
 _MAX_TEMPLATES = 64
 _BUFFER_BYTES = 2**18
@@ -31,24 +36,31 @@ class TensorBoardSink(ExternalLogger):
         self._file: BinaryIO | None = None
         self._buffers = False
         self._template = lru_cache(_MAX_TEMPLATES)(_template)
+        self._log: RunLog | None = None
+        self._last_steps: dict[str, int] = {}
+        """The step of each tag's last value."""
+        self._highest = 0
+        self._unread: list[Path] = []
+        """The files of earlier deliveries, until `_last_steps` has their tags too."""
+        self._inserts: list[Any] = []
 
     @property
     def destination(self) -> str:
         return f"tensorboard {self._root}"
+
+    def set_log(self, log: RunLog) -> None:
+        self._log = log
 
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         from tensorboard.compat.proto import event_pb2
 
         from explog.logging_core.importers import tfrecords
 
-        self._proto, self._frame = event_pb2, tfrecords.record
+        self._proto, self._frame, self._unframe = event_pb2, tfrecords.record, tfrecords.read
         self._folder = self._root / str(runtime_args["experiment_id"]).replace("/", "_")
         self._folder.mkdir(parents=True, exist_ok=True)
         self.update_runtime_args(runtime_args)
-        # Files are read in the order of their names, and another host's clock may be behind.
-        paths = (self._folder / _FILE.format(number) for number in itertools.count(1))
-        self._file = next(path for path in paths if not path.exists()).open("xb", _BUFFER_BYTES)
-        self._write(self._record(file_version=_VERSION), flush=True)
+        self._unread = self._begin_file()
 
     def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         """TensorBoard keeps the first hparams that it reads, so they have a file to be replaced."""
@@ -63,6 +75,10 @@ class TensorBoardSink(ExternalLogger):
 
     def log(self, log_dict: LogDict) -> None:
         step, wall_time, cells = split_row(log_dict)
+        if step < self._highest or is_late(log_dict):
+            self._hold_back(cells, step, wall_time)
+        self._highest = max(self._highest, step)
+        self._last_steps |= dict.fromkeys(cells, step)
         try:  # The fast path fills in the event that these keys had before.
             event, slots = self._template(tuple(cells))
             for slot, value in zip(slots, cells.values(), strict=False):
@@ -73,17 +89,81 @@ class TensorBoardSink(ExternalLogger):
         self._write(self._frame(event.SerializeToString()), flush=not self._buffers)
 
     def rewind(self, step: int) -> None:
-        self._write(self._record(step=step + 1, session_log=_RESTART), flush=False)
+        """TensorBoard's default loader ignores the restart mark, so the run is written anew."""
+        if self._log is None:
+            self._write(self._record(step=step + 1, session_log=_RESTART), flush=False)
+        else:
+            if self._unread or self._last_steps:
+                self._replace_files(())
+            self._log.send_again()
+        self._last_steps, self._highest, self._unread, self._inserts = {}, 0, [], []
 
     def flush(self) -> None:
         """Rows are written one by one until a caller shows, by calling this, that it flushes."""
         self._buffers = True
         self._write(b"", flush=True)
+        if self._inserts:
+            self._insert()
 
     def close(self) -> None:
         if self._file is not None and not self._file.closed:
-            with self._file:
+            try:
                 self.flush()
+            finally:
+                self._file.close()
+
+    def _hold_back(self, cells: dict[str, Any], step: int, wall_time: float) -> None:
+        """Take out the values whose tags have later ones, which TensorBoard would drop for them."""
+        for event in self._events(self._unread):
+            for value in event.summary.value:
+                tag = value.tag.removesuffix(_TEXT) if value.HasField("tensor") else value.tag
+                self._last_steps[tag] = max(self._last_steps.get(tag, event.step), event.step)
+        self._unread = []
+        passed = [tag for tag in cells if tag != ELAPSED and self._last_steps.get(tag, step) > step]
+        if passed:
+            self._inserts.append(event := _event_of_any({tag: cells.pop(tag) for tag in passed}))
+            event.step, event.wall_time = step, wall_time
+
+    def _insert(self) -> None:
+        """Write the run anew in the order of its steps, with the values that were held back."""
+        inserts, self._inserts = self._inserts, []
+        latest = {(new.step, value.tag): new for new in inserts for value in new.summary.value}
+        steps, records = {event.step for event in inserts}, []
+        for event in chain(self._events(self._files()), inserts):
+            values = event.summary.value
+            for index in reversed(range(len(values) if event.step in steps else 0)):
+                if latest.get((event.step, values[index].tag), event) is not event:
+                    del values[index]
+            if values:
+                records.append((event.step, self._frame(event.SerializeToString())))
+        self._replace_files(record for _, record in sorted(records, key=itemgetter(0)))
+
+    def _replace_files(self, records: Iterable[bytes]) -> None:
+        earlier = self._begin_file()
+        self._write(self._record(step=1, session_log=_RESTART), flush=False)
+        for record in records:
+            self._write(record, flush=False)
+        self._write(b"", flush=True)
+        for path in earlier:  # A running server would wait for ever for a file that is deleted.
+            os.truncate(path, len(self._record(file_version=_VERSION)))
+
+    def _begin_file(self) -> list[Path]:
+        """Go on in a new file, and return those before it."""
+        if self._file is not None:
+            self._file.close()
+        earlier = self._files()
+        self._file = (self._folder / _FILE.format(len(earlier) + 1)).open("xb", _BUFFER_BYTES)
+        self._write(self._record(file_version=_VERSION), flush=True)
+        return earlier
+
+    def _files(self) -> list[Path]:
+        # Files are read in the order of their names, and another host's clock may be behind.
+        paths = (self._folder / _FILE.format(number) for number in count(1))
+        return list(takewhile(Path.exists, paths))
+
+    def _events(self, paths: Iterable[Path]) -> Iterator[Any]:
+        records = (data for path in paths for data in self._unframe(path, []))
+        return map(self._proto.Event.FromString, records)
 
     def _write(self, data: bytes, flush: bool) -> None:
         assert self._file is not None, "set_runtime_args comes first"
@@ -111,7 +191,7 @@ def _event_of_any(cells: dict[str, Any]) -> Any:
     for tag, cell in cells.items():
         value = event.summary.value.add(tag=encodable(tag))
         if isinstance(cell, str):
-            value.tag += "/text"  # A tag belongs to one plug-in, and this key may hold numbers too.
+            value.tag += _TEXT
             value.metadata.plugin_data.plugin_name = "text"
             value.tensor.dtype = types_pb2.DT_STRING
             value.tensor.string_val.append(encodable(cell).encode())

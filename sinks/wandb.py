@@ -14,21 +14,25 @@ from subprocess import PIPE, Popen
 from typing import Any, Literal
 
 from explog.logging_core.delivery.children import start_child
+from explog.logging_core.delivery.cursor import position_file
 from explog.logging_core.delivery.external_logger import (
     Alert,
     ExternalLogger,
     LogDict,
+    RunLog,
     SinkDiedError,
 )
 from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.logfile.format import ELAPSED, STEP
-from explog.sinks.common import split_row, writable_folder
+from explog.sinks.common import is_late, split_row, writable_folder
 from explog.sinks.row_budget import RowBudget
 
 _CHILD = "explog.sinks.wandb_child"
 # W&B's own defaults are 90 seconds and for ever.
 _TIMEOUTS = {"WANDB_INIT_TIMEOUT": "15", "WANDB_FINISH_TIMEOUT": "20"}
+# `explog sync` holds up no job, and may have a long run to upload.
+_SYNC_FINISH_SECONDS = "600"
 # What the child may take beyond those two, to import W&B and work off a batch of rows.
 _MARGIN_SECONDS = 30
 # These would tie the child to the script's own run.
@@ -75,13 +79,14 @@ class WandbSink(ExternalLogger):
             "mode": mode or env.get("WANDB_MODE"),
             "dir": str(writable_folder(dir or env.get("WANDB_DIR") or ".", "dir")),
         }
-        kept = {name: value for name, value in env.items() if name not in _SCRIPTS_OWN}
-        self._environment = {**_TIMEOUTS, **kept, "WANDB_SILENT": "true"}
-        self._patience = _MARGIN_SECONDS + sum(float(self._environment[name]) for name in _TIMEOUTS)
+        self._given = {name: value for name, value in env.items() if name not in _SCRIPTS_OWN}
+        self._set_environment()
+        self._log: RunLog | None = None
         self._child: Popen[bytes] | None = None
         self._args: dict[str, Any] = {}
         self._fault: ExplogError | None = None
         self._exit_code = 0
+        self._wall_time = 0.0
         self._budget = None if every_row else RowBudget()
 
     @property
@@ -91,8 +96,20 @@ class WandbSink(ExternalLogger):
         place = self._environment.get("WANDB_BASE_URL") if mode == "online" else self._init["dir"]
         return f"wandb {mode} {place} {self._init['entity']}/{self._init['project']}"
 
+    def set_log(self, log: RunLog) -> None:
+        self._log = log
+        if log.mode in ("sync", "again"):  # This machine's load and hardware are not the run's.
+            self._set_environment(
+                WANDB_FINISH_TIMEOUT=_SYNC_FINISH_SECONDS,
+                WANDB_X_DISABLE_STATS="true",
+                WANDB_X_DISABLE_META="true",
+            )
+
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         self.update_runtime_args(runtime_args)
+        # An object is not kept waiting for W&B's start.
+        if self._log and self._log.mode != "object" and self._call("lacks_rows", wait=True):
+            self._log.send_again()
 
     def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         self._args = runtime_args
@@ -105,8 +122,9 @@ class WandbSink(ExternalLogger):
         if (budget := self._budget) is None:
             self._call("log", row)
             return
-        had_thinned = budget.has_thinned
-        for due in budget.take(row, wall_time if ELAPSED in cells else None):
+        had_thinned, late = budget.has_thinned, is_late(log_dict)
+        self._wall_time = max(self._wall_time, wall_time) if late else wall_time
+        for due in budget.take(row, self._wall_time if late or ELAPSED in cells else None):
             self._call("log", due)
         if budget.has_thinned and not had_thinned:
             say(
@@ -114,6 +132,13 @@ class WandbSink(ExternalLogger):
                 f"run from step {step:,} on; the log has every row, and wandb:every_row=true "
                 f"sends them all"
             )
+
+    def rewind(self, step: int) -> None:
+        """W&B cannot drop a row, so a new run takes the place of this one."""
+        if self._log is not None:
+            self._call("start_over")
+            self._budget = self._budget and RowBudget()
+            self._log.send_again()
 
     def alert(self, finding: Alert) -> None:
         self._call("alert", finding, wait=True)
@@ -136,13 +161,28 @@ class WandbSink(ExternalLogger):
         finally:
             self._stop()
 
+    def _set_environment(self, **defaults: str) -> None:
+        defaults = {**_TIMEOUTS, "WANDB_ERROR_REPORTING": "false", **defaults}
+        self._environment = {**defaults, **self._given, "WANDB_SILENT": "true"}
+        # Starting over ends one run and begins another.
+        limits = sum(float(self._environment[name]) for name in _TIMEOUTS)
+        self._patience = _MARGIN_SECONDS + 2 * limits
+
+    def _history(self) -> dict[str, str]:
+        """Return where the child finds the W&B runs that this log has had, and how it is sent."""
+        if self._log is None:
+            return {}
+        project = self._init["entity"], self._init["project"]
+        file = position_file(self._log.path, self._args["experiment_id"], *project)
+        return {"file": str(file.with_suffix(".wandb")), "mode": self._log.mode}
+
     def _call(self, *call: Any, wait: bool = False) -> Any:
         """Pass a call to the child. After a fault, this object is of no more use."""
         if self._fault is None:
             try:
                 if self._child is None:
                     self._child = start_child(_CHILD, self._environment, stdin=PIPE, stdout=PIPE)
-                    self._send("init", self._init, self._args)
+                    self._send("init", self._init, self._args, self._history())
                 self._send(*call)
                 return self._answer() if wait else None
             except ExplogError as error:

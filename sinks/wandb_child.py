@@ -5,9 +5,12 @@ import json
 import os
 import queue
 import re
+import secrets
 import signal
 import threading
+import zlib
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from explog.logging_core.delivery.children import outlast_job_signals
@@ -18,38 +21,78 @@ from explog.logging_core.logfile.format import STEP
 _ORPHAN_SECONDS = 120
 # Of an id, a tag and the title of an alert.
 _MAX_LENGTH = 64
+_REPLACED = "replaced"
+
+
+class _Runs:
+    """The W&B runs of one log, kept beside its positions.
+
+    A server and an offline folder each have a position, and so each has a run of its own. If they
+    shared one, `wandb sync` would add rows to it that it already has.
+    """
+
+    def __init__(self, file: str | None) -> None:
+        self._file = file
+        self.by_place: dict[str, dict[str, Any]] = {}
+        """The run's `id`, and whether its last upload `is_whole`."""
+        with suppress(OSError, ValueError):
+            self.by_place = json.loads(Path(file).read_bytes()) if file else {}
+
+    def save(self, place: str, run: str, is_whole: bool) -> None:
+        if self._file:
+            self.by_place = _Runs(self._file).by_place | {place: {"id": run, "is_whole": is_whole}}
+            draft = Path(f"{self._file}.{os.getpid()}")
+            with suppress(OSError):  # The position cannot be saved either, which is said.
+                draft.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_text(json.dumps(self.by_place))
+                draft.replace(self._file)
 
 
 class _Client:
     """Each method is a call that the parent can make. One that returns a value is answered."""
 
     run: Any = None
+    _has_rows = _is_uploading = False
 
-    def init(self, options: dict[str, Any], config: dict[str, Any]) -> None:
+    def init(
+        self, options: dict[str, Any], config: dict[str, Any], history: dict[str, str]
+    ) -> None:
         import wandb
 
-        name = str(config["experiment_id"])
-        settings: dict[str, Any] = {"console": "off", "symlink": False, "disable_code": True}
-        if hasattr(wandb.Settings(), "finish_timeout"):
-            settings |= {"finish_timeout_raises": True}
-        if commit := config.get("git_commit"):  # W&B would take that of the current folder.
-            settings |= {"git_commit": commit}
-        options |= {"id": run_id(name), "name": name, "config": config, "settings": settings}
+        self._options, self._config = options, config
+        self._runs, self._delivery = _Runs(history.get("file")), history.get("mode", "object")
+        again = self._delivery == "again"
         try:
-            self.run = wandb.init(**options, resume="allow")
+            # A run that was deleted keeps its id, and asking for that may only time out.
+            self._open(is_new=again)
         except wandb.Error as error:
             wandb.teardown()
             options["mode"] = "offline"
-            self.run = wandb.init(**options)
+            self._open(is_new=again)
             cause = "has no API key" if "API key" in str(error) else f"failed ({describe(error)})"
             say(f"W&B {cause}, so it logs offline; to upload later: wandb sync {self._folder()}")
-        # W&B drops a row whose own step goes back, so ours is a field that serves as the x axis.
-        self.run.define_metric(STEP, hidden=True)
-        self.run.define_metric("*", step_metric=STEP)
-        if self.mode() == "online":
-            say(f"W&B run: {self.run.url}")
+        if again and self.mode() == "online":
+            path = f"{self.run.entity}/{self.run.project}/{self._earlier}"
+            with suppress(wandb.Error, ValueError):  # It may be gone, or never have been there.
+                earlier: Any = wandb.Api().run(path)
+                earlier.name, earlier.tags = self._as_replaced(earlier.tags)
+                earlier.update()
+
+    def lacks_rows(self) -> bool:
+        """W&B uploads in the background, so a client that did not finish has lost rows."""
+        return self.mode() == "online" and not (self._was_whole and self.run.resumed)
+
+    def start_over(self) -> None:
+        if self._has_rows and self.mode() != "disabled":
+            self.run.name, self.run.tags = self._as_replaced(self.run.tags)
+            with suppress(TimeoutError):
+                self.run.finish(exit_code=1)
+            say(f"W&B cannot drop rows, so a new run replaces {self.run.id}")
+            self._open(is_new=True)
+            self.configure(self._config)
 
     def configure(self, config: dict[str, Any]) -> None:
+        self._config = config
         self.run.config.update(config, allow_val_change=True)
         # Tags are only added, so that those given in W&B's own pages stay.
         given, tags = self.run.tags or (), (tag[:_MAX_LENGTH] for tag in config.get("run_tags", ()))
@@ -63,6 +106,9 @@ class _Client:
         return "sent"
 
     def log(self, row: dict[str, Any]) -> None:
+        if not self._is_uploading:
+            self._runs.save(self._place, self.run.id, is_whole=False)
+        self._has_rows = self._is_uploading = True
         self.run.log(row)
 
     def count_rows(self) -> int:
@@ -72,12 +118,52 @@ class _Client:
         return "disabled" if self.run.disabled else "offline" if self.run.offline else "online"
 
     def finish(self, exit_code: int) -> str:
-        mode, folder = self.mode(), self._folder()
+        mode = self.mode()
         try:
             self.run.finish(exit_code=exit_code)
         except TimeoutError:
-            say(f"W&B's server has not taken everything; to send the rest: wandb sync {folder}")
+            raise TimeoutError("its server has not taken all rows") from None
+        self._runs.save(self._place, self.run.id, self._was_whole)
         return mode
+
+    def _open(self, is_new: bool) -> None:
+        """Continue the run of this place, or begin one."""
+        import wandb
+
+        name, options = str(self._config["experiment_id"]), self._options
+        settings: dict[str, Any] = {"console": "off", "symlink": False, "disable_code": True}
+        if hasattr(wandb.Settings(), "finish_timeout"):
+            settings |= {"finish_timeout_raises": True}
+        if commit := self._config.get("git_commit"):  # W&B would take that of the current folder.
+            settings |= {"git_commit": commit}
+        if self._delivery == "object":  # It has no position, and sends each row once.
+            self._place = "object"
+        elif options["mode"] in (None, "online"):
+            self._place = f"online {zlib.crc32(os.environb.get(b'WANDB_BASE_URL', b''))}"
+        else:
+            self._place = f"{options['mode']} {options['dir']}"
+        known = self._runs.by_place.get(self._place, {})
+        self._earlier = known.get("id", run_id(name))
+        is_new |= bool(self._runs.by_place) and not known
+        run = run_id(f"{name}-{secrets.token_hex(3)}") if is_new else self._earlier
+        is_continued = bool(known) or any(Path(options["dir"]).glob(f"wandb/offline-run-*-{run}"))
+        # Offline too: `wandb sync` joins the folders of a run only if they may resume it.
+        self.run = wandb.init(
+            **options, id=run, name=name, config=self._config, settings=settings, resume="allow"
+        )
+        self._has_rows = not is_new and (is_continued if self.run.offline else self.run.resumed)
+        self._was_whole = not self._has_rows or known.get("is_whole", True)
+        self._is_uploading = False
+        self._runs.save(self._place, run, self._was_whole)
+        # W&B drops a row whose own step goes back, so ours is a field that serves as the x axis.
+        self.run.define_metric(STEP, hidden=True)
+        self.run.define_metric("*", step_metric=STEP)
+        if self.mode() == "online":
+            say(f"W&B run: {self.run.url}")
+
+    def _as_replaced(self, tags: Any) -> tuple[str, list[str]]:
+        name = f"{self._config['experiment_id']} ({_REPLACED})"
+        return name, list(dict.fromkeys([*(tags or ()), _REPLACED]))
 
     def _folder(self) -> str:
         return os.path.dirname(str(self.run.dir))

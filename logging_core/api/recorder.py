@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from explog.logging_core.delivery.contained import ContainedSink
+from explog.logging_core.delivery.external_logger import RunLog
 from explog.logging_core.delivery.steps import SinkSteps
 from explog.logging_core.exiting import last_signal
 from explog.logging_core.guard import Guard, muted
@@ -57,7 +58,8 @@ class Recorder:
             if self.sinks and self._pid == os.getpid() and not muted.depth:
                 self._sink_steps.place(self.writer.cells(counts, values, phases), time.time())
                 for sink in self.sinks:
-                    self._sink_steps.send(sink)
+                    sink.log.path = self.writer.path
+                    self._sink_steps.send_to_object(sink)
         return line
 
     def write_values(self, values: Mapping[str, Any], step: int) -> None:
@@ -67,7 +69,10 @@ class Recorder:
     def event(self, kind: str, /, **fields: Any) -> None:
         """Write an event, and keep `info` up to date with it."""
         self.writer.event(kind, **fields)
-        self.info.add(Event(kind, fields))
+        self.info.add(event := Event(kind, fields))
+        if self.sinks and self._pid == os.getpid():
+            with self.writer.lock:  # A checkpoint may be saved on another thread.
+                self._sink_steps.tell(event, self.sinks)
 
     def step_for_call(self) -> int:
         """Return the step of an `explog.log` call, which begins one if nothing else does."""
@@ -95,7 +100,7 @@ class Recorder:
             self._sink_steps = SinkSteps()
             with Guard("sinks may number the steps otherwise than the summary"):
                 self._sink_steps.catch_up(self.writer.path)
-        contained = ContainedSink(sink)
+        contained = ContainedSink(sink, RunLog(self.writer.path, self._sink_steps.start_time))
         contained.set_runtime_args(self.info.sink_args())
         self.sinks.append(contained)
 

@@ -3,9 +3,9 @@
 import copy
 from typing import Any
 
-from explog.logging_core.delivery.external_logger import SinkDiedError
+from explog.logging_core.delivery.external_logger import RunLog, SinkDiedError
 from explog.logging_core.errors import UsageError
-from explog.logging_core.guard import Guard, muted
+from explog.logging_core.guard import Guard, describe_with_line, muted
 
 
 def check_sink(sink: object) -> None:
@@ -33,15 +33,19 @@ class ContainedSink:
     def __init__(
         self,
         sink: object,
+        log: RunLog,
         name: str | None = None,
         remedy: str = "the log has every row",
         can_restart: bool = False,
     ) -> None:
         name = name or type(sink).__name__
         self.sink: Any = sink
+        self.log = log
         self._can_restart = can_restart
-        self.set_up = Guard(f"the sink {name} failed at set-up and is off; {remedy}")
-        self._running = Guard(f"the sink {name} failed and may miss rows; {remedy}")
+        self.set_up, self._running = (
+            Guard(f"the sink {name} failed {loss}; {remedy}", describe=describe_with_line)
+            for loss in ("at set-up and is off", "and may miss rows")
+        )
 
     @property
     def failed(self) -> bool:
@@ -49,6 +53,8 @@ class ContainedSink:
 
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         with self.set_up, muted:
+            if hasattr(self.sink, "set_log"):
+                self.sink.set_log(self.log)
             self.sink.set_runtime_args(copy.deepcopy(runtime_args))
 
     def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:

@@ -18,19 +18,21 @@ class SinkCursor:
     """Rows are numbered from 0. Only the holder of the cursor may deliver."""
 
     def __init__(self, log: Path, experiment_id: str, rank: int, destination: str) -> None:
-        # A destination may hold a secret, so only its hash is kept.
-        key = hashlib.sha256(ascii((experiment_id, rank, destination)).encode()).hexdigest()[:32]
         self.destination = destination
         self.row = 0
         """The first row that has never been sent."""
+        self.extra = 0
+        """How many of the other ranks' own rows that come just before `row` have been sent."""
         self.gaps: list[list[int]] = []
         """The ranges `[start, stop)` of earlier rows on which the sink failed."""
         self.closed: str | None = None
         """The state of the run when the sink was last closed in order, if no row has followed."""
         self.alerts: list[str] = []
         """The keys of the alerts that have been sent."""
+        self.checkpoints = 0
+        """How many checkpoints have been sent."""
         self._identity = {"experiment_id": ascii(experiment_id)[1:-1], "rank": rank}
-        self._path = _folder(log) / f"{key}.json"
+        self._path = position_file(log, experiment_id, rank, destination)
         self._lock = Lock(self._path.with_suffix(".lock"))
         self._guard = Guard("a sink's position cannot be saved, so a later sync may repeat rows")
         self._fd: int | None = None
@@ -46,6 +48,7 @@ class SinkCursor:
             if not again:
                 self.row, self.gaps, self.closed = int(saved["row"]), saved["gaps"], saved["closed"]
                 self.alerts = saved.get("alerts", [])
+                self.extra, self.checkpoints = saved.get("extra", 0), saved.get("checkpoints", 0)
         return True
 
     def release(self) -> None:
@@ -76,18 +79,33 @@ class SinkCursor:
                 self.gaps[-1][1] = stop
             else:
                 self.gaps.append([start, stop])
-        self.row, self.closed = max(self.row, stop), None
+        if stop > self.row:
+            self.row, self.extra = stop, 0
+        self.closed = None
         self.save()
+
+    def forget_from(self, row: int) -> None:
+        """Note that the sink lacks every row from this one on."""
+        if row < self.row:
+            self.row, self.extra, self.closed = row, 0, None
+            self.gaps = [[start, min(stop, row)] for start, stop in self.gaps if start < row]
+            self.save()
 
     def save(self) -> None:
         # One write in place is cheap enough for every row, and no kill can divide it.
         state = {"row": self.row, "gaps": self.gaps, "closed": self.closed, "alerts": self.alerts}
+        state |= {"extra": self.extra, "checkpoints": self.checkpoints}
         data = orjson.dumps(self._identity | state)
         self._size = max(self._size, len(data))
         with self._guard:
             if self._fd is None:
                 self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
             os.pwrite(self._fd, data.ljust(self._size), 0)
+
+
+def position_file(log: Path, *key: object) -> Path:
+    # A destination may hold a secret, so only its hash is kept.
+    return _folder(log) / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}.json"
 
 
 def _folder(log: Path) -> Path:

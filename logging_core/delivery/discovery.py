@@ -12,7 +12,7 @@ from types import ModuleType
 
 from explog.logging_core.delivery.contained import check_sink_class
 from explog.logging_core.errors import UsageError
-from explog.logging_core.guard import describe, muted
+from explog.logging_core.guard import describe_with_line, muted
 
 
 def installed_sinks() -> dict[str, str]:
@@ -46,7 +46,7 @@ def load_class(target: str, folder: Path) -> type:
             module = _run_file(folder / source) if source.endswith(".py") else import_module(source)
     except (Exception, SystemExit) as error:
         raise UsageError(
-            f"cannot import the sink {target} ({describe(error)}); mend or install it"
+            f"cannot import the sink {target} ({describe_with_line(error)}); mend or install it"
         ) from error
     found: object = module
     for part in name.split("."):

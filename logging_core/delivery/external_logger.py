@@ -3,7 +3,9 @@
 import abc
 import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
 
 from explog.logging_core.errors import ExplogError
 from explog.logging_core.logfile.format import FIXED_COLUMNS, STEP, Value
@@ -16,28 +18,62 @@ class LogDict(dict[str, Any]):
 
     `wall_time` is the Unix time at which the row was first logged. `step` is where the summary
     shows the row, which differs from its `cumulative_batch_count` if that count starts again.
+    A row `is_late` if it adds values to a step that earlier rows have passed. It replaces none.
     """
 
     wall_time: float
     step: int
+    is_late: bool
 
     @classmethod
-    def of(cls, cells: Mapping[str, Value], wall_time: float, step: int | None = None) -> "LogDict":
+    def of(
+        cls,
+        cells: Mapping[str, Value],
+        wall_time: float,
+        step: int | None = None,
+        is_late: bool = False,
+    ) -> "LogDict":
         """Make a sink's own copy of a row's cells, which must leave the empty ones out."""
         row = cls(_UNMEASURED)
         row.update(cells)
-        row.wall_time = wall_time
+        row.wall_time, row.is_late = wall_time, is_late
         row.step = int(cells.get(STEP, 0)) if step is None else step
         return row
 
 
-class Alert(dict[str, Any]):
-    """A finding as a sink gets it: a dict with the keys of `--json`, which are attributes too."""
+class _Fields(dict[str, Any]):
+    """A dict whose keys are attributes too."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(name)
         return self[name]
+
+
+class Alert(_Fields):
+    """A finding as a sink gets it, with the keys of `--json`."""
+
+
+class Checkpoint(_Fields):
+    """A save as a sink gets it: `path`, `step`, `bytes`, and after a rename `renamed_from`."""
+
+
+@dataclass
+class RunLog:
+    """The log that a sink's rows come from. explog keeps it up to date."""
+
+    path: Path
+    start_time: float | None = None
+    """The Unix time at which the run's first job started, if the log tells."""
+    mode: Literal["object", "live", "sync", "again"] = "object"
+    """The sink is called in line, follows its run, or is sent the log by `sync [--again]`."""
+    end_time: float | None = None
+    """The Unix time at which the run ended. It is there by `close`, unless the run goes on."""
+    is_wanted_again: bool = field(default=False, repr=False)
+
+    def send_again(self) -> None:
+        """Ask for the run from its first row, as it stands now. `rewind(0)` comes before that."""
+        self.is_wanted_again = True
 
 
 class SinkDiedError(ExplogError):
@@ -59,8 +95,14 @@ class ExternalLogger(abc.ABC):
     def log(self, log_dict: LogDict) -> None:
         """Called once for each row, in order. The dict is the sink's to keep or change."""
 
+    def set_log(self, log: RunLog) -> None:  # noqa: B027
+        """Called before `set_runtime_args`, with the log's `path` and times."""
+
     def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:  # noqa: B027
         """Called with all the arguments whenever some were added after the start."""
+
+    def log_checkpoint(self, checkpoint: Checkpoint) -> None:  # noqa: B027
+        """Called once for each checkpoint that the script saves, copies or renames."""
 
     def alert(self, finding: Alert) -> None:  # noqa: B027
         """Called once for each finding that was made while the run was live, such as a NaN loss."""

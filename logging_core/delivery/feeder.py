@@ -1,14 +1,15 @@
-"""Gives one sink the rows of a log that it lacks, and keeps its position."""
+"""Gives sinks the rows of a log that they lack, and keeps their positions."""
 
 import time
 import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from explog.logging_core.delivery.contained import ContainedSink
 from explog.logging_core.delivery.cursor import SinkCursor
-from explog.logging_core.delivery.external_logger import Alert
-from explog.logging_core.delivery.ranks import SEGMENT
+from explog.logging_core.delivery.external_logger import Alert, ExternalLogger, RunLog
+from explog.logging_core.delivery.ranks import SEGMENT, RankValues
 from explog.logging_core.delivery.spec import SinkSpec, names_its_destination
 from explog.logging_core.delivery.steps import SinkSteps
 from explog.logging_core.delivery.stream import Item
@@ -16,6 +17,7 @@ from explog.logging_core.errors import ExplogError
 from explog.logging_core.logfile.entries import Cells, Event
 from explog.logging_core.logfile.format import ELAPSED
 from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.logfile.moves import LogTracker
 
 # A sink that buffers is flushed after this much, which is therefore the most that a crash repeats.
 BATCH_ROWS, BATCH_SECONDS = 1000, 1.0
@@ -25,36 +27,76 @@ class BusyError(ExplogError):
     """Another process is delivering the same log to the same destination."""
 
 
+def feed(
+    feeders: Sequence["SinkFeeder"],
+    log: LogTracker,
+    items: Iterator[Item],
+    read: Callable[[], Iterator[Item]],
+    ending: Callable[[], tuple[str | None, int | None]],
+) -> Iterator[Item]:
+    """Give the feeders the `items` after the log's first event, yielding each, and end them.
+
+    `read` gives the log from its start, for a sink that asks for that. `ending` gives the status
+    and the exit code, once all is read. The status is None where the log does not tell.
+    """
+    path = None
+    while True:
+        for item in items:
+            if path is not log.path:
+                path = log.path
+                for feeder in feeders:
+                    feeder.move_to(path)
+            for feeder in feeders:
+                feeder.take(item)
+            yield item
+            if any(feeder.sink.log.is_wanted_again for feeder in feeders):
+                break
+        else:
+            status, exit_code = ending()
+            for feeder in feeders:
+                feeder.move_to(log.path)
+                feeder.catch_up(status)
+            if not any(feeder.sink.log.is_wanted_again for feeder in feeders):
+                break
+        start = next(filter(None, items := read()), None)
+        for feeder in feeders:
+            feeder.read_again(start)
+    for feeder in feeders:
+        feeder.end(status, exit_code)
+
+
 class SinkFeeder:
-    """Call `claim` with the log's first event, `take` with each later item, and then `end`.
+    """Call `claim` with the log's first event, and then pass it to `feed`.
 
     The sink is started only once there is something to tell it.
     """
 
-    def __init__(
-        self, log: Path, spec: SinkSpec, again: bool = False, can_restart: bool = False
-    ) -> None:
+    def __init__(self, log: Path, spec: SinkSpec, mode: Literal["live", "sync", "again"]) -> None:
         self.spec = spec
-        self.info = RunInfo()
+        self._log = RunLog(log, mode=mode)
         remedy = f"to send the rest: {spec.sync_command(log)}"
-        self.sink = ContainedSink(None, spec.name, remedy, can_restart)
+        self.sink = ContainedSink(None, self._log, spec.name, remedy, can_restart=mode == "live")
         self.rows = self.sent = self.replaced = 0
         """How many rows were read, reached the sink, and were left out for the later ones."""
+        self._rows_before = 0
+        """How many rows had been read when the log was last begun again."""
         self._steps = SinkSteps()
-        self._log, self._again = log, again
         self._cursor: SinkCursor
         self._args: dict[str, Any] | None = None
-        self._elapsed = 0.0
-        self._batch = self._batch_sent = 0
-        """How many rows were taken since the last flush, and how many of them the sink got."""
+        self._batch = self._batch_sent = self._batch_extra = 0
+        """The rows since the last flush, those that the sink got, and other ranks' after them."""
         self._batch_arrived = True
         self._batch_limit = 1
         self._batch_due = 0.0
+        self._begin()
 
     def claim(self, start: Event) -> None:
         """Take the destination's position, or raise `BusyError`."""
         self.info.add(start)
+        self._log.start_time = start.fields.get("start_time")
         cls, keywords = self.spec.load()
+        unheard = ExternalLogger.log_checkpoint
+        self._takes_checkpoints = getattr(cls, "log_checkpoint", unheard) is not unheard
         source, _, name = self.spec.target.rpartition(":")
         shown = {k: sorted(v) if isinstance(v, set | frozenset) else v for k, v in keywords.items()}
         # `slack.py:Slack`, `./slack.py:Slack` and `slack:Slack` are one sink.
@@ -69,6 +111,8 @@ class SinkFeeder:
     def take(self, item: Item) -> None:
         if isinstance(item, dict):
             self._take_row(item)
+        elif isinstance(item, RankValues):
+            self._take_extra(item)
         elif item is None:  # The reader has caught up with a live log.
             if self.info.end is None:
                 self._start()
@@ -76,30 +120,56 @@ class SinkFeeder:
                 self._flush()
         elif isinstance(item, Event) and item.kind == "alert":
             self._take_alert(Alert(item.fields))
+        elif isinstance(item, Event) and item.kind == "checkpoint":
+            self._take_checkpoint(item)
         elif isinstance(item, Event):
             self.info.add(item)
             self._steps.note(item)
-            if self._args is not None and self._args != self.info.sink_args():
+            is_news = self._args is not None and self.rows >= self._rows_before
+            if is_news and self._args != self.info.sink_args():
                 self._args = self.info.sink_args()
                 self.sink.update_runtime_args(self._args)
 
     def move_to(self, log: Path) -> None:
         """Take note of where the log is now."""
-        self._log = log
+        self._log.path = log
         self._cursor.move_to(log)
 
-    def end(self, status: str | None, exit_code: int | None) -> None:
-        """Say how the run ended, if that is known, and close the sink, unless both were done."""
-        state = f"segment {self.info.segments}: {status}"
-        if "tags" in self.info.facts:  # `explog tag` may change them after the end.
-            state += f", tags {zlib.crc32(ascii(self.info.tags).encode())}"
-        if self._args is not None or self._cursor.closed != state:
+    def read_again(self, start: Item) -> None:
+        """Go back to the log's first event. Only a sink that has asked gets its rows once more."""
+        self._flush()
+        if is_wanted := self._log.is_wanted_again:
+            self._cursor.checkpoints = self.sent = self.replaced = 0
+            self._cursor.forget_from(0)
+            self._log.is_wanted_again = False
+        run = self.info.facts.get("experiment_id")
+        if not isinstance(start, Event) or start.fields.get("experiment_id") != run:
+            raise ExplogError(f"{self._log.path} no longer holds the run {run}")
+        self._rows_before, self.rows = max(self._rows_before, self.rows), 0
+        self._steps = self._steps.again()
+        self._begin()
+        self.info.add(start)
+        if is_wanted:
+            self._look_ahead()
+
+    def catch_up(self, status: str | None) -> None:
+        """Start the sink if it has yet to hear of this ending, and send what is held back."""
+        if self._cursor.closed != self._state(status):
             self._start()
-            self._flush()
+        self._flush()
+
+    def end(self, status: str | None, exit_code: int | None) -> None:
+        """Say how the run ended, if that is known, and close the sink, if it was started."""
+        if self._args is not None:
+            if status is not None or "source" in self.info.facts:
+                elapsed = max(self._elapsed, (self.info.end or {}).get("elapsed") or 0.0)
+                has_clock = self._log.start_time is not None
+                self._log.end_time = self.info.wall_time(elapsed) if has_clock else time.time()
             told = status is None or self.sink.set_status(status, exit_code)
             if self.sink.close() and told:
-                self._cursor.closed = state
+                self._cursor.closed = self._state(status)
                 self._cursor.save()
+        self._args = None
         self._cursor.release()
 
     def abandon(self) -> None:
@@ -109,12 +179,25 @@ class SinkFeeder:
             self.sink.close()
         self._cursor.release()
 
+    def _begin(self) -> None:
+        self.info = RunInfo()
+        self._elapsed = 0.0
+        self._extra = 0
+        """How many of the other ranks' own rows have come since rank 0's last."""
+        self._checkpoints: set[str] = set()
+
+    def _state(self, status: str | None) -> str:
+        state = f"segment {self.info.segments}: {status}"
+        if "tags" in self.info.facts:  # `explog tag` may change them after the end.
+            state += f", tags {zlib.crc32(ascii(self.info.tags).encode())}"
+        return state
+
     def _acquire(self, destination: str) -> SinkCursor:
         run, rank = str(self.info.facts.get("experiment_id")), self.info.facts.get("rank", 0)
-        cursor = SinkCursor(self._log, run, rank, destination)
-        if not cursor.acquire(self._again):
+        cursor = SinkCursor(self._log.path, run, rank, destination)
+        if not cursor.acquire(again=self._log.mode == "again"):
             raise BusyError(
-                f"{self._log.name} is already being sent to the sink {self.spec.name}; "
+                f"{self._log.path.name} is already being sent to the sink {self.spec.name}; "
                 "wait for that to end"
             )
         return cursor
@@ -123,8 +206,6 @@ class SinkFeeder:
         if self._args is not None:
             return
         self._args = self.info.sink_args()
-        if "source" not in self.info.facts:  # The reader of another tool's log has done so.
-            self._steps.look_ahead(self._log)
         if self.sink.failed:  # Its constructor has raised.
             return
         with self.sink.set_up:
@@ -138,6 +219,14 @@ class SinkFeeder:
                 if actual != self._cursor.destination:
                     self._cursor.release()
                     self._cursor = self._acquire(actual)
+        self._log.is_wanted_again &= self._cursor.row > 0
+        if self._cursor.row < self.rows:  # That other destination lacks rows that were passed over.
+            self._log.send_again()
+        self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        if "source" not in self.info.facts:  # The reader of another tool's log has done so.
+            self._steps.look_ahead(self._log.path, from_start=self._cursor.lacks(0))
 
     def _take_row(self, cells: Cells) -> None:
         self._elapsed = float(cells.get(ELAPSED, self._elapsed))
@@ -146,16 +235,34 @@ class SinkFeeder:
         stays = self._steps.place(cells, self.info.wall_time(self._elapsed))
         if self.sink.set_up.failed or not self._cursor.lacks(self.rows):
             self._flush()
-            self.rows += 1
+            self.rows, self._extra = self.rows + 1, 0
             return
         if stays:
-            self._batch_arrived &= self._steps.send(self.sink)
+            self._send()
         self._batch_sent += stays
         self.replaced += not stays
         self._batch += 1
         self.rows += 1
-        if self._batch >= self._batch_limit or time.monotonic() >= self._batch_due:
-            self._flush()
+        self._extra = self._batch_extra = 0
+        self._flush_when_due()
+
+    def _take_extra(self, extra: RankValues) -> None:
+        """Such a row has no number. In a position it belongs to the next row of rank 0."""
+        self._extra += 1
+        is_sent = self.rows == self._cursor.row and self._extra <= self._cursor.extra
+        is_lacking = not is_sent and self._cursor.lacks(self.rows)
+        if is_lacking:
+            self._start()
+        wall_time = self.info.wall_time(float(extra.cells.get(ELAPSED, self._elapsed)))
+        if self._steps.place(extra.cells, wall_time, extra.step) and is_lacking:
+            self._send()
+            self._batch_extra += 1
+            self._flush_when_due()
+
+    def _send(self) -> None:
+        if self._steps.rewind_to is not None and hasattr(self.sink.sink, "rewind"):
+            self._cursor.forget_from(self.rows)  # If this row had failed, the sink has later ones.
+        self._batch_arrived &= self._steps.send(self.sink)
 
     def _take_alert(self, alert: Alert) -> None:
         # Several ranks may report the same thing.
@@ -167,11 +274,38 @@ class SinkFeeder:
                 self._cursor.alerts.append(key)
                 self._cursor.save()
 
+    def _take_checkpoint(self, event: Event) -> None:
+        # Several ranks may save one together.
+        key = repr([self.info.segments, *map(event.fields.get, ("path", "step", "checksum"))])
+        if not self._takes_checkpoints or key in self._checkpoints:
+            return
+        self._checkpoints.add(key)
+        if (number := len(self._checkpoints)) > self._cursor.checkpoints:
+            self._start()
+            self._flush()
+            checkpoint = self._steps.checkpoint(event)
+            arrived = checkpoint is None or self.sink.attempt("log_checkpoint", checkpoint)
+            if arrived and number == self._cursor.checkpoints + 1:
+                self._cursor.checkpoints = number
+                self._cursor.save()
+
+    def _flush_when_due(self) -> None:
+        size = self._batch + self._batch_extra
+        if size >= self._batch_limit or time.monotonic() >= self._batch_due:
+            self._flush()
+
     def _flush(self) -> None:
         """Flush the rows since the last time. They count as sent only if no call failed."""
-        if self._batch:
+        if self._batch or self._batch_extra:
             arrived = self.sink.attempt("flush") and self._batch_arrived
-            self._cursor.record(self.rows - self._batch, self.rows, arrived)
+            if self._log.is_wanted_again:  # A kill must not lose that wish.
+                self._cursor.forget_from(0)
+            elif self._batch:
+                self._cursor.record(self.rows - self._batch, self.rows, arrived)
+            if arrived and self._batch_extra and self.rows == self._cursor.row:
+                self._cursor.extra = self._extra
+                self._cursor.save()
             self.sent += self._batch_sent if arrived else 0
-            self._batch, self._batch_sent, self._batch_arrived = 0, 0, True
+            self._batch_arrived = arrived or not self._batch_extra
+            self._batch = self._batch_sent = self._batch_extra = 0
             self._batch_due = time.monotonic() + BATCH_SECONDS

@@ -16,7 +16,7 @@ from explog.logging_core.delivery.children import borrowed_python, outlast_job_s
 from explog.logging_core.delivery.limits import stuck_after
 from explog.logging_core.delivery.options import convert_options
 from explog.logging_core.errors import UsageError
-from explog.logging_core.guard import describe
+from explog.logging_core.guard import describe_with_line
 from explog.logging_core.masking import mask_command, scrub
 
 _CLASS = re.compile(r"([^\W\d][\w.]*)(?::(.*))?", re.DOTALL)
@@ -102,7 +102,7 @@ def parse_spec(text: str) -> SinkSpec:
         try:
             cls(**keywords)
         except Exception as error:
-            reason = str(error) if isinstance(error, UsageError) else describe(error)
+            reason = str(error) if isinstance(error, UsageError) else describe_with_line(error)
             raise UsageError(scrub(f"sink {name}: {reason}")) from error
     return spec
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from explog.logging_core.delivery.ranks import Ranks
+from explog.logging_core.delivery.ranks import Ranks, RankValues
 from explog.logging_core.importers import read_entries
 from explog.logging_core.logfile.entries import Cells, Damage, Event, Rows
 from explog.logging_core.logfile.follower import Follower
@@ -12,7 +12,7 @@ from explog.logging_core.logfile.moves import LogTracker
 
 POLL_SECONDS = 0.1
 
-Item = Event | Cells | Damage | None
+Item = Event | Cells | RankValues | Damage | None
 """None says that nothing is new, and that the stream is about to wait."""
 
 
@@ -44,11 +44,18 @@ def _with_all_ranks(items: Iterable[Item], ranks: Ranks) -> Iterator[Item]:
         if item is None:
             yield from ranks.alerts()
         elif isinstance(item, Event):
+            if item.kind == "segment":
+                yield from ranks.rest()
             ranks.note(item)
         elif isinstance(item, dict) and ranks.size > 1:
             for news in ranks.add_to(item):
                 yield news
                 if news is None:
                     time.sleep(POLL_SECONDS)
+            yield item
+            yield from ranks.due()
+            continue
         yield item
+    if ranks.has_ended():
+        yield from ranks.rest()
     yield from ranks.alerts(is_last=True)

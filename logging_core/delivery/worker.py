@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.delivery.children import outlast_job_signals, seconds_without_cpu
-from explog.logging_core.delivery.feeder import BusyError, SinkFeeder
+from explog.logging_core.delivery.feeder import BusyError, SinkFeeder, feed
 from explog.logging_core.delivery.limits import Deadline
 from explog.logging_core.delivery.processes import JOB
 from explog.logging_core.delivery.spec import SinkSpec
@@ -37,25 +37,18 @@ class _Worker:
             os.close(job["log_fd"])
         self._socket = socket.socket(fileno=job["socket_fd"])
         self._socket.set_inheritable(False)
-        self._feeder = SinkFeeder(self._log.path, SinkSpec(**job["spec"]), can_restart=True)
+        self._feeder = SinkFeeder(self._log.path, SinkSpec(**job["spec"]), "live")
         self._progress = 0
 
     def deliver(self) -> None:
-        items = follow(self._log, self._is_over)
-        start = next(filter(None, items), None)
+        read = partial(follow, self._log, self._is_over)
+        start = next(filter(None, items := read()), None)
         if not isinstance(start, Event) or not self._claim(start):
             return
-        path = None
-        for item in items:
-            if path is not self._log.path:
-                self._feeder.move_to(path := self._log.path)
-            self._feeder.take(item)
+        for _ in feed([self._feeder], self._log, items, read, self._status):
             self._progress += 1
             if self._feeder.sink.set_up.failed:
                 return
-        end = self._feeder.info.end or self._ending() or {}
-        self._feeder.move_to(self._log.path)
-        self._feeder.end(end.get("status", "incomplete"), end.get("exit_code"))
 
     def watch(self) -> None:
         """Report progress to the parent. Without one, give the sink up as the parent would."""
@@ -87,6 +80,10 @@ class _Worker:
             tries_left -= self._is_over()
             time.sleep(POLL_SECONDS)
         return False
+
+    def _status(self) -> tuple[str, int | None]:
+        end = self._feeder.info.end or self._ending() or {}
+        return end.get("status", "incomplete"), end.get("exit_code")
 
     def _ending(self) -> dict[str, Any] | None:
         """Return the parent's word that the run is over. It stays unread, for a successor."""

@@ -5,10 +5,11 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from explog.logging_core.delivery import contained
-from explog.logging_core.delivery.external_logger import LogDict
+from explog.logging_core.delivery.external_logger import Checkpoint, LogDict, RunLog
 from explog.logging_core.delivery.spec import parse_spec
 from explog.logging_core.logfile import format as fmt
 
@@ -64,9 +65,17 @@ def _drive(sink: Any, run: str, rows: list[Any], status: str, exit_code: int | N
 
     contained.check_sink(sink)
     args = _ARGS | {"experiment_id": run, "hostname": "localhost"}
+    call("set_log", RunLog(Path(f"{run}.log").absolute(), time.time()))
     call("set_runtime_args", args)
+    reached = 0
     for row in rows:
-        call("log", LogDict.of(row, time.time()))
+        call("log", LogDict.of(row, time.time(), is_late=row[fmt.STEP] < reached))
+        reached = max(reached, row[fmt.STEP])
+    if rows:
+        call(
+            "log_checkpoint",
+            Checkpoint(path=str(Path("last.pt").absolute()), step=reached, bytes=1),
+        )
     call("update_runtime_args", args | {"lr": 0.01, "found_later": 1})
     call("flush")
     call("set_status", status, exit_code)

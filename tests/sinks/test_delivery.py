@@ -197,6 +197,30 @@ def test_append_continues_the_same_run_and_sync_finds_nothing_left():
     assert received("loss") == ALL * 2
 
 
+def test_a_live_resume_is_sent_anew_to_the_sink_that_asks_and_to_no_other():
+    log = Log().steps(1, 4)
+    delivery = Delivery(log.path, [parse_spec("tensorboard"), parse_spec(spec())])
+    wait_for(lambda: sum(b'"row":4' in p.read_bytes() for p in Path().rglob("*.json")) == 2)
+    log.event("resume", step=2).steps(3, 3, loss=30).end()
+    delivery.finish()
+    assert tensorboard_scalars("runs/e_1", "loss") == [(1, 1), (2, 2), (3, 30)]
+    assert received("loss") == [1, 2, 3, 4, 30]
+
+
+def test_a_named_sink_and_an_object_hear_of_the_scripts_checkpoint():
+    script = """
+        import explog, probes, torch
+        log = explog.ModelTrainerLog("e", {}, [probes.Record("object")])
+        log.log(8, 1)
+        torch.save({"weight": torch.ones(4)}, "last.pt")
+    """
+    run(script, spec())
+    saved = [str(Path("last.pt").absolute()), 1, Path("last.pt").stat().st_size]
+    for out in ("calls.jsonl", "object"):
+        [call] = calls("log_checkpoint", out)
+        assert (call["saved"], call["of"]) == (saved, str(Path("e.log").absolute()))
+
+
 def test_the_users_modules_supply_a_sink_and_hide_none_of_ours():
     write("sinks/__init__.py", "")
     write("sinks/mine.py", SINKS)

@@ -1,4 +1,7 @@
 import math
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -9,6 +12,7 @@ from explog.logging_core.delivery.spec import parse_spec
 from explog.logging_core.errors import UsageError
 from explog.sinks import MlflowSink
 from explog.testing import check_sink
+from support import python
 from support.sinks import START_TIME, Log
 
 
@@ -86,13 +90,14 @@ def test_a_missing_extra_is_refused_before_training(monkeypatch):
 
 
 def losses(client, experiment):
-    [run] = runs(client, experiment)
+    [run] = [run for run in runs(client, experiment) if "explog.replaced" not in run.data.tags]
     return [point.value for point in client.get_metric_history(run.info.run_id, "loss")]
 
 
-def sync(sink):
-    result = CliRunner().invoke(command, ["e.log", "--sink", sink], catch_exceptions=False)
-    assert result.exit_code == 0, result.stderr
+def sync(sink, *options, status=0):
+    arguments = ["e.log", "--sink", sink, *options]
+    result = CliRunner().invoke(command, arguments, catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
     return result.stderr
 
 
@@ -141,3 +146,74 @@ def test_databricks_needs_a_path_or_an_id(workspace, monkeypatch):
     parse_spec(f"mlflow:tracking_uri={workspace},experiment=/Shared/e")
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "7")
     parse_spec(f"mlflow:tracking_uri={workspace}")
+
+
+def test_a_run_has_its_own_start_and_end_also_after_a_later_tag(client, uri):
+    log = Log().steps(1, 4).event("end", status="finished", elapsed=60)
+    for _ in range(2):
+        sync(f"mlflow:tracking_uri={uri},experiment=times")
+        [run] = runs(client, "times")
+        assert (run.info.start_time, run.info.end_time) == (
+            START_TIME * 1e3,
+            (START_TIME + 60) * 1e3,
+        )
+        log.event("facts", tags=["best"])
+
+
+def test_a_run_that_goes_on_is_not_shown_as_finished(client, uri):
+    with ModelTrainerLog("e", {}, filename="e.log") as log:
+        log.log(8, 1)
+        sync(f"mlflow:tracking_uri={uri},experiment=going")
+    assert runs(client, "going")[0].info.status == "RUNNING"
+
+
+def test_only_a_resume_that_abandons_rows_makes_a_new_run(client, uri):
+    sink = f"mlflow:tracking_uri={uri},experiment=requeued"
+    log = Log(args={"lr": 0.1}).steps(1, 4).values(4, acc=9).end("killed")
+    sync(sink)
+    log.event("segment").event("resume", step=2).steps(3, 3, loss=30).end("killed")
+    assert "sent 3 of 6" in sync(sink)
+    log.event("segment").event("resume", step=3).steps(4, 4, loss=40).values(2, acc=1).end()
+    sync(sink)
+    old, new = sorted(runs(client, "requeued"), key=lambda run: run.info.status, reverse=True)
+    assert (old.info.run_name, new.info.run_name) == ("e_1 (replaced)", "e_1")
+    assert (losses(client, "requeued"), new.data.params["lr"]) == ([1, 2, 30, 40], "0.1")
+    assert [(p.step, p.value) for p in client.get_metric_history(new.info.run_id, "acc")] == [
+        (2, 1)
+    ]
+
+
+def test_a_run_that_was_deleted_comes_back_whole_with_its_next_job(client, uri):
+    log = Log().steps(1, 2).end()
+    sync(sink := f"mlflow:tracking_uri={uri},experiment=deleted run")
+    client.delete_run(runs(client, "deleted run")[0].info.run_id)
+    log.event("segment").steps(3, 3).end()
+    sync(sink)
+    assert losses(client, "deleted run") == [1, 2, 3]
+
+
+def test_the_database_of_an_older_release_is_left_as_it_is(client, uri):
+    from alembic import command as alembic
+    from mlflow.store.db import utils
+
+    shutil.copy(uri.removeprefix("sqlite:///"), "mlflow.db")
+    alembic.downgrade(utils._get_alembic_config("sqlite:///mlflow.db"), "-1")
+    before = Path("mlflow.db").read_bytes()
+    Log().steps(1, 2).end()
+    assert "another MLflow release" in sync("mlflow", status=1)
+    assert Path("mlflow.db").read_bytes() == before
+
+
+def test_telemetry_is_off_by_the_time_that_mlflow_is_imported():
+    """The import is stopped, so nothing could connect."""
+    code = """if True:
+        import os, sys, explog.sinks
+        sink = explog.sinks.MlflowSink()
+        def stop(event, arguments):
+            if event == "import" and arguments[0] == "mlflow":
+                sys.exit(print(os.environ.get("MLFLOW_DISABLE_TELEMETRY")))
+        sys.addaudithook(stop)
+        sink.set_runtime_args({"experiment_id": "e"})
+    """
+    environment = {k: v for k, v in os.environ.items() if k != "MLFLOW_DISABLE_TELEMETRY"}
+    assert python("-c", code, env=environment).stdout == "true\n"

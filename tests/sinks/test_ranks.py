@@ -121,3 +121,53 @@ def test_a_silent_rank_is_waited_for_once_and_counts_again_when_it_returns():
     assert merge(2) == (0, 8, 16)
     silent.steps(1, 3)
     assert merge(3) == (0, 16, 48)
+
+
+def sent(key):
+    return [(call["step"], call["row"][key]) for call in calls("log") if key in call["row"]]
+
+
+def test_keys_that_only_other_ranks_log_arrive_once_however_the_run_is_sent():
+    logs = [rank_log(rank, 3) for rank in range(3)]
+    for first, last in [(1, 6), (7, 9)]:
+        for rank, log in enumerate(logs):
+            for step in range(first, last + 1):
+                log.steps(step, step).values(step, acc=rank, **({"score": rank} if rank else {}))
+            log.end("killed")
+        for _ in range(2):
+            explog("sync", "e.log", "--sink", spec())
+        for log in logs:
+            log.event("segment").event("resume", step=last)
+    assert sent("score") == [(step, 1.5) for step in range(1, 10)]
+    assert sent("acc") == [(step, 1) for step in range(1, 10)]
+
+
+def test_another_ranks_abandoned_values_and_checkpoints_are_not_sent():
+    for rank in range(2):
+        log = rank_log(rank)
+        for step in (1, 2, 3):
+            log.steps(step, step).event("checkpoint", path=f"{step}", step=step, bytes=1)
+            if rank:
+                log.values(step, score=step).event("checkpoint", path=f"{step}b", step=step)
+        log.event("segment").event("resume", step=2).steps(3, 3).end()
+    explog("sync", "e.log", "--sink", spec())
+    assert sent("score") == [(1, 1), (2, 2)]
+    assert sorted(call["saved"][0] for call in calls("log_checkpoint")) == ["1", "1b", "2", "2b"]
+
+
+def test_values_before_the_first_step_and_for_an_earlier_one_are_means_too():
+    for rank in range(2):
+        log = rank_log(rank).values(0, acc=rank).steps(1, 200)
+        log.values(5, after=200, acc=10 * rank).steps(201, 300).end()
+    explog("sync", "e.log", "--sink", spec(at=-1))
+    assert sent("acc") == [(0, 0.5), (5, 5)]
+
+
+def test_ranks_that_only_log_values_are_merged():
+    for rank in range(2):
+        log = rank_log(rank)
+        for step in range(1, 9):
+            log.values(step, loss=rank, **{f"of_{rank}": step})
+    explog("sync", "e.log", "--sink", spec())
+    assert sent("loss") == [(step, 0.5) for step in range(1, 9)]
+    assert sent("of_1") == sent("of_0") == [(step, step) for step in range(1, 9)]

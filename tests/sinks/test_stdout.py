@@ -4,6 +4,8 @@ import sys
 from explog.logging_core.delivery.external_logger import LogDict
 from explog.sinks import StdoutSink
 from explog.testing import check_sink
+from support import explog
+from support.sinks import Log
 
 
 def show(capsys, rows, **options):
@@ -49,3 +51,12 @@ def test_names_and_text_cannot_steer_the_terminal(capsys):
 def test_it_passes_the_check_for_sinks(capsys):
     check_sink("stdout:every=0")
     assert re.findall(r"loss=(\S+)", capsys.readouterr().out) == ["2", "1.5", "1", "0.5"]
+
+
+def test_a_value_for_an_earlier_step_has_a_line_of_its_own():
+    log = Log().steps(1, 4).values(2, after=4, acc=0.5).end()
+    lines = explog("sync", log.path, "--sink", "stdout:keys=loss,keys=acc").stdout.splitlines()
+    assert [line.split() for line in lines[-2:]] == [
+        ["step", "4", "loss=4"],
+        ["step", "2", "acc=0.5"],
+    ]

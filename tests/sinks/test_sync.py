@@ -247,3 +247,61 @@ def test_a_terminal_gets_a_progress_bar():
                 shown += data
     os.close(screen)
     assert b"1234/1234" in shown
+
+
+def test_a_sink_is_told_the_logs_path_and_each_checkpoint_once():
+    log = Log().steps(1, 2).event("checkpoint", path="/a.pt", step=2, bytes=10)
+    sync("e.log", "--sink", spec())
+    log.steps(3, 3).end().event("checkpoint", path="/a.pt", step=3, bytes=11)
+    sync("e.log", "--sink", spec())
+    told = [(call["of"], *call["saved"]) for call in calls("log_checkpoint")]
+    assert told == [(str(log.path), "/a.pt", 2, 10), (str(log.path), "/a.pt", 3, 11)]
+
+
+@pytest.mark.parametrize(("line", "where"), [(3, "__init__"), (5, "parse")])
+def test_a_sinks_error_gives_the_last_line_that_ran_in_its_file(line, where):
+    source = f"""import json
+class Mine:
+    def __init__(self): {"json.loads('')" if line == 3 else "pass"}
+    def log(self, row): self.parse()
+    def parse(self): json.loads("")
+    def set_runtime_args(self, args): pass
+"""
+    Log().steps(1, 1).end()
+    said = sync("e.log", "--sink", f"{write('mine.py', source)}:Mine", status=1)
+    assert f"mine.py:{line} in {where})" in said
+
+
+REWINDS = """
+    from probes import Record
+
+    class Rewinds(Record):
+        def rewind(self, step):
+            self.note("rewind", step=step)
+
+        def misbehave(self):
+            raise ConnectionError("down")
+"""
+
+
+def test_a_sink_rewinds_only_for_rows_that_it_may_have_and_that_are_replaced():
+    spec()
+    sink = f"{write('rewinds.py', REWINDS)}:Rewinds"
+    log = Log().steps(1, 4).event("segment").steps(3, 5).values(2, acc=1).steps(6, 6)
+    sync("e.log", "--sink", sink)
+    log.event("segment").values(3, acc=2).event("resume", step=6).steps(7, 7)
+    sync("e.log", "--sink", sink)
+    log.event("segment").event("resume", step=5).steps(6, 6)
+    sync("e.log", "--sink", sink)
+    assert [call["step"] for call in calls("rewind")] == [0, 5]
+    assert received() == [1, 2, 3, 4, 5, 2, 6, 3, 7, 6]
+
+
+def test_the_rows_that_a_repeated_rewind_drops_are_sent_again():
+    spec()
+    sink = f"{write('rewinds.py', REWINDS)}:Rewinds:at=1"
+    Log().steps(1, 3).end()
+    sync("e.log", "--sink", sink, status=1)
+    Path("mended").touch()
+    sync("e.log", "--sink", sink)
+    assert (len(calls("rewind")), received()) == (2, [2, 3, 1, 2, 3])

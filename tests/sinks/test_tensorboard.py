@@ -44,13 +44,31 @@ def test_a_server_shows_one_run_with_scalars_and_hparams_across_a_restart(fast):
         assert get(f"{scalars}loss") == [
             *map(list, zip(times, [1, 2, 3, 4], [1, 2, 30, 40], strict=True))
         ]
-        # The fast loader drops a tag's abandoned values only when that tag is logged again.
-        assert len(get(f"{scalars}gone") or ()) == (fast == "true")
+        assert not get(f"{scalars}gone")
         assert "hi" in get("/data/plugin/text/text?run=e_1&tag=sample/text")[0]["text"]
         [group] = get("/data/plugin/hparams/session_groups", HPARAMS)["sessionGroups"]
     expected = {"sizes": "[1, 2]", "resume": "null", "data.path": "a/b", "lr": 0.2, "late": True}
     assert group["hparams"].items() >= expected.items()
     assert "loss" in [metric["name"]["tag"] for metric in group["metricValues"]]
+
+
+@pytest.mark.parametrize("fast", ["true", "false"])
+def test_values_for_earlier_steps_erase_no_later_ones_in_a_running_server(fast):
+    log = Log().steps(1, 2).values(2, acc=2).steps(3, 4).values(4, acc=4)
+    explog("sync", "e.log", "--sink", "tensorboard")
+    with tensorboard_server("runs", fast) as get:
+
+        def curve(tag):
+            points = get(f"/data/plugin/scalars/scalars?run=e_1&tag={tag}") or ()
+            return [tuple(point[1:]) for point in points]
+
+        wait_for(lambda: len(curve("acc")) == 2)
+        log.values(2, after=4, acc=20, test=1).values(1, after=4, acc=10).end()
+        explog("sync", "e.log", "--sink", "tensorboard")
+        wait_for(lambda: curve("acc") == [(1, 10), (2, 20), (4, 4)] and curve("test") == [(2, 1)])
+        assert curve("loss") == [(step, step) for step in range(1, 5)]
+        assert dict(curve("cumulative_time_spent")) == {1: 0.5, 2: 1, 3: 1.5, 4: 2}
+    assert shown("acc") == [(1, 10), (2, 20), (4, 4)]
 
 
 def test_it_passes_the_check_for_sinks():

@@ -12,8 +12,9 @@ from explog import ModelTrainerLog
 from explog.logging_core.delivery.external_logger import LogDict
 from explog.sinks import WandbSink
 from explog.testing import check_sink
-from support import explog, python, wait_for, write
+from support import execute, explog, python, wait_for, write
 from support.fake_wandb import (
+    WANDB,
     FakeWandb,
     offline_history,
     offline_records,
@@ -95,7 +96,7 @@ def test_a_fast_run_is_thinned_with_one_message_unless_every_row_is_asked_for(se
 
 
 def test_a_continued_run_counts_the_rows_that_the_server_has(server):
-    server.lines[0] = json.dumps({"_step": 499_999})
+    server.runs["e_1"] = {0: json.dumps({"_step": 499_999})}
     sink = WandbSink()
     sink.set_runtime_args({"experiment_id": "e_1"})
     for step in range(1, 5101):
@@ -160,13 +161,64 @@ def test_a_dead_server_means_offline_logging(server, monkeypatch):
     assert len(offline_history(*offline_runs())) == 3
 
 
-def test_finish_gives_up_on_a_server_that_takes_no_rows(server, monkeypatch):
-    monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "1")
-    server.deaf = True
-    Log().steps(1, 3).end()
-    said = explog("sync", "e.log", "--sink", "wandb").stderr
-    folder = said.split("wandb sync ")[1].split("\n")[0]
-    assert len(offline_history(folder)) == 3
+def sync(*options, key=True, **keywords):
+    environment = {k: v for k, v in os.environ.items() if key or k != "WANDB_API_KEY"}
+    return explog("sync", "e.log", "--sink", "wandb", *options, env=environment, **keywords).stderr
+
+
+def test_rows_that_the_server_did_not_take_in_time_come_with_the_next_sync(server, monkeypatch):
+    log = Log().steps(1, 3).end()
+    sync()
+    log.event("segment").steps(4, 5).end()
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_FINISH_TIMEOUT", "1")
+        server.deaf = True
+        assert "to send the rest: explog sync e.log" in sync(status=1)
+    server.deaf = False
+    sync()
+    assert (server.losses(), server.replaced()) == ([[1, 2, 3], [1, 2, 3, 4, 5]], {"e_1"})
+
+
+def test_jobs_that_fell_back_to_offline_upload_as_one_run_and_double_no_rows_of_another(server):
+    log = Log().steps(1, 2).end()
+    sync()
+    for step in (3, 4):
+        log.event("segment").steps(step, step).end()
+        sync(key=False)
+    execute(WANDB, "sync", *offline_runs())
+    assert server.losses() == [[1, 2], [1, 2, 3, 4]]
+
+
+def test_a_resume_that_abandons_rows_makes_a_clean_run_which_later_jobs_continue(server):
+    log = Log().steps(1, 4).end("killed")
+    sync()
+    log.event("segment").event("resume", step=2).steps(3, 3, loss=30).end("killed")
+    sync()
+    log.event("segment").event("resume", step=3).steps(4, 4, loss=40).values(2, acc=1).end()
+    sync()
+    assert (server.losses(), server.replaced()) == ([[1, 2, 3, 4], [1, 2, 30, 40]], {"e_1"})
+    late = json.loads([*server.runs.values()][1][4])
+    assert (late[STEP], late["acc"]) == (2, 1)
+
+
+@pytest.mark.parametrize("is_deleted", [True, False])
+def test_again_makes_a_new_run(is_deleted, server):
+    Log().steps(1, 2).end()
+    sync()
+    if is_deleted:
+        server.runs.clear()
+        server.deleted.add("e_1")
+    assert "offline" not in sync("--again")
+    expected = ([[1, 2]], set()) if is_deleted else ([[1, 2], [1, 2]], {"e_1"})
+    assert (server.losses(), server.replaced()) == expected
+
+
+def test_an_object_gives_a_resumed_run_a_clean_curve_too(server):
+    for losses in ({1: 1, 2: 2, 3: 3}, {2: 20}):
+        with ModelTrainerLog("e", {}, [WandbSink()], filename="e.log", append=True) as log:
+            for step, loss in losses.items():
+                log.log(8 * step, step, {"loss": loss})
+    assert server.losses() == [[1, 2, 3], [1, 20]]
 
 
 def client_process():

@@ -12,17 +12,30 @@ WANDB = Path(EXPLOG[0]).with_name("wandb")
 
 
 class FakeWandb(ThreadingHTTPServer):
-    """Keeps what it is sent. While `deaf` is set, it takes no rows."""
+    """Keeps what it is sent. While `deaf` is set, it takes no rows.
+
+    As W&B does, it stores a run's rows by line number, and refuses the id of a `deleted` run.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.upserts, self.exit_codes, self.lines = [], [], {}
+        self.upserts, self.exit_codes, self.runs, self.deleted = [], [], {}, set()
         self.deaf = False
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def history(self):
-        return [json.loads(line) for _, line in sorted(self.lines.items())]
+        """Return the rows of the only run."""
+        [run] = self.runs
+        return self._rows(run)
+
+    def losses(self):
+        """Return each run's losses, in the order in which the runs first got rows."""
+        return [[row["loss"] for row in self._rows(run) if "loss" in row] for run in self.runs]
+
+    def replaced(self):
+        tagged = (each for each in self.upserts if "replaced" in (each.get("tags") or ()))
+        return {each.get("name") or each["id"] for each in tagged}
 
     def handle_error(self, request, client_address):
         """A client that gives up is no fault."""
@@ -31,26 +44,37 @@ class FakeWandb(ThreadingHTTPServer):
         if "upsertBucket" in query:
             self.upserts.append(variables)
             project = {"name": variables.get("project"), "entity": {"name": "team"}}
-            bucket = {"id": "1", "name": variables.get("name"), "project": project}
+            name = variables.get("name") or variables.get("id")
+            bucket = {"id": name, "name": name, "project": project}
             return {"upsertBucket": {"bucket": bucket, "inserted": True}}
         if "createRunFiles" in query:
             files = [{"name": name, "uploadUrl": f"{self.url}/put"} for name in variables["files"]]
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
-        if "RunResumeStatus" in query and self.lines:
+        if "RunResumeStatus" in query and variables["name"] in self.runs:
             return {"model": {"bucket": self._resumable(variables["name"])}}
+        if "query Run(" in query and (name := variables["name"]) in self.runs:
+            run = {"id": name, "name": name, "state": "finished", "tags": [], "config": "{}"}
+            texts = {"description": "", "notes": "", "displayName": name, "summaryMetrics": "{}"}
+            return {"project": {"run": run | texts | {"group": None, "jobType": None}}}
+        if "viewer" in query:
+            return {"viewer": {"id": "1", "entity": "team"}}
         return {}
 
-    def stream(self, body):
-        chunk = (body.get("files") or {}).get("wandb-history.jsonl", {"offset": 0, "content": []})
-        self.lines.update(enumerate(chunk["content"], chunk["offset"]))
+    def stream(self, run, body):
+        if chunk := (body.get("files") or {}).get("wandb-history.jsonl"):
+            self.runs.setdefault(run, {}).update(enumerate(chunk["content"], chunk["offset"]))
         if body.get("complete"):
             self.exit_codes.append(body["exitcode"])
 
+    def _rows(self, run):
+        return [json.loads(line) for _, line in sorted(self.runs[run].items())]
+
     def _resumable(self, name):
-        counts = {"historyLineCount": len(self.lines), "eventsLineCount": 0, "logLineCount": 0}
-        tails = {"historyTail": json.dumps([self.lines[max(self.lines)]]), "eventsTail": "[]"}
+        lines = self.runs[name]
+        counts = {"historyLineCount": len(lines), "eventsLineCount": 0, "logLineCount": 0}
+        tails = {"historyTail": json.dumps([lines[max(lines)]]), "eventsTail": "[]"}
         texts = {"config": "{}", "summaryMetrics": "{}", "wandbConfig": '{"t": 1}'}
-        return {"id": "1", "name": name, **counts, **tails, **texts}
+        return {"id": name, "name": name, **counts, **tails, **texts}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -58,11 +82,15 @@ class _Handler(BaseHTTPRequestHandler):
         body = self._body()
         if self.path == "/graphql":
             request = json.loads(body)
-            self._reply({"data": self.server.graphql(request["query"], request.get("variables"))})
+            query, variables = request["query"], request.get("variables") or {}
+            if "upsertBucket" in query and variables.get("name") in self.server.deleted:
+                self.send_error(409)
+            else:
+                self._reply({"data": self.server.graphql(query, variables)})
         elif self.server.deaf:
             self.send_error(503)
         else:
-            self.server.stream(json.loads(body))
+            self.server.stream(self.path.split("/")[-2], json.loads(body))
             self._reply({})
 
     def do_PUT(self):

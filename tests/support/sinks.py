@@ -42,6 +42,13 @@ SINKS = '''
             assert finding.kind == finding["kind"]
             self.note("alert", finding=finding)
 
+        def set_log(self, log):
+            self.log_path = str(log.path)
+
+        def log_checkpoint(self, saved):
+            fields = [saved.path, saved.step, saved.bytes]
+            self.note("log_checkpoint", saved=fields, of=self.log_path)
+
         def set_status(self, status, exit_code):
             self.note("set_status", status=status, exit_code=exit_code)
 
@@ -138,8 +145,9 @@ class Log:
             lines.append(fmt.encode_row([0.5, step / 2, 8, 8 * step, step, 16.0, *cells]))
         return self._append(b"".join(lines))
 
-    def values(self, step, **values):
-        row = fmt.encode_row([None, step / 2, None, None, step, None, *values.values()])
+    def values(self, step, after=None, **values):
+        """Write values for a step. They are logged at its end, or at that of the step `after`."""
+        row = fmt.encode_row([None, (after or step) / 2, None, None, step, None, *values.values()])
         return self._append(fmt.encode_header([*fmt.FIXED_COLUMNS, *values]) + row)
 
     def _append(self, data):
@@ -152,6 +160,7 @@ class Log:
 def tensorboard_server(folder, fast):
     """Yield a function that gets, or posts to, a route of a real server. None means not yet."""
     options = ["--logdir", folder, "--host", "127.0.0.1", "--port", "0", f"--load_fast={fast}"]
+    options += ["--reload_interval", "1"]
     output = Path("tensorboard.txt")
     with output.open("w") as file:
         command = [sys.executable, "-m", "tensorboard.main", *options]
