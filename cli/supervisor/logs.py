@@ -10,7 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from explog.cli.supervisor.uncaptured import explain, note_uncaptured_python
+from explog.cli.supervisor.uncaptured import (
+    NO_STEPS,
+    explain,
+    explain_lone_rank,
+    note_uncaptured_python,
+)
 from explog.logging_core.capture.samplers.stalls import watch_for_held_gil
 from explog.logging_core.delivery import deliver
 from explog.logging_core.exiting import Signalled
@@ -23,6 +28,7 @@ from explog.logging_core.logfile.opening import check_ours, give_way, in_use, ta
 from explog.logging_core.logfile.scanner import read_start
 from explog.logging_core.runs import endings
 from explog.logging_core.runs.helpers import adopt_values, adopted_args
+from explog.logging_core.runs.launchers import announce_task
 from explog.logging_core.runs.log_registry import Claim, move_ranks_aside, open_own_log, read_claims
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.threads import start_hidden_thread
@@ -77,6 +83,7 @@ class Logs:
             give_way(usual)
         self._lock = locks.supervisor_lock(self._log, settings.supervisor)
         self._lock.acquire(log=usual.name)
+        announce_task(settings)
 
     def watch(self, pid: int | None = None) -> None:
         """Look out for logs from now on. `pid` is the command's, if there is one."""
@@ -107,9 +114,17 @@ class Logs:
             ranked = {"order": order} if claim.world_size > 1 else {}
             self._end(claim, endings.ending_of_status(status), is_sweep, **why, **ranked)
         paths = [self._trackers[claim.log].path for claim in claims if claim.rank == 0]
-        if self._pid and not self._has_captured and (reason := explain(self._settings)):
+        if (
+            claims
+            and not paths
+            and (why_not := explain_lone_rank(self._trackers[claims[0].log].path))
+        ):
+            say(printable(why_not))
+        # A process that outlives the command may yet write rows.
+        is_empty = status == 0 and not self._has_rows and self._ended >= self._claims.keys()
+        if self._pid and not self._has_captured and (reason := explain(self._settings, is_empty)):
             say(f"no training was captured: {printable(reason)}")
-            paths = paths if self._has_rows else []
+            paths = paths if self._has_rows or reason == NO_STEPS else []
         self.close()
         return paths
 

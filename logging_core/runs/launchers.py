@@ -1,5 +1,6 @@
 """Finds a process's rank, and what it shares with the other ranks of its job."""
 
+import json
 import os
 import sys
 import zlib
@@ -7,6 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+
+from explog.logging_core.logfile.locks import usual_path
+from explog.logging_core.runs.settings import Settings
 
 # The variables for the rank and the world size: of torchrun, SLURM, Open MPI, MPICH and MVAPICH.
 _VARIABLES = (
@@ -34,14 +38,54 @@ _SHELLS = ("sh", "bash", "zsh", "fish", "csh", "tcsh", "ksh", "dash")
 _INTERACTIVE_STEP = str(0xFFFFFFFA)
 _NODE_COUNTS = ("nnodes", "num_nodes", "num_machines", "nodes")
 _NODE_RANKS = ("node_rank", "machine_rank")
+_TASK_NOTE = "task"
 
 
 def find_rank() -> tuple[int, int]:
     """Return the rank and the world size, from torch.distributed or else from the launcher."""
+    return _group_rank() or launcher_rank(os.environ)
+
+
+def rank_in_run(settings: Settings) -> tuple[int, int]:
+    """Return the rank and the world size of this process's log.
+
+    `srun` and `mpirun` number their tasks whether or not these train together. With no process
+    group, a task is a run of its own if the job's other tasks write logs of other names.
+    """
+    if found := _group_rank():
+        return found
+    rank, world_size = launcher_rank(os.environ)
+    own = settings.read_note(_TASK_NOTE, None)
+    if own is None or own["job"] != job_key(world_size):
+        return rank, world_size
+    # A task takes its note away when it ends, so this one keeps what it has learned.
+    others = set(own["others"])
+    for path in settings.folder.parent.glob(f"*/{_TASK_NOTE}"):
+        with suppress(OSError, ValueError):
+            task = json.loads(path.read_bytes())
+            if task["job"] == own["job"] and task["rank"] != rank:
+                others.add(task["log"])
+    settings.write_note(_TASK_NOTE, own | {"others": sorted(others)})
+    return (0, 1) if others and own["log"] not in others else (rank, world_size)
+
+
+def announce_task(settings: Settings) -> None:
+    """Tell the other tasks of `srun` or `mpirun` which log this one is going to write."""
+    rank, world_size = launcher_rank(os.environ)
+    if world_size > 1 and "RANK" not in os.environ:  # That variable is for a process group.
+        task = {
+            "job": job_key(world_size),
+            "rank": rank,
+            "log": usual_path(Path(settings.log)).name,
+        }
+        settings.write_note(_TASK_NOTE, task | {"others": []})
+
+
+def _group_rank() -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    return launcher_rank(os.environ)
+    return None
 
 
 def launcher_rank(environment: Mapping[str, str]) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from explog.logging_core.logfile.rewrite import exclusively
 from explog.logging_core.logfile.scanner import read_start
 from explog.logging_core.logfile.writer import LogWriter
 from explog.logging_core.provenance import host_facts
-from explog.logging_core.runs.launchers import find_rank, job_key
+from explog.logging_core.runs.launchers import find_rank, job_key, rank_in_run
 from explog.logging_core.runs.settings import Settings
 
 # If so many names are refused, the name is not the problem.
@@ -54,7 +54,7 @@ def open_own_log(
     settings: Settings, args: dict[str, Any], earlier_runs: int = 0, start_time: float | None = None
 ) -> tuple[LogWriter, Progress]:
     """Open this process's log. The first to train takes the run's name, and others number it."""
-    rank, world_size = find_rank()
+    rank, world_size = rank_in_run(settings)
     facts = {
         "name": settings.name,
         "experiment_id": settings.experiment_id,

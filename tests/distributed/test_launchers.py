@@ -186,3 +186,49 @@ def test_in_a_named_slurm_job_the_tasks_command_tells_a_prompt(words, size):
 )
 def test_a_command_shows_whether_other_nodes_may_take_part(command, expected):
     assert may_span_nodes(command.split()) == expected
+
+
+def task_of_two(number, job="7"):
+    variables = {"SLURM_PROCID": str(number), "SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": job}
+    return os.environ | variables
+
+
+@pytest.mark.parametrize(
+    ("jobs", "expected"),
+    [("77", ["seed0.log", "seed1.log"]), ("78", ["seed0.log", "seed1.rank1.log"])],
+)
+def test_tasks_of_one_job_with_names_of_their_own_are_separate_runs(jobs, expected):
+    source = """
+        import explog, glob, os, pathlib, time
+        def meet(name):
+            pathlib.Path(name + os.environ["SLURM_PROCID"]).touch()
+            while len(glob.glob(name + "?")) < 2:
+                time.sleep(0.01)
+        meet("started")
+        for _ in range(3):
+            explog.step(samples=5)
+        meet("trained")
+    """
+    command = ["run", write("t.py", source), "--sink=tensorboard"]
+
+    def task(n):
+        return lambda: explog(*command, f"--name=seed{n}", env=task_of_two(n, jobs[n]))
+
+    stderr = at_once(task(0), task(1))[1].stderr
+    assert logs() == expected
+    if jobs == "77":
+        assert "seed1 · finished · 3 steps · 15 samples" in stderr
+        assert [summary(log)["world_size"] for log in logs()] == [1, 1]
+        assert len(list(Path("runs").iterdir())) == 2
+    else:
+        assert "seed1.rank1.log is rank 1 of 2" in stderr
+        assert "left to rank 0, whose seed1.log is not here" in stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "is_said"),
+    [("pass", 0, True), ("explog.log(a=1)", 0, False), ("raise SystemExit(2)", 2, False)],
+)
+def test_a_launcher_whose_workers_are_out_of_reach_is_told_so(line, status, is_said):
+    stderr = explog("run", write("t.py", f"import explog\n{line}"), status=status).stderr
+    assert ("no training was captured" in stderr and "another machine" in stderr) == is_said
