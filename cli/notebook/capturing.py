@@ -66,6 +66,7 @@ def capture(
         try:
             captured.run()
             _pass_to_children(settings, captured)
+            _rebind_wandb_log(captured)
             yield Path(settings.log)
         except BaseException as raised:
             error = raised
@@ -89,6 +90,14 @@ def _pass_to_children(settings: Settings, captured: Capture) -> None:
     environment = settings.environment()
     for name in (VARIABLE, "PYTHONPATH"):
         captured.patches.set_variable(name, environment[name])
+
+
+def _rebind_wandb_log(captured: Capture) -> None:
+    """`wandb.init` binds `wandb.log`, so one before the block has left it without the patch."""
+    wandb = sys.modules.get("wandb")
+    run = getattr(wandb, "run", None)
+    if run is not None and getattr(getattr(wandb, "log", None), "__self__", None) is run:
+        captured.patches.set(wandb, "log", run.log)
 
 
 def _status(error: BaseException | None) -> int:

@@ -196,3 +196,16 @@ def test_a_block_captures_the_pythons_that_it_starts_and_takes_in_a_block_inside
 def test_wrong_arguments_are_refused_before_the_block(arguments):
     with pytest.raises(explog.ExplogError), explog.capture(*arguments):
         pytest.fail("the block ran")
+
+
+def test_wandb_may_have_been_started_before_the_block():
+    source = """
+        import explog, wandb
+        wandb.init()
+        before = wandb.log
+        with explog.capture("e"):
+            wandb.log({"score": 0.5})
+        assert wandb.log is before
+    """
+    python(write("t.py", source))
+    assert [row["logged/score"] for row in rows("e.log")] == [0.5]
