@@ -18,6 +18,7 @@ from explog.logging_core.logfile.writer import secondary_writer
 from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.provenance import git_state, host_facts
 from explog.logging_core.runs import active
+from explog.logging_core.timing.clocks import gpu_in_use
 from explog.logging_core.timing.phases import Phases, Times
 from explog.logging_core.timing.side_timers import SideTimers
 
@@ -48,6 +49,7 @@ class StandaloneRun:
         self.timed = False
         """Whether `drain` has anything to give."""
         self._phases = Phases(started)
+        self._uses_gpu = False
         self._thread = threading.get_ident()
         self._side_timers = SideTimers()
         active.logs.append(self)
@@ -73,6 +75,9 @@ class StandaloneRun:
 
     def enter(self, phase: str) -> None:
         if threading.get_ident() == self._thread:
+            if not self._uses_gpu and gpu_in_use() is not None:
+                self._uses_gpu = True  # These facts keep findings from resting on the phases.
+                self.recorder.event("facts", device="cuda", clock="host")
             self.timed = True
             self._phases.enter(time.perf_counter_ns(), phase)
         else:

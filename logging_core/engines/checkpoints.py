@@ -3,8 +3,10 @@
 import copy
 import os
 import pickle
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,8 @@ def save(checkpoint: Mapping[str, Any], path: FilePath) -> None:
     draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         with draft.open("xb") as file:
+            with suppress(OSError):  # A private checkpoint stays private.
+                shutil.copymode(target, draft)
             torch.save(_plain(checkpoint), file)
             file.flush()
             os.fsync(file.fileno())

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Hashable
+from functools import cached_property
 
 from explog.logging_core.guard import describe
 from explog.logging_core.timing.clocks import Clock, CudaClock
@@ -10,6 +11,9 @@ from explog.logging_core.timing.spans import HOST, ClockChoice, Span
 
 class Metric:
     """One timer. `start` and `end` are the Unix times of the two calls, or None before them."""
+
+    prefix = ""
+    """What stands before the name in the log."""
 
     def __init__(self, name: str, clock: Clock) -> None:
         self.name = name
@@ -26,7 +30,7 @@ class Metric:
         if self._span is None or self.end is not None:
             raise RuntimeError(f"the timer {self.name!r} is not running; call record_start first")
         self.end = time.time()
-        self._span.stop(self.name)
+        self._span.stop(f"{self.prefix}{self.name}")
 
     def get_name(self) -> str:
         return self.name
@@ -91,6 +95,8 @@ class MetricsLogger:
                 f"metric_type={type} with key={key} already exists; "
                 "use a new key, or call clear_metrics"
             )
+        if self._first_types.setdefault(name, type) != type:
+            metric.prefix = f"{type}/"
         metric.record_start()
 
     def record_end(self, type: str, key: Hashable) -> None:
@@ -120,6 +126,11 @@ class MetricsLogger:
                 if (seconds := metric.synchronize()) is not None:
                     processed.setdefault(f"{type},{metric.name}", []).append(seconds)
         return processed
+
+    @cached_property
+    def _first_types(self) -> dict[str, str]:
+        """For each name, the type whose timers are logged without a prefix."""
+        return {}
 
     def _new_metric(self, name: str, cuda: bool) -> Metric:
         if not cuda:

@@ -177,6 +177,12 @@ def test_a_failed_save_leaves_the_old_checkpoint_and_no_draft():
     assert CPU.load_checkpoint("c.pt") == {"epoch": 1}
 
 
+def test_a_private_checkpoint_stays_private_when_it_is_replaced():
+    Path("c.pt").touch(0o600)
+    CPU.save_checkpoint({"epoch": 2}, "c.pt")
+    assert Path("c.pt").stat().st_mode & 0o777 == 0o600
+
+
 def test_numpy_scalars_come_back_as_plain_numbers():
     packed = CPU.pack_checkpoint(torch.nn.Linear(1, 1), best=np.mean([0.5]), seen=[(np.int64(3),)])
     CPU.save_checkpoint(packed, "c.pt")

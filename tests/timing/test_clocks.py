@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+import explog
 from explog.logging_core.timing import clocks
 from explog.logging_core.timing.clocks import CudaClock, HostClock, gpu_in_use
+from support import summary
 
 
 def test_host_marks_are_done_at_once(monkeypatch):
@@ -18,3 +20,12 @@ def test_making_a_clock_leaves_cuda_alone(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was initialised"))
     assert CudaClock(torch.device("cuda", 3)).name == "cuda"
     assert gpu_in_use() is None
+
+
+def test_phases_that_are_timed_by_hand_beside_a_gpu_are_marked_as_the_hosts(monkeypatch):
+    monkeypatch.setattr("explog.logging_core.api.standalone.gpu_in_use", lambda: 0)
+    with explog.ModelTrainerLog("e", {}, filename="e.log") as log:
+        for step in range(1, 31):
+            with explog.timer("backward"):
+                log.log(step, step)
+    assert any("no finding rests on them" in note for note in summary("e.log")["notes"])

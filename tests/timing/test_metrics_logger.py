@@ -129,3 +129,14 @@ def test_methodmetric_handles_keywords_recursion_and_exceptions(host):
 def test_methodmetric_without_a_name_is_refused():
     with pytest.raises(explog.ExplogError, match="needs a name"):
         TrainerBase.methodmetric(lambda self: None)
+
+
+def test_timers_of_two_types_with_one_name_are_logged_apart(host):
+    logger = MetricsLogger()
+    with explog.ModelTrainerLog("e", {}, filename="e.log"):
+        for kind, seconds in [("disk", 1), ("network", 5), ("disk", 2)]:
+            logger.record_start(kind, 0, "read", False)
+            host.pass_time(seconds)
+            logger.record_end(kind, 0)
+            logger.clear_metrics()
+    assert (durations("e.log", "read"), durations("e.log", "network/read")) == ([1, 2], [5])
