@@ -95,9 +95,9 @@ def _pass_to_children(settings: Settings, captured: Capture) -> None:
 def _rebind_wandb_log(captured: Capture) -> None:
     """`wandb.init` binds `wandb.log`, so one before the block has left it without the patch."""
     wandb = sys.modules.get("wandb")
-    run = getattr(wandb, "run", None)
-    if run is not None and getattr(getattr(wandb, "log", None), "__self__", None) is run:
-        captured.patches.set(wandb, "log", run.log)
+    owner = getattr(getattr(wandb, "log", None), "__self__", None)
+    if owner is getattr(wandb, "run", None) and (log := getattr(owner, "log", None)):
+        captured.patches.set(wandb, "log", log)
 
 
 def _status(error: BaseException | None) -> int:

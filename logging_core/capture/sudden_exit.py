@@ -4,7 +4,7 @@ import atexit
 import functools
 import os
 import signal
-import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -47,29 +47,28 @@ def _pass_signal_on(run: CapturedRun, patches: Patches) -> None:
 def _write_at_os_exit(run: CapturedRun, patches: Patches) -> None:
     """Write the last steps before `os._exit`, which runs no exit handlers."""
     original = os._exit
+    # A second signal or thread may call it again, and must wait for the first call's writing.
+    # A `threading.Event` could deadlock there, since a signal's handler interrupts its `wait`.
+    deadlines: dict[int, float] = {}
+
+    def finish(status: int) -> None:
+        try:
+            run.finish(SystemExit(status) if status else None)
+        finally:
+            deadlines[os.getpid()] = 0.0
 
     @functools.wraps(original)
     @dynamo_skip_recursive
     def _exit(status: Any) -> None:
         with suppress(BaseException):  # Not even Ctrl-C may keep the process alive.
-            if isinstance(status, int) and run.has_unwritten():
-                _finish(run, SystemExit(status) if status else None)
+            if isinstance(status, int) and run.has_unwritten() and os.getpid() not in deadlines:
+                deadlines[os.getpid()] = time.monotonic() + _PATIENCE
+                try:
+                    start_hidden_thread(lambda: finish(status))
+                except RuntimeError:  # No thread can start while Python shuts down.
+                    finish(status)
+            while time.monotonic() < deadlines.get(os.getpid(), 0.0):
+                time.sleep(0.002)
         original(status)
 
     patches.set(os, "_exit", _exit)
-
-
-def _finish(run: CapturedRun, error: SystemExit | None) -> None:
-    done = threading.Event()
-
-    def finish() -> None:
-        try:
-            run.finish(error)
-        finally:
-            done.set()
-
-    try:
-        start_hidden_thread(finish)
-    except RuntimeError:  # No thread can start while Python shuts down.
-        finish()
-    done.wait(_PATIENCE)

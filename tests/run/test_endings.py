@@ -198,6 +198,27 @@ def test_a_pipe_does_not_hide_how_the_script_ended(last_line, expected):
     assert ending() == expected
 
 
+def test_a_second_os_exit_waits_for_the_first_to_write():
+    source = """
+        import explog, os, signal, time
+        class Slow:
+            def set_runtime_args(self, args): pass
+            def log(self, row):
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(0.1)
+                open("delivered", "w").close()
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        explog.ModelTrainerLog("e", {}, [Slow()])
+        timer = explog.CPUMetric("read")  # Its duration waits for a row, or for the end.
+        timer.record_start()
+        timer.record_end()
+        signal.raise_signal(signal.SIGTERM)
+    """
+    explog("run", write("t.py", source), "--name", "e")
+    assert Path("delivered").exists()
+    assert ending() == ("killed", "SIGTERM", 0)
+
+
 def test_a_pool_may_end_a_worker_whose_training_has_finished():
     source = """
         import explog, multiprocessing, time

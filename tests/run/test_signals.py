@@ -204,7 +204,8 @@ def test_one_ctrl_c_ends_a_shells_loop_of_runs():
 @pytest.mark.parametrize("wrapper", ["", "timeout 100"])
 def test_a_command_in_a_group_of_its_own_is_still_the_shells_job(wrapper):
     terminal = shell(f"""
-        import os, signal, time
+        import explog, os, signal, time
+        explog.log(a=1)
         if not {wrapper!r}:
             os.setpgrp()
         print("hello", input("name? "))
