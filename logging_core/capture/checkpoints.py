@@ -1,5 +1,6 @@
-"""Logs the checkpoints that the script saves, and knows them again when it loads one."""
+"""Logs the checkpoints that the script saves, and goes on from the step of one that it loads."""
 
+import math
 import os
 import zlib
 from collections import deque
@@ -10,6 +11,8 @@ from typing import Any
 from weakref import WeakSet
 
 from explog.logging_core.capture.process_log import ProcessLog
+from explog.logging_core.logfile import format as fmt
+from explog.logging_core.logfile.entries import Rows
 from explog.logging_core.logfile.info import RunInfo
 from explog.logging_core.logfile.names import rank_path
 from explog.logging_core.logfile.scanner import scan
@@ -32,9 +35,12 @@ class Checkpoints:
         """The files that were loaded, each with the storages of some of its weights."""
         self._restored: set[str] = set()
         """Those whose weights went into a model. The script may only have looked at the others."""
+        self._last_restored: list[str] = []
+        self._of_first_rank: list[Checkpoint] | None = None
 
-    def saved(self, path: str, step: int) -> None:
+    def saved(self, path: str, step: int, fingerprints: Iterable[float]) -> None:
         if found := _identify(path):
+            found["fingerprints"] = sorted(fingerprints)
             self._log.open().event("checkpoint", path=scrub(path), step=step, **found)
 
     def moved(self, source: str, target: str, is_copy: bool) -> None:
@@ -57,19 +63,63 @@ class Checkpoints:
     def restored(self, weights: Iterable[Any]) -> None:
         """Note the files whose weights the script puts into a model before its first step."""
         storages = _storages(weights)
-        self._restored.update(path for path, own in self._loaded if not storages.isdisjoint(own))
+        self._last_restored = [path for path, own in self._loaded if not storages.isdisjoint(own)]
+        self._restored.update(self._last_restored)
         self._share()
 
-    def in_use(self) -> list[Checkpoint]:
+    def known(self) -> list[Checkpoint]:
+        """Return the run's checkpoints: this rank's, and those that rank 0 has saved before."""
+        recorder = self._log.open()
+        if self._of_first_rank is None:
+            first, self._of_first_rank = rank_path(recorder.writer.path, 0), []
+            if recorder.resumed and recorder.info.facts["rank"] and first.exists():
+                self._of_first_rank += RunInfo.of(scan(first)).checkpoints.values()
+        return [*recorder.info.checkpoints.values(), *self._of_first_rank]
+
+    def restored_step(self) -> int | None:
+        """Return the step of the file that last went into a model, until the script trains."""
+        found = (each for path in self._last_restored for each in _matches(path, self.known()))
+        return max((each["step"] for each in found), default=None)
+
+    def resume(self) -> None:
+        """Go on from the checkpoint that was loaded, or say that the start is unknown."""
+        log, self._last_restored = self._log, []
+        if not (log.open().resumed and log.opened_at.has_timed_rows):
+            return
+        if paths := {each["step"]: each["path"] for each in self._in_use()}:
+            step = max(paths)
+            self.resume_after(step, checkpoint=paths[step])
+            if len(paths) > 1:
+                log.add_note(
+                    f"The script loaded checkpoints of several steps, and is taken to go on from "
+                    f"the latest, {step:,}. `explog.step(number=N)` says where it resumes."
+                )
+        else:
+            log.add_note(
+                f"The script loaded no checkpoint that the log knows, so its steps are counted on "
+                f"from {log.opened_at.step:,}. `explog.step(number=N)` says where it resumes."
+            )
+
+    def resume_after(self, step: int, **fields: Any) -> None:
+        """Number the next step `step + 1`. Readers and sinks drop the earlier rows after `step`."""
+        recorder, progress = self._log.open(), self._log.opened_at
+        if step < progress.step:
+            progress.inputs = _inputs_until(recorder.writer.path, step)
+        elif step > progress.step:
+            self._log.add_note(
+                f"The log has no row from step {progress.step + 1:,} to {step:,}, "
+                f"so the total of samples leaves those out."
+            )
+        recorder.step = progress.step = step
+        recorder.event("resume", step=step, inputs=progress.inputs, **fields)
+
+    def _in_use(self) -> list[Checkpoint]:
         """Return the log's checkpoints that the script may go on from."""
-        recorder, settings = self._log.open(), self._log.settings
-        facts, known = recorder.info.facts, list(recorder.info.checkpoints.values())
+        settings, known = self._log.settings, self.known()
         loaded = {path for path, _ in self._loaded}
-        if facts["world_size"] > 1:
+        if self._log.open().info.facts["world_size"] > 1:
             for note in settings.folder.glob("*.loaded"):
                 loaded.update(settings.read_note(note.name, []))
-        if loaded and facts["rank"] and (first := rank_path(recorder.writer.path, 0)).exists():
-            known += RunInfo.of(scan(first)).checkpoints.values()
         restored = [each for path in self._restored for each in _matches(path, known)]
         return restored or [each for path in loaded for each in _matches(path, known)]
 
@@ -77,6 +127,11 @@ class Checkpoints:
         if find_rank()[1] > 1:  # One rank may load for all, and then broadcast the weights.
             paths = self._restored or {path for path, _ in self._loaded}
             self._log.settings.write_note(f"{os.getpid()}.loaded", list(paths))
+
+
+def rounded(norm: float) -> float:
+    """Make a fingerprint of a norm, on whose first digits all devices agree. 0 stands for none."""
+    return float(f"{norm:.12g}") if math.isfinite(norm) else 0.0
 
 
 def _storages(weights: Iterable[Any]) -> "WeakSet[Any]":
@@ -112,3 +167,14 @@ def _matches(path: str, known: list[Checkpoint]) -> Iterator[Checkpoint]:
         # Two safetensors files end alike if their last weights are frozen, so the path decides.
         if len({each["step"] for each in same or alike}) == 1:
             yield (same or alike)[0]
+
+
+def _inputs_until(path: Path, step: int) -> int:
+    """Return the total of samples in the last row that was written for a step up to `step`."""
+    inputs = 0
+    for rows in (entry for entry in scan(path) if isinstance(entry, Rows)):
+        for row in map(rows.decode_record, reversed(rows.records())):
+            if isinstance(row, dict) and fmt.TIME in row and int(row.get(fmt.STEP, 0)) <= step:
+                inputs = int(row.get(fmt.TOTAL_INPUTS, inputs))
+                break
+    return inputs

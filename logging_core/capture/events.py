@@ -34,6 +34,7 @@ CLEARED = 10  # True. `zero_grad` has dropped gradients that no update had used.
 OPTIMIZERS = 11  # How many optimizers there are now, and whether one has just been made.
 VALUES = 12  # A dict of what the script has printed or given to another logger.
 STACK = 13  # When the stack was sampled, and the script's line that was running.
+WEIGHTS = 14  # The fingerprint of a trained model that is being evaluated.
 
 SETUP = ""
 """The phase in which explog opens the log. Its time is in no row."""

@@ -1,7 +1,7 @@
 """Capture's side of a `ModelTrainerLog` that has joined the run."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from explog.logging_core.api.recorder import Recorder
@@ -14,10 +14,10 @@ class JoinedRun:
 
     timed = True
 
-    def __init__(self, pipeline: Pipeline, recorder: Recorder) -> None:
+    def __init__(self, pipeline: Pipeline, recorder: Recorder, on_log: Callable[[], None]) -> None:
         self.recorder = recorder
         self.rows = 0
-        self._pipeline = pipeline
+        self._pipeline, self._on_log = pipeline, on_log
         self._times: Counter[str] = Counter()
         self._step_at_log = 0
 
@@ -36,9 +36,11 @@ class JoinedRun:
                 elif values:
                     ahead = max(step.number - self._step_at_log, 0)
                     self.recorder.write_values(values, self.recorder.step + ahead)
+            self._pipeline.rows.write_earlier(self._pipeline.tracker.history)
 
     def drain(self, now: int) -> Times:
         pipeline = self._pipeline
+        self._on_log()
         with pipeline.lock:
             pipeline.hand_over_time()
             self.collect()

@@ -4,14 +4,26 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from explog.logging_core.capture.checkpoints import rounded
 from explog.logging_core.capture.events import Timestamps
 from explog.logging_core.capture.process_log import ProcessLog
 from explog.logging_core.capture.steps.phases import charge, on_device
 from explog.logging_core.capture.steps.records import History, Loss, Step
-from explog.logging_core.logfile.format import TOKENS
-from explog.logging_core.logfile.meanings import CAPTURED_LOSS, GPU_IDLE, GPU_LEAD, GPU_SYNC
+from explog.logging_core.capture.steps.reports import steps_of_curve
+from explog.logging_core.logfile.entries import Cells, Event, Rows
+from explog.logging_core.logfile.format import STEP, TIME, TOKENS
+from explog.logging_core.logfile.meanings import (
+    CAPTURED_LOSS,
+    GPU_IDLE,
+    GPU_LEAD,
+    GPU_SYNC,
+    plain_name,
+)
+from explog.logging_core.logfile.scanner import scan
+from explog.logging_core.logfile.values import plain_number
 from explog.logging_core.logfile.writer import EMPTY, Count, Row
 from explog.logging_core.timing.phases import NANOSECONDS, Times
 
@@ -19,6 +31,12 @@ GRAD_NORM = "grad_norm"
 
 _BALANCE = (GPU_LEAD, GPU_IDLE, GPU_SYNC)
 _UNFINISHED = "The GPU was not seen to finish the last steps, so they have no times."
+_STRETCHED = (
+    "{} was logged after the loop, against neither steps, epochs nor samples. Its values are "
+    "spread over the whole run."
+)
+# A fingerprint for each evaluation of a very long run, in a few megabytes.
+_MAX_FINGERPRINTS = 50_000
 _CAPTURED = re.compile(rf"{CAPTURED_LOSS.pattern}|lr(?:_\d+)?|{TOKENS}")
 
 
@@ -35,6 +53,11 @@ class StepRows:
         """The counts that another rank has too, and that this one leaves empty."""
         self.logs_grad_norm = True
         """False once the script has logged a `grad_norm` of its own, which keeps that name."""
+        self.evaluated: dict[float, int | None] = {}
+        """The step of each fingerprint of the weights, or None if several steps had it."""
+        self._fingerprints: list[float] = []
+        """Those of the step that is yet to be written."""
+        self._own_values: dict[int, Cells] = {}
         self._inputs = 0
         self._carried: list[tuple[Times, dict[str, Any]]] = []
         self._counted: set[tuple[bool, bool]] = set()
@@ -66,6 +89,8 @@ class StepRows:
             if recorder.waiting or self.resources:
                 values |= recorder.take_waiting() | self.take_resources()
             seconds, number = sum(times.values()) / NANOSECONDS, opened_at.step + step.number
+            if self._fingerprints:
+                self._keep_fingerprints(number)
             samples: Count = EMPTY
             total: Count = EMPTY
             rate: Count = EMPTY
@@ -84,9 +109,6 @@ class StepRows:
             if step.number.bit_count() == 1:  # Now and then is enough.
                 self.log.add_facts(**_how_counted(step))
         history = steps[count - 1].history
-        for earlier, values in history.reports.take_earlier():
-            counts = (EMPTY, recorder.elapsed(), EMPTY, EMPTY, opened_at.step + earlier, EMPTY)
-            rows.append((counts, read_values(values, gpu is None or not gpu.failed), None))
         self._tell_history(history)
         with recorder.writer.lock:
             try:
@@ -94,6 +116,43 @@ class StepRows:
             finally:  # After a Ctrl-C, too, no row may be written again.
                 self._inputs, recorder.step = inputs, number
                 del steps[:count]
+        self.write_earlier(history, is_readable=gpu is None or not gpu.failed)
+
+    def write_earlier(self, history: History, is_readable: bool = True) -> None:
+        """Write the reported values that belong to steps before the one in which they came."""
+        reports, recorder = history.reports, self.log.open()
+        by_step: dict[int, dict[str, Any]] = {}
+        samples = self.log.opened_at.inputs + self._inputs
+        while reports.curves:
+            name, points = reports.curves.popitem()
+            numbers, values = zip(*points, strict=True)
+            steps, is_certain = steps_of_curve(numbers, recorder.step, samples)
+            if not is_certain:
+                self.log.add_note(_STRETCHED.format(name))
+            for step, value in zip(steps, values, strict=True):
+                if name in by_step.setdefault(step, {}):  # It has more points than the run steps.
+                    recorder.write_values(read_values(by_step.pop(step), is_readable), step)
+                by_step.setdefault(step, {})[name] = value
+        for step in sorted(by_step):
+            recorder.write_values(read_values(by_step[step], is_readable), step)
+        while reports.scores:
+            step, scores = reports.scores.popitem()
+            self.write_scores(read_values(scores, is_readable), step)
+
+    def write_scores(self, scores: Mapping[Any, Any], step: int) -> None:
+        """Write the scores of an earlier step's weights, beside any others of the same names."""
+        recorder = self.log.open()
+        if step not in self._own_values:
+            self._own_values[step] = _values_of_step(recorder.writer.path, step)
+        own, values = self._own_values[step], {}
+        for name, value in scores.items():
+            if name not in own:
+                values[name] = value
+            elif not _is_same(own[name], value):
+                plain = plain_name(name)
+                values[f"{name.removesuffix(plain)}reloaded/{plain}"] = value
+        if values:
+            recorder.write_values(values, step)
 
     def measure(self, step: Step, gpu: Timestamps | None) -> tuple[Times, dict[str, Any]]:
         """Return a step's time by phase, and its values."""
@@ -108,6 +167,8 @@ class StepRows:
         times, reported, places = charge(step)
         if reported:
             values |= read_values(reported, is_readable)
+        if step.fingerprints and is_readable:
+            self._fingerprints += (rounded(float(norm)) for norm in step.fingerprints)
         if places and (step.number or step.carried):
             self.places.update(places)
         return times, values
@@ -115,6 +176,13 @@ class StepRows:
     def take_resources(self) -> dict[str, float]:
         reading, self.resources = self.resources, {}
         return reading
+
+    def _keep_fingerprints(self, step: int) -> None:
+        while self._fingerprints:
+            if self.evaluated.setdefault(fingerprint := self._fingerprints.pop(), step) != step:
+                self.evaluated[fingerprint] = None
+        if len(self.evaluated) > _MAX_FINGERPRINTS:
+            self.evaluated = dict(list(self.evaluated.items())[_MAX_FINGERPRINTS // 2 :])
 
     def _tell_history(self, history: History) -> None:
         for place, name in enumerate(("samples", "tokens")):
@@ -141,6 +209,28 @@ def read_values(values: Mapping[str, Any], is_readable: bool = True) -> dict[str
 def apart_from_captured(values: Mapping[Any, Any]) -> dict[Any, Any]:
     """Rename a user's keys that capture writes too, so that the two are not mixed."""
     return {f"user/{k}" if _CAPTURED.fullmatch(str(k)) else k: v for k, v in values.items()}
+
+
+def _values_of_step(path: Path, step: int) -> Cells:
+    """Return what a log has at a step from the job that trained it, and not from later ones."""
+    own: Cells = {}
+    of_segment: Cells = {}
+    cell = b",%d," % step
+    for entry in scan(path):
+        if isinstance(entry, Event) and entry.kind == "segment":
+            of_segment = {}
+        elif isinstance(entry, Rows) and cell in entry.data:
+            for row in (entry.decode_record(each) for each in entry.records() if cell in each):
+                if isinstance(row, dict) and row.get(STEP) == step:
+                    of_segment.update(row)
+                    own = of_segment if TIME in row else own
+    return own
+
+
+def _is_same(logged: object, value: object) -> bool:
+    number = plain_number(value)
+    is_number = isinstance(logged, int | float) and number is not None
+    return math.isclose(logged, number, rel_tol=1e-6) if is_number else logged == value  # type: ignore[arg-type]
 
 
 def _update_values(updates: Sequence[Loss], logs_grad_norm: bool) -> dict[str, Any]:

@@ -12,13 +12,14 @@ from explog.logging_core.capture.joined import JoinedRun
 from explog.logging_core.capture.pipeline import Pipeline
 from explog.logging_core.capture.process_log import ProcessLog, is_loader_worker
 from explog.logging_core.capture.reported import printed
-from explog.logging_core.capture.resume import resume, resume_after
-from explog.logging_core.capture.rows import GRAD_NORM, apart_from_captured
+from explog.logging_core.capture.reported.columns import Values
+from explog.logging_core.capture.rows import GRAD_NORM, apart_from_captured, read_values
 from explog.logging_core.capture.samplers.resources import gpu_memory
 from explog.logging_core.capture.samplers.watcher import Watcher
 from explog.logging_core.capture.samplers.workers import watch_worker
 from explog.logging_core.capture.steps.phases import charge
-from explog.logging_core.capture.untrained import Untrained
+from explog.logging_core.capture.steps.reports import split_scores
+from explog.logging_core.capture.untrained import LastLogCall, Untrained
 from explog.logging_core.dynamo import dynamo_skip_recursive, is_interruption
 from explog.logging_core.exiting import uncaught_error
 from explog.logging_core.guard import Guard
@@ -47,6 +48,8 @@ class CapturedRun:
         self.log = ProcessLog(settings, self.finish)
         self.read_later: Callable[[Any], Any] = float
         """Reads a tensor without waiting for its device, once torch is there."""
+        self.scored_step: Callable[[], int | None] = lambda: None
+        """Gives the step of the weights that were last called, if they are not the latest."""
         self.profiler: Profiler | None = None
         self._start()
 
@@ -61,7 +64,7 @@ class CapturedRun:
         self.watcher = Watcher(self)
         self.checkpoints = Checkpoints(self.log)
         self._is_worker = self._is_numbered = False
-        self._untrained = Untrained(self.log)
+        self._untrained, self._last_log_call = Untrained(self.log), LastLogCall()
         self._timers: list[str] = []
         self._side_timers = SideTimers()
         self._has_timers = self._finished = False
@@ -97,9 +100,9 @@ class CapturedRun:
         self.pipeline.writes = self.joined is None
         if self.joined is None and not self._is_numbered:
             with self.guard("the steps are counted on from the log's last"):
-                resume(self.log, self.checkpoints)
+                self.checkpoints.resume()
         if values := self._untrained.take_first_step():
-            self.report(values)
+            self.report(Values(values))
         self._watch()
 
     def drain(self, timeline: Timeline) -> None:
@@ -122,11 +125,20 @@ class CapturedRun:
             self.pipeline.drain()
             self.pipeline.due = 0
 
-    def report(self, values: dict[str, Any]) -> None:
+    def report(self, values: Values) -> None:
         """Take values that the script has printed, or given to another logger."""
-        if not self.started and self.joined is None:
-            self._untrained.report(values, self.is_learning)
-            return
+        step = values.weights_step = self.scored_step()
+        if not self.started:
+            follows_log = self._last_log_call.precedes_caller()
+            if step is not None:
+                self.pipeline.rows.write_scores(read_values(values), step)
+                return
+            if self.joined is None:
+                self._untrained.report(values, self.is_learning, follows_log)
+                return
+            if follows_log:
+                self.joined.recorder.write_values(read_values(values), self.joined.recorder.step)
+                return
         for key, value in values.items():  # In place, since the dict also says where it came from.
             if hasattr(value, "device"):
                 values[key] = self.read_later(value)
@@ -147,6 +159,22 @@ class CapturedRun:
             self.pipeline.drain()
             return self.log.opened_at.step + self.pipeline.tracker.steps_completed()
 
+    def may_know_weights(self) -> bool:
+        """Tell whether there are earlier weights: of this training, or in a log that goes on."""
+        return self.started or (self.settings.append and not self._untrained.is_helper())
+
+    def steps_of(self, fingerprints: set[float]) -> dict[float, int]:
+        """Return the step of each fingerprint that the weights had at one earlier step alone."""
+        latest = self.steps_completed()
+        evaluated, saved = self.pipeline.rows.evaluated, self.checkpoints.known()
+        found = {}
+        for fingerprint in fingerprints:
+            steps = {each["step"] for each in saved if fingerprint in each.get("fingerprints", ())}
+            steps.update([evaluated[fingerprint]] if fingerprint in evaluated else [])
+            if len(steps) == 1 and (step := steps.pop()) is not None:
+                found[fingerprint] = step
+        return {} if self.started and latest in found.values() else found
+
     def _watch(self) -> None:
         if not self.watcher.sees_training:
             printed.watch_reopened()
@@ -165,13 +193,21 @@ class CapturedRun:
         with self._guard:
             if self.log.pass_to_parent(values):
                 return
+            if self.started and self.joined is None:
+                step = self.step_in_progress()  # It may begin another run's log.
+                self.pipeline.rows.logs_grad_norm &= GRAD_NORM not in values
+                values = apart_from_captured(values)
+            if (earlier := self.scored_step()) is not None:
+                scores, values = split_scores(values) if self.started else (dict(values), {})
+                self.pipeline.rows.write_scores(scores, earlier)
+                if not values:
+                    return
             if self.joined is not None:
                 self.log.open().write_values(values, self.log.open().step_for_call())
             elif self.started:
-                step = self.step_in_progress()  # It may begin another run's log.
-                self.pipeline.rows.logs_grad_norm &= GRAD_NORM not in values
-                self.log.open().write_values(apart_from_captured(values), step)
+                self.log.open().write_values(values, step)
             else:
+                self._last_log_call.mark()
                 self._untrained.log(values, self._time_in_timers())
 
     def _time_in_timers(self) -> dict[str, int]:
@@ -230,7 +266,7 @@ class CapturedRun:
             if self.pipeline.tracker.steps_completed():
                 self.log.add_note(_NUMBERED_LATE)
             elif self.log.open().resumed or number != 1:
-                resume_after(self.log, number - 1)
+                self.checkpoints.resume_after(number - 1)
 
     def join(self, args: dict[str, Any]) -> JoinedRun | None:
         """Hand the run's log to a `ModelTrainerLog`, unless one has had it."""
@@ -247,9 +283,13 @@ class CapturedRun:
             self.timeline.use_host_clock()
             self.pipeline.tracker.splits_runs = False
             self.log.add_facts(joined=True, clock="host")
-            self.joined = JoinedRun(self.pipeline, self.log.open())
+            self.joined = JoinedRun(self.pipeline, self.log.open(), self._mark_log_call)
         self._watch()
         return self.joined
+
+    def _mark_log_call(self) -> None:
+        if not self.started:
+            self._last_log_call.mark()
 
     # The life of the process.
 

@@ -20,6 +20,7 @@ from explog.logging_core.exiting import keep_dying_of_ctrl_c
 from explog.logging_core.guard import Guard
 
 if TYPE_CHECKING:
+    from explog.logging_core.capture.reported.columns import Values
     from explog.logging_core.capture.run import CapturedRun
 
 
@@ -136,7 +137,7 @@ class Capture:
 
                 self.patches.on_undo(patches.install(run))
 
-    def _report(self, values: dict[str, Any]) -> None:
+    def _report(self, values: "Values") -> None:
         if run := self._run or self.run():
             run.report(values)
 

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from types import CodeType
 from typing import Any
 
 from explog.logging_core.capture.process_log import ProcessLog
@@ -20,6 +21,38 @@ _HELPER_SECONDS = 60
 _MAX_LEFT = 100_000
 
 
+class LastLogCall:
+    """Where the script last logged by hand. What it reports further down is of the same step."""
+
+    def __init__(self) -> None:
+        self._stack: list[tuple[CodeType, int]] = []
+        self._reported_first = False
+
+    def mark(self) -> None:
+        self._stack = _stack()
+
+    def precedes_caller(self) -> bool:
+        """Tell whether the loop has come from that call to here without going round."""
+        if not self._stack:
+            self._reported_first = True
+            return False
+        for (logging, before), (code, now) in zip(self._stack, _stack(), strict=False):
+            if code is not logging:  # Two callbacks, which keep the order of their first calls.
+                break
+            if now != before:
+                return now > before
+        return not self._reported_first
+
+
+def _stack() -> list[tuple[CodeType, int]]:
+    """Return each function under way with the place that it has reached, the outermost first."""
+    frames, frame = [], sys._getframe().f_back
+    while frame is not None:
+        frames.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return frames[::-1]
+
+
 class Untrained:
     def __init__(self, log: ProcessLog) -> None:
         self._waiting: list[dict[str, Any]] = []
@@ -31,12 +64,19 @@ class Untrained:
         self._first_report = 0.0
         self._log = log
         self._keys_of_step: set[str] = set()
+        self._follow_log = False
+        """Whether the waiting values are of the step that `explog.log` last made."""
 
-    def report(self, values: dict[str, Any], is_learning: bool) -> None:
+    def report(self, values: dict[str, Any], is_learning: bool, follows_log: bool) -> None:
         """Take values. `is_learning` says that a model has been called in training mode."""
         self._first_report = self._first_report or time.monotonic()
+        if self._follow_log and not follows_log:
+            self.flush(trained=False)
+        self._follow_log = follows_log
         if not is_learning:
             self._queue(values)
+            if follows_log and "torch" not in sys.modules:  # No training can follow.
+                self.flush(trained=False)
             return
         if self._first_step.keys() & values.keys():
             self._queue(self.take_first_step())
@@ -71,6 +111,9 @@ class Untrained:
         """Write a call of `explog.log` as a step, with the time of any timers since the last."""
         recorder = self._log.open()
         with recorder.writer.lock:
+            if self._follow_log:
+                self._follow_log = False
+                self.flush(trained=False)
             # With torch imported, training may follow, so calls share a step until a key repeats.
             if "torch" not in sys.modules or not self._keys_of_step.isdisjoint(values):
                 self._keys_of_step.clear()

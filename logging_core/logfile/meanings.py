@@ -45,6 +45,7 @@ _HIGHER_IS_BETTER = (
     r"|au(ro|pr)?c|m? ?io ?u|jaccard|dice|psnr|ssim|em|exact match|pearsonr?|spearmanr?|matthews"
     r"|mcc|kappa|r 2"
 )
+_PROGRESS = r"train(ing)?|epochs?|steps?|lr|learning rate|(run)?time|seconds?"
 _SECONDARY = r"best|step|batch|min|max|5|prec(ision)?(?! 1)|recall"
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+(?:\.\d+)?")
 _WHOLE = re.compile(r"(printed|train(ing)?|total|loss|[\W_])+", re.IGNORECASE)
@@ -96,6 +97,12 @@ def is_result(column: str) -> bool:
     """Tell whether a column says how good the model is, beyond its fit to the training data."""
     is_final = _says(column, _FINAL_SCORE) and not _says(column, "train(ing)?|loss")
     return bool(direction(column) and (HELD_OUT.search(column) or is_final))
+
+
+@lru_cache(maxsize=4096)
+def is_about_weights(column: str) -> bool:
+    """Tell whether a value may be a score, rather than say how far or how fast the run goes."""
+    return is_result(column) or not _says(column, _PROGRESS)
 
 
 def plain_name(column: str) -> str:

@@ -3,7 +3,7 @@
 import pytest
 
 from explog.logging_core.capture.reported.columns import Columns
-from explog.logging_core.capture.steps.reports import Reports
+from explog.logging_core.capture.steps.reports import Reports, steps_of_curve
 from explog.logging_core.console.lines import parse
 
 
@@ -46,35 +46,32 @@ def logged(numbers, phase="other"):
 
 
 @pytest.mark.parametrize(
-    ("numbers", "steps"),
+    ("numbers", "steps", "is_certain"),
     [
-        (range(20), range(1, 21)),
-        (range(1, 21), range(1, 21)),
-        (range(0, 20, 5), [1, 6, 11, 16]),
-        (range(0, 21, 10), [0, 10, 20]),
-        (range(4), [5, 10, 15, 20]),
+        (range(20), range(1, 21), True),
+        (range(1, 21), range(1, 21), True),
+        (range(0, 20, 5), [1, 6, 11, 16], True),
+        (range(0, 21, 10), [0, 10, 20], True),
+        (range(4), [5, 10, 15, 20], True),
+        ([None] * 4, [5, 10, 15, 20], True),
+        (range(160, 641, 160), [5, 10, 15, 20], True),
+        (range(7), [2, 5, 8, 11, 14, 17, 20], False),
+        ([1000, 2000, 5000], [4, 8, 20], False),
     ],
 )
-def test_a_curve_logged_after_the_loop_goes_to_its_steps_or_epochs(numbers, steps):
+def test_a_curve_logged_after_the_loop_keeps_each_point(numbers, steps, is_certain):
     reports = Reports()
-    assert reports.merge(logged(numbers), last_step=20) == {}
-    assert reports.take_earlier() == [
-        (s, {"l/curve": n}) for s, n in zip(steps, numbers, strict=True)
-    ]
+    assert reports.merge(logged(numbers), is_last=True) == {}
+    assert reports.curves == {"l/curve": [(number, number) for number in numbers]}
+    assert steps_of_curve(numbers, steps=20, samples=640) == (list(steps), is_certain)
 
 
 @pytest.mark.parametrize(
     ("before", "last"),
-    [
-        ([], logged(range(7))),
-        ([], logged([3, 3])),
-        ([], logged(range(0, 640, 32))),
-        ([], logged(range(4), "eval")),
-        (logged(range(4)), logged(range(4))),
-    ],
+    [([], logged([3, 3])), ([], logged(range(4), "eval")), (logged(range(4)), logged(range(4)))],
 )
-def test_numbers_that_count_something_else_move_nothing(before, last):
+def test_values_that_are_no_curve_move_nothing(before, last):
     reports = Reports()
     reports.merge(before)
-    assert reports.merge(last, last_step=20) == last[-1][0]
-    assert reports.take_earlier() == []
+    assert reports.merge(last, is_last=True) == last[-1][0]
+    assert reports.curves == {}

@@ -66,6 +66,8 @@ class Model:
     def __init__(self, model: nn.Module, key: int) -> None:
         self.key, self.module = key, weakref.ref(model)
         self.was_updated = False
+        self.probe_name = ""
+        """A parameter that its optimizer changes, by which its weights are known again."""
         self.gpus = {p.device.index for p in nn.Module.parameters(model) if p.is_cuda}
         layers = list(model.modules())
         self.embeds = any(isinstance(layer, nn.Embedding) for layer in layers)
@@ -80,6 +82,12 @@ class Model:
         sides = [name for name in self._names if _SIDES.fullmatch(name)]
         self._sides = sides if len(sides) == 2 else []
         """The names of a source and a target sequence, which are both read."""
+
+    def probe(self) -> Any:
+        found: Any = self.module()
+        for name in self.probe_name.split("."):
+            found = getattr(found, name, None)
+        return found
 
     def rows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
         """Return the size of the input's batch dimension."""

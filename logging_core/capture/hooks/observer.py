@@ -23,6 +23,7 @@ from explog.logging_core.capture.hooks import batches, sites
 from explog.logging_core.capture.hooks.autograd import OpenCalls, next_node_number
 from explog.logging_core.capture.hooks.models import IGNORED, Model, is_sequence_layer
 from explog.logging_core.capture.hooks.process import Process
+from explog.logging_core.capture.hooks.weights import IN_STEP
 from explog.logging_core.capture.hooks.wrappers import FAILED, Args, Kwargs
 from explog.logging_core.dynamo import dynamo_skip_recursive
 from explog.logging_core.guard import muted
@@ -49,13 +50,15 @@ class Observer:
         self.process, self.run = process, process.run
         self.timeline, self.pipeline = self.run.threads.timeline, self.run.pipeline
         self._models, self._optimizers = process.models, process.optimizers
+        self._weights = process.weights
         self.captured: list[ev.Event] = []
         """The events of the CUDA graph that is being captured."""
         self.replayed: tuple[list[ev.Event], dict[Call, Call]] = [], {}
         """The events of the CUDA graph that is being replayed, and copies of its calls."""
-        self.saving: list[tuple[str, int] | None] = []
-        """The path and step of each save that is under way, if it is of a checkpoint."""
-        self.loading: str | None = None
+        self.saving: list[tuple[str, int, set[float]] | None] = []
+        """The path, step and fingerprints of each save under way, if it is of a checkpoint."""
+        self.loading: list[str | None] = []
+        """The path of each load under way. One may hold others."""
         self._grad_norms: list[Scalar | None] = []
         """What the script has clipped since the last update."""
         self._open = OpenCalls()
@@ -202,7 +205,7 @@ class Observer:
             update.grad_norm = self._take_grad_norm()
         self._last_passes, self._passes = passes, 0
         self._fetched = self._is_busy = False
-        self._may_begin = True
+        self._may_begin, self._weights.pause = True, None
         if self._open.calls or self._unscaled:
             self._open.clear()
             self._unscaled = {}
@@ -255,6 +258,10 @@ class Observer:
                             with_grad.append(array)
         except Exception as error:  # noqa: BLE001
             process.counting.contain(error)
+        if grad and call.training:
+            self._weights.pause = IN_STEP
+        else:
+            self._weights.called(model, call)
         if not grad:
             return call
         self._open.add(call, with_grad)

@@ -85,8 +85,8 @@ class Optimizers:
             },
         )
         self._copies.clear()
-        for model, _ in trained:
-            model.was_updated = True
+        for model, module in trained:
+            model.was_updated, model.probe_name = True, _probe_name(module, own)
         return described
 
     def _remove(self, key: int) -> None:
@@ -119,6 +119,12 @@ def foreign_optimizers() -> Iterator[tuple[type, str]]:
 def _parameters(optimizer: Any) -> Iterator[Any]:
     groups = vars(optimizer).get("param_groups") or ()
     return (parameter for group in groups for parameter in group["params"])
+
+
+def _probe_name(module: nn.Module, updated: set[int]) -> str:
+    """Name the parameter that is surest to change in each step: the last matrix with a gradient."""
+    named = {name: p for name, p in nn.Module.named_parameters(module) if id(p) in updated}
+    return max(reversed(named), key=lambda n: (named[n].grad is not None, named[n].ndim > 1))
 
 
 def _settings(optimizer: Any) -> dict[str, Any]:

@@ -230,6 +230,10 @@ class _Patches(Patches):
             saver = module.TorchCheckpointIO
             self._surround(saver, "save_checkpoint", guard, saving.begin_method_save, end_save)
 
+        def patch_state_dicts(module: Any) -> None:  # An empty update makes an optimizer's state.
+            self._mute(module, "_init_optim_state")
+
+        self.when_imported("torch.distributed.checkpoint.state_dict", guard.wrap(patch_state_dicts))
         patch(torch.serialization)
         self.set(torch, "save", torch.serialization.save)
         self.set(torch, "load", torch.serialization.load)
@@ -240,18 +244,12 @@ class _Patches(Patches):
             self.when_imported(f"{package}.plugins.io.torch_io", guard.wrap(patch_lightning))
 
     def graphs(self, guard: Guard) -> None:
-        graph, original = torch.cuda.CUDAGraph, torch.cuda.make_graphed_callables
+        graph = torch.cuda.CUDAGraph
         self._surround(graph, "capture_begin", guard, graphs.begin_capture, graphs.end_if_failed)
         self._surround(graph, "capture_end", guard, _nothing, graphs.end_capture)
         self._time(graph, "replay", "graph", guard, graphs.begin_replay, graphs.end_replay)
-
-        @functools.wraps(original)
-        def make_graphed_callables(*args: Any, **kwargs: Any) -> Any:
-            with muted:  # Its warm-up passes train nothing.
-                return original(*args, **kwargs)
-
-        for module in (torch.cuda, torch.cuda.graphs):
-            self.set(module, "make_graphed_callables", make_graphed_callables)
+        self._mute(torch.cuda.graphs, "make_graphed_callables")  # Its warm-up trains nothing.
+        self.set(torch.cuda, "make_graphed_callables", torch.cuda.graphs.make_graphed_callables)
 
     def meshes(self, guard: Guard) -> None:
         def patch(module: Any) -> None:
@@ -259,6 +257,17 @@ class _Patches(Patches):
             self._notice(module.DeviceMesh, "__init__", guard, lambda _, a, __: add(id(a[0]), a[0]))
 
         self.when_imported("torch.distributed.device_mesh", guard.wrap(patch))
+
+    def _mute(self, owner: Any, name: str) -> None:
+        """Record nothing of the passes and updates inside a function."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with muted:
+                return original(*args, **kwargs)
+
+        self.set(owner, name, wrapper)
 
     def _time(
         self, owner: Any, name: str, span: str, guard: Guard, begin: Begin, end: End = Observer.end

@@ -13,6 +13,7 @@ from explog.logging_core.capture.hooks.autograd import divisor_of
 from explog.logging_core.capture.hooks.mesh import shared_counts
 from explog.logging_core.capture.hooks.models import Models
 from explog.logging_core.capture.hooks.optimizers import Optimizers
+from explog.logging_core.capture.hooks.weights import Weights
 from explog.logging_core.capture.run import CapturedRun
 
 # On MPS, reading a value waits for the device. So only every so many steps have their loss read.
@@ -24,6 +25,7 @@ class Process:
         self.run = run
         self.models = Models()
         self.optimizers = Optimizers(self.models, self._count_optimizers)
+        self.weights = Weights(run, self.models, self.read)
         self.meshes: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.has_backward = self.has_trained = False
         self.on_training: Any = None
@@ -35,7 +37,7 @@ class Process:
         self._updates = 0
         self._has_updated = False
         """Whether an optimizer has updated inside the present backward pass."""
-        run.read_later = self.read
+        run.read_later, run.scored_step = self.read, self.weights.scored_step
 
     def restart_after_fork(self) -> None:
         self.has_backward, self.has_trained, self.gpu = False, False, None

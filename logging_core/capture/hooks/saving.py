@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from explog.logging_core.capture.hooks.observer import Observer
 from explog.logging_core.capture.hooks.wrappers import FAILED, Args, Kwargs
@@ -18,7 +18,8 @@ _CONTENTS = ("obj", "tensors", "state_dict", "checkpoint")
 _PLACES = ("f", "filename", "path", "checkpoint_id", "storage_writer", "storage_reader")
 # Deep enough for an optimizer's state inside a dict of states.
 _MAX_DEPTH = 5
-_MAX_FIELDS = 32
+# A state dict has a key for each tensor. A longer dict or list is data.
+_MAX_KEYS, _MAX_ITEMS = 20_000, 32
 _MAX_WEIGHTS = 256
 
 
@@ -38,9 +39,10 @@ def begin_save(observer: Observer, args: Args, kwargs: Kwargs) -> None:
     observer.saving.append(None)
     contents = next((kwargs[name] for name in _CONTENTS if name in kwargs), args and args[0])
     path = None if muted.depth or isinstance(contents, Tensor) else _place(args[1:], kwargs)
-    if path and next(_weights(contents), None) is not None:
-        step = observer.run.steps_completed()
-        observer.saving[-1] = (path, step) if step else None
+    has_weights = path and next(_weights(contents), None) is not None
+    if path and has_weights and (step := observer.run.steps_completed()):
+        earlier, fingerprints = observer.process.weights.identify(_tensors(contents))
+        observer.saving[-1] = path, earlier or step, fingerprints
 
 
 def begin_method_save(observer: Observer, args: Args, kwargs: Kwargs) -> None:
@@ -54,18 +56,19 @@ def end_save(observer: Observer, args: Args, result: Any) -> None:
 
 def begin_load(observer: Observer, args: Args, kwargs: Kwargs) -> None:
     is_set_up = not (observer.run.started or observer.timeline.span)
-    observer.loading = _place(args, kwargs) if is_set_up else None
+    observer.loading.append(_place(args, kwargs) if is_set_up else None)
 
 
 def end_load(observer: Observer, args: Args, result: Any) -> None:
-    if observer.loading and result is not FAILED:
-        observer.run.checkpoints.loaded(observer.loading, islice(_weights(result), _MAX_WEIGHTS))
+    if (path := observer.loading.pop()) and result is not FAILED:
+        observer.run.checkpoints.loaded(path, islice(_weights(result), _MAX_WEIGHTS))
 
 
 def restored(observer: Observer, args: Args, result: Any) -> None:
     """Take a call of a module's `load_state_dict`."""
+    observer.process.weights.loaded(args[0])
     if not observer.run.started:
-        observer.run.checkpoints.restored(_weights(args[1:2]))
+        observer.run.checkpoints.restored(islice(_weights(args[1:2]), _MAX_WEIGHTS))
 
 
 def renamed(observer: Observer, args: Args, result: Any, is_copy: bool = False) -> None:
@@ -89,12 +92,18 @@ def _place(args: Args, kwargs: Kwargs) -> str | None:
 
 
 def _weights(value: Any, depth: int = 0) -> Iterator[Any]:
-    """Yield the first weights in a value. Saved arguments and a generator's state have none."""
+    """Yield the weights in a value. Saved arguments and a generator's state have none."""
     if isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
-        for field in islice(value.values() if isinstance(value, Mapping) else value, _MAX_FIELDS):
+        fields = value.values() if isinstance(value, Mapping) else value[:_MAX_ITEMS]
+        for field in islice(fields, _MAX_KEYS):
             yield from _weights(field, depth + 1)
     elif _is_weight(value) or hasattr(type(value), "state_dict"):
         yield value
+
+
+def _tensors(contents: Any) -> Iterator[Any]:
+    for weight in islice(_weights(contents), _MAX_KEYS):
+        yield from nn.Module.parameters(weight) if isinstance(weight, nn.Module) else [weight]
 
 
 def _is_weight(value: Any) -> bool:

@@ -6,7 +6,8 @@ from typing import Any
 from explog.logging_core.console.lines import Metrics
 from explog.logging_core.guard import say
 
-Report = Callable[[dict[str, Any]], None]
+Report = Callable[[Any], None]
+"""Takes `Values`."""
 
 # Longer than any name meant for a chart.
 MAX_NAME_LENGTH = 250
@@ -19,6 +20,8 @@ class Values(dict[str, Any]):
     """The line as it was read, if they were printed."""
     number: int | None = None
     """The step that the script gave to its logger."""
+    weights_step: int | None = None
+    """The step whose weights were scored, if the script has gone back to earlier ones."""
 
 
 class Columns:

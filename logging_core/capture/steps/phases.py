@@ -15,6 +15,7 @@ from explog.logging_core.capture.events import (
     STACK,
     TIMER,
     VALUES,
+    WEIGHTS,
     Event,
 )
 from explog.logging_core.capture.steps.records import Step
@@ -65,6 +66,8 @@ def charge(step: Step) -> tuple[Times, dict[str, Any], list[Any]]:
             phase, since = next_phase, time
         elif kind == VALUES:
             reports.append((fact, phase, "eval" in times))
+        elif kind == WEIGHTS and fact is not None:
+            step.fingerprints = (*step.fingerprints, fact)
         # While a GPU is still busy with earlier work, the host's line delays nothing.
         elif kind == STACK and since <= fact[0] <= step.end and phase not in (SETUP, OVERHEAD):
             sampled.append((phase, fact[1]))
@@ -73,7 +76,7 @@ def charge(step: Step) -> tuple[Times, dict[str, Any], list[Any]]:
     if OVERHEAD in times:
         times["other"] += times.pop(OVERHEAD)
     history = step.history
-    values = history.reports.merge(reports, step.is_last * history.steps) if reports else {}
+    values = history.reports.merge(reports, step.is_last and history.steps > 0) if reports else {}
     return times, values, sampled
 
 

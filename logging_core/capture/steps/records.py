@@ -40,6 +40,8 @@ class Step:
     losses: Sequence[Loss] = ()
     declared: tuple[int | None, int | None] | None = None
     """The samples and tokens that `explog.step` gave, if it began this step."""
+    fingerprints: Sequence[Scalar] = ()
+    """Those of the trained models that it evaluated."""
     has_closure: bool = False
     carried: bool = False
     """Whether this is no step, but its time belongs to the next one."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from explog.logging_core.console.lines import Metrics
 from explog.logging_core.console.names import in_split
+from explog.logging_core.logfile.meanings import is_about_weights
 
 Report = tuple[Mapping[str, Any], str, bool]
 """The values of a line or a call, the phase it came in, and whether the step had evaluated by then.
@@ -28,31 +29,33 @@ class Reports:
     training_columns: set[str] = field(default_factory=set)
     columns: set[str] = field(default_factory=set)
     """Those of all steps that have ended."""
-    _earlier: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
+    scores: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """The scores of earlier weights, by their step, for the caller to take."""
+    curves: dict[str, list[tuple[int | None, Any]]] = field(default_factory=dict)
+    """What was logged after the loop, with the script's own numbers, for the caller to take."""
 
-    def merge(self, reports: Sequence[Report], last_step: int = 0) -> dict[str, Any]:
-        """Return the last value of each column. `last_step` is given if no step follows."""
+    def merge(self, reports: Sequence[Report], is_last: bool = False) -> dict[str, Any]:
+        """Return the last value of each column, but for those that belong to earlier steps."""
         values: dict[str, Any] = {}
         shapes: Counter[str] | None = None
+        curves = self._find_curves(reports) if is_last else {}
         for report, _, evaluated in reports:
-            line = _line_of(report)
+            line, step = _line_of(report), getattr(report, "weights_step", None)
             if line and evaluated and not line.names_split:
                 shapes = shapes or Counter(x.shape for r in reports if (x := _line_of(r[0])))
-                values.update(self._apart_from_training(report, line, shapes[line.shape]))
-                continue
-            if line and not evaluated and len(self.training_shapes) < _MAX_SHAPES:
+                report = self._apart_from_training(report, line, shapes[line.shape])
+            elif line and not evaluated and len(self.training_shapes) < _MAX_SHAPES:
                 self.training_shapes.add(line.shape)
                 self.training_columns.update(report)
+            if curves:
+                report = {name: value for name, value in report.items() if name not in curves}
+            if step is not None:
+                scores, report = split_scores(report)
+                self.scores.setdefault(step, {}).update(scores)
             values.update(report)
-        if last_step:
-            self._spread_curves(reports, values, last_step)
+        self.curves.update(curves)
         self.columns.update(values)
         return values
-
-    def take_earlier(self) -> list[tuple[int, dict[str, Any]]]:
-        """Return the values that belong to earlier steps, with the number of each."""
-        earlier, self._earlier = self._earlier, []
-        return earlier
 
     def _apart_from_training(
         self, report: Mapping[str, Any], line: Metrics, times: int
@@ -70,34 +73,48 @@ class Reports:
             values[column] = value
         return values
 
-    def _spread_curves(self, reports: Sequence[Report], values: dict[str, Any], last: int) -> None:
-        """Move each curve that was logged after the loop from `values` to the steps it is about."""
-        curves: dict[str, list[tuple[int, Any]]] = {}
+    def _find_curves(self, reports: Sequence[Report]) -> dict[str, list[tuple[int | None, Any]]]:
+        """Return the names that a logger is first given after the loop, and then several times."""
+        found: dict[str, list[tuple[int | None, Any]]] = {}
         for report, phase, _ in reports:
-            if phase != "eval" and (number := getattr(report, "number", None)) is not None:
+            if phase != "eval" and not _line_of(report):
                 for name in report.keys() - self.columns:
-                    curves.setdefault(name, []).append((number, report[name]))
-        by_step: dict[int, dict[str, Any]] = {}
-        for name, points in curves.items():
-            if steps := _steps_of([number for number, _ in points], last):
-                del values[name]
-                for step, (_, value) in zip(steps, points, strict=True):
-                    by_step.setdefault(step, {})[name] = value
-        self._earlier += sorted(by_step.items())
+                    point = getattr(report, "number", None), report[name]
+                    found.setdefault(name, []).append(point)
+        return {name: points for name, points in found.items() if _is_curve(points)}
+
+
+def split_scores(values: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Return the values that say something of the weights, and those about the run's progress."""
+    scores = {name: value for name, value in values.items() if is_about_weights(str(name))}
+    return scores, {name: value for name, value in values.items() if name not in scores}
+
+
+def steps_of_curve(
+    numbers: Sequence[int | None], steps: int, samples: int
+) -> tuple[list[int], bool]:
+    """Return the steps that a curve's numbers stand for in a run, and whether that is certain.
+
+    They may count steps, epochs or samples. Any other axis is stretched over the whole run.
+    """
+    given = [n for n in numbers if n is not None] or list(range(len(numbers)))
+    stride = max(after - before for before, after in pairwise(given))
+    counts = [number + (given[0] == 0 and given[-1] != steps) for number in given]
+    if steps - stride < counts[-1] <= steps:
+        return counts, True
+    if counts == list(range(1, len(counts) + 1)):
+        return [count * steps // len(counts) for count in counts], steps % len(counts) == 0
+    is_samples = samples - stride <= given[-1] <= samples
+    end = samples if is_samples else given[-1]
+    return [round(number * steps / end) for number in given], is_samples
+
+
+def _is_curve(points: Sequence[tuple[int | None, Any]]) -> bool:
+    """Tell whether there are several points, with numbers that rise or with none at all."""
+    numbers = [number for number, _ in points if number is not None]
+    rise = all(0 <= before < after for before, after in pairwise(numbers))
+    return len(points) > 1 and rise and len(numbers) in (0, len(points))
 
 
 def _line_of(report: Mapping[str, Any]) -> Metrics | None:
     return getattr(report, "line", None)
-
-
-def _steps_of(numbers: Sequence[int], last: int) -> list[int]:
-    """Return the steps that the script's numbers stand for, if they count steps or epochs."""
-    strides = [after - before for before, after in pairwise(numbers)]
-    if not strides or min(strides) <= 0 or numbers[0] < 0:
-        return []
-    counts = [number + (numbers[0] == 0 and numbers[-1] != last) for number in numbers]
-    if last - max(strides) < counts[-1] <= last:
-        return counts
-    if counts[-1] == len(counts) and counts[0] == 1 and last % len(counts) == 0:
-        return [count * last // len(counts) for count in counts]
-    return []
