@@ -35,6 +35,7 @@ OPTIMIZERS = 11  # How many optimizers there are now, and whether one has just b
 VALUES = 12  # A dict of what the script has printed or given to another logger.
 STACK = 13  # When the stack was sampled, and the script's line that was running.
 WEIGHTS = 14  # The fingerprint of a trained model that is being evaluated.
+FAILURE = 15  # The ending of the run, if the training does not go on after this exception.
 
 SETUP = ""
 """The phase in which explog opens the log. Its time is in no row."""

@@ -40,7 +40,8 @@ class JoinedRun:
 
     def drain(self, now: int) -> Times:
         pipeline = self._pipeline
-        self._on_log()
+        if self.rows:  # The first call only starts the clock.
+            self._on_log()
         with pipeline.lock:
             pipeline.hand_over_time()
             self.collect()

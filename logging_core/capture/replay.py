@@ -46,7 +46,7 @@ def save(events: Iterable[ev.Event], path: Path) -> None:
     with lzma.open(path, "wt") as file:
         last = 0
         for time, phase, kind, fact in events:
-            if kind not in (ev.VALUES, ev.STACK, ev.WEIGHTS):
+            if kind not in (ev.VALUES, ev.STACK, ev.WEIGHTS, ev.FAILURE):
                 pause, last = (time - last) // 1000 if time and last else 0, time or last
                 line = [pause, phase if phase in _BUILT_IN else "other", kind, plain(fact)]
                 print(json.dumps(line, separators=(",", ":")), file=file)

@@ -108,7 +108,7 @@ class StepRows:
             self._counted.add((step.samples is None, not step.tokens))
             if step.number.bit_count() == 1:  # Now and then is enough.
                 self.log.add_facts(**_how_counted(step))
-        history = steps[count - 1].history
+        history, recorder.failure = steps[count - 1].history, steps[count - 1].failure
         self._tell_history(history)
         with recorder.writer.lock:
             try:

@@ -50,6 +50,8 @@ class CapturedRun:
         """Reads a tensor without waiting for its device, once torch is there."""
         self.scored_step: Callable[[], int | None] = lambda: None
         """Gives the step of the weights that were last called, if they are not the latest."""
+        self.look_for_failure: Callable[[BaseException | None], None] = lambda _: None
+        """Takes an exception that the script has caught, and that may have ended its training."""
         self.profiler: Profiler | None = None
         self._start()
 

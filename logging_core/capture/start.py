@@ -50,7 +50,9 @@ class Capture:
         arguments.install(patches, self.add_parsed, taken)
         logged.install(patches, self._report)
         report = self._report if fields["printed"] else None
-        printed.install(patches, report, fields["patterns"], written, fields["snapshot"])
+        printed.install(
+            patches, report, fields["patterns"], written, fields["snapshot"], self._saw_error
+        )
 
     def run(self) -> "CapturedRun | None":
         if self._run is None and not self._guard.failed:
@@ -140,6 +142,10 @@ class Capture:
     def _report(self, values: "Values") -> None:
         if run := self._run or self.run():
             run.report(values)
+
+    def _saw_error(self, error: BaseException | None) -> None:
+        if self._run is not None:
+            self._run.look_for_failure(error)
 
     def _pass_on_args(self) -> None:
         from explog.logging_core.logfile.values import plain_args

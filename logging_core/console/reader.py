@@ -8,9 +8,11 @@ from explog.logging_core.console.lines import PROGRESS, Metrics, parse, split_of
 from explog.logging_core.console.names import compiled, own_split
 from explog.logging_core.console.tables import Tables
 
-# Megatron's progress line, the longest in common use, has about 500 characters.
-MAX_LINE_LENGTH = 2000
-_MAX_ON_SCREEN = 200
+# Room for a dict with a score for each of ImageNet's classes.
+MAX_LINE_LENGTH = 65_536
+# A longer line is read only if it begins or ends with metrics. Most are generated text or data.
+_SHORT = 2000
+_MAX_ON_SCREEN = 2000
 
 _TERMINAL_CODE = r"\x1b\[[0-?]*[ -/]*[@-~]|\x08+"
 
@@ -23,15 +25,21 @@ class LineReader:
     def __init__(self, patterns: Sequence[str] = ()) -> None:
         """`patterns` are regular expressions whose named groups are metrics too."""
         self.tables = Tables()
+        self.left_out = False
+        """Whether a line with metrics was too long to be read."""
         self._patterns = [re.compile(pattern) for pattern in patterns]
         self._heading = ""
         self._on_screen: dict[str, str] = {}
 
     def read(self, line: str, redrawn: bool = False) -> Metrics:
         """Return a line's metrics. Of one that is `redrawn`, return only those that changed."""
-        if len(line) > MAX_LINE_LENGTH or not (line := without_codes(line)).strip():
+        is_promising = len(line) <= _SHORT or bool(parse(line[:_SHORT]) or parse(line[-_SHORT:]))
+        if len(line) > MAX_LINE_LENGTH:
+            self.left_out |= is_promising
             return Metrics()
-        metrics = self._read_by_rules(line)
+        if not (line := without_codes(line)).strip():
+            return Metrics()
+        metrics = self._read_by_rules(line) if is_promising else Metrics()
         for pattern in self._patterns:
             for match in pattern.finditer(line):
                 for name, text in match.groupdict("").items():

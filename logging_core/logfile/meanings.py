@@ -47,6 +47,8 @@ _HIGHER_IS_BETTER = (
 )
 _PROGRESS = r"train(ing)?|epochs?|steps?|lr|learning rate|(run)?time|seconds?"
 _SECONDARY = r"best|step|batch|min|max|5|prec(ision)?(?! 1)|recall"
+_PART = r"class(es)?|category|labels?|layers?"
+_NUMBERED = re.compile(r"[_/. ]\d")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+(?:\.\d+)?")
 _WHOLE = re.compile(r"(printed|train(ing)?|total|loss|[\W_])+", re.IGNORECASE)
 _MAIN = re.compile("train|total", re.IGNORECASE)
@@ -97,6 +99,12 @@ def is_result(column: str) -> bool:
     """Tell whether a column says how good the model is, beyond its fit to the training data."""
     is_final = _says(column, _FINAL_SCORE) and not _says(column, "train(ing)?|loss")
     return bool(direction(column) and (HELD_OUT.search(column) or is_final))
+
+
+@lru_cache(maxsize=4096)
+def is_headline(column: str) -> bool:
+    """Tell whether a column judges the whole model, and not one of many classes or layers."""
+    return not _says(column, _PART) and not _NUMBERED.search(column) and bool(direction(column))
 
 
 @lru_cache(maxsize=4096)

@@ -54,6 +54,7 @@ def expected(logs, case):
         "activation_checkpointing": [8] * 4,
         "compiled_model": [8, 8, 4],
         "compiled_step": [8] * 3,
+        "compiled_loss_after_a_probe": [8] * 3,
         "declared": [100] * 3,
         "explicit_values": [8] * 3,
     }.items(),
@@ -143,6 +144,7 @@ def test_a_later_optimizer_of_the_same_model_takes_over_the_columns(logs):
         ("no_optimizer", "optimizer"),
         ("last_batch", "loss"),
         ("compiled_step", "forward"),
+        ("compiled_loss_after_a_probe", "forward"),
     ],
 )
 def test_what_was_not_measured_is_empty(logs, case, phase):

@@ -67,3 +67,41 @@ def test_declared_steps_keep_one_run():
     script = "import explog\nfor size in (2, 3):\n    explog.step()\n    train(size)\n"
     explog("run", "--name=e", write("t.py", TRAIN + script))
     assert [path.name for path in Path().glob("*.log")] == ["e.log"]
+
+
+@pytest.fixture(scope="module")
+def attempts(tmp_path_factory):
+    """Return the summaries of each case's logs, in the order of their trainings."""
+    folder, found = tmp_path_factory.mktemp("retries"), {}
+    run_script(Path(__file__).parent / "scripts/retries.py", "--name=c", cwd=folder)
+    for log in sorted(folder.glob("*.log"), key=lambda log: (len(log.name), log.name)):
+        found.setdefault((each := summary(log))["args"]["case"], []).append(each)
+    return found
+
+
+DIED, RETRY = ("failed", 3, 30), ("finished", 6, 54)
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    {
+        "accelerate": [DIED, RETRY],
+        "forward": [DIED, RETRY],
+        "backward": [DIED, RETRY],
+        "update": [DIED, RETRY],
+        "first_update": [RETRY],
+        "in_the_handler": [DIED, RETRY],
+        "printed": [DIED, ("failed", 4, 36)],
+        "logged_later": [DIED],
+        "break": [("finished", 3, 30), RETRY],
+        "pruned": [("finished", 3, 30), RETRY],
+        "skips_a_batch": [("finished", 5, 50), ("finished", 5, 45)],
+        "side_task": [("finished", 6, 60)],
+    }.items(),
+)
+def test_an_attempt_that_a_caught_error_ended_is_a_failed_run_of_its_own(attempts, case, expected):
+    assert [(each["status"], each["steps"], each["inputs"]) for each in attempts[case]] == expected
+
+
+def test_a_dead_attempt_says_what_it_died_of(attempts):
+    assert "CUDA out of memory" in attempts["accelerate"][0]["error"]

@@ -233,6 +233,28 @@ def test_bounds_faults_and_device_tensors():
     """
     lines = python(write("script.py", source)).stderr.splitlines()
     assert [line.split(" (")[0].split(", so")[0] for line in lines if "explog:" in line] == [
-        "explog: there are 1,000 logged/ columns",
+        "explog: there are 2,000 logged/ columns",
         "explog: values given to SummaryWriter are no longer captured",
     ]
+
+
+@pytest.mark.parametrize(
+    "log",
+    ["explog.log(loss=1 / step)", "trainer_log.log(8, step, {'loss': 1 / step})"],
+    ids=["function", "class"],
+)
+def test_values_printed_around_a_call_of_log_share_its_step(log):
+    source = f"""
+        import explog
+        {"trainer_log = explog.ModelTrainerLog('e', {})" * log.startswith("trainer")}
+        for step in (1, 2, 3):
+            print(f"train_acc: 0.{{step}}5")
+            {log}
+            print(f"val_acc: 0.{{step}}")
+    """
+    explog("run", "--name=e", write("t.py", source))
+    for name, values in {"train_acc": [0.15, 0.25, 0.35], "val_acc": [0.1, 0.2, 0.3]}.items():
+        found = [
+            (row["cumulative_batch_count"], row.get(f"printed/{name}")) for row in rows("e.log")
+        ]
+        assert [point for point in found if point[1]] == list(enumerate(values, 1))

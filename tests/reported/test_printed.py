@@ -249,18 +249,37 @@ def test_a_bad_pattern_is_explained(pattern, complaint):
 
 
 def test_an_overlong_line_is_skipped_whole_and_the_next_is_read():
-    assert watch(r"""
+    source = r"""
         print("loss 1.0 " * 1_000_000 + "\nacc 0.5")
         for _ in range(20_000):
             print("loss 1.0", end=" ")
         print("\nloss 2.0")
-    """) == [(0, {"acc": 0.5}), (0, {"loss": 2})]
+    """
+    assert run(source, "on").stderr.decode().splitlines() == [
+        "explog: of one write, only the last 262,144 characters are read for metrics",
+        "explog: a line of over 65,536 characters is not read for metrics",
+    ]
+    assert seen() == [(0, {"acc": 0.5}), (0, {"loss": 2})]
+
+
+def test_a_score_for_each_of_1000_classes_is_read_and_long_prose_is_not():
+    ((_, values),) = watch("""
+        print({"eval_accuracy": 0.8} | {f"eval_f1_class{n}": 0.5123 for n in range(1000)})
+        print("So it goes. " * 200 + "Then the loss: 3.25 was hers. " + "So it goes. " * 200)
+        print("So it goes. " * 10_000)
+    """)
+    assert (len(values), values["eval_accuracy"], values["eval_f1_class999"]) == (1001, 0.8, 0.5123)
 
 
 def test_ever_new_names_are_cut_off_with_one_warning():
-    result = run('for step in range(1000): print(f"loss 1.0 loss_{step} 2.0")', "on")
-    assert len({name for _, values in seen() for name in values}) == MAX_COLUMNS
-    assert seen()[-1] == (999, {"loss": 1})
+    source = """
+        for step in range(2000):
+            print(f"loss 1.0 loss_{step} 2.0")
+        print("class 7: acc 0.25\\nval_acc: 0.75")
+    """
+    result = run(source, "on")
+    assert len({name for _, values in seen() for name in values}) == MAX_COLUMNS + 1
+    assert seen()[-2:] == [(1999, {"loss": 1}), (1999, {"val_acc": 0.75})]
     assert result.stderr.count(b"explog:") == 1
 
 

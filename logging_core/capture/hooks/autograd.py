@@ -28,7 +28,7 @@ _has_hooks = False
 class OpenCalls:
     """The calls with gradients on, in order, until a backward pass or an update ends them."""
 
-    __slots__ = ("bounds", "calls", "parents")
+    __slots__ = ("_has_reached", "bounds", "calls", "parents")
 
     def __init__(self) -> None:
         self.calls: list[Call | None] = []
@@ -37,6 +37,7 @@ class OpenCalls:
         """For each call, the number of its first node and, once it has returned, of the next."""
         self.parents: dict[int, set[int]] = {}
         """The calls whose output a call was given. Calls are known by their index."""
+        self._has_reached = False
 
     def clear(self) -> None:
         self.calls, self.bounds, self.parents = [], [], {}
@@ -59,9 +60,11 @@ class OpenCalls:
     def take_reached(self, losses: Iterable[Any]) -> Sequence[Call]:
         """Remove the calls that some losses depend on, and return them in order."""
         calls: list[Any] = self.calls
-        if len(calls) <= 1:
+        # The first pass may follow a look at the model's output, and train it unseen, compiled.
+        if not calls or (len(calls) == 1 and self._has_reached):
             self.calls, self.bounds = [], []
             return calls
+        self._has_reached = True
         waiting, reached = list(self.first_met(losses)), {}
         for index in waiting:
             if call := calls[index]:

@@ -35,6 +35,8 @@ class Models:
         self._keys = itertools.count(1)
 
     def add(self, module: nn.Module, inputs: tuple[Any, ...]) -> "Model | str":
+        if torch._guards.CompileContext.try_get():  # Before 2.5, `is_compiling` does not tell.
+            return IGNORED
         key = id(module)
         parameter = next(nn.Module.parameters(module), None)
         gets_output = any(getattr(x, "grad_fn", None) is not None for x in inputs)

@@ -77,6 +77,8 @@ class Observer:
     def end(self, args: Args, result: Any) -> None:
         timeline = self.timeline
         timeline.append((timeline.clock(), timeline.phase, ev.END, None))
+        if result is FAILED:
+            self.process.failures.call_failed()
 
     def begin_fetch(self, args: Args, kwargs: Kwargs) -> None:
         if not muted.depth:
@@ -143,6 +145,8 @@ class Observer:
         if len(bounds) % 2:
             bounds.append(next_node_number())
         self._looking_into = None
+        if result is FAILED:
+            self.process.failures.call_failed()
 
     def begin_backward(self, args: Args, kwargs: Kwargs) -> None:
         timeline, process, losses = self.timeline, self.process, args[0]
@@ -198,7 +202,7 @@ class Observer:
         else:
             counts = (self._is_busy or self.run.started) and process.trains(timeline, None)
         if result is FAILED or not counts:
-            timeline.add(timeline.phase)
+            self.end(args, result)
             return
         update = process.describe_update(*updating)
         if self._grad_norms:

@@ -61,6 +61,7 @@ def install(run: CapturedRun) -> Callable[[], None]:
         (patches.scalers, "the loss may include a scaler's scale"),
         (patches.clipping, "grad_norm is not logged"),
         (patches.savers, "checkpoints are neither timed nor logged"),
+        (patches.cleaning, "a training that a caught error has ended may read as finished"),
         (patches.graphs, "replays of CUDA graphs are not counted"),
         (patches.meshes, "ranks that share their samples are not told apart"),
     ):
@@ -242,6 +243,12 @@ class _Patches(Patches):
             self.when_imported(saver, guard.wrap(patch))
         for package in ("lightning.fabric", "lightning_fabric"):
             self.when_imported(f"{package}.plugins.io.torch_io", guard.wrap(patch_lightning))
+
+    def cleaning(self, guard: Guard) -> None:
+        look = self._process.failures.look
+        for owner, name in ((gc, "collect"), (torch.cuda.memory, "empty_cache")):
+            self._notice(owner, name, guard, lambda *_: look())
+        self.set(torch.cuda, "empty_cache", torch.cuda.memory.empty_cache)
 
     def graphs(self, guard: Guard) -> None:
         graph = torch.cuda.CUDAGraph

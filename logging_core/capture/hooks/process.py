@@ -10,6 +10,7 @@ from explog.logging_core.capture import events as ev
 from explog.logging_core.capture.events import Scalar, Timeline, Update
 from explog.logging_core.capture.hooks import cuda, sites
 from explog.logging_core.capture.hooks.autograd import divisor_of
+from explog.logging_core.capture.hooks.failures import Failures
 from explog.logging_core.capture.hooks.mesh import shared_counts
 from explog.logging_core.capture.hooks.models import Models
 from explog.logging_core.capture.hooks.optimizers import Optimizers
@@ -26,6 +27,7 @@ class Process:
         self.models = Models()
         self.optimizers = Optimizers(self.models, self._count_optimizers)
         self.weights = Weights(run, self.models, self.read)
+        self.failures = Failures(run)
         self.meshes: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.has_backward = self.has_trained = False
         self.on_training: Any = None
@@ -38,6 +40,7 @@ class Process:
         self._has_updated = False
         """Whether an optimizer has updated inside the present backward pass."""
         run.read_later, run.scored_step = self.read, self.weights.scored_step
+        run.look_for_failure = self.failures.look
 
     def restart_after_fork(self) -> None:
         self.has_backward, self.has_trained, self.gpu = False, False, None
@@ -78,7 +81,8 @@ class Process:
             )
         # It may begin another run, whose log must be open before the script sets up the next.
         self.run.pipeline.due = 0
-        return Update(self.optimizers.describe(optimizer), lr, group, sites.here(3))
+        self.failures.update_site = site = sites.here(3)
+        return Update(self.optimizers.describe(optimizer), lr, group, site)
 
     def update_in_backward(self, optimizer: Any) -> None:
         """Take an update inside a backward pass, on whatever thread. The first stands for all."""
@@ -157,4 +161,6 @@ class Process:
                 self.run.pipeline.gpu, timeline.clock = gpu, gpu.mark
 
     def _count_optimizers(self, count: int, is_new: bool) -> None:
+        if is_new:
+            self.failures.look()
         self.run.timeline.note(ev.OPTIMIZERS, (count, is_new))

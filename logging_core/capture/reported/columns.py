@@ -1,5 +1,6 @@
 """A bound on the columns that a script's ever-new names can open."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ Report = Callable[[Any], None]
 
 # Longer than any name meant for a chart.
 MAX_NAME_LENGTH = 250
+# Beyond the limit, for a run's main results, which may come after those about each class.
+_SPARE_COLUMNS = 32
 
 
 class Values(dict[str, Any]):
@@ -32,7 +35,8 @@ class Columns:
         self._limit = limit
         self._report = report
         self._columns: dict[str, str] = {}
-        self._warned = False
+        self._say_once = functools.cache(say)
+        self._is_full = False
 
     def report(
         self, values: Mapping[str, Any], line: Metrics | None = None, number: int | None = None
@@ -46,12 +50,18 @@ class Columns:
             self._report(row)
 
     def _open(self, name: str) -> str | None:
+        from explog.logging_core.logfile.meanings import is_headline  # It is slow to import.
+
         if len(name) > MAX_NAME_LENGTH:
+            self._say_once(
+                f"names of over {MAX_NAME_LENGTH} characters get no {self._prefix}/ column"
+            )
             return None
-        if len(self._columns) < self._limit:
+        room = self._limit - len(self._columns)
+        if room > 0 or (room > -_SPARE_COLUMNS and is_headline(name)):
             return self._columns.setdefault(name, f"{self._prefix}/{name}")
-        if not self._warned:
-            self._warned = True
+        if not self._is_full:
+            self._is_full = True
             say(
                 f"there are {self._limit:,} {self._prefix}/ columns, so {name!r} and later new "
                 f"names are left out; use explog.log for those that you need"

@@ -11,8 +11,8 @@ from explog.logging_core.capture.reported.columns import Columns, Report
 from explog.logging_core.capture.taps import Depth, Function, Tap
 from explog.logging_core.console.names import SPLIT, own_split
 
-# Room for a value per layer of a large model, and a quarter of what a log can hold.
-MAX_COLUMNS = 1000
+# Room for a value per layer of a large model, and half of what a log can hold.
+MAX_COLUMNS = 2000
 _MAX_NESTING = 16
 
 _ignoring = Depth()

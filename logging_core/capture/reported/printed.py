@@ -1,5 +1,7 @@
 """Watches stdout, stderr and `logging` for metrics, at the moment that they are written."""
 
+import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -13,15 +15,19 @@ from explog.logging_core.capture.reported.streams import Listener, Streams
 from explog.logging_core.capture.taps import Depth, Function, Tap
 from explog.logging_core.console.reader import MAX_LINE_LENGTH, LineReader
 from explog.logging_core.dynamo import dynamo_skip_recursive
-from explog.logging_core.guard import Guard, muted
+from explog.logging_core.guard import Guard, muted, say
 
 # Of one huge write only the end is read, since a step keeps the last value of each name anyway.
-MAX_WRITE_LENGTH = 65_536
-MAX_COLUMNS = 200
+MAX_WRITE_LENGTH = 4 * MAX_LINE_LENGTH
+# Room for a line about each of ImageNet's classes.
+MAX_COLUMNS = 1500
 
 Read = Callable[[str, bool], None]
 """Takes a whole line, and whether it is a progress bar's."""
+SawError = Callable[[BaseException | None], None]
+"""Takes the exception that the script writes about, or handles as it writes."""
 
+_say_once = functools.cache(say)
 _installed: list[Streams] = []
 _logging = Depth()
 """Whether this thread is in a `logging` handler. Its record is read, and not its output."""
@@ -33,6 +39,7 @@ def install(
     patterns: Sequence[str],
     written: Mapping[Any, str],
     keeps_output: bool,
+    saw_error: SawError = lambda _: None,
 ) -> None:
     """Call `report` with the `printed/...` values of each line, on the thread that writes it.
 
@@ -47,6 +54,8 @@ def install(
         line = _Line()
 
         def listener(text: str) -> None:
+            if (error := sys.exc_info()[1]) is not None:
+                saw_error(error)
             if kept and not kept.guard.failed:
                 with kept.guard:
                     kept.add(line, text)
@@ -60,7 +69,7 @@ def install(
         _installed.append(Streams(listen, patches, written))
         patches.on_undo(_installed.clear)
     if read:
-        tap.wrap("logging", "Handler.handle", lambda handle: _wrap_handle(handle, read, guard))
+        tap.wrap("logging", "Handler.handle", lambda f: _wrap_handle(f, read, saw_error, guard))
 
 
 def watch_reopened() -> None:
@@ -75,6 +84,8 @@ def _reader(report: Report, patterns: Sequence[str]) -> Read:
     def read(line: str, redrawn: bool) -> None:
         if line and (metrics := lines.read(line, redrawn)):
             columns.report(metrics, line=metrics)
+        elif lines.left_out:
+            _say_once(f"a line of over {MAX_LINE_LENGTH:,} characters is not read for metrics")
 
     return read
 
@@ -87,7 +98,7 @@ class _Line(threading.local):
 
     def add(self, piece: str, read: Read) -> None:
         if len(piece) > MAX_WRITE_LENGTH:
-            self.text, piece = " " * (MAX_LINE_LENGTH + 1), piece[-MAX_WRITE_LENGTH:]
+            self.text, piece = "", _end_of(piece)
         text, redrawn = self.text + piece, self.redrawn
         if "\r" in piece:
             text = text.replace("\r\n", "\n")
@@ -104,7 +115,7 @@ class _Line(threading.local):
             self.redrawn = not (wiped or piece.endswith("\n"))
 
 
-def _wrap_handle(original: Function, read: Read, guard: Guard) -> Function:
+def _wrap_handle(original: Function, read: Read, saw_error: SawError, guard: Guard) -> Function:
     seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @dynamo_skip_recursive
@@ -115,7 +126,8 @@ def _wrap_handle(original: Function, read: Read, guard: Guard) -> Function:
                 return
             seen.add(record)
             if not muted.depth and record.name != "experiment_logger":
-                for line in _message(record)[-MAX_WRITE_LENGTH:].splitlines():
+                saw_error(record.exc_info[1] if isinstance(record.exc_info, tuple) else None)
+                for line in _end_of(_message(record)).splitlines():
                     read(line, False)
 
     def handle(self: Any, record: Any) -> Any:
@@ -131,6 +143,13 @@ def _wrap_handle(original: Function, read: Read, guard: Guard) -> Function:
     # Handlers such as loguru's find the caller as the first frame outside `logging`'s own file.
     handle.__code__ = handle.__code__.replace(co_filename=original.__code__.co_filename)
     return handle
+
+
+def _end_of(text: str) -> str:
+    if len(text) <= MAX_WRITE_LENGTH:
+        return text
+    _say_once(f"of one write, only the last {MAX_WRITE_LENGTH:,} characters are read for metrics")
+    return "\n" + text[-MAX_WRITE_LENGTH:].partition("\n")[2]
 
 
 def _message(record: Any) -> str:

@@ -30,6 +30,7 @@ class _Tail:
     """Whether it has a call of which only a backward pass can tell the purpose."""
     has_probes: bool = False
     """Whether it has backward passes that count only if nothing clears their gradients."""
+    has_new_optimizer: bool = False
 
 
 class StepTracker:
@@ -108,7 +109,8 @@ class StepTracker:
         self.done.append(windows.close_last(window, history))
 
     def _steps_ended(self) -> int:
-        return self.history.steps + sum(held.loop not in self._loops.inner for held in self._held)
+        steps = (not held.is_setup and held.loop not in self._loops.inner for held in self._held)
+        return self.history.steps + sum(steps)
 
     def _is_complete(self) -> bool:
         return not self._optimizers if self._window.unapplied else bool(self._window.updates)
@@ -170,7 +172,9 @@ class StepTracker:
             self._on_first_update(update)
         if self._held and (last := self._held[-1]).loop is None:
             batch = windows.batch_before_training(last.gap)
-            last.loop = self._loops.turned(last.updates[-1], batch, update.site, self._optimizers)
+            if last.updates:
+                before = last.updates[-1]
+                last.loop = self._loops.turned(before, batch, update.site, self._optimizers)
             if last.loop is None:
                 windows.join(self._held.pop(), window)
             elif not self._loops.may_be_inner(self._held, self._optimizers, batch):
@@ -205,6 +209,7 @@ class StepTracker:
         if is_new and not (self._optimizers or self.history.steps or self._window.updates):
             self._window.is_setup = not self._window.declared
         self._optimizers = count
+        self._tail.has_new_optimizer |= is_new
 
     def _on_declared(self, counts: tuple[int | None, int | None]) -> None:
         self._cut(len(self._tail.events) - 1, ANY_LOOP)
@@ -231,7 +236,12 @@ class StepTracker:
         for call in calls:
             call.trained = True
         goes_on = window.unapplied and self._optimizers and not window.cleared
-        if window.is_setup or ((window.updates or window.unapplied) and not goes_on):
+        if tail.has_new_optimizer and self._may_be_abandoned(calls):
+            window.is_setup = True
+            self._cut(self._first_trained(calls), None if self._steps_ended() else ANY_LOOP)
+            window = self._window
+            window.has_inference = True
+        elif window.is_setup or ((window.updates or window.unapplied) and not goes_on):
             self._cut_with_hindsight(calls, calls[0].site if calls else site)
             window = self._window
         if window.has_inference:
@@ -244,6 +254,20 @@ class StepTracker:
             window.is_setup, window.declared = False, None
             self._cut(0, ANY_LOOP)
 
+    def _may_be_abandoned(self, calls: Sequence[Call]) -> bool:
+        """Tell whether the script trains a new model from the middle of a step, as a retry does."""
+        window = self._window
+        return not (window.updates or window.is_setup or window.declared) and self._are_new(calls)
+
+    def _are_new(self, calls: Sequence[Call]) -> bool:
+        known = {model for model, _ in self.history.trained}
+        return bool(calls) and not any(call.model in known for call in calls)
+
+    def _first_trained(self, calls: Sequence[Call]) -> int:
+        kinds, events = (ev.CALL,) if calls else (ev.BACKWARD, ev.UPDATED), self._tail.events
+        trains = (i for i, e in enumerate(events) if e[2] in kinds and (not calls or e[3].trained))
+        return next(trains, 0)
+
     def _cut_with_hindsight(self, calls: Sequence[Call], site: Site | None) -> None:
         """End the step before a pass, if it is over and no call has shown that yet."""
         window, tail, trained = self._window, self._tail, self.history.trained
@@ -255,17 +279,11 @@ class StepTracker:
         if window.is_setup:
             window.has_inference = True
             windows.learn(tail.events, self.history)
-        elif window.updates and not window.unapplied:
-            # A new model may begin another run, and a pass with no site may be of the same turn.
-            known = {model for model, _ in trained}
-            is_new = bool(calls) and not any(call.model in known for call in calls)
-            if is_new or (site is None and self._optimizers > 1):
-                loop, window.has_inference = None, True
-        kinds = (ev.CALL,) if calls else (ev.BACKWARD, ev.UPDATED)
-        trains = (
-            i for i, e in enumerate(tail.events) if e[2] in kinds and (not calls or e[3].trained)
-        )
-        self._cut(next(trains, 0), loop)
+        # A new model may begin another run, and a pass with no site may be of the same turn.
+        is_open = self._are_new(calls) or (site is None and self._optimizers > 1)
+        if is_open and window.updates and not (window.unapplied or window.is_setup):
+            loop, window.has_inference = None, True
+        self._cut(self._first_trained(calls), loop)
         self._window.has_inference = True
 
     def _loop_turned(self, site: Site | None) -> Site | None:

@@ -49,6 +49,8 @@ class Step:
     """Whether it is a part of that step, so that its values belong there too."""
     is_last: bool = False
     """Whether no step of its run follows."""
+    failure: dict[str, Any] | None = None
+    """The ending of its run, if that is the last step and a caught exception left the loop."""
     ends_run: bool = False
     """Whether the process goes on to train an unrelated model."""
 

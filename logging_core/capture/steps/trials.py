@@ -1,6 +1,6 @@
 """Tells when a process begins an unrelated training: the next fold, trial or job of a sweep."""
 
-from explog.logging_core.capture.events import CALL, OPTIMIZERS, Update
+from explog.logging_core.capture.events import CALL, FAILURE, OPTIMIZERS, Update
 from explog.logging_core.capture.steps.loops import Loops
 from explog.logging_core.capture.steps.records import History
 from explog.logging_core.capture.steps.windows import Window
@@ -23,4 +23,5 @@ def next_run_begins(
     earlier = {model for model, _ in history.trained} - own
     uses_earlier = any(call.model in earlier for call in calls)
     takes_turns = any(loops.will_return_to(key, update.site or ()) for key in optimizer.others)
+    takes_turns &= not any(event[2] == FAILURE for event in last.gap)
     return made[-1] if earlier and not (uses_earlier or takes_turns) else None

@@ -1,8 +1,19 @@
 """The events of one step while they are being collected, and how they become a `Step`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from explog.logging_core.capture.events import BACKWARD, BATCH, CALL, Batch, Event, Site, Update
+from explog.logging_core.capture.events import (
+    BACKWARD,
+    BATCH,
+    CALL,
+    FAILURE,
+    UPDATED,
+    Batch,
+    Event,
+    Site,
+    Update,
+)
 from explog.logging_core.capture.steps.evaluation import mark_evaluation, next_step_begins
 from explog.logging_core.capture.steps.losses import find_losses
 from explog.logging_core.capture.steps.records import History, Step
@@ -52,11 +63,12 @@ def close_last(window: Window, history: History) -> Step:
     """End a run at its last timed activity: what comes after belongs to no step."""
     events = window.events + window.gap
     history.has_begun |= not window.is_setup
+    failure = _failure(events, history)
     mark_evaluation(events, window.end, history, is_last=True)
     has_no_activity = window.declared and not history.trained
     end = window.end if has_no_activity else max((event[0] for event in events), default=0)
     step = _step(window, events, end, history)
-    step.is_last = True
+    step.is_last, step.failure = True, failure
     return step
 
 
@@ -96,6 +108,16 @@ def batch_before_training(events: list[Event]) -> Batch | None:
                 break
             batch = None
     return batch
+
+
+def _failure(events: list[Event], history: History) -> Any:
+    """Return the last failure among some events, unless the loop has gone on after it."""
+    for _, _, kind, fact in reversed(events):
+        if kind == FAILURE:
+            return fact
+        if kind == UPDATED or (kind == BATCH and fact.source.loader.key in history.loaders):
+            break
+    return None
 
 
 def _step(window: Window, events: list[Event], end: int, history: History) -> Step:

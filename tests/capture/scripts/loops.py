@@ -409,6 +409,15 @@ def case_compiled_model():
     expect("compiled_model", [train(model, optimizer, *batch) for batch in loader(20)])
 
 
+def case_compiled_loss_after_a_probe():
+    model = nn.Linear(4, 1)
+    optimizer, loss = sgd(model), torch.compile(lambda x: model(x).mean(), backend="aot_eager")
+    model(torch.ones(2, 4))
+    for x, _ in loader(24):
+        loss(x).backward()
+        optimizer.step()
+
+
 def case_compiled_step():
     model = nn.Linear(4, 1)
     optimizer, step = sgd(model), torch.compile(train, backend="eager")
