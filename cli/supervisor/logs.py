@@ -114,12 +114,9 @@ class Logs:
             ranked = {"order": order} if claim.world_size > 1 else {}
             self._end(claim, endings.ending_of_status(status), is_sweep, **why, **ranked)
         paths = [self._trackers[claim.log].path for claim in claims if claim.rank == 0]
-        if (
-            claims
-            and not paths
-            and (why_not := explain_lone_rank(self._trackers[claims[0].log].path))
-        ):
-            say(printable(why_not))
+        first = self._trackers[claims[0].log].path if claims else None
+        if first and not paths and (reason := explain_lone_rank(first)):
+            say(printable(reason))
         # A process that outlives the command may yet write rows.
         is_empty = status == 0 and not self._has_rows and self._ended >= self._claims.keys()
         if self._pid and not self._has_captured and (reason := explain(self._settings, is_empty)):

@@ -116,8 +116,15 @@ class ProcessLog:
             output.hold()
         self.add_parsed_args(args)
 
-    def fail_job(self, error: BaseException) -> None:
-        self._jobs[-1].ending = ending_of(error)
+    def end_job(self, error: BaseException | None) -> None:
+        job = self._jobs[-1]
+        if error is not None:
+            job.ending = ending_of(error)
+        elif job.overrides is not None:  # A sweep exits with an error if any of its jobs had one.
+            job.ending = FINISHED
+
+    def has_job_ended(self) -> bool:
+        return self._jobs[-1].ending is not None
 
     def add_facts(self, **facts: Any) -> None:
         """Write those facts about the run that are new, at once or when the log opens."""

@@ -100,9 +100,9 @@ class Capture:
             args = {key: value for key, value in plain_args(config).items() if key != "hydra"}
             run.log.begin_job(args, overrides)
 
-    def fail_job(self, error: BaseException) -> None:
+    def end_job(self, error: BaseException | None) -> None:
         if run := self._drained_run():
-            run.log.fail_job(error)
+            run.log.end_job(error)
 
     def _share_secrets(self) -> None:
         from explog.logging_core.runs.settings import Settings

@@ -33,6 +33,8 @@ class Failures:
         seen, self._seen = self._seen, (id(error), id(getattr(error, "__traceback__", None)))
         if error is None or error.__traceback__ is None or seen == self._seen:
             return
+        if self._run.log.has_job_ended():  # After a sweep, Hydra raises an earlier job's error.
+            return
         with self._guard:
             if self.update_site and _is_fault(error):
                 raised, caught = sites.of_exception(error.__traceback__)

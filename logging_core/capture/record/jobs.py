@@ -15,7 +15,7 @@ class Job:
     overrides: list[str] | None = None
     """What sets a job of a multirun apart."""
     ending: dict[str, Any] | None = None
-    """The fields of its `exit` event, if it has failed."""
+    """The fields of its `exit` event, once Hydra has told how it ended."""
     has_log: bool = False
     parsed: dict[str, Any] = field(default_factory=dict)
     """Those of the arguments that a parser or Hydra gave."""

@@ -16,7 +16,7 @@ class Listener(Protocol):
     def add_config(self, source: str, config: Any) -> None: ...
     def add_file(self, path: str) -> None: ...
     def begin_job(self, config: Any, overrides: list[str] | None) -> None: ...
-    def fail_job(self, error: BaseException) -> None: ...
+    def end_job(self, error: BaseException | None) -> None: ...
 
 
 def install(listener: Listener, patches: Patches) -> None:
@@ -47,8 +47,7 @@ def _hydra_end(
     listener: Listener, _: Any, callbacks: Any, config: Any, job_return: Any, **more: Any
 ) -> None:
     """Hydra catches a job's exception, prints it and exits, so Python never sees it."""
-    if job_return.status.name == "FAILED":
-        listener.fail_job(job_return._return_value)
+    listener.end_job(job_return._return_value if job_return.status.name == "FAILED" else None)
 
 
 def _absl(listener: Listener, _: Any, flags: Any, *rest: Any, **more: Any) -> None:
