@@ -75,6 +75,8 @@ def test_a_script_that_trains_on_was_not_stopped(code, status):
 
 @pytest.mark.parametrize(("seconds", "status"), [(10, "killed"), (200, "finished")])
 def test_training_for_longer_than_any_notice_is_training_on(seconds, status, monkeypatch):
+    # The signal has a moment on this clock, which later tests must not see.
+    monkeypatch.setattr("explog.logging_core.exiting._last_signal", None)
     now = [0]
     for clock in ("time", "explog.logging_core.api.model_trainer_log"):
         monkeypatch.setattr(f"{clock}.perf_counter_ns", lambda: now[0])
