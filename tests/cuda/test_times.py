@@ -2,6 +2,8 @@
 
 import operator
 import time
+from statistics import median
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -197,6 +199,36 @@ def test_a_step_of_tiny_kernels_is_limited_by_the_host(run):
     assert run.usual("sys/gpu_lead") < run.usual("time_spent") / 2
     # The first step too, in which explog opens its log.
     assert all(map(operator.le, run.column("sys/gpu_idle"), run.column("time_spent")))
+
+
+def beside_another_job():
+    import pynvml
+
+    pynvml.nvmlDeviceGetUtilizationRates = lambda _: SimpleNamespace(gpu=100)
+    pynvml.nvmlDeviceGetComputeRunningProcesses = lambda _: ["this job", "another"]
+    training, until = Training(Model()), time.monotonic() + 2.5
+    training.model.register_forward_hook(lambda *_: time.sleep(0.003))
+    while time.monotonic() < until:
+        training.step()
+
+
+@runs(beside_another_job)
+def test_another_job_on_the_gpu_hides_no_finding(run):
+    assert "host_bound" in run.findings
+    assert max(run.column("sys/gpu_percent")) < 50
+
+
+def waits_inside_forward():
+    training = Training(Model(forward=0.1))
+    training.model.register_forward_hook(lambda *_: torch.cuda.synchronize())
+    for _ in range(STEPS):
+        training.step()
+
+
+@runs(waits_inside_forward)
+def test_a_pass_that_waits_for_its_own_kernels_is_not_limited_by_the_host(run):
+    assert not run.findings
+    assert median(run.column("sys/gpu_percent")) > 80
 
 
 class SlowToLaunch(Model):

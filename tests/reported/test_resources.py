@@ -29,6 +29,9 @@ def gpus(monkeypatch):
     monkeypatch.setattr(
         pynvml, "nvmlDeviceGetUtilizationRates", lambda gpu: SimpleNamespace(gpu=[80, 5][gpu])
     )
+    cuda.processes, cuda.used = [SimpleNamespace(usedGpuMemory=4 * GIB)], 4.5 * GIB
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: cuda.processes)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda _: cuda)
     return cuda
 
 
@@ -55,6 +58,16 @@ def test_the_gpu_in_use_is_the_one_measured(gpus, has_uuid):
         gpus.get_device_properties = lambda device: SimpleNamespace()
     values = Resources().read()
     assert (values["sys/gpu_memory_bytes"], values["sys/gpu_percent"]) == (3 * GIB, 80)
+
+
+@pytest.mark.parametrize(("processes", "used"), [(2, 4.5), (1, 9), (0, 4.5)])
+def test_another_jobs_use_of_the_gpu_is_not_taken_for_the_scripts(gpus, processes, used):
+    probe = Resources()
+    assert (probe.read()["sys/gpu_percent"], probe.stream_looks) == (80, None)
+    gpus.processes, gpus.used = gpus.processes * processes, used * GIB
+    assert "sys/gpu_percent" not in probe.read()
+    probe.stream_looks += [True, False, False, False]
+    assert probe.read()["sys/gpu_percent"] == 25
 
 
 def test_no_gpu_is_touched_before_torch_has_initialised_it(gpus, monkeypatch, capsys):

@@ -11,7 +11,7 @@ from explog.logging_core.logfile.meanings import GPU_IDLE, GPU_LEAD, GPU_SYNC
 # The shares of a usual step from which the host limits it, and from which a wait is worth mending.
 _HOST_BOUND = 0.5
 _SYNC_BOUND = 0.2
-# Kernels that a pass itself waits for look like idle time, so the driver's figure has a veto.
+# Kernels that a pass itself waits for look like idle time, so the GPU's use has a veto.
 _BUSY_PERCENT = 85
 
 

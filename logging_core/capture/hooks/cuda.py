@@ -13,6 +13,7 @@ import threading
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic, perf_counter_ns, sleep
 from typing import Any
 
@@ -152,6 +153,15 @@ class CudaTimestamps:
             if self._queued and not (self.captures or self.failed):
                 torch.cuda.set_device(self.device)
                 self.poll()
+
+    def is_busy(self) -> bool | None:
+        """Tell a thread of explog's whether the stream has work, unless it must not be asked."""
+        with self.lock:
+            if not (self.captures or self.failed):
+                with suppress(RuntimeError):  # The next event finds the error too.
+                    torch.cuda.set_device(self.device)
+                    return not self._stream.query()
+        return None
 
     def wait(self, interrupted: bool) -> None:
         """Wait for the GPU at the end. After an error or Ctrl-C it may hang, so not for long."""

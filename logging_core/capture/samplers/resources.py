@@ -22,6 +22,8 @@ MIN_CPU_INTERVAL = 0.1
 # A worker's pages are first counted after so many seconds. Each count is followed by a pause that
 # is so many times as long as it took.
 _FIRST_WALK, _WALK_FACTOR = 10, 1000
+# The driver itself takes up to about so much of a GPU's memory.
+_DRIVERS_OWN_BYTES = 2**30
 _CGROUPS = "/sys/fs/cgroup"
 _STATISTICS = ("memory_allocated", "memory_reserved", "max_memory_allocated")
 _GPU_MEMORY = dict(zip(GPU_MEMORY, _STATISTICS, strict=True))
@@ -47,10 +49,15 @@ class Resources:
             self._add("sys/rss_bytes", _memory_probe())
         for column, statistic in _GPU_MEMORY.items():
             self._add(column, functools.partial(_gpu_memory, statistic))
-        with Guard("sys/gpu_percent is not measured"):
+        self.stream_looks: list[bool] | None = None
+        """Whether the model's stream had work, at each look since the last `read`. It is a list,
+        for the caller to add to, only while the driver has no figure for this process alone."""
+        self._driver_percent: Callable[[], float | None] = lambda: None
+        with Guard(lost := "the driver's figure of GPU use is not read"):
             torch = sys.modules.get("torch")
             if torch and torch.version.cuda and (nvml := _import_nvml()):
-                self._add("sys/gpu_percent", _gpu_percent_probe(nvml))
+                self._driver_percent = Guard(lost).wrap(_gpu_percent_probe(nvml))
+        self._add("sys/gpu_percent", self._gpu_percent)
 
     def read(self) -> dict[str, float]:
         """Return the columns that can be measured now. This may be slow, and never raises."""
@@ -64,6 +71,11 @@ class Resources:
 
     def _add(self, column: str, probe: Any) -> None:
         self._probes[column] = Guard(f"{column} is no longer measured").wrap(probe)
+
+    def _gpu_percent(self) -> float | None:
+        percent, looks = self._driver_percent(), self.stream_looks
+        self.stream_looks = [] if percent is None else None
+        return round(100 * sum(looks) / len(looks), 1) if percent is None and looks else percent
 
 
 class PrivateMemory:
@@ -143,7 +155,7 @@ def _gpu_memory(statistic: str) -> int | None:
 
 
 def _gpu_percent_probe(nvml: Any) -> Callable[[], float | None]:
-    """Return a probe for the mean utilisation of the GPUs on which this process holds memory."""
+    """Return a probe for the mean utilisation of this process's GPUs, while it has them alone."""
 
     @functools.cache
     def handle(device: int) -> Any:
@@ -157,13 +169,20 @@ def _gpu_percent_probe(nvml: Any) -> Callable[[], float | None]:
         except nvml.NVMLError_NotFound:
             return nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
 
+    def is_shared(gpu: Any) -> bool:
+        # In a container the driver may list no process of another, but it counts their memory.
+        listed = nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+        own = len(listed) == 1 and listed[0].usedGpuMemory
+        return not own or nvml.nvmlDeviceGetMemoryInfo(gpu).used > own + _DRIVERS_OWN_BYTES
+
     def probe() -> float | None:
         cuda = initialized_cuda()
         # Each thread has its own current device, so the allocator is asked which are in use.
         devices = filter(cuda.memory_reserved, range(cuda.device_count())) if cuda else ()
-        with suppress(nvml.NVMLError_NotSupported):  # A MIG slice has no utilisation of its own.
-            rates = [nvml.nvmlDeviceGetUtilizationRates(handle(device)).gpu for device in devices]
-            return sum(rates) / len(rates) if rates else None
+        with suppress(nvml.NVMLError):  # A MIG slice has no utilisation of its own, for example.
+            gpus = list(map(handle, devices))
+            rates = [nvml.nvmlDeviceGetUtilizationRates(gpu).gpu for gpu in gpus]
+            return sum(rates) / len(rates) if rates and not any(map(is_shared, gpus)) else None
         return None
 
     return probe

@@ -49,6 +49,7 @@ class Watcher:
         self._places = Places(run.settings.start_folder)
         self._workers = Workers(run.settings.folder, self._places)
         self._heartbeat: Heartbeat | None = None
+        self._resources: Resources | None = None
         self._rows = run.pipeline.rows
         self._looks = self._reported = self._longest_stall = self._stalled_at = self._beat_at = 0
         self._began = self._last = self._looked_at = perf_counter_ns()
@@ -68,7 +69,7 @@ class Watcher:
             self._places.add_enclosing(stacks.stack_of(stacks.frames_of(get_ident())))
             self._heartbeat = Heartbeat(self._run.settings.folder, TRAINER)
             self._run.log.add_facts(memory_limit=memory_limit())
-            probe = Resources(self._workers.usage)
+            self._resources = probe = Resources(self._workers.usage)
 
             def sample() -> bool:
                 self._run.pipeline.rows.resources = probe.read()
@@ -97,6 +98,7 @@ class Watcher:
     def look(self) -> None:
         pipeline, joined, now = self._run.pipeline, self._run.joined, perf_counter_ns()
         if self.sees_training:
+            self._look_at_gpu()  # First, since the GPU runs dry while this thread has the GIL.
             self._sample(now)
         # If this thread stood still too, the job was suspended, which is no stall, or the GIL was
         # held, which the supervisor reports.
@@ -121,6 +123,12 @@ class Watcher:
             self._check_for_stall(now, _STALL_STEPS * (self._last - self._began) / steps)
         elif pipeline.timeline.span == "data":
             self._check_for_stall(now)
+
+    def _look_at_gpu(self) -> None:
+        gpu = self._run.pipeline.gpu
+        looks = self._resources.stream_looks if self._resources else None
+        if gpu is not None and looks is not None and (is_busy := gpu.is_busy()) is not None:
+            looks.append(is_busy)
 
     def _sample(self, now: int) -> None:
         timeline = self._run.pipeline.timeline
