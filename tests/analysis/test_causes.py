@@ -123,8 +123,8 @@ def test_profiled_steps_are_in_no_steady_figure():
     ("values", "facts", "step"),
     [
         (lambda s: {"loss": s}, NO_LOADER, None),
-        (lambda s: {"loss": s}, NO_LOADER | {"makes_targets": True}, None),
-        (lambda s: {"loss": 1 if s < 50 else 200}, NO_LOADER | {"makes_targets": False}, 50),
+        (lambda s: {"loss": s}, NO_LOADER | {"rl_signs": ["single samples"]}, None),
+        (lambda s: {"loss": 1 if s < 50 else 200}, NO_LOADER | {"rl_signs": []}, 50),
         (lambda s: {"loss": 1 if s < 50 else 200, "val_acc": 0.1}, NO_LOADER, 50),
         (lambda s: {"loss": s, "reward": s % 7}, {}, None),
         (lambda s: {"loss": s, "val_acc": s / 100}, {}, None),

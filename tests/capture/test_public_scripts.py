@@ -27,6 +27,16 @@ def test_steps_samples_and_tokens(name):
     assert {key: found[key] for key in expected} == expected
 
 
+RL = ["actor_critic", "minimalrl_a2c", "ppo", "sac", "sb3_ppo"]
+RL += ["cleanrl_dqn", "cleanrl_ppo", "cleanrl_td3"]
+
+
+@pytest.mark.parametrize("name", [*RL, "lightgcn", "nerf", "pygcn", "regression"])
+def test_rl_is_told_from_other_loops_without_a_loader(name):
+    signs = replay(FOLDER / f"{name}.1.xz")[-1].history.record["rl_signs"]
+    assert bool(signs) == (name in RL)
+
+
 def test_saved_events_give_the_steps_of_the_log_and_hold_no_text():
     script = """
         import torch, explog

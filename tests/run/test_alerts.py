@@ -227,6 +227,20 @@ def test_a_run_that_ends_at_chance_after_an_explosion_does_not_pass():
     assert [(each["kind"], each["step"]) for each in events("a.log", "alert")] == [("diverged", 2)]
 
 
+def test_a_loss_that_climbs_on_plain_tensors_does_not_pass():
+    script = """
+        import torch
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(120):
+            (0 * model(torch.ones(4, 2)).sum() + 200 ** (step / 120)).backward()
+            optimizer.step()
+        """
+    result = explog("run", "--name=a", "--stop-on=diverged", write("t.py", script), status=None)
+    assert result.returncode != 0
+    assert summary("a.log")["findings"][0]["kind"] == "diverged"
+
+
 def test_a_stall_is_said_once_and_a_script_that_exits_in_order_still_fails():
     script = write("t.py", LOOP.replace("0.01", "600 if step == 4 else 0.001"))
     options = ["--name=a", "--stall-after=1", "--stop-on=stall"]

@@ -246,7 +246,7 @@ def _targets_move(run: Run, metrics: Metrics) -> bool:
         or any(map(HELD_OUT.search, metrics))
     )
     # A log that is older than this fact cannot rule it out.
-    return not has_data_set and bool(facts.get("makes_targets", True))
+    return not has_data_set and bool(facts.get("rl_signs", True))
 
 
 def _beyond_doubt(loss: _Loss) -> bool:

@@ -5,6 +5,7 @@ import math
 
 from explog.logging_core.capture.events import (
     BACKWARD,
+    CALL,
     CLEARED,
     UPDATED,
     Backward,
@@ -21,6 +22,8 @@ Pass = tuple[Backward, bool]
 
 # Federated learning makes optimizers without end.
 _MAX_DESCRIBED = 8
+# Enough for a second roll-out, after all the updates that PPO makes on the first.
+_WATCHED_STEPS = 512
 
 
 def find_losses(step: Step, micro_batches: list[bool], history: History) -> list[Loss]:
@@ -28,6 +31,8 @@ def find_losses(step: Step, micro_batches: list[bool], history: History) -> list
     passes: list[Pass] = []
     is_new = iter(micro_batches)
     repeats = False
+    if not history.queues and history.steps < _WATCHED_STEPS:
+        _record_rl_signs(step, history)
     for _, _, kind, fact in with_facts(step.events):
         if kind == BACKWARD:
             this = fact, next(is_new)
@@ -49,6 +54,17 @@ def find_losses(step: Step, micro_batches: list[bool], history: History) -> list
     if passes and not losses:  # The update was skipped, or made by hand.
         losses.append((0, None, *_mean(passes, history.accumulations[0])))
     return losses
+
+
+def _record_rl_signs(step: Step, history: History) -> None:
+    """Note the signs that a loop without a loader makes its own data, so its loss may rise."""
+    calls = [fact for _, _, kind, fact in step.events if kind == CALL]
+    signs = set(history.record.get("rl_signs", ()))
+    if not all(call.trained for call in calls):  # A target network, or a roll-out.
+        signs.add("untrained calls")
+    if sum(call.rows == 1 for call in calls) > 1:  # A policy that acts through an episode.
+        signs.add("single samples")
+    history.record["rl_signs"] = sorted(signs)
 
 
 def _new_column(optimizer: Optimizer, step: Step, history: History) -> int:

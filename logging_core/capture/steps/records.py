@@ -109,7 +109,7 @@ class History:
     optimizers: dict[int, Optimizer] = field(default_factory=dict)
     """The latest optimizer of each column number."""
     record: dict[str, list[Any]] = field(default_factory=dict)
-    """The `optimizers` and `models` that have been seen, as the log describes them."""
+    """The `optimizers`, `models` and `rl_signs` that have been seen, as the log describes them."""
     reports: Reports = field(default_factory=Reports)
     notes: dict[str, str] = field(default_factory=dict)
     """What had to be assumed, by topic, for the summary to say."""
