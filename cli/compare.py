@@ -14,7 +14,7 @@ from explog.logging_core.analysis.comparison import compare, gate
 from explog.logging_core.analysis.summary import as_json
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.format import printable
+from explog.logging_core.log.format import printable
 
 _GATE_HELP = "Exit 1 if throughput is clearly more than PERCENT lower, or cannot be judged."
 _GATE_MESSAGES = {

@@ -14,7 +14,7 @@ from explog.logging_core.analysis.listing import list_runs
 from explog.logging_core.analysis.results import ARGUMENT, Column, Results, as_number
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.format import printable
+from explog.logging_core.log.format import printable
 
 
 @click.command()

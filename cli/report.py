@@ -15,7 +15,7 @@ from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.units import counted, size
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.names import run_files
+from explog.logging_core.log.paths import run_files
 
 _PATH = click.Path(path_type=Path, readable=False)
 

@@ -19,7 +19,7 @@ from explog.cli.supervisor.summaries import Summaries
 from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
-from explog.logging_core.logfile.format import printable
+from explog.logging_core.log.format import printable
 from explog.logging_core.runs.endings import ending_of_status
 from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import STALL_AFTER, Settings

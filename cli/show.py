@@ -18,9 +18,9 @@ from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.analysis.units import counted
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.names import rank_path, run_files
-from explog.logging_core.logfile.record import OUTPUT, content_path, mode_for_copy, read_content
+from explog.logging_core.log.format import printable
+from explog.logging_core.log.paths import rank_path, run_files
+from explog.logging_core.log.record import OUTPUT, content_path, mode_for_copy, read_content
 from explog.logging_core.masking import MASK
 
 _OF_THE_SUMMARY = (

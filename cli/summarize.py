@@ -14,8 +14,8 @@ from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis.listing import listed, remember
 from explog.logging_core.analysis.listing_cache import stamp_of
 from explog.logging_core.analysis.summary import Summary, as_json, summarize
-from explog.logging_core.logfile.locks import state_folder
-from explog.logging_core.logfile.names import rank_files, rank_path
+from explog.logging_core.log.locks import state_folder
+from explog.logging_core.log.paths import rank_files, rank_path
 
 
 @click.command()

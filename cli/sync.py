@@ -14,10 +14,10 @@ from explog.logging_core.delivery.spec import SinkSpec, parse_spec
 from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.importers import read_entries
-from explog.logging_core.logfile.entries import Damage, Event, Rows
-from explog.logging_core.logfile.locks import is_live
-from explog.logging_core.logfile.moves import LogTracker
-from explog.logging_core.logfile.names import run_files
+from explog.logging_core.log.entries import Damage, Event, Rows
+from explog.logging_core.log.locks import is_live
+from explog.logging_core.log.moves import LogTracker
+from explog.logging_core.log.paths import run_files
 
 
 @click.command()

@@ -27,15 +27,15 @@ from explog.logging_core.analysis.table import Table
 from explog.logging_core.analysis.timings import timings_of
 from explog.logging_core.guard import say
 from explog.logging_core.importers import is_as_written
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile import step_axis
-from explog.logging_core.logfile.entries import Entry, Event, Rows
-from explog.logging_core.logfile.follower import Follower
-from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.locks import name_lock
-from explog.logging_core.logfile.names import located, run_files
-from explog.logging_core.logfile.scanner import read_start
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log import step_axis
+from explog.logging_core.log.entries import Entry, Event, Rows
+from explog.logging_core.log.follower import Follower
+from explog.logging_core.log.format import printable
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.locks import name_lock
+from explog.logging_core.log.paths import located, run_files
+from explog.logging_core.log.scanner import read_start
 
 REFRESH_SECONDS = 0.5
 PIPE_PATIENCE = 10.0  # In a pipe nobody sees that a name is mistyped, so the wait must end.

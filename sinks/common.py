@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.errors import UsageError
-from explog.logging_core.logfile.format import ELAPSED, FIXED_COLUMNS, STEP, encodable
-from explog.logging_core.logfile.values import dotted
+from explog.logging_core.log.format import ELAPSED, FIXED_COLUMNS, STEP, encodable
+from explog.logging_core.log.values import dotted
 
 
 def split_row(log_dict: Mapping[str, Any]) -> tuple[int, float, dict[str, Any]]:

@@ -16,8 +16,8 @@ from typing import Any
 from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict, RunLog
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.locks import Lock, state_folder
-from explog.logging_core.logfile.names import numbered
+from explog.logging_core.log.locks import Lock, state_folder
+from explog.logging_core.log.paths import numbered
 from explog.sinks.common import as_float, flat_args, split_row, writable_folder
 
 _ID_TAG, _REPLACED_TAG = "explog.run", "explog.replaced"

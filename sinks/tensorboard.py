@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict, RunLog
-from explog.logging_core.logfile.format import ELAPSED, encodable
+from explog.logging_core.log.format import ELAPSED, encodable
 from explog.sinks.common import as_float, flat_args, is_late, split_row, writable_folder
 
 _FILE = "events.out.tfevents.{:06d}.explog"

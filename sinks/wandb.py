@@ -24,7 +24,7 @@ from explog.logging_core.delivery.external_logger import (
 )
 from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.format import ELAPSED, STEP
+from explog.logging_core.log.format import ELAPSED, STEP
 from explog.sinks.common import is_late, split_row, writable_folder
 from explog.sinks.row_budget import RowBudget
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from explog.logging_core.delivery.children import outlast_job_signals
 from explog.logging_core.guard import describe, say
-from explog.logging_core.logfile.format import STEP
+from explog.logging_core.log.format import STEP
 
 # How long this process may outlive a parent that was killed.
 _ORPHAN_SECONDS = 120

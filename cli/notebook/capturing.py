@@ -13,10 +13,10 @@ from explog.cli.supervisor.command_line import Launch
 from explog.cli.supervisor.logs import Logs, reserve
 from explog.cli.supervisor.preparing import prepare
 from explog.cli.supervisor.summaries import Summaries
-from explog.logging_core.capture.start import Capture
 from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
+from explog.logging_core.hooks.start import Capture
 from explog.logging_core.runs import active
 from explog.logging_core.runs.endings import ending_of
 from explog.logging_core.runs.secrets import LateSecrets

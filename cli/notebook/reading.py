@@ -19,7 +19,7 @@ from explog.logging_core.analysis.results import Results, spelled
 from explog.logging_core.analysis.run import step_frame
 from explog.logging_core.analysis.summary import Summary, summarize
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.format import encodable, printable
+from explog.logging_core.log.format import encodable, printable
 
 _HTML = '<pre style="line-height: 1.25">{code}</pre>'
 _RUN_FIELDS = ("path", "name", "status", "start_time", "world_size", "steps", "inputs_per_sec")

@@ -10,9 +10,9 @@ from typing import Any
 
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
-from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.names import claim, rank_path
-from explog.logging_core.logfile.writer import secondary_writer
+from explog.logging_core.log.format import printable
+from explog.logging_core.log.paths import claim, rank_path
+from explog.logging_core.log.writer import secondary_writer
 from explog.logging_core.runs.log_registry import read_claims
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.threads import start_hidden_thread

@@ -16,21 +16,21 @@ from explog.cli.supervisor.uncaptured import (
     explain_lone_rank,
     note_uncaptured_python,
 )
-from explog.logging_core.capture.samplers.stalls import watch_for_held_gil
 from explog.logging_core.delivery import deliver
 from explog.logging_core.exiting import Signalled
 from explog.logging_core.guard import Guard, say
-from explog.logging_core.logfile import locks
-from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.moves import LogTracker, path_of
-from explog.logging_core.logfile.names import located
-from explog.logging_core.logfile.opening import check_ours, give_way, in_use, take_over
-from explog.logging_core.logfile.scanner import read_start
+from explog.logging_core.log import locks
+from explog.logging_core.log.format import printable
+from explog.logging_core.log.moves import LogTracker, path_of
+from explog.logging_core.log.opening import check_ours, give_way, in_use, take_over
+from explog.logging_core.log.paths import located
+from explog.logging_core.log.scanner import read_start
 from explog.logging_core.runs import endings
 from explog.logging_core.runs.helpers import adopt_values, adopted_args
 from explog.logging_core.runs.launchers import announce_task
 from explog.logging_core.runs.log_registry import Claim, move_ranks_aside, open_own_log, read_claims
 from explog.logging_core.runs.settings import Settings
+from explog.logging_core.sampling.stalls import watch_for_held_gil
 from explog.logging_core.threads import start_hidden_thread
 
 if TYPE_CHECKING:

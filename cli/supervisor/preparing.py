@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from explog.cli.supervisor.command_line import Launch
-from explog.logging_core.capture.own_log_file import is_shell_target
 from explog.logging_core.errors import UsageError
-from explog.logging_core.logfile.names import (
+from explog.logging_core.hooks.own_log_file import is_shell_target
+from explog.logging_core.log.opening import check_folder, place_for
+from explog.logging_core.log.paths import (
     check_name,
     checked_tags,
     new_experiment_id,
     spare_path,
 )
-from explog.logging_core.logfile.opening import check_folder, place_for
 from explog.logging_core.masking import mask_command
 from explog.logging_core.provenance import git_state
 from explog.logging_core.runs.launchers import may_span_nodes

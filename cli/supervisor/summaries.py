@@ -20,7 +20,7 @@ from typing import Any, TextIO
 from explog.cli.supervisor.alerts import Alerts
 from explog.logging_core.delivery.children import outlast_job_signals, start_child
 from explog.logging_core.guard import Guard, say
-from explog.logging_core.logfile.format import printable
+from explog.logging_core.log.format import printable
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.threads import start_hidden_thread
 

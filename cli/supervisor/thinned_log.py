@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from explog.logging_core.analysis.loading.rank_log import RankLoader, RankLog
-from explog.logging_core.logfile.entries import Cells, Event, Rows
-from explog.logging_core.logfile.follower import Follower
-from explog.logging_core.logfile.format import STEP, TIME
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.meanings import LOSS
+from explog.logging_core.log.entries import Cells, Event, Rows
+from explog.logging_core.log.follower import Follower
+from explog.logging_core.log.format import STEP, TIME
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.meanings import LOSS
 
 # The rules divide a run into 20 parts to find trends, for which so many rows are plenty.
 _MOST_ROWS = 1000

@@ -12,8 +12,8 @@ from explog.logging_core.analysis.findings.finding import Finding
 from explog.logging_core.analysis.loading.load import combine
 from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.analysis.timings import PAUSES
-from explog.logging_core.logfile.meanings import LOSS
-from explog.logging_core.logfile.names import rank_path
+from explog.logging_core.log.meanings import LOSS
+from explog.logging_core.log.paths import rank_path
 from explog.logging_core.runs.log_registry import read_claims
 from explog.logging_core.runs.settings import Settings
 

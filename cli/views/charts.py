@@ -8,7 +8,7 @@ from rich.text import Text
 from explog.cli.views.terminal import grid
 from explog.logging_core.analysis.stats import Phase
 from explog.logging_core.analysis.units import duration
-from explog.logging_core.logfile.format import printable
+from explog.logging_core.log.format import printable
 
 PHASE_COLORS = {
     "data": "yellow",

@@ -11,9 +11,9 @@ from explog.cli.views.record import value_text
 from explog.cli.views.terminal import grid, paragraph, sections, shorten
 from explog.logging_core.analysis.record import Record, shell_word
 from explog.logging_core.analysis.units import UNKNOWN
-from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.record import read_content
-from explog.logging_core.logfile.values import dotted
+from explog.logging_core.log.format import printable
+from explog.logging_core.log.record import read_content
+from explog.logging_core.log.values import dotted
 from explog.logging_core.masking import MASK
 
 _COLORS = {"+": "green", "-": "red", "@": "cyan"}

@@ -15,8 +15,8 @@ from explog.logging_core.analysis.series import as_floats, ratio
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.analysis.units import counted, duration, figure, quantity
-from explog.logging_core.logfile.format import RATE, STEP, TIME, printable
-from explog.logging_core.logfile.meanings import TIMER_PREFIX, is_metric, is_result
+from explog.logging_core.log.format import RATE, STEP, TIME, printable
+from explog.logging_core.log.meanings import TIMER_PREFIX, is_metric, is_result
 
 _CHART_WIDTH, _CHART_HEIGHT, _LABEL_WIDTH = 36, 7, 8
 _SILENT_SECONDS = 10  # A shorter gap between rows is not worth a word.

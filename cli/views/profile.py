@@ -7,7 +7,7 @@ from rich.text import Text
 from explog.cli.views.terminal import LABEL_WIDTH, grid, labelled, shorten
 from explog.logging_core.analysis.profile import Profile
 from explog.logging_core.analysis.units import counted, duration, quantity
-from explog.logging_core.logfile.format import printable
+from explog.logging_core.log.format import printable
 
 _ROWS_IN_TERMINAL = 5
 _MOST_TYPES = 4

@@ -12,8 +12,8 @@ from explog.cli.views.terminal import grid, shorten
 from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import duration, figure, quantity
-from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.meanings import (
+from explog.logging_core.log.format import printable
+from explog.logging_core.log.meanings import (
     TIMER_PREFIX,
     direction,
     is_metric,

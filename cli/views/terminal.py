@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Span, Text
 
-from explog.logging_core.logfile.format import printable
+from explog.logging_core.log.format import printable
 
 WIDTH = 80
 LABEL_WIDTH = 12

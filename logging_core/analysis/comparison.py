@@ -12,8 +12,8 @@ from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.series import median, ratio, windows, zeroed
 from explog.logging_core.analysis.summary import Summary, summarize
 from explog.logging_core.analysis.timings import PAUSES, StepTimings
-from explog.logging_core.logfile.format import INPUTS, TOKENS
-from explog.logging_core.logfile.values import dotted
+from explog.logging_core.log.format import INPUTS, TOKENS
+from explog.logging_core.log.values import dotted
 
 # Few and long blocks, because noise that outlasts a block would pass for a difference.
 _STUDENTS_T_BY_BLOCKS = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365}

@@ -12,11 +12,11 @@ from explog.logging_core.analysis.listing_cache import Stamp, keep, recall, stam
 from explog.logging_core.analysis.skim import skim
 from explog.logging_core.errors import LogError
 from explog.logging_core.importers import COMMON_FILES, event_files, is_as_written, is_mlflow_run
-from explog.logging_core.logfile.format import FIXED_COLUMNS, INPUTS, STEP
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.locks import is_restarting, usual_path
-from explog.logging_core.logfile.meanings import direction, is_metric, loss_column
-from explog.logging_core.logfile.names import rank_path, run_files
+from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.locks import is_restarting, usual_path
+from explog.logging_core.log.meanings import direction, is_metric, loss_column
+from explog.logging_core.log.paths import rank_path, run_files
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.run import Run

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.logfile.locks import ignore_in_git, side_file
-from explog.logging_core.logfile.names import located
-from explog.logging_core.logfile.record import mode_for_copy, restrict
+from explog.logging_core.log.locks import ignore_in_git, side_file
+from explog.logging_core.log.paths import located
+from explog.logging_core.log.record import mode_for_copy, restrict
 
 # Another release may draw other figures from the same log.
 _INSTALLED = os.stat(__file__).st_mtime_ns

@@ -9,8 +9,8 @@ from explog.logging_core.analysis.findings.hotspots import is_mostly_compiling
 from explog.logging_core.analysis.rank import Rank
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.units import counted, size, some_of
-from explog.logging_core.logfile.format import ELAPSED, INPUTS, TOKENS
-from explog.logging_core.logfile.meanings import GPU_MEMORY
+from explog.logging_core.log.format import ELAPSED, INPUTS, TOKENS
+from explog.logging_core.log.meanings import GPU_MEMORY
 
 # Where ranks disagree, the first of these stands for the run.
 _STATUSES = ("running", "failed", "killed", "incomplete", "finished")

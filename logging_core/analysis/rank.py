@@ -14,9 +14,9 @@ from explog.logging_core.analysis.loading.rank_log import RankLog
 from explog.logging_core.analysis.series import mean, windows
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.analysis.timings import StepTimings, timings_of
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.meanings import RESOURCE_PREFIX, TIMER_PREFIX
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.meanings import RESOURCE_PREFIX, TIMER_PREFIX
 
 # The readings of a resource that are kept: enough for a chart, and little for a thousand ranks.
 _MOST_READINGS = 500

@@ -10,9 +10,9 @@ from typing import Any
 
 from explog.logging_core.analysis.fields import mapping, number, sequence, text
 from explog.logging_core.importers import read_entries
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.names import record_folder, run_files
-from explog.logging_core.logfile.record import SOURCES, Source, read_packages, read_sources
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.paths import record_folder, run_files
+from explog.logging_core.log.record import SOURCES, Source, read_packages, read_sources
 
 
 @dataclass(frozen=True)

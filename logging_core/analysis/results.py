@@ -14,9 +14,9 @@ from typing import Any
 from explog.logging_core.analysis.listing import ListedRun
 from explog.logging_core.analysis.units import some_of
 from explog.logging_core.errors import UsageError
-from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.meanings import direction, is_result, plain_name, result_column
-from explog.logging_core.logfile.values import dotted
+from explog.logging_core.log.format import printable
+from explog.logging_core.log.meanings import direction, is_result, plain_name, result_column
+from explog.logging_core.log.values import dotted
 
 RUN, ARGUMENT, METRIC = "run", "args", "metrics"
 _MOST_CANDIDATES = 20

@@ -11,9 +11,9 @@ from explog.logging_core.analysis.rank import Rank
 from explog.logging_core.analysis.series import mean
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.analysis.timings import StepTimings, timings_of
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.meanings import COUNTS
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.meanings import COUNTS
 
 CPU_WAIT = "sys/cpu_wait_percent"
 

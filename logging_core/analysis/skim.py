@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile import step_axis
-from explog.logging_core.logfile.entries import Event, Rows
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.numbers import loads
-from explog.logging_core.logfile.scanner import scan
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log import step_axis
+from explog.logging_core.log.entries import Event, Rows
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.numbers import loads
+from explog.logging_core.log.scanner import scan
 
 # From about here on, polars is faster.
 _MOST_BYTES = 2**19

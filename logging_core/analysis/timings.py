@@ -8,8 +8,8 @@ import polars as pl
 
 from explog.logging_core.analysis.series import finite, increments, median, ratio, zeroed
 from explog.logging_core.analysis.table import Table
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.info import RunInfo
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.info import RunInfo
 
 PAUSES = ("eval", "checkpoint")
 

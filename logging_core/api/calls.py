@@ -10,7 +10,7 @@ from typing import Any, cast
 from explog.logging_core.dynamo import F, dynamo_skip_recursive
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import muted
-from explog.logging_core.logfile.values import plain_args, plain_number
+from explog.logging_core.log.values import plain_args, plain_number
 from explog.logging_core.runs import active
 
 

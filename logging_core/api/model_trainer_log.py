@@ -20,9 +20,9 @@ from explog.logging_core.delivery.contained import check_sink
 from explog.logging_core.errors import UsageError
 from explog.logging_core.exiting import at_child_exit, uncaught_error, unwatch, watch
 from explog.logging_core.guard import muted, say
-from explog.logging_core.logfile.format import encode_header, encode_text, ordered_columns
-from explog.logging_core.logfile.values import plain_args, plain_number
-from explog.logging_core.logfile.writer import EMPTY
+from explog.logging_core.log.format import encode_header, encode_text, ordered_columns
+from explog.logging_core.log.values import plain_args, plain_number
+from explog.logging_core.log.writer import EMPTY
 from explog.logging_core.masking import scrub
 from explog.logging_core.runs import active
 from explog.logging_core.runs.endings import ending_of

@@ -11,9 +11,9 @@ from explog.logging_core.delivery.external_logger import RunLog
 from explog.logging_core.delivery.steps import SinkSteps
 from explog.logging_core.exiting import last_signal
 from explog.logging_core.guard import Guard, muted
-from explog.logging_core.logfile.entries import Event
-from explog.logging_core.logfile.opening import Progress
-from explog.logging_core.logfile.writer import EMPTY, Counts, LogWriter
+from explog.logging_core.log.entries import Event
+from explog.logging_core.log.opening import Progress
+from explog.logging_core.log.writer import EMPTY, Counts, LogWriter
 from explog.logging_core.runs.endings import Ending, after_signal
 from explog.logging_core.timing.phases import NANOSECONDS
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import orjson
 
 from explog.logging_core.guard import Guard
-from explog.logging_core.logfile.locks import Lock, state_folder
+from explog.logging_core.log.locks import Lock, state_folder
 
 # Keeps the file within one disk block, which is written whole or not at all.
 _MAX_GAPS = 100

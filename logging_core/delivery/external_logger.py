@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from explog.logging_core.errors import ExplogError
-from explog.logging_core.logfile.format import FIXED_COLUMNS, STEP, Value
+from explog.logging_core.log.format import FIXED_COLUMNS, STEP, Value
 
 _UNMEASURED = dict.fromkeys(FIXED_COLUMNS, math.nan)
 

@@ -14,10 +14,10 @@ from explog.logging_core.delivery.spec import SinkSpec, names_its_destination
 from explog.logging_core.delivery.steps import SinkSteps
 from explog.logging_core.delivery.stream import Item
 from explog.logging_core.errors import ExplogError
-from explog.logging_core.logfile.entries import Cells, Event
-from explog.logging_core.logfile.format import ELAPSED
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.moves import LogTracker
+from explog.logging_core.log.entries import Cells, Event
+from explog.logging_core.log.format import ELAPSED
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.moves import LogTracker
 
 # A sink that buffers is flushed after this much, which is therefore the most that a crash repeats.
 BATCH_ROWS, BATCH_SECONDS = 1000, 1.0

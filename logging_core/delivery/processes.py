@@ -18,8 +18,8 @@ from explog.logging_core.delivery.children import restore_priority, seconds_with
 from explog.logging_core.delivery.limits import MAX_RESTARTS, Deadline, stuck_after
 from explog.logging_core.delivery.spec import SinkSpec
 from explog.logging_core.guard import Guard, say
-from explog.logging_core.logfile.moves import LogTracker
-from explog.logging_core.logfile.scanner import read_start
+from explog.logging_core.log.moves import LogTracker
+from explog.logging_core.log.scanner import read_start
 from explog.logging_core.threads import start_hidden_thread
 
 JOB = "EXPLOG_SINK_JOB"

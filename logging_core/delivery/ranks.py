@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from explog.logging_core.guard import say
-from explog.logging_core.logfile.entries import Cells, Event
-from explog.logging_core.logfile.follower import Follower
-from explog.logging_core.logfile.format import ELAPSED, STEP, TIME, TOTAL_INPUTS
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.locks import is_live
-from explog.logging_core.logfile.merging import merged_row
-from explog.logging_core.logfile.moves import LogTracker
-from explog.logging_core.logfile.names import run_files
-from explog.logging_core.logfile.step_axis import StepAxis, final_step
+from explog.logging_core.log.entries import Cells, Event
+from explog.logging_core.log.follower import Follower
+from explog.logging_core.log.format import ELAPSED, STEP, TIME, TOTAL_INPUTS
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.locks import is_live
+from explog.logging_core.log.merging import merged_row
+from explog.logging_core.log.moves import LogTracker
+from explog.logging_core.log.paths import run_files
+from explog.logging_core.log.step_axis import StepAxis, final_step
 
 SEGMENT = "segment"
 """The field that is added to another rank's alert, to say in which segment it stands."""

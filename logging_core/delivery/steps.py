@@ -10,11 +10,11 @@ from explog.logging_core.delivery.contained import ContainedSink
 from explog.logging_core.delivery.external_logger import Checkpoint, LogDict
 from explog.logging_core.errors import LogError
 from explog.logging_core.guard import Guard
-from explog.logging_core.logfile.entries import Cells, Event, Rows
-from explog.logging_core.logfile.format import ELAPSED, STEP, TIME, is_builtin
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.scanner import scan
-from explog.logging_core.logfile.step_axis import EVENTS, Rewind, StepAxis, final_step
+from explog.logging_core.log.entries import Cells, Event, Rows
+from explog.logging_core.log.format import ELAPSED, STEP, TIME, is_builtin
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.scanner import scan
+from explog.logging_core.log.step_axis import EVENTS, Rewind, StepAxis, final_step
 
 # A script logs a few values between loading a checkpoint and its first step.
 _MAX_EARLY_ROWS = 100

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from explog.logging_core.delivery.ranks import Ranks, RankValues
 from explog.logging_core.importers import read_entries
-from explog.logging_core.logfile.entries import Cells, Damage, Event, Rows
-from explog.logging_core.logfile.follower import Follower
-from explog.logging_core.logfile.moves import LogTracker
+from explog.logging_core.log.entries import Cells, Damage, Event, Rows
+from explog.logging_core.log.follower import Follower
+from explog.logging_core.log.moves import LogTracker
 
 POLL_SECONDS = 0.1
 

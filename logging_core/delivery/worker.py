@@ -19,8 +19,8 @@ from explog.logging_core.delivery.processes import JOB
 from explog.logging_core.delivery.spec import SinkSpec
 from explog.logging_core.delivery.stream import POLL_SECONDS, follow
 from explog.logging_core.guard import Guard, say
-from explog.logging_core.logfile.entries import Event
-from explog.logging_core.logfile.moves import LogTracker, path_of
+from explog.logging_core.log.entries import Event
+from explog.logging_core.log.moves import LogTracker, path_of
 
 # A sink that never lets go of the interpreter stops the watch too. A timer in C ends it then.
 _FROZEN_AFTER = 600

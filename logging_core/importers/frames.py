@@ -18,11 +18,11 @@ import polars as pl
 from explog.logging_core.errors import LogError
 from explog.logging_core.importers import run_name
 from explog.logging_core.importers.steps import renumber
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event, Rows
-from explog.logging_core.logfile.format import ELAPSED, STEP, TIME, Value, encodable
-from explog.logging_core.logfile.meanings import HELD_OUT
-from explog.logging_core.logfile.step_axis import metrics_among
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.entries import Cells, Damage, Entry, Event, Rows
+from explog.logging_core.log.format import ELAPSED, STEP, TIME, Value, encodable
+from explog.logging_core.log.meanings import HELD_OUT
+from explog.logging_core.log.step_axis import metrics_among
 from explog.logging_core.masking import MASK, is_secret_name, scrub
 
 LINE = "\nline"

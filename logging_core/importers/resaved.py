@@ -33,10 +33,10 @@ from explog.logging_core.importers.text import (
     Meaning,
     is_number,
 )
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.entries import Damage, Entry, Event
-from explog.logging_core.logfile.scanner import CUT_OFF, read_comment
-from explog.logging_core.logfile.values import plain_args
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.entries import Damage, Entry, Event
+from explog.logging_core.log.scanner import CUT_OFF, read_comment
+from explog.logging_core.log.values import plain_args
 
 _START = fmt.SIGNATURE[2:].decode()
 # A JSON key, and a string in a list, whose quotes a spreadsheet has removed.

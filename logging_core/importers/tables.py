@@ -47,11 +47,11 @@ from explog.logging_core.importers.text import (
     is_number,
     read_blocks,
 )
-from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event
-from explog.logging_core.logfile.format import ELAPSED, STEP, TIME, is_builtin
-from explog.logging_core.logfile.meanings import loss_column
-from explog.logging_core.logfile.scanner import CUT_OFF
-from explog.logging_core.logfile.values import plain_args, plain_values
+from explog.logging_core.log.entries import Cells, Damage, Entry, Event
+from explog.logging_core.log.format import ELAPSED, STEP, TIME, is_builtin
+from explog.logging_core.log.meanings import loss_column
+from explog.logging_core.log.scanner import CUT_OFF
+from explog.logging_core.log.values import plain_args, plain_values
 
 # Console output may split into cells by chance, but a header has no time of day, bar or value.
 _PRINTED = re.compile(r"\d\d:\d\d:\d\d|:\t|[:=]\s+-?\d*\.\d|\d%\||\x1b|\b(INFO|DEBUG|WARNING)\b")

@@ -21,9 +21,9 @@ from explog.logging_core.importers.frames import (
 )
 from explog.logging_core.importers.resaved import literal
 from explog.logging_core.importers.text import read_blocks
-from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event
-from explog.logging_core.logfile.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin, parse_number
-from explog.logging_core.logfile.values import plain_args, plain_values
+from explog.logging_core.log.entries import Cells, Damage, Entry, Event
+from explog.logging_core.log.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin, parse_number
+from explog.logging_core.log.values import plain_args, plain_values
 
 # Keras repeats each validation score under this name, with another count than the epoch.
 _KERAS_REPEAT = r"^validation/evaluation_.*_vs_iterations$"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from explog.logging_core.logfile.values import plain_args
+from explog.logging_core.log.values import plain_args
 from explog.logging_core.masking import takes_secret
 
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.logfile.values import plain_values
-from explog.logging_core.logfile.writer import EMPTY, LogWriter
+from explog.logging_core.log.values import plain_values
+from explog.logging_core.log.writer import EMPTY, LogWriter
 from explog.logging_core.runs.settings import Settings
 
 

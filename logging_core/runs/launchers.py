@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from explog.logging_core.logfile.locks import usual_path
+from explog.logging_core.log.locks import usual_path
 from explog.logging_core.runs.settings import Settings
 
 # The variables for the rank and the world size: of torchrun, SLURM, Open MPI, MPICH and MVAPICH.

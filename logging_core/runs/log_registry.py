@@ -13,12 +13,12 @@ from typing import Any
 from explog.logging_core.errors import UsageError
 from explog.logging_core.exiting import is_multiprocessing_child, parent_pid
 from explog.logging_core.guard import Guard, say
-from explog.logging_core.logfile import names
-from explog.logging_core.logfile.locks import is_written, usual_path, writer_lock
-from explog.logging_core.logfile.opening import Progress, move_aside, open_log, place_for
-from explog.logging_core.logfile.rewrite import exclusively
-from explog.logging_core.logfile.scanner import read_start
-from explog.logging_core.logfile.writer import LogWriter
+from explog.logging_core.log import paths
+from explog.logging_core.log.locks import is_written, usual_path, writer_lock
+from explog.logging_core.log.opening import Progress, move_aside, open_log, place_for
+from explog.logging_core.log.rewrite import exclusively
+from explog.logging_core.log.scanner import read_start
+from explog.logging_core.log.writer import LogWriter
 from explog.logging_core.provenance import host_facts
 from explog.logging_core.runs.launchers import find_rank, job_key, rank_in_run
 from explog.logging_core.runs.settings import Settings
@@ -113,17 +113,17 @@ def _claim_free_logs(settings: Settings, facts: dict[str, Any], run: int) -> Ite
     """
     first, rank = usual_path(Path(settings.log)), facts["rank"]
     others = (c for c in read_claims(settings) if _is_other_run(c, facts["world_size"]))
-    taken = {names.rank_path(Path(claim.log), 0) for claim in others}
+    taken = {paths.rank_path(Path(claim.log), 0) for claim in others}
     must_agree = facts["world_size"] > 1
-    for stem in names.numbered(first.stem, "-"):
+    for stem in paths.numbered(first.stem, "-"):
         log = first.with_name(f"{stem}.log")
-        if log in taken or _marker(settings, names.rank_path(log, rank)).exists():
+        if log in taken or _marker(settings, paths.rank_path(log, rank)).exists():
             continue
         if log != first:
-            facts["experiment_id"] = names.new_experiment_id(settings.name, first.parent)
+            facts["experiment_id"] = paths.new_experiment_id(settings.name, first.parent)
         if must_agree:
             log, must_agree = first.with_name(_agree(log.name, facts, run)), False
-        if names.claim(_marker(settings, names.rank_path(log, rank))):
+        if paths.claim(_marker(settings, paths.rank_path(log, rank))):
             yield log
 
 
@@ -148,8 +148,8 @@ def _open(settings: Settings, log: Path, facts: dict[str, Any]) -> tuple[LogWrit
 
 
 def _place(settings: Settings, log: Path, rank: int) -> Path:
-    usual = names.rank_path(log, rank)
-    is_spared = Path(settings.log) == names.spare_path(usual)
+    usual = paths.rank_path(log, rank)
+    is_spared = Path(settings.log) == paths.spare_path(usual)
     path = Path(settings.log) if is_spared else place_for(usual)
     if path != usual and not path.exists():
         say(f"{usual.name} is not explog's, so this run's log is {path.name}")
@@ -164,7 +164,7 @@ def _part_from_earlier_run(settings: Settings, path: Path, facts: dict[str, Any]
     """
 
     def looks_alike(file: Path) -> bool:
-        return (start := read_start(file)) is not None and names.same_run(start.fields, facts)
+        return (start := read_start(file)) is not None and paths.same_run(start.fields, facts)
 
     def is_old(file: Path) -> bool:
         with suppress(OSError):
@@ -173,15 +173,15 @@ def _part_from_earlier_run(settings: Settings, path: Path, facts: dict[str, Any]
 
     if "launch" in facts["group"] and not looks_alike(path):
         return  # The process group tells the runs apart.
-    with exclusively(names.rank_path(path, 0)):
+    with exclusively(paths.rank_path(path, 0)):
         is_rerun = looks_alike(path)
-        files = names.rank_files(path).values()
+        files = paths.rank_files(path).values()
         _move_together(f for f in files if (is_rerun or is_old(f)) and looks_alike(f))
 
 
 def move_ranks_aside(log: Path, first_rank: int) -> None:
     """Move aside what an earlier run of this name left, from a rank on."""
-    _move_together(path for rank, path in names.rank_files(log).items() if rank >= first_rank)
+    _move_together(path for rank, path in paths.rank_files(log).items() if rank >= first_rank)
 
 
 def _move_together(files: Iterable[Path]) -> None:
@@ -190,7 +190,7 @@ def _move_together(files: Iterable[Path]) -> None:
     for path in files:
         if not is_written(path, sure=True):
             own = start.fields if (start := read_start(path)) else {}
-            first = next((other for other in firsts if names.same_run(other, own)), own)
+            first = next((other for other in firsts if paths.same_run(other, own)), own)
             firsts += [own] if first is own else []
             move_aside(path, first.get("experiment_id"))
 
@@ -199,12 +199,12 @@ def _continue(settings: Settings, log: Path, facts: dict[str, Any]) -> tuple[Log
     """Open this rank's file as part of the run that wrote `log`, or else that file, if any did."""
     path = _place(settings, log, facts["rank"])
     own = read_start(path)
-    start = read_start(names.located(log)) or own
+    start = read_start(paths.located(log)) or own
     if start is not None:
         facts = facts | {
             key: start.fields.get(key) or facts[key] for key in ("experiment_id", "group")
         }
-    belongs = start == own or bool(start and own and names.same_run(start.fields, own.fields))
+    belongs = start == own or bool(start and own and paths.same_run(start.fields, own.fields))
     return open_log(path, facts, append=belongs)
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core import masking
-from explog.logging_core.logfile.locks import supervisor_folder
+from explog.logging_core.log.locks import supervisor_folder
 from explog.logging_core.runs.guessed_args import guess_args
 
 VARIABLE = "EXPLOG_RUN"
 STALL_AFTER = 15.0
-BOOT_FOLDER = str(Path(__file__).parents[1] / "capture" / "boot")
+BOOT_FOLDER = str(Path(__file__).parents[1] / "hooks" / "boot")
 
 # The environment counts towards the system's limit on a command line, so a longer one goes by file.
 _MAX_COMMAND_BYTES = 2000

@@ -11,7 +11,7 @@ from typing import Any
 from explog.logging_core.delivery import contained
 from explog.logging_core.delivery.external_logger import Checkpoint, LogDict, RunLog
 from explog.logging_core.delivery.spec import parse_spec
-from explog.logging_core.logfile import format as fmt
+from explog.logging_core.log import format as fmt
 
 __all__ = ["check_sink"]
 

@@ -15,8 +15,8 @@ from rich.cells import cell_len
 from explog.cli.summarize import print_summary
 from explog.cli.views.charts import percentages, sparkline
 from explog.logging_core.analysis import units
-from explog.logging_core.logfile.format import ELAPSED
-from explog.logging_core.logfile.locks import writer_lock
+from explog.logging_core.log.format import ELAPSED
+from explog.logging_core.log.locks import writer_lock
 from support import EXPLOG, execute, explog, python, summary, write
 from support.synthetic import steps, values_at, write_log, write_rank
 

@@ -7,7 +7,7 @@ import pytest
 
 from explog.logging_core.analysis.comparison import Change, compare, gate, interval, rate
 from explog.logging_core.analysis.loading.load import load
-from explog.logging_core.logfile import format as fmt
+from explog.logging_core.log import format as fmt
 from support.synthetic import HEALTHY, steps, write_log, write_rank
 
 RUNS = 1000

@@ -6,7 +6,7 @@ import random
 import pytest
 from pytest import approx
 
-from explog.logging_core.logfile.format import FIXED_COLUMNS
+from explog.logging_core.log.format import FIXED_COLUMNS
 from support.synthetic import FINISHED, kinds, steps, summary_of
 
 TINY = {"data": 4e-4, "forward": 5e-5, "backward": 1e-4, "optimizer": 5e-5, "other": 3e-4}

@@ -19,9 +19,9 @@ from explog.logging_core.analysis.loading.load import combine, load
 from explog.logging_core.analysis.run import step_frame
 from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile import scanner
-from explog.logging_core.logfile.follower import Follower
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log import scanner
+from explog.logging_core.log.follower import Follower
 from support import rows
 from support.sinks import Log
 from support.synthetic import steps, summary_of, values_at, write_log

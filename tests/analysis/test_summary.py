@@ -8,7 +8,7 @@ from pytest import approx
 
 import explog
 from explog.logging_core.analysis.summary import as_json
-from explog.logging_core.logfile import format as fmt
+from explog.logging_core.log import format as fmt
 from support.synthetic import kinds, steps, summary_of, values_at
 
 

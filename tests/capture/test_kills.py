@@ -11,7 +11,7 @@ from support.cases import run_script
 SCRIPT = """
 import os, torch
 import torch._dynamo  # Or each child's optimizer would import it.
-from explog.logging_core.capture.samplers.watcher import Watcher
+from explog.logging_core.sampling.watcher import Watcher
 from support import clock
 
 Watcher.look = lambda self: None

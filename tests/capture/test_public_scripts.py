@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from explog.logging_core.capture.replay import replay
+from explog.logging_core.steps.replay import replay
 from support import column, explog, write
 
 FOLDER = Path(__file__).parent / "public"

@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 import explog as library
-from explog.logging_core.capture.samplers import stacks
-from explog.logging_core.capture.samplers.places import Places, Sample
+from explog.logging_core.sampling import stacks
+from explog.logging_core.sampling.places import Places, Sample
 from support import events, explog, write
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It needs /proc.")

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from explog.logging_core.capture.events import MAX_EVENTS, LossDivisor
-from explog.logging_core.capture.steps.phases import charge
+from explog.logging_core.steps.events import MAX_EVENTS, LossDivisor
+from explog.logging_core.steps.phases import charge
 from support.loop import SECOND, Loop, losses, seconds, steps_of
 
 STEP = "D Z F L B U "

@@ -98,7 +98,7 @@ def test_what_a_signal_handler_raises_inside_explog_reaches_the_script():
                 setattr(owner, name, original)
             assert caught == 4
 
-        explog.logging_core.capture.pipeline.DRAIN_INTERVAL = 0
+        explog.logging_core.active.pipeline.DRAIN_INTERVAL = 0
         armed, errors = [], [Exception, TimeoutError, RuntimeError]
         run_cases({f"case_{e.__name__}": functools.partial(train, e) for e in errors})
         """,
@@ -112,7 +112,7 @@ def test_a_moved_name_or_a_fault_turns_one_measurement_off():
     write(
         "t.py",
         """
-        from explog.logging_core.capture import imports
+        from explog.logging_core import imports
         def rename(module):
             del module._BaseDataLoaderIter
         imports.when_imported("torch.utils.data.dataloader", rename)

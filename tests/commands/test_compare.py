@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from explog.cli.compare import command
 from explog.logging_core.errors import UsageError
-from explog.logging_core.logfile.opening import open_log
+from explog.logging_core.log.opening import open_log
 from support import explog
 from support.synthetic import steps, write_log
 

@@ -16,8 +16,8 @@ from explog.logging_core.analysis import listing
 from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.skim import skim
 from explog.logging_core.analysis.summary import summarize
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.locks import writer_lock
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.locks import writer_lock
 from support import explog as run_explog
 from support import synthetic
 from support.synthetic import values_at, write_log

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from explog.cli.report import command
 from explog.logging_core.analysis.thinning import extremes, means
 from explog.logging_core.errors import LogError, UsageError
-from explog.logging_core.logfile import format as fmt
+from explog.logging_core.log import format as fmt
 from support import explog, python, wait_for
 from support.browser import Browser
 from support.synthetic import HEALTHY, steps, values_at, write_log, write_rank

@@ -18,7 +18,7 @@ from explog import ModelTrainerLog
 from explog.cli import watch
 from explog.cli.views.live import live_lines
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.locks import writer_lock
+from explog.logging_core.log.locks import writer_lock
 from support import EXPLOG, TIMEOUT, wait_for
 from support.synthetic import steps, values_at, write_log, write_rank
 

@@ -21,7 +21,7 @@ import pytest
 import explog
 from explog import ExplogError, ExternalLogger, ModelTrainerLog
 from explog.logging_core.api import model_trainer_log
-from explog.logging_core.logfile import format as fmt
+from explog.logging_core.log import format as fmt
 from support import SAMPLES, events, python, rows, write
 from support.trainer_logs import LOG, column, frame, new_log, values, without_git  # noqa: F401
 
@@ -449,7 +449,7 @@ def test_a_timer_on_a_generator_times_each_item(clock):
 def test_a_disk_that_stays_full_to_the_end_costs_rows_and_nothing_else():
     script = """
         import explog, resource, signal, time
-        from explog.logging_core.logfile import appender
+        from explog.logging_core.log import appender
         appender.SYNC_INTERVAL = 0.01
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         with explog.ModelTrainerLog("e", {}, filename="e.log") as log:

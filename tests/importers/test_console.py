@@ -3,7 +3,7 @@
 import pytest
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.format import ELAPSED, STEP
+from explog.logging_core.log.format import ELAPSED, STEP
 from support.reading import read
 
 

@@ -3,7 +3,7 @@ import math
 from pathlib import Path
 
 from explog.logging_core.importers import read_entries
-from explog.logging_core.logfile.entries import Rows
+from explog.logging_core.log.entries import Rows
 from support.reading import read
 
 HISTORY = [

@@ -7,8 +7,8 @@ import pytest
 
 from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.profile import profile_of
-from explog.logging_core.capture.profiling import flops, trace
-from explog.logging_core.logfile.opening import open_log
+from explog.logging_core.log.opening import open_log
+from explog.logging_core.sampling import flops, trace
 
 MAIN, AUTOGRAD, STREAM = 100, 101, 7
 

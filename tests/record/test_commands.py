@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from explog.cli.main import cli
 from explog.logging_core.errors import LogError, UsageError
-from explog.logging_core.logfile.opening import open_log
+from explog.logging_core.log.opening import open_log
 from support import damage, events, execute, explog, python, rows, write
 
 TRAIN = """

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+from explog.logging_core.active.config_files import ConfigFiles
+from explog.logging_core.active.project import Project
 from explog.logging_core.analysis.record import record_of
-from explog.logging_core.capture.record.config_files import ConfigFiles
-from explog.logging_core.capture.record.project import Project
-from explog.logging_core.logfile.values import plain_args
+from explog.logging_core.log.values import plain_args
 from support import events, explog, write
 
 FILES = {

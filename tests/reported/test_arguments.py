@@ -9,9 +9,9 @@ from support import python, write
 
 PRELUDE = """
 import atexit, json, pathlib
-from explog.logging_core.capture.patching import Patches
-from explog.logging_core.capture.reported import arguments
-from explog.logging_core.logfile.values import plain_args
+from explog.logging_core.patching import Patches
+from explog.logging_core.hooks import arguments
+from explog.logging_core.log.values import plain_args
 found = {}
 arguments.install(Patches(), lambda args: found.update(plain_args(args)), ["--name"])
 atexit.register(lambda: pathlib.Path("found.json").write_text(json.dumps(found)))

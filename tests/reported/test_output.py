@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tqdm
 
-from explog.logging_core.capture.reported import output
+from explog.logging_core.active import output
 from support import explog, write
 
 FILE = Path("record/output.txt")

@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 
 from explog.cli.supervisor.preparing import check_pattern
-from explog.logging_core.capture.reported.printed import MAX_COLUMNS
 from explog.logging_core.errors import UsageError
+from explog.logging_core.hooks.printed import MAX_COLUMNS
 from support import TIMEOUT, write
 
 PRELUDE = """
 import atexit, json, logging, os, pathlib, sys
-from explog.logging_core.capture.patching import Patches
-from explog.logging_core.capture.reported import printed
+from explog.logging_core.patching import Patches
+from explog.logging_core.hooks import printed
 from explog.logging_core.guard import muted
 step, seen = 0, []
 def report(values):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from explog.logging_core.capture.reported.columns import Columns
-from explog.logging_core.capture.steps.reports import Reports, steps_of_curve
 from explog.logging_core.console.lines import parse
+from explog.logging_core.hooks.columns import Columns
+from explog.logging_core.steps.reports import Reports, steps_of_curve
 
 
 def step(reports, *lines):

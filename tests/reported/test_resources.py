@@ -5,8 +5,8 @@ import psutil
 import pynvml
 import pytest
 
-from explog.logging_core.capture.samplers import resources
-from explog.logging_core.capture.samplers.resources import Resources
+from explog.logging_core.sampling import resources
+from explog.logging_core.sampling.resources import Resources
 
 GIB = 2**30
 

@@ -12,7 +12,7 @@ import pytest
 from explog.cli.supervisor import alerts
 from explog.cli.supervisor.thinned_log import ThinnedLog
 from explog.cli.supervisor.watching import WatchedRun
-from explog.logging_core.logfile.opening import open_log
+from explog.logging_core.log.opening import open_log
 from support import EXPLOG, events, explog, python, summary, wait_for, write
 
 NAN = math.nan

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from explog import ExplogError, ModelTrainerLog
-from explog.logging_core.logfile import locks
+from explog.logging_core.log import locks
 from support import EXPLOG, events, execute, explog, rows, summary, wait_for, write
 
 LOGS = "import explog, sys; explog.log(value=int(sys.argv[1]))"

@@ -4,9 +4,9 @@ from pathlib import Path
 from explog import read
 from explog.logging_core.delivery import stream
 from explog.logging_core.delivery.ranks import PATIENCE, Ranks
-from explog.logging_core.logfile.entries import Event
-from explog.logging_core.logfile.moves import LogTracker
-from explog.logging_core.logfile.scanner import read_start
+from explog.logging_core.log.entries import Event
+from explog.logging_core.log.moves import LogTracker
+from explog.logging_core.log.scanner import read_start
 from support import explog
 from support.sinks import Log, calls, received, spec
 

@@ -20,7 +20,7 @@ from explog.cli.sync import command
 from explog.logging_core.delivery import stream
 from explog.logging_core.delivery.cursor import SinkCursor
 from explog.logging_core.errors import LogError
-from explog.logging_core.logfile.writer import secondary_writer
+from explog.logging_core.log.writer import secondary_writer
 from support import EXPLOG, SAMPLES, TIMEOUT, explog, rows, wait_for, write
 from support.sinks import START_TIME, Log, calls, received, spec
 

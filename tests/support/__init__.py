@@ -10,8 +10,8 @@ import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from explog.logging_core.logfile.entries import Damage, Event, Rows
-from explog.logging_core.logfile.scanner import scan
+from explog.logging_core.log.entries import Damage, Event, Rows
+from explog.logging_core.log.scanner import scan
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "sample_runs"

@@ -2,7 +2,8 @@
 
 import time
 
-from explog.logging_core.capture import events, pipeline
+from explog.logging_core.active import pipeline
+from explog.logging_core.steps import events
 
 _now = time.perf_counter_ns()
 

@@ -13,9 +13,9 @@ A number after D is the batch's size, after F the model's input size, and after 
 Every event that takes time takes one second.
 """
 
-from explog.logging_core.capture import events as ev
-from explog.logging_core.capture.steps.boundaries import StepTracker
-from explog.logging_core.capture.steps.phases import charge
+from explog.logging_core.steps import events as ev
+from explog.logging_core.steps.boundaries import StepTracker
+from explog.logging_core.steps.phases import charge
 
 SECOND = 10**9
 _CALLS = {

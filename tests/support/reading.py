@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from explog.logging_core.importers import read_entries
-from explog.logging_core.logfile.entries import Damage, Event, Rows
+from explog.logging_core.log.entries import Damage, Event, Rows
 
 
 @dataclass

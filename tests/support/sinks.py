@@ -9,7 +9,7 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
-from explog.logging_core.logfile import format as fmt
+from explog.logging_core.log import format as fmt
 from support import wait_for, write
 
 START_TIME = 1_700_000_000.0

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from explog.logging_core.analysis.loading.load import load
 from explog.logging_core.analysis.summary import summarize
-from explog.logging_core.logfile import format as fmt
+from explog.logging_core.log import format as fmt
 
 FINISHED = {"event": "end", "status": "finished", "exit_code": 0}
 HEALTHY = {"data": 0.002, "forward": 0.03, "backward": 0.06, "optimizer": 0.005, "other": 0.003}

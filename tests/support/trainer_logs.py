@@ -7,7 +7,7 @@ import pytest
 
 from explog import ModelTrainerLog
 from explog.logging_core.api import standalone
-from explog.logging_core.logfile.format import FIXED_COLUMNS
+from explog.logging_core.log.format import FIXED_COLUMNS
 from support import rows
 
 LOG = Path("e.log")

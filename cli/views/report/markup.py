@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from explog.logging_core.logfile.format import printable
+from explog.logging_core.log.format import printable
 
 
 class Markup(str):

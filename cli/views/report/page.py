@@ -16,7 +16,7 @@ from explog.cli.views.report.runs import runs_table
 from explog.cli.views.report.sections import ReportedRun
 from explog.logging_core.analysis.results import Results
 from explog.logging_core.analysis.summary import Summary
-from explog.logging_core.logfile.format import printable
+from explog.logging_core.log.format import printable
 
 BEGINNING = "<!doctype html>\n<!-- explog report -->\n"
 _SETUP = ("experiment_id", "command", "host", "git", "versions", "hardware", "loader", "clock")

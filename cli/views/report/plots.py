@@ -15,9 +15,9 @@ from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.thinning import extremes, means
 from explog.logging_core.analysis.timings import StepTimings
 from explog.logging_core.analysis.units import figure
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.format import printable
-from explog.logging_core.logfile.meanings import (
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.format import printable
+from explog.logging_core.log.meanings import (
     HELD_OUT,
     RESOURCE_PREFIX,
     TIMER_PREFIX,

@@ -15,8 +15,8 @@ from explog.logging_core.analysis.findings.finding import SPOILS_THE_RESULT, Fin
 from explog.logging_core.analysis.listing import ListedRun
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import UNKNOWN, duration, factor, quantity
-from explog.logging_core.logfile.format import PHASES
-from explog.logging_core.logfile.values import dotted
+from explog.logging_core.log.format import PHASES
+from explog.logging_core.log.values import dotted
 
 _MOST_RANKS = 8
 _PROFILE_ROWS = 12

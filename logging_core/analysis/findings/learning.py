@@ -14,8 +14,8 @@ from explog.logging_core.analysis.run import Checkpoint, Run
 from explog.logging_core.analysis.series import as_floats, median, quantile, windows
 from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.units import figure
-from explog.logging_core.logfile.format import STEP, TOKENS
-from explog.logging_core.logfile.meanings import (
+from explog.logging_core.log.format import STEP, TOKENS
+from explog.logging_core.log.meanings import (
     HELD_OUT,
     LOSS,
     direction,

@@ -17,8 +17,8 @@ from explog.logging_core.analysis.run import CPU_WAIT, Run
 from explog.logging_core.analysis.series import mean, median, windows
 from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import duration, factor
-from explog.logging_core.logfile.format import INPUTS, STEP, TOKENS
-from explog.logging_core.logfile.meanings import CAPTURED_LOSS
+from explog.logging_core.log.format import INPUTS, STEP, TOKENS
+from explog.logging_core.log.meanings import CAPTURED_LOSS
 
 _FEWEST_STRETCHES = 4
 # A shared machine drifts by a tenth or two.

@@ -10,7 +10,7 @@ from explog.logging_core.analysis.rank import Rank
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.timings import PAUSES, profiled_steps
 from explog.logging_core.analysis.units import duration
-from explog.logging_core.logfile.format import ELAPSED, STEP
+from explog.logging_core.log.format import ELAPSED, STEP
 
 
 @dataclass(frozen=True)

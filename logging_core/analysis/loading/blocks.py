@@ -8,8 +8,8 @@ import polars as pl
 
 from explog.logging_core.analysis.series import as_floats, finite, is_huge
 from explog.logging_core.importers.frames import narrowed
-from explog.logging_core.logfile.entries import Rows
-from explog.logging_core.logfile.format import FIXED_COLUMNS, split_cells
+from explog.logging_core.log.entries import Rows
+from explog.logging_core.log.format import FIXED_COLUMNS, split_cells
 
 # The columns that hold text are looked for in this many of the rows that have any.
 _SAMPLE_ROWS = 100

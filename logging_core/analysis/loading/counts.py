@@ -8,9 +8,9 @@ import polars as pl
 from explog.logging_core.analysis.series import finite
 from explog.logging_core.analysis.table import Table, empty_cells
 from explog.logging_core.importers.steps import renumber
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.entries import Event
-from explog.logging_core.logfile.meanings import is_amount
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.entries import Event
+from explog.logging_core.log.meanings import is_amount
 
 
 def resolve_restarts(

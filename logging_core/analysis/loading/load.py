@@ -10,8 +10,8 @@ from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.importers import read_parsed
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.names import run_files
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.paths import run_files
 
 # A rank that pauses this many times as long as the mean rank does so for all of them.
 _LONE_PAUSE_FACTOR = 1.5

@@ -4,8 +4,8 @@ import polars as pl
 
 from explog.logging_core.analysis.series import as_floats, finite, increments, zeroed
 from explog.logging_core.analysis.table import Table
-from explog.logging_core.logfile import format as fmt
-from explog.logging_core.logfile.merging import Merge, merge_of
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.merging import Merge, merge_of
 
 
 class Merger:

@@ -10,11 +10,11 @@ import polars as pl
 from explog.logging_core.analysis.loading import blocks, counts
 from explog.logging_core.analysis.loading.store import Store
 from explog.logging_core.analysis.table import Table
-from explog.logging_core.logfile import step_axis
-from explog.logging_core.logfile.entries import Cells, Damage, Entry, Event, Rows
-from explog.logging_core.logfile.format import encode_row
-from explog.logging_core.logfile.info import RunInfo
-from explog.logging_core.logfile.scanner import CUT_OFF
+from explog.logging_core.log import step_axis
+from explog.logging_core.log.entries import Cells, Damage, Entry, Event, Rows
+from explog.logging_core.log.format import encode_row
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.scanner import CUT_OFF
 
 # Small blocks are joined up to this size, because each call to polars has a fixed cost.
 _BLOCK_BYTES = 16 * 2**20

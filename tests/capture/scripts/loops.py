@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import explog
-from explog.logging_core.capture import pipeline
+from explog.logging_core.active import pipeline
 from explog.logging_core.runs import active
 from support import clock
 from support.cases import run_cases

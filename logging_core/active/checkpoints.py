@@ -1,0 +1,180 @@
+"""Logs the checkpoints that the script saves, and goes on from the step of one that it loads."""
+
+import math
+import os
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+from explog.logging_core.active.process_log import ProcessLog
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.entries import Rows
+from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.paths import rank_path
+from explog.logging_core.log.scanner import scan
+from explog.logging_core.masking import scrub
+from explog.logging_core.runs.launchers import find_rank
+
+Checkpoint = dict[str, Any]
+"""The fields of a `checkpoint` event."""
+
+# torch's files end with the checksums of all their parts, so the end is enough to identify one.
+_END_BYTES = 65_536
+# A script may load any number of data files before it trains, but its checkpoint comes late.
+_MAX_LOADED = 64
+
+
+class Checkpoints:
+    def __init__(self, log: ProcessLog) -> None:
+        self._log = log
+        self._loaded: deque[tuple[str, WeakSet[Any]]] = deque(maxlen=_MAX_LOADED)
+        """The files that were loaded, each with the storages of some of its weights."""
+        self._restored: set[str] = set()
+        """Those whose weights went into a model. The script may only have looked at the others."""
+        self._last_restored: list[str] = []
+        self._of_first_rank: list[Checkpoint] | None = None
+
+    def saved(self, path: str, step: int, fingerprints: Iterable[float]) -> None:
+        if found := _identify(path):
+            found["fingerprints"] = sorted(fingerprints)
+            self._log.open().event("checkpoint", path=scrub(path), step=step, **found)
+
+    def moved(self, source: str, target: str, is_copy: bool) -> None:
+        """Follow a file, or a folder with checkpoints in it, to a new name."""
+        recorder, source = self._log.recorder, scrub(source)
+        if recorder is None:
+            return
+        for path, checkpoint in list(recorder.info.checkpoints.items()):
+            if path == source or path.startswith(source + os.sep):
+                fields = {**checkpoint, "path": scrub(target) + path[len(source) :]}
+                fields.pop("renamed_from", None)
+                renamed = {} if is_copy else {"renamed_from": path}
+                recorder.event("checkpoint", **fields, **renamed)
+
+    def loaded(self, path: str, weights: Iterable[Any]) -> None:
+        """Remember a file that the script loads before its first step."""
+        self._loaded.append((path, _storages(weights)))
+        self._share()
+
+    def restored(self, weights: Iterable[Any]) -> None:
+        """Note the files whose weights the script puts into a model before its first step."""
+        storages = _storages(weights)
+        self._last_restored = [path for path, own in self._loaded if not storages.isdisjoint(own)]
+        self._restored.update(self._last_restored)
+        self._share()
+
+    def known(self) -> list[Checkpoint]:
+        """Return the run's checkpoints: this rank's, and those that rank 0 has saved before."""
+        recorder = self._log.open()
+        if self._of_first_rank is None:
+            first, self._of_first_rank = rank_path(recorder.writer.path, 0), []
+            if recorder.resumed and recorder.info.facts["rank"] and first.exists():
+                self._of_first_rank += RunInfo.of(scan(first)).checkpoints.values()
+        return [*recorder.info.checkpoints.values(), *self._of_first_rank]
+
+    def restored_step(self) -> int | None:
+        """Return the step of the file that last went into a model, until the script trains."""
+        found = (each for path in self._last_restored for each in _matches(path, self.known()))
+        return max((each["step"] for each in found), default=None)
+
+    def resume(self) -> None:
+        """Go on from the checkpoint that was loaded, or say that the start is unknown."""
+        log, self._last_restored = self._log, []
+        if not (log.open().resumed and log.opened_at.has_timed_rows):
+            return
+        if paths := {each["step"]: each["path"] for each in self._in_use()}:
+            step = max(paths)
+            self.resume_after(step, checkpoint=paths[step])
+            if len(paths) > 1:
+                log.add_note(
+                    f"The script loaded checkpoints of several steps, and is taken to go on from "
+                    f"the latest, {step:,}. `explog.step(number=N)` says where it resumes."
+                )
+        else:
+            log.add_note(
+                f"The script loaded no checkpoint that the log knows, so its steps are counted on "
+                f"from {log.opened_at.step:,}. `explog.step(number=N)` says where it resumes."
+            )
+
+    def resume_after(self, step: int, **fields: Any) -> None:
+        """Number the next step `step + 1`. Readers and sinks drop the earlier rows after `step`."""
+        recorder, progress = self._log.open(), self._log.opened_at
+        if step < progress.step:
+            progress.inputs = _inputs_until(recorder.writer.path, step)
+        elif step > progress.step:
+            self._log.add_note(
+                f"The log has no row from step {progress.step + 1:,} to {step:,}, "
+                f"so the total of samples leaves those out."
+            )
+        recorder.step = progress.step = step
+        recorder.event("resume", step=step, inputs=progress.inputs, **fields)
+
+    def _in_use(self) -> list[Checkpoint]:
+        """Return the log's checkpoints that the script may go on from."""
+        settings, known = self._log.settings, self.known()
+        loaded = {path for path, _ in self._loaded}
+        if self._log.open().info.facts["world_size"] > 1:
+            for note in settings.folder.glob("*.loaded"):
+                loaded.update(settings.read_note(note.name, []))
+        restored = [each for path in self._restored for each in _matches(path, known)]
+        return restored or [each for path in loaded for each in _matches(path, known)]
+
+    def _share(self) -> None:
+        if find_rank()[1] > 1:  # One rank may load for all, and then broadcast the weights.
+            paths = self._restored or {path for path, _ in self._loaded}
+            self._log.settings.write_note(f"{os.getpid()}.loaded", list(paths))
+
+
+def rounded(norm: float) -> float:
+    """Make a fingerprint of a norm, on whose first digits all devices agree. 0 stands for none."""
+    return float(f"{norm:.12g}") if math.isfinite(norm) else 0.0
+
+
+def _storages(weights: Iterable[Any]) -> "WeakSet[Any]":
+    """Refer to tensors by their storages, since torch cannot swap a tensor that has a weakref."""
+    storages: WeakSet[Any] = WeakSet()
+    for weight in weights:
+        with suppress(AttributeError, RuntimeError):  # A module has none, nor has a sparse tensor.
+            storages.add(weight.untyped_storage())
+    return storages
+
+
+def _identify(path: str) -> Checkpoint | None:
+    """Return the size and checksum of a file, or of a distributed checkpoint's folder."""
+    with suppress(OSError):
+        is_folder = os.path.isdir(path)
+        file = Path(path, ".metadata") if is_folder else Path(path)
+        if file.is_file():  # Reading a pipe would take the script's data.
+            size = file.stat().st_size
+            with file.open("rb") as stream:
+                stream.seek(max(size - _END_BYTES, 0))
+                checksum = zlib.crc32(stream.read(_END_BYTES))
+            if is_folder:
+                size = sum(part.stat().st_size for part in Path(path).iterdir())
+            return {"bytes": size, "checksum": checksum}
+    return None
+
+
+def _matches(path: str, known: list[Checkpoint]) -> Iterator[Checkpoint]:
+    """Yield the checkpoint that a file is, also if it was copied or moved while no run was live."""
+    if known and (found := _identify(path)):
+        alike = [each for each in known if found.items() <= each.items()]
+        same = [each for each in alike if os.path.realpath(each["path"]) == os.path.realpath(path)]
+        # Two safetensors files end alike if their last weights are frozen, so the path decides.
+        if len({each["step"] for each in same or alike}) == 1:
+            yield (same or alike)[0]
+
+
+def _inputs_until(path: Path, step: int) -> int:
+    """Return the total of samples in the last row that was written for a step up to `step`."""
+    inputs = 0
+    for rows in (entry for entry in scan(path) if isinstance(entry, Rows)):
+        for row in map(rows.decode_record, reversed(rows.records())):
+            if isinstance(row, dict) and fmt.TIME in row and int(row.get(fmt.STEP, 0)) <= step:
+                inputs = int(row.get(fmt.TOTAL_INPUTS, inputs))
+                break
+    return inputs

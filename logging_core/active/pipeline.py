@@ -1,0 +1,117 @@
+"""Drains the training thread's events through the step logic into the log."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from itertools import repeat
+from pathlib import Path
+from time import perf_counter_ns
+
+from explog.logging_core.active.process_log import ProcessLog
+from explog.logging_core.active.rows import StepRows
+from explog.logging_core.guard import Guard
+from explog.logging_core.steps.boundaries import StepTracker
+from explog.logging_core.steps.events import Event, Timeline, Timestamps
+from explog.logging_core.steps.records import Step
+
+DRAIN_INTERVAL = 100_000_000
+"""Nanoseconds. Shorter steps are written in batches, which is what a kill can cost."""
+EVENTS_VARIABLE = "EXPLOG_EVENTS"
+
+
+class Pipeline:
+    """Any thread may drain it."""
+
+    def __init__(self, log: ProcessLog, timeline: Timeline, guard: Guard) -> None:
+        self.timeline = timeline
+        self.tracker = StepTracker()
+        self.rows = StepRows(log)
+        self.gpu: Timestamps | None = None
+        self.writes = False
+        """Whether steps become rows. Until then they wait in the tracker for someone to take."""
+        self.due = 0
+        """The moment after which the next step's beginning drains."""
+        self.on_steps: Callable[[list[Step]], None] | None = None
+        """Is shown the steps that have ended, perhaps more than once, before they are taken."""
+        self.lock = threading.RLock()
+        self._log, self._guard = log, guard
+        self._is_draining = False
+        self._saved: list[Event] | None = [] if os.getenv(EVENTS_VARIABLE) else None
+
+    def drain(self, wait: bool = True) -> None:
+        """Write every step that has ended. Without `wait`, leave it to a thread that is at it."""
+        if not self.lock.acquire(wait):
+            return
+        try:
+            if not self._is_draining:  # Or this is a signal handler that has interrupted it.
+                try:
+                    self._is_draining = True
+                    self._infer()
+                    self._write()
+                finally:
+                    self._is_draining = False
+        finally:
+            self.lock.release()
+
+    def hand_over_time(self) -> None:
+        """Make the time up to now a piece of its own, whether or not a step has ended."""
+        with self.lock:
+            self.drain()
+            self.tracker.hand_over_time(perf_counter_ns(), self.timeline.phase)
+            self._write()
+
+    def finish(self, interrupted: bool) -> None:
+        with self.lock:
+            self._infer()
+            with self._guard:
+                self.tracker.finish(perf_counter_ns(), interrupted)
+            if self.gpu is not None:
+                self.gpu.wait(interrupted)
+            self._write(everything=True)
+        if self._saved and self.writes:
+            from explog.logging_core.steps.replay import save
+
+            save(self._saved, Path(os.environ[EVENTS_VARIABLE]) / f"{os.getpid()}.events.xz")
+
+    def _infer(self) -> None:
+        queue, steps = self.timeline.events, self.tracker.history.steps
+        events = map(deque.popleft, repeat(queue, len(queue)))
+        if self._saved is not None:
+            events = iter(taken := list(events))  # type: ignore[assignment]
+            self._saved += taken
+        try:
+            self.tracker.add(events)
+        except Exception as error:  # noqa: BLE001
+            self._guard.contain(error)
+            self.tracker.drop_step()
+        if self.tracker.history.steps != steps:
+            self.due = perf_counter_ns() + DRAIN_INTERVAL
+
+    def _write(self, everything: bool = False) -> None:
+        done, gpu = self.tracker.done, self.gpu
+        if self.on_steps is not None:
+            self.on_steps(done)
+        while done and self.writes:
+            count = 0
+            for step in done:
+                if gpu is not None and not (everything or gpu.failed or gpu.has_reached(step.end)):
+                    break
+                count += 1
+                if step.ends_run:
+                    break
+            if not count:
+                return
+            last, end = done[count - 1], done[count - 1].end
+            try:
+                self.rows.write(done, count, gpu)
+            except Exception as error:  # noqa: BLE001
+                self._guard.contain(error)
+                if last in done[:count]:
+                    del done[:count]
+            if gpu is not None:
+                gpu.forget_before(end)
+            if last.ends_run:
+                self._log.begin_next_run(last.end, done[0].end if done else perf_counter_ns())
+                shared, self.rows = self.rows.shared, StepRows(self._log)
+                self.rows.shared = shared

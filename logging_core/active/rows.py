@@ -1,0 +1,270 @@
+"""Writes finished steps as rows, many at once."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.active.checkpoints import rounded
+from explog.logging_core.active.process_log import ProcessLog
+from explog.logging_core.log.entries import Cells, Event, Rows
+from explog.logging_core.log.format import STEP, TIME, TOKENS
+from explog.logging_core.log.meanings import (
+    CAPTURED_LOSS,
+    GPU_IDLE,
+    GPU_LEAD,
+    GPU_SYNC,
+    plain_name,
+)
+from explog.logging_core.log.scanner import scan
+from explog.logging_core.log.values import plain_number
+from explog.logging_core.log.writer import EMPTY, Count, Row
+from explog.logging_core.steps.events import Timestamps
+from explog.logging_core.steps.phases import charge, on_device
+from explog.logging_core.steps.records import History, Loss, Step
+from explog.logging_core.steps.reports import steps_of_curve
+from explog.logging_core.timing.phases import NANOSECONDS, Times
+
+GRAD_NORM = "grad_norm"
+
+_BALANCE = (GPU_LEAD, GPU_IDLE, GPU_SYNC)
+_UNFINISHED = "The GPU was not seen to finish the last steps, so they have no times."
+_STRETCHED = (
+    "{} was logged after the loop, against neither steps, epochs nor samples. Its values are "
+    "spread over the whole run."
+)
+# A fingerprint for each evaluation of a very long run, in a few megabytes.
+_MAX_FINGERPRINTS = 50_000
+_CAPTURED = re.compile(rf"{CAPTURED_LOSS.pattern}|lr(?:_\d+)?|{TOKENS}")
+
+
+class StepRows:
+    """Numbers one run's steps and samples on from where its log stood."""
+
+    def __init__(self, log: ProcessLog) -> None:
+        self.log = log
+        self.resources: dict[str, float] = {}
+        """The latest reading, for the next row to take."""
+        self.places: Counter[Any] = Counter()
+        """The stack samples of finished steps, each with its phase."""
+        self.shared: set[str] = set()
+        """The counts that another rank has too, and that this one leaves empty."""
+        self.logs_grad_norm = True
+        """False once the script has logged a `grad_norm` of its own, which keeps that name."""
+        self.evaluated: dict[float, int | None] = {}
+        """The step of each fingerprint of the weights, or None if several steps had it."""
+        self._fingerprints: list[float] = []
+        """Those of the step that is yet to be written."""
+        self._own_values: dict[int, Cells] = {}
+        self._inputs = 0
+        self._carried: list[tuple[Times, dict[str, Any]]] = []
+        self._counted: set[tuple[bool, bool]] = set()
+        """Whether a step had samples and whether it had tokens, in each way that was seen."""
+
+    def write(self, steps: list[Step], count: int, gpu: Timestamps | None) -> None:
+        """Write the first `count` of some steps with one call to the system, and remove them."""
+        recorder, opened_at = self.log.open(), self.log.opened_at
+        rows: list[Row] = []
+        inputs, number = self._inputs, recorder.step
+        for step in steps[:count]:
+            is_timed = gpu is None or gpu.has_timed(step.end)
+            times, values = self.measure(step, gpu)
+            if step.carried:
+                self._carried.append((times, values if step.is_part else {}))
+            if step.is_part:
+                continue
+            while self._carried and not step.carried:
+                earlier_times, earlier_values = self._carried.pop()
+                times = dict(Counter(earlier_times) + Counter(times))
+                values = earlier_values | values
+            elapsed = (step.end - recorder.origin) / NANOSECONDS
+            if not step.number:
+                if values:
+                    rows.append(
+                        ((EMPTY, recorder.elapsed(), EMPTY, EMPTY, number, EMPTY), values, None)
+                    )
+                continue
+            if recorder.waiting or self.resources:
+                values |= recorder.take_waiting() | self.take_resources()
+            seconds, number = sum(times.values()) / NANOSECONDS, opened_at.step + step.number
+            if self._fingerprints:
+                self._keep_fingerprints(number)
+            samples: Count = EMPTY
+            total: Count = EMPTY
+            rate: Count = EMPTY
+            if step.samples is not None and "samples" not in self.shared:
+                inputs += step.samples
+                samples, total = step.samples, opened_at.inputs + inputs
+                rate = step.samples / seconds if seconds else EMPTY
+            phases = {phase: time / NANOSECONDS for phase, time in times.items()}
+            if is_timed:
+                rows.append(((seconds, elapsed, samples, total, number, rate), values, phases))
+            else:  # A row with an empty time would be no step.
+                known = {key: value for key, value in values.items() if key not in _BALANCE}
+                rows.append(((math.nan, elapsed, samples, total, number, EMPTY), known, None))
+                self.log.add_note(_UNFINISHED)
+            self._counted.add((step.samples is None, not step.tokens))
+            if step.number.bit_count() == 1:  # Now and then is enough.
+                self.log.add_facts(**_how_counted(step))
+        history, recorder.failure = steps[count - 1].history, steps[count - 1].failure
+        self._tell_history(history)
+        with recorder.writer.lock:
+            try:
+                recorder.writer.write_rows(rows)
+            finally:  # After a Ctrl-C, too, no row may be written again.
+                self._inputs, recorder.step = inputs, number
+                del steps[:count]
+        self.write_earlier(history, is_readable=gpu is None or not gpu.failed)
+
+    def write_earlier(self, history: History, is_readable: bool = True) -> None:
+        """Write the reported values that belong to steps before the one in which they came."""
+        reports, recorder = history.reports, self.log.open()
+        by_step: dict[int, dict[str, Any]] = {}
+        samples = self.log.opened_at.inputs + self._inputs
+        while reports.curves:
+            name, points = reports.curves.popitem()
+            numbers, values = zip(*points, strict=True)
+            steps, is_certain = steps_of_curve(numbers, recorder.step, samples)
+            if not is_certain:
+                self.log.add_note(_STRETCHED.format(name))
+            for step, value in zip(steps, values, strict=True):
+                if name in by_step.setdefault(step, {}):  # It has more points than the run steps.
+                    recorder.write_values(read_values(by_step.pop(step), is_readable), step)
+                by_step.setdefault(step, {})[name] = value
+        for step in sorted(by_step):
+            recorder.write_values(read_values(by_step[step], is_readable), step)
+        while reports.scores:
+            step, scores = reports.scores.popitem()
+            self.write_scores(read_values(scores, is_readable), step)
+
+    def write_scores(self, scores: Mapping[Any, Any], step: int) -> None:
+        """Write the scores of an earlier step's weights, beside any others of the same names."""
+        recorder = self.log.open()
+        if step not in self._own_values:
+            self._own_values[step] = _values_of_step(recorder.writer.path, step)
+        own, values = self._own_values[step], {}
+        for name, value in scores.items():
+            if name not in own:
+                values[name] = value
+            elif not _is_same(own[name], value):
+                plain = plain_name(name)
+                values[f"{name.removesuffix(plain)}reloaded/{plain}"] = value
+        if values:
+            recorder.write_values(values, step)
+
+    def measure(self, step: Step, gpu: Timestamps | None) -> tuple[Times, dict[str, Any]]:
+        """Return a step's time by phase, and its values."""
+        values: dict[str, Any] = {}
+        is_readable = gpu is None or gpu.has_reached(step.end)
+        if is_readable:
+            values = _update_values(step.losses, self.logs_grad_norm)
+            if step.tokens and "tokens" not in self.shared:
+                values[TOKENS] = int(sum(map(float, step.tokens)))
+        if gpu is not None and (balance := on_device(step, gpu.device_time)) and step.number:
+            values.update(zip(_BALANCE, (time / NANOSECONDS for time in balance), strict=True))
+        times, reported, places = charge(step)
+        if reported:
+            values |= read_values(reported, is_readable)
+        if step.fingerprints and is_readable:
+            self._fingerprints += (rounded(float(norm)) for norm in step.fingerprints)
+        if places and (step.number or step.carried):
+            self.places.update(places)
+        return times, values
+
+    def take_resources(self) -> dict[str, float]:
+        reading, self.resources = self.resources, {}
+        return reading
+
+    def _keep_fingerprints(self, step: int) -> None:
+        while self._fingerprints:
+            if self.evaluated.setdefault(fingerprint := self._fingerprints.pop(), step) != step:
+                self.evaluated[fingerprint] = None
+        if len(self.evaluated) > _MAX_FINGERPRINTS:
+            self.evaluated = dict(list(self.evaluated.items())[_MAX_FINGERPRINTS // 2 :])
+
+    def _tell_history(self, history: History) -> None:
+        for place, name in enumerate(("samples", "tokens")):
+            if len({lacks[place] for lacks in self._counted}) > 1:
+                self.log.add_partial(name)
+        for note in history.notes.values():
+            self.log.add_note(note)
+        self.log.add_facts(**history.record)
+        if len(optimizers := history.optimizers) > 1:
+            self.log.add_facts(
+                losses={f"loss{_suffix(n)}": each.name for n, each in optimizers.items()}
+            )
+
+
+def read_values(values: Mapping[str, Any], is_readable: bool = True) -> dict[str, float]:
+    """Return reported values as numbers. Unless `is_readable`, a GPU has not delivered its own."""
+    return {
+        key: value if isinstance(value, int | float) else float(value)
+        for key, value in list(values.items())
+        if isinstance(value, int | float) or (is_readable and value is not None)
+    }
+
+
+def apart_from_captured(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Rename a user's keys that capture writes too, so that the two are not mixed."""
+    return {f"user/{k}" if _CAPTURED.fullmatch(str(k)) else k: v for k, v in values.items()}
+
+
+def _values_of_step(path: Path, step: int) -> Cells:
+    """Return what a log has at a step from the job that trained it, and not from later ones."""
+    own: Cells = {}
+    of_segment: Cells = {}
+    cell = b",%d," % step
+    for entry in scan(path):
+        if isinstance(entry, Event) and entry.kind == "segment":
+            of_segment = {}
+        elif isinstance(entry, Rows) and cell in entry.data:
+            for row in (entry.decode_record(each) for each in entry.records() if cell in each):
+                if isinstance(row, dict) and row.get(STEP) == step:
+                    of_segment.update(row)
+                    own = of_segment if TIME in row else own
+    return own
+
+
+def _is_same(logged: object, value: object) -> bool:
+    number = plain_number(value)
+    is_number = isinstance(logged, int | float) and number is not None
+    return math.isclose(logged, number, rel_tol=1e-6) if is_number else logged == value  # type: ignore[arg-type]
+
+
+def _update_values(updates: Sequence[Loss], logs_grad_norm: bool) -> dict[str, Any]:
+    """Return each optimizer's last `lr`, and its `loss`: the mean, if it made several updates."""
+    values: dict[str, Any] = {}
+    counts: dict[int, int] = {}
+    for column, update, losses, divisor in updates:
+        suffix = _suffix(column) if column else ""
+        if update and update.lr is not None:
+            values["lr" + suffix] = float(update.lr)
+        if update and update.grad_norm is not None and logs_grad_norm:
+            values[GRAD_NORM + suffix] = float(update.grad_norm)
+        if losses:
+            key, loss = "loss" + suffix, sum(map(float, losses)) / divisor
+            count = counts[column] = counts.get(column, 0) + 1
+            values[key] = loss if count == 1 else (values[key] * (count - 1) + loss) / count
+    return values
+
+
+def _suffix(column: int) -> str:
+    return f"_{column + 1}" if column else ""
+
+
+def _how_counted(step: Step) -> dict[str, Any]:
+    optimizers = len({loss[0] for loss in step.losses}) if step.history.columns else 0
+    rules = ("backward passes", "optimizer updates", "turns of all optimizers")
+    facts: dict[str, Any] = {"steps_by": rules[min(optimizers, 2)]}
+    if step.samples is not None:
+        facts["samples_by"] = "DataLoader batches" if step.history.queues else "the model's input"
+    if step.tokens:
+        facts["tokens_by"] = "the model's token ids"
+    if step.loader:
+        facts["loader"] = {k: v for k, v in step.loader._asdict().items() if k != "key"}
+    if step.declared:
+        given = zip(("steps_by", "samples_by", "tokens_by"), (0, *step.declared), strict=True)
+        facts |= {fact: "explog.step" for fact, count in given if count is not None}
+    return facts

@@ -1,1 +1,0 @@
-"""What `explog run` puts into the training process."""

@@ -1,0 +1,323 @@
+"""Records the calls that one thread makes into torch as events. It decides nothing about steps.
+
+A `begin_` method gets the arguments of a call. If it opens a span, the matching `end_` method gets
+the result, by when the wrapper has put the outer phase back.
+
+These methods run between calls into torch, with cold caches, where each call of a function costs
+a microsecond. So they append the events of an ordinary step themselves, not by `Timeline.add`.
+"""
+
+import math
+import sys
+import threading
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_compiling
+
+from explog.logging_core.dynamo import dynamo_skip_recursive
+from explog.logging_core.guard import muted
+from explog.logging_core.hooks import batches, sites
+from explog.logging_core.hooks.autograd import OpenCalls, next_node_number
+from explog.logging_core.hooks.models import IGNORED, Model, is_sequence_layer
+from explog.logging_core.hooks.process import Process
+from explog.logging_core.hooks.weights import IN_STEP
+from explog.logging_core.hooks.wrappers import FAILED, Args, Kwargs
+from explog.logging_core.steps import events as ev
+from explog.logging_core.steps.events import Backward, Batch, Call, Scalar
+
+_MAX_CLIPS = 10_000
+
+_is_tracing = torch._C._get_tracing_state
+_graph_task = torch._C._current_graph_task_id
+
+
+class Threads(threading.local):
+    """Gives each thread an observer of its own."""
+
+    @dynamo_skip_recursive
+    def __init__(self, process: Process) -> None:
+        self.observer = Observer(process)
+
+
+class Observer:
+    swap: tuple[Any, CodeType]
+    """`Module.__call__` and its stock code, which it gets back while the outermost call lasts."""
+
+    def __init__(self, process: Process) -> None:
+        self.process, self.run = process, process.run
+        self.timeline, self.pipeline = self.run.threads.timeline, self.run.pipeline
+        self._models, self._optimizers = process.models, process.optimizers
+        self._weights = process.weights
+        self.captured: list[ev.Event] = []
+        """The events of the CUDA graph that is being captured."""
+        self.replayed: tuple[list[ev.Event], dict[Call, Call]] = [], {}
+        """The events of the CUDA graph that is being replayed, and copies of its calls."""
+        self.saving: list[tuple[str, int, set[float]] | None] = []
+        """The path, step and fingerprints of each save under way, if it is of a checkpoint."""
+        self.loading: list[str | None] = []
+        """The path of each load under way. One may hold others."""
+        self._grad_norms: list[Scalar | None] = []
+        """What the script has clipped since the last update."""
+        self._open = OpenCalls()
+        self._looking_into: tuple[Model, Call, Args, Kwargs] | None = None
+        self._unscaled: dict[int, Backward] = {}
+        """The losses that a scaler was given, by the id of what it made of each."""
+        self._updating: Any = None
+        """The optimizer whose step is running, with its learning rate and first group."""
+        self._had_closure = False
+        self._fetched = self._is_busy = False
+        """Whether there was a batch, and whether there was any work, since the last update."""
+        self._may_begin = True
+        """Whether the next call with gradients could be the first of a step."""
+        self._passes = self._last_passes = 0
+
+    def end(self, args: Args, result: Any) -> None:
+        timeline = self.timeline
+        timeline.append((timeline.clock(), timeline.phase, ev.END, None))
+        if result is FAILED:
+            self.process.failures.call_failed()
+
+    def begin_fetch(self, args: Args, kwargs: Kwargs) -> None:
+        if not muted.depth:
+            timeline = self.timeline
+            timeline.span = timeline.phase = "data"
+            timeline.append((timeline.clock(), "data", ev.FETCH, None))
+
+    def end_fetch(self, args: Args, data: Any) -> None:
+        timeline, current = self.timeline, args[0].__dict__.get("_explog")
+        if current is None:
+            current = args[0]._explog = batches.LoaderPass(args[0]._sampler_iter)
+        source = current.source or current.describe(args[0], sys._getframe(2))
+        if data is not FAILED:
+            try:
+                batch = current.measure(source, data)
+            except Exception as error:  # noqa: BLE001
+                self.process.counting.contain(error)
+                batch = Batch(source, None, ())
+            self._fetched = True
+        elif isinstance(sys.exc_info()[1], StopIteration):
+            batch = Batch(source, None, None)
+        else:  # The script may catch the error and fetch again.
+            if current.items:
+                current.items.popleft()
+            timeline.add(timeline.phase)
+            return
+        if self._optimizers.count > 1 or not self.process.has_trained:
+            batch = Batch(source, batch.items, batch.sizes, sites.here(2))
+        self._is_busy = self._may_begin = True
+        timeline.append((timeline.clock(), timeline.phase, ev.BATCH, batch))
+
+    def begin_call(self, args: Args, kwargs: Kwargs) -> None:
+        module, timeline = args[0], self.timeline
+        if timeline.span == "forward":
+            if self._looking_into and is_sequence_layer(module):
+                self._look_into(module, args[1:])
+            return
+        is_logged = timeline is self.run.timeline
+        # On a GPU, a backward pass recomputes its activations on a thread of its own.
+        if is_compiling() or _is_tracing() or muted.depth or not (is_logged or _graph_task() == -1):
+            return
+        role = self._models.roles.get(id(module)) or self._models.add(module, args)
+        if role is IGNORED:
+            return
+        call = None if isinstance(role, str) else self._describe(role, args, kwargs)
+        timeline.span = "forward"
+        if is_logged and not self._looking_into:
+            self.swap[0].__code__ = self.swap[1]
+        if call is None:  # On its own, as a metric or a transform, it is part of no pass.
+            timeline.add(str(role) if self._is_busy else timeline.phase, ev.OTHER_CALL)
+            return
+        if may_begin := self._may_begin and call.grad:
+            self._may_begin = False
+            if self.process.gpu or not self.process.has_trained:
+                self.process.follow_gpu(module, timeline)
+        timeline.phase = "forward"
+        timeline.append((now := timeline.clock(), "forward", ev.CALL, call))
+        if may_begin and now >= self.pipeline.due:
+            self.run.drain(timeline)
+
+    def end_call(self, args: Args, result: Any) -> None:
+        timeline, bounds = self.timeline, self._open.bounds
+        timeline.append((timeline.clock(), timeline.phase, ev.END, None))
+        if len(bounds) % 2:
+            bounds.append(next_node_number())
+        self._looking_into = None
+        if result is FAILED:
+            self.process.failures.call_failed()
+
+    def begin_backward(self, args: Args, kwargs: Kwargs) -> None:
+        timeline, process, losses = self.timeline, self.process, args[0]
+        if is_compiling() or muted.depth:
+            return
+        if timeline is not self.run.timeline and _graph_task() != -1:
+            return
+        # `autograd.grad` serves a penalty or an attack, unless it is all that the script has.
+        if kwargs.get("accumulate_grad", True):
+            counts = process.has_backward = True
+        else:
+            counts = not (args[3] or process.has_backward or self._optimizers.count)
+        if self._updating is not None and counts:
+            # An optimizer such as LBFGS calls its closure again and again on the same batch.
+            counts, self._had_closure = not self._had_closure, True
+        if not (counts and process.trains(timeline, losses[0])):
+            self._unscaled.pop(id(losses[0]), None)
+            timeline.span = "backward"
+            timeline.add("backward", ev.OTHER_CALL)
+            return
+        backward = self._take_unscaled(losses[0]) if self._unscaled else self._read_loss(losses)
+        backward.calls = self._open.take_reached(losses)
+        backward.in_closure = self._had_closure
+        self._passes += 1
+        self._is_busy = self._may_begin = True
+        timeline.span = timeline.phase = "backward"
+        timeline.append((now := timeline.clock(), "backward", ev.BACKWARD, backward))
+        if now >= self.pipeline.due:
+            self.run.drain(timeline)
+
+    def begin_update(self, args: Args, kwargs: Kwargs) -> None:
+        if self.run.timeline.span == "backward" and _graph_task() != -1:  # In a gradient hook.
+            self.process.update_in_backward(args[0])
+        elif not muted.depth:
+            timeline, self._updating = self.timeline, self.process.read_group(args[0])
+            timeline.span = timeline.phase = "optimizer"
+            timeline.append((timeline.clock(), "optimizer", ev.UPDATE, None))
+
+    def begin_scaled_update(self, args: Args, kwargs: Kwargs) -> None:
+        """`GradScaler.step` is an update even when it skips the optimizer's."""
+        self.begin_update(args[1:] or (kwargs["optimizer"],), {})
+
+    def begin_engine_update(self, args: Args, kwargs: Kwargs) -> None:
+        """So is the step of DeepSpeed's engine."""
+        self.begin_update((args[0].basic_optimizer,), {})
+
+    def end_update(self, args: Args, result: Any) -> None:
+        timeline, process, updating = self.timeline, self.process, self._updating
+        self._updating, self._had_closure = None, False
+        passes = self._passes
+        if passes and timeline is self.run.timeline:
+            counts = True
+        else:
+            counts = (self._is_busy or self.run.started) and process.trains(timeline, None)
+        if result is FAILED or not counts:
+            self.end(args, result)
+            return
+        update = process.describe_update(*updating)
+        if self._grad_norms:
+            update.grad_norm = self._take_grad_norm()
+        self._last_passes, self._passes = passes, 0
+        self._fetched = self._is_busy = False
+        self._may_begin, self._weights.pause = True, None
+        if self._open.calls or self._unscaled:
+            self._open.clear()
+            self._unscaled = {}
+        timeline.append((now := timeline.clock(), timeline.phase, ev.UPDATED, update))
+        if not passes and now >= self.pipeline.due:
+            self.run.drain(timeline)
+
+    # Calls that are no phase.
+
+    def scaled_loss(self, args: Args, result: Any) -> None:
+        if isinstance(args[-1], Tensor) and result is not args[-1] and args[-1].requires_grad:
+            self._unscaled[id(result)] = self._read_loss(args[-1:])
+
+    def will_scale_loss(self, args: Args, kwargs: Kwargs) -> None:
+        self._unscaled = {0: self._read_loss(args[1:2] or (kwargs["loss"],))}
+
+    def cleared_gradients(self, args: Args, result: Any) -> None:
+        if self._passes and not self._had_closure:
+            self.timeline.note(ev.CLEARED, True)
+            if self.process.optimizers.count <= 1:
+                self._grad_norms = []
+            self._last_passes, self._passes = max(self._last_passes, self._passes), 0
+
+    def clipped_gradients(self, args: Args, norm: Any) -> None:
+        if self._is_busy and len(self._grad_norms) < _MAX_CLIPS:
+            self._grad_norms.append(self.process.read(norm))
+
+    def _take_grad_norm(self) -> Scalar | None:
+        """Several optimizers take their norms in turn. A single one has clipped in parts."""
+        count = 1 if self.process.optimizers.count > 1 else len(self._grad_norms)
+        parts, self._grad_norms = self._grad_norms[:count], self._grad_norms[count:]
+        return None if any(part is None for part in parts) else _Norm(parts)
+
+    def _describe(self, model: Model, args: Args, kwargs: Kwargs) -> Call:
+        grad, process, inputs = is_grad_enabled(), self.process, args[1:]
+        call, self._is_busy = (
+            Call(model.key, args[0].training, grad, model.has_sequence_layer),
+            True,
+        )
+        with_grad: list[Tensor] = []
+        try:
+            if (grad or not model.embeds) and not process.counting.failed:
+                call.rows = model.rows(inputs, kwargs)
+                if grad and (model.embeds or model.unsure):
+                    self._describe_sequence(model, call, inputs, kwargs)
+                if grad:
+                    is_one = len(inputs) == 1 and type(inputs[0]) is Tensor and not kwargs
+                    for array in inputs if is_one else batches.arrays((*inputs, kwargs)):
+                        if getattr(array, "requires_grad", False):
+                            with_grad.append(array)
+        except Exception as error:  # noqa: BLE001
+            process.counting.contain(error)
+        if grad and call.training:
+            self._weights.pause = IN_STEP
+        else:
+            self._weights.called(model, call)
+        if not grad:
+            return call
+        self._open.add(call, with_grad)
+        if not (self._fetched or call.chained) or (self._may_begin and self._optimizers.count > 1):
+            call.site = sites.here(3)
+        return call
+
+    def _describe_sequence(self, model: Model, call: Call, inputs: Args, kwargs: Kwargs) -> None:
+        if model.embeds:
+            tokens, call.named_tokens = model.tokens(inputs, kwargs)
+            call.tokens = self.process.read(tokens)
+        if model.unsure:
+            model.unsure, self._looking_into = False, (model, call, inputs, kwargs)
+
+    def _look_into(self, layer: nn.Module, layer_inputs: Args) -> None:
+        assert self._looking_into is not None
+        (model, call, inputs, kwargs), self._looking_into = self._looking_into, None
+        with self.process.counting:
+            model.learn_axis((inputs, kwargs), layer, layer_inputs)
+            call.rows = model.rows(inputs, kwargs)
+
+    def _read_loss(self, losses: Args) -> Backward:
+        loss, process = losses[0], self.process
+        if len(losses) > 1:
+            backward = Backward((), _sum(map(process.read_loss, losses)))
+        elif type(loss) is Tensor and loss.is_cpu and not loss.ndim:
+            backward = Backward((), loss.item())
+        else:
+            backward = Backward((), process.read_loss(loss))
+        # The passes before one update are divided alike, so one of them is enough to look at.
+        if self._passes == (self._last_passes <= 1):
+            backward.divisor = process.divisor_of(loss)
+        return backward
+
+    def _take_unscaled(self, loss: Tensor) -> Backward:
+        """Return the loss that was scaled. If the script has worked on since, it is their sum."""
+        if found := self._unscaled.pop(id(loss), None):
+            return found
+        parts, self._unscaled = list(self._unscaled.values()), {}
+        return Backward((), _sum(part.loss for part in parts), parts[0].divisor)
+
+
+class _Sum(list[Scalar]):
+    def __float__(self) -> float:
+        return sum(map(float, self))
+
+
+class _Norm(list[Any]):
+    def __float__(self) -> float:
+        return math.hypot(*map(float, self))
+
+
+def _sum(scalars: Any) -> Scalar | None:
+    terms = _Sum(scalars)
+    return None if any(term is None for term in terms) else terms

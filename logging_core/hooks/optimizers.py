@@ -1,0 +1,158 @@
+"""Keeps count of the script's optimizers, and finds out what each of them trains."""
+
+import itertools
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from explog.logging_core.hooks.models import Models
+from explog.logging_core.sampling.wrapped_models import unwrapped
+from explog.logging_core.steps.events import Optimizer
+
+_OPTIMIZER_NAME = re.compile(r"Optimi[sz]er|Optim$|^(SGD|Adam\w*|RMS[pP]rop)$")
+_NAMED_MODELS = 3
+_MAX_COPIES = 100_000
+_MAX_GROUPS = 16
+_PLAIN = (bool, int, float, str, tuple, list)
+
+
+@dataclass(slots=True)
+class _Known:
+    key: int
+    first: int
+    """Optimizers of the same first parameter count as one: a wrapper, or a later stage."""
+
+
+class Optimizers:
+    def __init__(self, models: Models, on_count: Callable[[int, bool], None]) -> None:
+        self.count = 0
+        self.known: dict[int, _Known] = {}
+        self.described: dict[int, Optimizer] = {}
+        """Those that have updated. Both are by the optimizer's id."""
+        self._copies: set[int] = set()
+        """The ids of the parameters that `copy.deepcopy` has made since an optimizer was new."""
+        self._models, self._on_count = models, on_count
+        self._keys = itertools.count(1)
+
+    def add(self, optimizer: Any, is_new: bool = True) -> _Known:
+        key = id(optimizer)
+        inner = self.known.get(id(vars(optimizer).get("optimizer")))
+        first = inner.first if inner else id(next(_parameters(optimizer), optimizer))
+        known = self.known[key] = _Known(next(self._keys), first)
+        weakref.finalize(optimizer, self._remove, key).atexit = False
+        self._recount(is_new)
+        return known
+
+    def copied(self, parameter: Any) -> None:
+        if len(self._copies) > _MAX_COPIES:
+            self._copies.clear()
+        self._copies.add(id(parameter))
+
+    def describe(self, optimizer: Any) -> Optimizer:
+        """Describe an optimizer at its first update."""
+        known = self.known.get(id(optimizer)) or self.add(optimizer, is_new=False)
+        others = [each for each in list(self.known.values()) if each is not known]
+        own = set(map(id, _parameters(optimizer)))
+        alive = self._models.alive()
+        # Sharded and mixed-precision optimizers update flat copies, and so name no model.
+        trained = [
+            (model, module)
+            for model, module in alive
+            if not own.isdisjoint(map(id, nn.Module.parameters(module)))
+        ]
+        updated = (module for model, module in alive if model.was_updated)
+        before = {id(p) for module in updated for p in nn.Module.parameters(module)}
+        used = (id(p) for _, module in trained for p in nn.Module.parameters(module))
+        described = self.described[id(optimizer)] = Optimizer(
+            known.key,
+            _names([module for _, module in trained]),
+            tuple(model.key for model, _ in trained),
+            tuple(each.key for each in others),
+            tuple(each.key for each in others if each.first == known.first),
+            related=own <= self._copies or not before.isdisjoint(used),
+            record={
+                "optimizers": [
+                    {"class": type(optimizer).__name__, "settings": _settings(optimizer)}
+                ],
+                "models": [_size(module) for model, module in trained if not model.was_updated],
+            },
+        )
+        self._copies.clear()
+        for model, module in trained:
+            model.was_updated, model.probe_name = True, _probe_name(module, own)
+        return described
+
+    def _remove(self, key: int) -> None:
+        self.known.pop(key, None)
+        self.described.pop(key, None)
+        self._recount(is_new=False)
+
+    def _recount(self, is_new: bool) -> None:
+        self.count = len({known.first for known in list(self.known.values())})
+        self._on_count(self.count, is_new)
+
+
+def foreign_optimizers() -> Iterator[tuple[type, str]]:
+    """Yield the classes that are optimizers by their name but not torch's, with their methods."""
+    classes, seen = [object], set()
+    while classes:
+        for kind in type.__subclasses__(classes.pop()):
+            if id(kind) in seen or kind is torch.optim.Optimizer:
+                continue
+            seen.add(id(kind))
+            classes.append(kind)
+            if _OPTIMIZER_NAME.search(kind.__name__) and not issubclass(
+                kind, torch.optim.Optimizer
+            ):
+                name = "apply" if "apply_gradients" in vars(kind) else "step"  # Keras has `apply`.
+                if isinstance(vars(kind).get(name), FunctionType):
+                    yield kind, name
+
+
+def _parameters(optimizer: Any) -> Iterator[Any]:
+    groups = vars(optimizer).get("param_groups") or ()
+    return (parameter for group in groups for parameter in group["params"])
+
+
+def _probe_name(module: nn.Module, updated: set[int]) -> str:
+    """Name the parameter that is surest to change in each step: the last matrix with a gradient."""
+    named = {name: p for name, p in nn.Module.named_parameters(module) if id(p) in updated}
+    return max(reversed(named), key=lambda n: (named[n].grad is not None, named[n].ndim > 1))
+
+
+def _settings(optimizer: Any) -> dict[str, Any]:
+    """Return each setting as it was before any scheduler, or a list if the groups differ in it."""
+    groups, settings = vars(optimizer).get("param_groups") or [], {}
+    for name in vars(optimizer).get("defaults") or ():
+        values = [group.get(f"initial_{name}", group.get(name)) for group in groups]
+        # A tensor may be on a GPU, and reading it would wait.
+        if values and all(isinstance(value, _PLAIN) for value in values):
+            is_same = len(set(map(repr, values))) == 1
+            settings[name] = values[0] if is_same else values[:_MAX_GROUPS]
+    return settings
+
+
+def _size(module: nn.Module) -> dict[str, Any]:
+    parameters = list(nn.Module.parameters(module))
+    return {
+        "class": type(unwrapped(module)).__name__,
+        "parameters": sum(parameter.numel() for parameter in parameters),
+        "trainable": sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+    }
+
+
+def _names(modules: list[nn.Module]) -> str:
+    """Name models by their classes and, if the script has them in globals, by those too."""
+    variables = {id(value): name for name, value in list(vars(sys.modules["__main__"]).items())}
+    names = []
+    for module in modules[:_NAMED_MODELS]:
+        kind, variable = type(module).__name__, variables.get(id(module))
+        names.append(f"{variable} ({kind})" if variable else kind)
+    return ", ".join(dict.fromkeys(names)) + ", ..." * (len(modules) > _NAMED_MODELS)

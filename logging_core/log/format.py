@@ -1,0 +1,182 @@
+"""The names, limits and spelling of log format 1. See docs/log-format.md."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from explog.logging_core.log.numbers import dumps
+
+VERSION = 1
+
+Value = int | float | str
+
+TIME = "time_spent"
+ELAPSED = "cumulative_time_spent"
+INPUTS = "input_count"
+TOTAL_INPUTS = "cumulative_input_count"
+STEP = "cumulative_batch_count"
+RATE = "inputs_per_sec"
+FIXED_COLUMNS = (TIME, ELAPSED, INPUTS, TOTAL_INPUTS, STEP, RATE)
+TOKENS = "token_count"
+
+PHASES = ("data", "forward", "loss", "backward", "optimizer", "eval", "checkpoint", "other")
+_PHASE_OF_COLUMN = {f"time_{phase}": phase for phase in PHASES}
+
+MAX_COLUMNS = 4096
+SPARE_COLUMNS = 64
+"""Beyond `MAX_COLUMNS`, for a loss or a phase that comes when the log is full."""
+FEW_COLUMNS = 128
+"""Up to here, naming every column in each header and filling each row costs next to nothing."""
+MAX_KEY_LENGTH = 2000
+MAX_TEXT_LENGTH = 100_000
+MAX_NESTING = 16
+# The writer's arguments stay within this, with the event and its `args` around them.
+_MAX_EVENT_DEPTH = MAX_NESTING + 2
+MAX_RECORD_BYTES = 16 * 2**20
+LINE_LIMIT = f"a line has at most {MAX_RECORD_BYTES >> 20} MB"
+
+# How line 1 begins, and how a header line does.
+SIGNATURE = b'# {"format":'
+HEADER_START = TIME.encode() + b","
+
+_NEEDS_MARK = ("=", "+", "-", "@", "\t", "\r", "'")
+_NOT_CSV = re.compile("[\0\ud800-\udfff]")
+_NEEDS_QUOTES = re.compile(r'[,"#\r\n]|^\s|\s$')
+_CELL = re.compile(rb',("[^"]*(?:""[^"]*)*"(?=,|\Z)|[^,]*)')
+
+
+def phase_column(phase: str) -> str:
+    """Return the column of a built-in phase, or of a user's timer."""
+    return f"time_{phase}" if phase in PHASES else f"phase/{phase}"
+
+
+def column_phase(column: str) -> str | None:
+    """Return the phase that a column times, if it times one."""
+    return column[6:] if column.startswith("phase/") else _PHASE_OF_COLUMN.get(column)
+
+
+def is_builtin(column: str) -> bool:
+    """Tell whether explog alone fills a column of this name."""
+    return column in FIXED_COLUMNS or column_phase(column) is not None
+
+
+def ordered_columns(columns: Iterable[str]) -> tuple[str, ...]:
+    """Put the fixed columns first, then the phases, then the values in the order given."""
+    names = dict.fromkeys(columns)
+    phases = [name for name in names if column_phase(name) is not None]
+    ordered = [*FIXED_COLUMNS, *(_PHASE_OF_COLUMN if phases else ()), *phases, *names]
+    return tuple(dict.fromkeys(ordered))
+
+
+def encode_header(columns: Iterable[str]) -> bytes:
+    names = (_escape(name, mark=not name) for name in columns)
+    return b",".join(_quote(n) if _NEEDS_QUOTES.search(n) else n.encode() for n in names) + b"\n"
+
+
+def encode_row(cells: Iterable[Value | None]) -> bytes:
+    # Each result of orjson holds kilobytes of memory, so it is copied before the next is made.
+    return b"".join([_encode_cell(cell) + b"," for cell in cells])[:-1] + b"\n"
+
+
+def encode_event(fields: Mapping[str, Any]) -> bytes:
+    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+    return b"# %b\n" % text.encode(errors="backslashreplace")
+
+
+def decode_event(text: str | bytes) -> dict[str, Any]:
+    """Return the fields of a JSON comment. Values are cut off at a depth that any code can walk."""
+    fields: dict[str, Any] = json.loads(text)
+    level: list[Any] = [fields]
+    for _ in range(_MAX_EVENT_DEPTH):
+        items = (item for v in level for item in (v.values() if isinstance(v, dict) else v))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return fields
+    for value in level:
+        value.clear()
+    notes = fields.get("notes")
+    note = f"Arguments nest at most {MAX_NESTING} deep; what lies deeper is left out."
+    return fields | {"notes": [*(notes if isinstance(notes, list) else ()), note]}
+
+
+def encode_text(text: str) -> bytes:
+    """Return free text as comment lines, none of which can be taken for an event."""
+    lines = (_escape(line, mark=line.startswith("{")) for line in text.splitlines() or [""])
+    return "".join(f"# {line}\n" for line in lines).encode()
+
+
+def split_cells(record: bytes) -> list[bytes]:
+    """Split a record, without its line end, into cells that keep their quotes."""
+    return _CELL.findall(b"," + record) if b'"' in record else record.split(b",")
+
+
+def decode_header(line: bytes) -> tuple[str, ...]:
+    line = line.rstrip(b"\r\n")
+    if b'"' in line or b"'" in line:
+        return tuple(unescape(_unquote(cell)) for cell in split_cells(line))
+    return tuple(line.decode(errors="replace").split(","))
+
+
+def decode_cell(cell: bytes) -> Value:
+    """Return the value of a cell that is not empty."""
+    text = _unquote(cell)
+    number = parse_number(text)
+    return unescape(text) if number is None else number
+
+
+def parse_number(text: str) -> int | float | None:
+    if "_" in text:  # Python alone reads 1_0 as a number.
+        return None
+    try:
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
+    except ValueError:
+        return None
+
+
+def unescape(text: str) -> str:
+    """Remove the mark that keeps text from being read as a formula or a number."""
+    if text.startswith("'\\"):
+        try:
+            return str(json.loads(text[2:]))
+        except ValueError:
+            return text
+    return text.removeprefix("'")
+
+
+def encodable(text: str) -> str:
+    """Spell out the lone surrogates that undecodable file names leave in text."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def printable(value: object) -> str:
+    """Return text from a log with every control character spelled out, and so harmless."""
+    if (text := str(value)).isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _escape(text: str, mark: bool) -> str:
+    if _NOT_CSV.search(text):
+        return "'\\" + json.dumps(text)
+    return f"'{text}" if mark or text.startswith(_NEEDS_MARK) else text
+
+
+def _encode_cell(value: Value | None) -> bytes:
+    if value is None:
+        return b""
+    if isinstance(value, str):
+        # Text is always quoted, so that a line without quotes is known to hold only numbers.
+        return _quote(_escape(value, mark=not value or parse_number(value) is not None))
+    if isinstance(value, float) and math.isfinite(value):
+        return dumps(float(value))
+    return str(value).encode()
+
+
+def _quote(text: str) -> bytes:
+    return b'"%b"' % text.replace('"', '""').encode()
+
+
+def _unquote(cell: bytes) -> str:
+    text = cell.decode(errors="replace")
+    return text[1:-1].replace('""', '"') if text.startswith('"') else text

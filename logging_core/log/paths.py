@@ -1,0 +1,128 @@
+"""The names of runs and of their files."""
+
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from explog.logging_core.errors import UsageError
+from explog.logging_core.log.locks import SPARE_ENDING, state_folder, usual_path
+from explog.logging_core.log.scanner import read_start
+
+# Leaves room for the time, the rank and the endings of explog's own files within 255 bytes.
+_MAX_NAME_BYTES = 180
+_MAX_TAG_LENGTH = 64  # As in W&B.
+_RANK_ENDING = re.compile(r"\.rank(\d+)$")
+
+
+def check_name(name: str) -> None:
+    """Refuse a run name that cannot be the stem of its files."""
+    if "/" in name or "\\" in name:
+        raise UsageError(
+            f"the name {name!r} has a path separator; give a plain name, and use --log-dir"
+        )
+    if not name.strip(". ") or not name.isprintable():
+        raise UsageError(f"a name needs one or more printable characters, not {name!r}")
+    if (size := len(name.encode())) > _MAX_NAME_BYTES:
+        raise UsageError(
+            f"a name has at most {_MAX_NAME_BYTES} bytes in UTF-8, and this one has {size}; "
+            f"choose a shorter one"
+        )
+    if _RANK_ENDING.search(name) or f"{name}.log".endswith(SPARE_ENDING):
+        raise UsageError(f"the name {name!r} ends as other logs of a run do; choose another")
+
+
+def checked_tags(tags: Iterable[str]) -> list[str]:
+    """Return each tag once. Refuse one that a sink or `explog ls` could not take."""
+    for tag in (tags := list(dict.fromkeys(tags))):
+        if not (tag.strip() and tag.isprintable() and len(tag) <= _MAX_TAG_LENGTH):
+            raise UsageError(f"a tag needs 1 to {_MAX_TAG_LENGTH} printable characters: {tag!r}")
+    return tags
+
+
+def new_experiment_id(name: str, folder: Path) -> str:
+    """Reserve `<name>_<YYYYmmdd_HHMMSS>` among the logs of `folder`, numbered if it is taken."""
+    for candidate in numbered(f"{name}_{time.strftime('%Y%m%d_%H%M%S')}", "_"):
+        log = folder / f"{candidate}.log"
+        marker = state_folder(log) / "ids" / candidate
+        with suppress(OSError):
+            marker.parent.mkdir(parents=True, exist_ok=True)
+        if not os.path.lexists(log) and claim(marker):
+            break
+    return candidate
+
+
+def record_folder(log: Path, experiment_id: str) -> Path:
+    """Return where a run keeps what is too bulky for its log. The folder may not exist."""
+    name = Path(experiment_id.replace("\0", "")).name  # A log's id must not lead elsewhere.
+    return state_folder(log) / "runs" / (name if name.strip(".") else "unnamed")
+
+
+def claim(marker: Path) -> bool:
+    """Create an empty file. Return False only if someone else has created it before."""
+    try:
+        marker.touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def numbered(stem: str, separator: str) -> Iterator[str]:
+    """Yield `stem`, and then `stem` numbered from 2 on."""
+    yield stem
+    for number in itertools.count(2):
+        yield f"{stem}{separator}{number}"
+
+
+def spare_path(log: Path) -> Path:
+    """Return where a log goes if the script has a file of its name."""
+    return log.with_name(usual_path(log).stem + SPARE_ENDING)
+
+
+def located(log: Path) -> Path:
+    """Return `log`, or its spare path if it has gone there."""
+    spare = spare_path(log)
+    return spare if os.path.isfile(spare) and read_start(log) is None else log
+
+
+def rank_path(log: Path, rank: int) -> Path:
+    """Return the usual file of a rank, given the file of any rank of that run."""
+    stem = _RANK_ENDING.sub("", usual_path(log).stem)
+    return log.with_name(f"{stem}.rank{rank}{log.suffix}" if rank else f"{stem}{log.suffix}")
+
+
+def rank_files(log: Path) -> dict[int, Path]:
+    """Return the files that are named as ranks of `log`, whichever run wrote them."""
+    first = rank_path(log, 0)
+    ending = f"(?:{re.escape(first.suffix)}|({re.escape(SPARE_ENDING)}))"
+    pattern = re.compile(rf"{re.escape(first.stem)}(?:\.rank([1-9]\d*))?{ending}")
+    matches = list(filter(None, map(pattern.fullmatch, os.listdir(log.parent))))
+    has_spare = {int(match[1] or 0) for match in matches if match[2]}
+    files = {rank: rank_path(first, rank) for rank in sorted(int(m[1] or 0) for m in matches)}
+    return {rank: located(path) if rank in has_spare else path for rank, path in files.items()}
+
+
+def run_files(log: Path) -> dict[int, Path]:
+    """Return the files of the run that `log` belongs to, by rank."""
+    start = read_start(log)
+    if start is None:
+        return {0: log}
+    files = {
+        rank: path
+        for rank, path in rank_files(log).items()
+        if path != log and (other := read_start(path)) and same_run(start.fields, other.fields)
+    }
+    return dict(sorted((files | {start.fields.get("rank", 0): log}).items()))
+
+
+def same_run(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Tell from their first lines whether two logs are ranks of one run."""
+    mine, theirs = one.get("group") or {}, other.get("group") or {}
+    if mine.get("supervisor") and mine["supervisor"] == theirs.get("supervisor"):
+        return True
+    key = "launch" if mine.get("launch") and theirs.get("launch") else "job"
+    return bool(mine.get(key)) and mine[key] == theirs.get(key)

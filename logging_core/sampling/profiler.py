@@ -1,0 +1,257 @@
+"""Runs torch's profiler for a few steps after the warm-up, and writes what it saw to the log."""
+
+import functools
+import gzip
+import math
+import os
+import tempfile
+import threading
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any, Protocol
+
+import torch
+from torch.cuda import is_current_stream_capturing
+
+from explog.logging_core.active.pipeline import Pipeline
+from explog.logging_core.active.process_log import ProcessLog
+from explog.logging_core.dynamo import dynamo_skip_recursive
+from explog.logging_core.guard import Guard, muted
+from explog.logging_core.log.paths import record_folder
+from explog.logging_core.patching import Patches
+from explog.logging_core.sampling import trace
+from explog.logging_core.sampling.layers import LayerMarks
+from explog.logging_core.steps import events as ev
+from explog.logging_core.steps.records import Step
+
+PEAK_VARIABLE = "EXPLOG_PEAK_TFLOPS"
+
+_WARM_UP = 10
+_STEPS = 5
+# A call of a layer makes about 10 kB of trace. Long or large steps are profiled in smaller numbers.
+_ENOUGH_CALLS = 4_000
+_MOST_CALLS = 20_000
+_ENOUGH_NANOSECONDS = 5_000_000_000
+_WORK = (ev.CALL, ev.BACKWARD, ev.UPDATE)
+_OWN_PROFILER = "the script runs a profiler of its own"
+
+_uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
+
+
+class Profiled(Protocol):
+    """What a profiler needs of the run."""
+
+    log: ProcessLog
+    pipeline: Pipeline
+
+    def guard(self, consequence: str) -> Guard: ...
+    def step_in_progress(self) -> int: ...
+
+
+class Profiler:
+    """Decides when to profile. Only the first rank does."""
+
+    def __init__(self, run: Profiled, patches: Patches) -> None:
+        self._run, self._guard = run, run.guard("there is no profile")
+        self._window: _Window | None = None
+        self._steps = 0
+        self._is_over = False
+        self._has_rival = bool(os.getenv("NSYS_PROFILING_SESSION_ID"))
+        """Whether the script runs, or has run, another profiler."""
+        patches.at_fork("after_in_child", self._leave_to_parent)
+        # A process can have one profiler at a time. Each of torch's begins with one of these.
+        for name in ("_prepare_profiler", "_enable_profiler"):
+            self._stop_before(torch.autograd.profiler, name, _OWN_PROFILER, patches)
+        # torch's profiler keeps weak references to the operators' inputs, and a swap refuses those.
+        self._stop_before(torch.utils, "swap_tensors", "the script swaps tensors", patches)
+
+    def before_step(self) -> None:
+        """Start or stop. The training thread calls it after it has drained the pipeline."""
+        if self._is_over:
+            return
+        self._run.pipeline.due = 0
+        if _uses_cuda() and is_current_stream_capturing():
+            if self._window is not None:  # The operators that go into a graph do not run now.
+                self._window.until = min(self._window.until, perf_counter_ns())
+            return
+        before, self._steps = self._steps, self._run.pipeline.tracker.history.steps
+        if self._window is not None:
+            if self._window.has_enough():
+                self._run.pipeline.timeline.add(ev.SETUP)  # Reading the trace is no step's time.
+                self._stop("the script was capturing a CUDA graph")
+        elif self._steps >= _WARM_UP and (self._steps > before or self._steps > _WARM_UP):
+            self._run.pipeline.timeline.add(ev.SETUP)
+            self._start()
+
+    def finish(self, interrupted: bool) -> None:
+        if self._steps:
+            self._stop(f"it needs {_WARM_UP + 1} steps, and the run ended before", interrupted)
+
+    def _start(self) -> None:
+        if self._run.log.open().info.facts.get("rank"):
+            self._is_over = True
+        elif self._has_rival or torch._C._autograd._profiler_enabled():
+            self._stop(_OWN_PROFILER)
+        else:
+            self._is_over = True  # It stays so if starting fails.
+            with self._guard, muted:
+                too_long = functools.partial(self._stop, "a step calls too many layers")
+                self._window, self._is_over = _Window(self._run, too_long), False
+
+    def _stop(self, reason: str, interrupted: bool = False) -> None:
+        """Write the profile of the steps so far, or else a note that gives the `reason`."""
+        window = self._window
+        # A profiler belongs to the thread that started it.
+        if self._is_over or (window is not None and window.thread != threading.get_ident()):
+            return
+        self._window, self._is_over = None, True
+        with self._guard, muted:
+            if window is None or not window.close(interrupted):
+                self._run.log.add_note(f"There is no profile: {reason}.")
+
+    def _stop_before(self, owner: Any, name: str, reason: str, patches: Patches) -> None:
+        """End the profile early if the script calls a function that cannot run beside it."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        @dynamo_skip_recursive
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not muted.depth:
+                self._has_rival |= reason is _OWN_PROFILER
+                if self._window is not None:
+                    self._stop(reason)
+            return original(*args, **kwargs)
+
+        patches.set(owner, name, wrapper)
+
+    def _leave_to_parent(self) -> None:
+        """A DataLoader's worker would otherwise record for as long as it lives."""
+        if self._window is not None:
+            torch._C._autograd._enable_record_function(False)
+            self._window.marks.remove()
+            self._is_over = True
+
+
+class _Window:
+    """A profiler that is running, and the steps that have ended since it started."""
+
+    def __init__(self, run: Profiled, on_full: Callable[[], None]) -> None:
+        self.thread, self._run = threading.get_ident(), run
+        self._first = run.step_in_progress()
+        run.log.add_facts(profiled_steps=[self._first, self._first + _STEPS + 1])  # An estimate.
+        self.until = math.inf
+        """Steps that end after this moment do not count."""
+        self._ended: dict[Step, Step] = {}
+        self._device = getattr(run.pipeline.gpu, "device", None)
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        if _uses_cuda():
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
+        self._profile = torch.profiler.profile(activities=activities, record_shapes=True)
+        quiet = Patches()
+        quiet.set_variable("KINETO_LOG_LEVEL", os.getenv("KINETO_LOG_LEVEL", "6"))
+        self.marks = LayerMarks(_MOST_CALLS, on_full)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self._profile.start()
+        except BaseException:
+            self.marks.remove()
+            raise
+        finally:
+            quiet.undo()
+        self._marked: list[int] = []
+        for _ in range(3):  # Several tries, as a pause may come between a mark and the clock.
+            with torch._C._profiler._RecordFunctionFast(trace.CLOCK_MARK):
+                self._marked.append(perf_counter_ns())
+        run.pipeline.on_steps = self._keep
+
+    def has_enough(self) -> bool:
+        if self.until < math.inf:
+            return True
+        is_long = perf_counter_ns() - self._marked[0] > _ENOUGH_NANOSECONDS
+        is_large = self.marks.calls > _ENOUGH_CALLS
+        return len(self._whole_steps()) > (0 if is_long or is_large else _STEPS)
+
+    def close(self, interrupted: bool) -> bool:
+        """Stop, and write the profile. Return False if no whole step was seen."""
+        run = self._run
+        self.marks.remove()
+        run.pipeline.on_steps = None
+        if interrupted:  # Stopping waits for the GPU, which may be what hangs.
+            self._profile.profiler.use_device = None  # type: ignore[union-attr]
+        with nullcontext() if self._device is None else torch.cuda.device(self._device):
+            self._profile.stop()
+        run.log.add_facts(profiled_steps=[self._first, run.step_in_progress()])
+        # The first step pays for the profiler's own warm-up.
+        steps = self._whole_steps()[1:] or self._whole_steps()
+        try:
+            if not steps:
+                return False
+            with tempfile.TemporaryDirectory() as folder:
+                self._profile.export_chrome_trace(file := os.path.join(folder, "trace.json"))
+                text = Path(file).read_text(errors="replace")
+        finally:
+            # The results refer to tensors, and would otherwise live until a garbage collection.
+            self._profile.profiler = None
+        spans = trace.read_spans(text)
+        profile = trace.figures(spans, self._step_and_phase(steps, spans), len(steps))
+        run.log.add_facts(profile=profile | self._device_facts() | {"trace": self._save(text)})
+        return True
+
+    def _keep(self, steps: list[Step]) -> None:
+        for step in steps:  # Copies, because a GPU's times later replace the host's.
+            self._ended.setdefault(step, replace(step))
+
+    def _whole_steps(self) -> list[list[Step]]:
+        """Return the pieces of each step that did all its training inside the window."""
+        steps: list[list[Step]] = [[]]
+        for piece in list(self._ended.values()):
+            steps[-1].append(piece)
+            if piece.number and piece.end < self.until:
+                steps.append([])
+
+        def is_whole(step: list[Step]) -> bool:
+            # The profiler starts inside a call, but before any of that call's work.
+            early = (e[2] for piece in step for e in piece.events if e[0] < self._marked[0])
+            return [kind for kind in early if kind in _WORK] in ([], [ev.CALL])
+
+        return list(filter(is_whole, steps[:-1]))
+
+    def _step_and_phase(
+        self, steps: list[list[Step]], spans: list[trace.Span]
+    ) -> Callable[[float], tuple[int, str] | None]:
+        """Return a function that gives the step and the phase of a time in the trace."""
+        marks = (span.start for span in spans if span.name == trace.CLOCK_MARK)
+        offset = max(mark - time / 1000 for mark, time in zip(marks, self._marked, strict=True))
+        starts, places = [], []
+        for number, step in enumerate(steps):
+            for time, phase, _, _ in (event for piece in step for event in piece.events):
+                if phase is not None:
+                    starts.append(time / 1000 + offset)
+                    places.append((number, phase))
+        starts.append(steps[-1][-1].end / 1000 + offset)
+        padded = [None, *places, None]
+        return lambda time: padded[bisect_right(starts, time)]
+
+    def _device_facts(self) -> dict[str, Any]:
+        name = torch.cuda.get_device_name(self._device) if _uses_cuda() else None
+        peak = None
+        with self._run.guard(f"{PEAK_VARIABLE} is left out, since it is no number"):
+            peak = float(os.getenv(PEAK_VARIABLE) or 0) or None
+        return {"gpu": name, "peak_tflops": peak}
+
+    def _save(self, text: str) -> str | None:
+        """Return the trace's path from the log's folder."""
+        recorder = self._run.log.open()
+        log = recorder.writer.path
+        path = record_folder(log, recorder.info.facts["experiment_id"]) / "trace.json.gz"
+        with self._run.guard("the profiler's trace was not kept"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(gzip.compress(text.encode(), compresslevel=1))
+            return os.path.relpath(path, log.parent)
+        return None

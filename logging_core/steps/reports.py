@@ -1,0 +1,120 @@
+"""Turns what the script reported during a step into the step's values."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from explog.logging_core.console.lines import Metrics
+from explog.logging_core.console.names import in_split
+from explog.logging_core.log.meanings import is_about_weights
+
+Report = tuple[Mapping[str, Any], str, bool]
+"""The values of a line or a call, the phase it came in, and whether the step had evaluated by then.
+
+The values may have the attributes of `reported.columns.Values`.
+"""
+
+# More kinds of line than a training loop prints.
+_MAX_SHAPES = 1000
+
+
+@dataclass(slots=True)
+class Reports:
+    """What the reports of one run have shown so far."""
+
+    training_shapes: set[str] = field(default_factory=set)
+    """The shapes of the lines that were printed in a step before any evaluation."""
+    training_columns: set[str] = field(default_factory=set)
+    columns: set[str] = field(default_factory=set)
+    """Those of all steps that have ended."""
+    scores: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """The scores of earlier weights, by their step, for the caller to take."""
+    curves: dict[str, list[tuple[int | None, Any]]] = field(default_factory=dict)
+    """What was logged after the loop, with the script's own numbers, for the caller to take."""
+
+    def merge(self, reports: Sequence[Report], is_last: bool = False) -> dict[str, Any]:
+        """Return the last value of each column, but for those that belong to earlier steps."""
+        values: dict[str, Any] = {}
+        shapes: Counter[str] | None = None
+        curves = self._find_curves(reports) if is_last else {}
+        for report, _, evaluated in reports:
+            line, step = _line_of(report), getattr(report, "weights_step", None)
+            if line and evaluated and not line.names_split:
+                shapes = shapes or Counter(x.shape for r in reports if (x := _line_of(r[0])))
+                report = self._apart_from_training(report, line, shapes[line.shape])
+            elif line and not evaluated and len(self.training_shapes) < _MAX_SHAPES:
+                self.training_shapes.add(line.shape)
+                self.training_columns.update(report)
+            if curves:
+                report = {name: value for name, value in report.items() if name not in curves}
+            if step is not None:
+                scores, report = split_scores(report)
+                self.scores.setdefault(step, {}).update(scores)
+            values.update(report)
+        self.curves.update(curves)
+        self.columns.update(values)
+        return values
+
+    def _apart_from_training(
+        self, report: Mapping[str, Any], line: Metrics, times: int
+    ) -> Mapping[str, Any]:
+        """Keep a line that follows an evaluation out of the training's columns."""
+        if times == 1 and line.shape in self.training_shapes:  # The loop prints after it evaluates.
+            return report
+        # A line of its own may be the evaluation's result or the epoch's training average.
+        split = "eval" if times > 1 else "after_eval"
+        values = {}
+        for column, value in report.items():
+            source, _, name = column.partition("/")
+            if column in self.training_columns:
+                column, value = f"{source}/{in_split(name, split)}", line.means.get(name, value)
+            values[column] = value
+        return values
+
+    def _find_curves(self, reports: Sequence[Report]) -> dict[str, list[tuple[int | None, Any]]]:
+        """Return the names that a logger is first given after the loop, and then several times."""
+        found: dict[str, list[tuple[int | None, Any]]] = {}
+        for report, phase, _ in reports:
+            if phase != "eval" and not _line_of(report):
+                for name in report.keys() - self.columns:
+                    point = getattr(report, "number", None), report[name]
+                    found.setdefault(name, []).append(point)
+        return {name: points for name, points in found.items() if _is_curve(points)}
+
+
+def split_scores(values: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Return the values that say something of the weights, and those about the run's progress."""
+    scores = {name: value for name, value in values.items() if is_about_weights(str(name))}
+    return scores, {name: value for name, value in values.items() if name not in scores}
+
+
+def steps_of_curve(
+    numbers: Sequence[int | None], steps: int, samples: int
+) -> tuple[list[int], bool]:
+    """Return the steps that a curve's numbers stand for in a run, and whether that is certain.
+
+    They may count steps, epochs or samples. Any other axis is stretched over the whole run.
+    """
+    given = [n for n in numbers if n is not None] or list(range(len(numbers)))
+    stride = max(after - before for before, after in pairwise(given))
+    counts = [number + (given[0] == 0 and given[-1] != steps) for number in given]
+    if steps - stride < counts[-1] <= steps:
+        return counts, True
+    if counts == list(range(1, len(counts) + 1)):
+        return [count * steps // len(counts) for count in counts], steps % len(counts) == 0
+    is_samples = samples - stride <= given[-1] <= samples
+    end = samples if is_samples else given[-1]
+    return [round(number * steps / end) for number in given], is_samples
+
+
+def _is_curve(points: Sequence[tuple[int | None, Any]]) -> bool:
+    """Tell whether there are several points, with numbers that rise or with none at all."""
+    numbers = [number for number, _ in points if number is not None]
+    rise = all(0 <= before < after for before, after in pairwise(numbers))
+    return len(points) > 1 and rise and len(numbers) in (0, len(points))
+
+
+def _line_of(report: Mapping[str, Any]) -> Metrics | None:
+    return getattr(report, "line", None)

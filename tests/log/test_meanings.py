@@ -1,0 +1,54 @@
+"""What the names that Lightning, Transformers, timm, YOLO and RL libraries log say."""
+
+import pytest
+
+from explog.logging_core.log.meanings import HELD_OUT, direction, result_column
+
+DIRECTIONS = {
+    -1: """loss valLoss Loss/train value_loss retrieval_loss val/box_loss top1_err eval_wer ppl
+        test_RMSE val_mean_absolute_error fid_score val/bpb val_cross_entropy losses/policy_loss""",
+    1: """val/acc valAcc metrics/mAP_0.5 metrics/mAP50-95(B) eval_top1 Acc@1 NDCG@10 nDCG HR@10
+        rollout/ep_rew_mean charts/episodic_return eval_f1 val_weighted_f1 mIoU eval_rougeL AUROC
+        eval_matthews_correlation eval_exact_match val_sparse_categorical_accuracy bbox/AP50""",
+    0: """eval_runtime eval_samples_per_second lr grad_norm epoch loss_scale top_k top_p
+        grad_acc_steps reward_std rollout/ep_len_mean losses/explained_variance losses/entropy
+        losses/approx_kl losses/qf1_values rewards/rejected timer/loss time_loss sys/cpu_percent
+        terror apex""",
+}
+
+
+@pytest.mark.parametrize("way", DIRECTIONS)
+def test_a_name_tells_which_way_is_better(way):
+    assert [name for name in DIRECTIONS[way].split() if direction(name) != way] == []
+
+
+def test_held_out_data_is_told_by_whole_words():
+    held_out = "valLoss val/acc Loss/val eval_top1 bestValAcc valloss TEST_ACC dev_f1 valid_ppl"
+    others = "value_loss retrieval_loss interval latest_loss device std_dev ValueLoss invalid_rate"
+    assert [name for name in held_out.split() if not HELD_OUT.search(name)] == []
+    assert list(filter(HELD_OUT.search, others.split())) == []
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "val_accuracy accuracy loss val_loss",
+        "val_loss accuracy loss test_acc",
+        "eval_top1 eval_top5 eval_loss train_loss lr",
+        "eval_loss eval_runtime loss grad_norm",
+        "val_acc_epoch val_acc_step train_loss",
+        "metrics/mAP_0.5 metrics/precision metrics/recall val/box_loss train/box_loss",
+        "rollout/ep_rew_mean train/value_loss train/loss rollout/ep_len_mean",
+        "eval/mean_reward rollout/ep_rew_mean",
+        "NDCG@10 loss retrieval_loss",
+        "printed/test_accuracy printed/test_loss loss",
+        "loss value_loss train_acc",
+    ],
+)
+def test_the_result_is_the_most_telling_metric(names):
+    result, *others = names.split()
+    assert result_column([*others, result]) == result
+
+
+def test_a_run_may_have_no_result():
+    assert result_column(["lr", "eval_runtime"]) is None
