@@ -208,6 +208,11 @@ COURSES = {
     "jumps and ends at chance": (lambda s: {7: 9.0, 8: 30.0}.get(s, 2.3 + wobble(s)), {}, 7),
     "doubles and is stuck": (lambda s: {3: 5.0, 4: 6.0}.get(s, 2.3 + wobble(s)), AT_CHANCE, 3),
     "is stuck after a late spike": (lambda s: {90: 88, 91: 4.5}.get(s, 2.3 + wobble(s)), {}, 90),
+    "jumps once and learns nothing": (
+        lambda s: 9.5 if s == 18 else 2.3 + wobble(s) * (s > 5),
+        AT_CHANCE,
+        18,
+    ),
     "doubles on a plateau": (lambda s: {90: 5.0, 91: 6.0}.get(s, 2.3 + wobble(s)), {}, None),
     "ends at a constant guess": (lambda s: {1: 0.3, 2: 40, 3: 80}.get(s, 0.12), AT_CHANCE, 2),
     "ends at word frequencies": (lambda s: 7.5 if s > 120 else 3 + 7.8 * 0.9**s, {}, 121),

@@ -41,7 +41,7 @@ _NEAR_START, _KEPT = 0.8, 0.5
 _CONSTANT_GUESS, _FLAT = 0.25, 0.95
 # With fewer values before a spike, there is no level for the loss to return to.
 _EARLY = 50
-_NEIGHBOURS = 3
+_NEIGHBOURS = 5
 # A live run whose loss is not far above its start gets so many steps to recover. After an early
 # spike, a healthy network can stay at chance for some epochs.
 _PATIENCE = 2000
@@ -175,14 +175,16 @@ class _Loss:
         """Tell whether it ends at `level` or higher, and above its best by more than noise."""
         return self.end >= level and self.end - self.best > _NOISE_FACTOR * _noise(self.values)
 
-    def has_spike(self, times: float) -> bool:
-        """Tell whether the weights made it jump, and neither one bad batch nor its usual noise."""
-        usual = self.usual_high
-        around = self.values[max(self.top - _NEIGHBOURS, 0) : self.top + _NEIGHBOURS + 1]
-        is_lone = (around > _WORSE * max(self.start, usual)).sum() < 2
+    def towers(self, times: float) -> bool:
+        """Tell whether its peak is so many times its start, and beyond its usual noise."""
         scale = max(self.start, _NOISE_FACTOR * _noise(self.values))
-        is_high = self.peak >= max(times * scale, min(times, _FAR_WORSE) * usual)
-        return is_high and (not is_lone or self.ends_above(_WORSE * self.best))
+        return self.peak >= max(times * scale, min(times, _FAR_WORSE) * self.usual_high)
+
+    def has_spike(self, times: float) -> bool:
+        """Tell whether the weights made it jump, and not one bad batch."""
+        around = self.values[max(self.top - _NEIGHBOURS, 0) : self.top + _NEIGHBOURS + 1]
+        is_lone = (around > _WORSE * max(self.start, self.usual_high)).sum() < 2
+        return self.towers(times) and (not is_lone or self.ends_above(_WORSE * self.best))
 
     def is_cyclic(self) -> bool:
         """Tell whether it has fallen from its present level again and again, as with new tasks."""
@@ -274,6 +276,9 @@ def _blew_up(loss: _Loss, score: pl.Series) -> bool:
         return True
     if _improves(score) or loss.is_cyclic():
         return False
+    # With a score that shows no learning either, even one high value was no bad batch.
+    if len(score) > 1 and is_early and loss.end >= start and loss.towers(_FAR_WORSE):
+        return True
     has_collapsed = len(score) > 1 and 0 <= score[-1] < quantile(score, 1) / 2
     return (
         # Less is enough for a loss that has only given back what it had gained.
