@@ -18,8 +18,7 @@ from pathlib import Path
 import pandas
 
 import explog
-from explog.logging_core.log.entries import Event, Rows
-from explog.logging_core.log.scanner import scan
+from explog.logging_core.log.entries import Event, Rows, scan
 
 ROWS = 20_000
 # After each call the script adds a byte to a file, whose size is thus the count of returned rows.

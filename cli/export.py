@@ -18,8 +18,8 @@ from explog.logging_core.analysis.run import Run, step_frame
 from explog.logging_core.analysis.units import counted
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
+from explog.logging_core.log.disk import drafted
 from explog.logging_core.log.format import FIXED_COLUMNS, encode_header, printable
-from explog.logging_core.log.rewrite import drafted
 
 _ENDINGS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _SLICE_ROWS = 50_000

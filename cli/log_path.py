@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.paths import located, run_files
-from explog.logging_core.log.scanner import read_start
 
 
 def log_path(path: str | os.PathLike[str]) -> Path:

@@ -17,11 +17,11 @@ from explog.logging_core.analysis.units import counted, size
 from explog.logging_core.errors import LogError
 from explog.logging_core.guard import say
 from explog.logging_core.log import locks
+from explog.logging_core.log.disk import draft_path
+from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.format import printable
 from explog.logging_core.log.paths import rank_path, record_folder
 from explog.logging_core.log.record import SOURCES, remove_unused_contents
-from explog.logging_core.log.rewrite import draft_path
-from explog.logging_core.log.scanner import read_start
 
 Starts = dict[Path, dict[str, Any]]
 """The fields of line 1, by log."""

@@ -6,8 +6,13 @@ from pathlib import Path
 
 import click
 
-from explog.logging_core.delivery.discovery import installed_sinks, load_class
-from explog.logging_core.delivery.options import REQUIRED, Option, options_of
+from explog.logging_core.delivery.spec import (
+    REQUIRED,
+    Option,
+    installed_sinks,
+    load_class,
+    options_of,
+)
 from explog.logging_core.errors import UsageError
 
 

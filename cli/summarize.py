@@ -11,8 +11,7 @@ from explog.cli.log_path import LOG
 from explog.cli.views.progress import load_with_progress
 from explog.cli.views.summary import summary_lines
 from explog.cli.views.terminal import console_for, show
-from explog.logging_core.analysis.listing import listed, remember
-from explog.logging_core.analysis.listing_cache import stamp_of
+from explog.logging_core.analysis.listing import listed, remember, stamp_of
 from explog.logging_core.analysis.summary import Summary, as_json, summarize
 from explog.logging_core.log.locks import state_folder
 from explog.logging_core.log.paths import rank_files, rank_path

@@ -16,8 +16,7 @@ from explog.logging_core.guard import say
 from explog.logging_core.importers import read_entries
 from explog.logging_core.log.entries import Damage, Event, Rows
 from explog.logging_core.log.locks import is_live
-from explog.logging_core.log.moves import LogTracker
-from explog.logging_core.log.paths import run_files
+from explog.logging_core.log.paths import LogTracker, run_files
 
 
 @click.command()

@@ -6,12 +6,11 @@ import click
 
 from explog.cli.log_path import LOG, own_files
 from explog.logging_core.errors import LogError, UsageError
-from explog.logging_core.log.entries import Event
+from explog.logging_core.log.disk import append_after_whole_line
+from explog.logging_core.log.entries import Event, scan
 from explog.logging_core.log.format import MAX_TEXT_LENGTH, encode_event, printable
-from explog.logging_core.log.info import RunInfo
 from explog.logging_core.log.paths import checked_tags
-from explog.logging_core.log.rewrite import append_after_whole_line
-from explog.logging_core.log.scanner import scan
+from explog.logging_core.log.reader import RunInfo
 from explog.logging_core.masking import scrub
 
 

@@ -20,8 +20,8 @@ from explog.cli.views.live import Frame, live_lines
 from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis import stats
 from explog.logging_core.analysis.fields import number
-from explog.logging_core.analysis.loading.load import combine
-from explog.logging_core.analysis.loading.rank_log import RankLoader, RankLog
+from explog.logging_core.analysis.loading import RankLoader, combine
+from explog.logging_core.analysis.run import RankLog
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.table import Table
 from explog.logging_core.analysis.timings import timings_of
@@ -29,13 +29,11 @@ from explog.logging_core.guard import say
 from explog.logging_core.importers import is_as_written
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log import step_axis
-from explog.logging_core.log.entries import Entry, Event, Rows
-from explog.logging_core.log.follower import Follower
+from explog.logging_core.log.entries import Entry, Event, Rows, read_start
 from explog.logging_core.log.format import printable
-from explog.logging_core.log.info import RunInfo
 from explog.logging_core.log.locks import name_lock
 from explog.logging_core.log.paths import located, run_files
-from explog.logging_core.log.scanner import read_start
+from explog.logging_core.log.reader import Follower, RunInfo
 
 REFRESH_SECONDS = 0.5
 PIPE_PATIENCE = 10.0  # In a pipe nobody sees that a name is mistyped, so the wait must end.

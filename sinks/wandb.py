@@ -14,7 +14,6 @@ from subprocess import PIPE, Popen
 from typing import Any, Literal
 
 from explog.logging_core.delivery.children import start_child
-from explog.logging_core.delivery.cursor import position_file
 from explog.logging_core.delivery.external_logger import (
     Alert,
     ExternalLogger,
@@ -22,6 +21,7 @@ from explog.logging_core.delivery.external_logger import (
     RunLog,
     SinkDiedError,
 )
+from explog.logging_core.delivery.feeder import position_file
 from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.log.format import ELAPSED, STEP

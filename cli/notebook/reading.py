@@ -14,7 +14,7 @@ from explog.cli.log_path import log_path
 from explog.cli.views.summary import headline, summary_lines
 from explog.cli.views.terminal import WIDTH
 from explog.logging_core.analysis.listing import list_runs
-from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.loading import load
 from explog.logging_core.analysis.results import Results, spelled
 from explog.logging_core.analysis.run import step_frame
 from explog.logging_core.analysis.summary import Summary, summarize

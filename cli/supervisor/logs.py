@@ -20,11 +20,10 @@ from explog.logging_core.delivery import deliver
 from explog.logging_core.exiting import Signalled
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.log import locks
+from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.format import printable
-from explog.logging_core.log.moves import LogTracker, path_of
 from explog.logging_core.log.opening import check_ours, give_way, in_use, take_over
-from explog.logging_core.log.paths import located
-from explog.logging_core.log.scanner import read_start
+from explog.logging_core.log.paths import LogTracker, located, path_of
 from explog.logging_core.runs import endings
 from explog.logging_core.runs.helpers import adopt_values, adopted_args
 from explog.logging_core.runs.launchers import announce_task

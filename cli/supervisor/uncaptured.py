@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.paths import rank_path, run_files
-from explog.logging_core.log.scanner import read_start
 from explog.logging_core.runs.settings import BOOT_FOLDER, VARIABLE, Settings
 
 # boot/sitecustomize.py writes these into the supervisor's folder.

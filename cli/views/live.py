@@ -11,9 +11,8 @@ from explog.cli.views.charts import phase_bars
 from explog.cli.views.summary import headline
 from explog.cli.views.tables import rank_table
 from explog.cli.views.terminal import shorten
-from explog.logging_core.analysis.series import as_floats, ratio
 from explog.logging_core.analysis.summary import Summary
-from explog.logging_core.analysis.table import Table
+from explog.logging_core.analysis.table import Table, as_floats, ratio
 from explog.logging_core.analysis.units import counted, duration, figure, quantity
 from explog.logging_core.log.format import RATE, STEP, TIME, printable
 from explog.logging_core.log.meanings import TIMER_PREFIX, is_metric, is_result

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from explog.cli.views.terminal import console_for
-from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.loading import load
 from explog.logging_core.analysis.run import Run
 
 # Fewer files than this are read before a bar could be.

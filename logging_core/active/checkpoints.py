@@ -12,10 +12,9 @@ from weakref import WeakSet
 
 from explog.logging_core.active.process_log import ProcessLog
 from explog.logging_core.log import format as fmt
-from explog.logging_core.log.entries import Rows
-from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.entries import Rows, scan
 from explog.logging_core.log.paths import rank_path
-from explog.logging_core.log.scanner import scan
+from explog.logging_core.log.reader import RunInfo
 from explog.logging_core.masking import scrub
 from explog.logging_core.runs.launchers import find_rank
 

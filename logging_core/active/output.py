@@ -46,8 +46,7 @@ def install(patches: Patches) -> "Output":
 
 def keep_with(log: Path, facts: Mapping[str, Any], share_secrets: Callable[[], None]) -> None:
     """Keep the output in the record of the run that has opened a log with these facts."""
-    from explog.logging_core.log.moves import path_of
-    from explog.logging_core.log.paths import rank_path, record_folder
+    from explog.logging_core.log.paths import path_of, rank_path, record_folder
     from explog.logging_core.log.record import OUTPUT, mode_for_copy, restrict
 
     for output in _installed:

@@ -9,7 +9,7 @@ from typing import Any
 
 from explog.logging_core.active.checkpoints import rounded
 from explog.logging_core.active.process_log import ProcessLog
-from explog.logging_core.log.entries import Cells, Event, Rows
+from explog.logging_core.log.entries import Cells, Event, Rows, scan
 from explog.logging_core.log.format import STEP, TIME, TOKENS
 from explog.logging_core.log.meanings import (
     CAPTURED_LOSS,
@@ -18,7 +18,6 @@ from explog.logging_core.log.meanings import (
     GPU_SYNC,
     plain_name,
 )
-from explog.logging_core.log.scanner import scan
 from explog.logging_core.log.values import plain_number
 from explog.logging_core.log.writer import EMPTY, Count, Row
 from explog.logging_core.steps.events import Timestamps

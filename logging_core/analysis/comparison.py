@@ -9,8 +9,8 @@ import polars as pl
 
 from explog.logging_core.analysis import stats
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import median, ratio, windows, zeroed
 from explog.logging_core.analysis.summary import Summary, summarize
+from explog.logging_core.analysis.table import median, ratio, windows, zeroed
 from explog.logging_core.analysis.timings import PAUSES, StepTimings
 from explog.logging_core.log.format import INPUTS, TOKENS
 from explog.logging_core.log.values import dotted

@@ -1,22 +1,32 @@
-"""The runs of a folder, each in a few figures."""
+"""The runs of a folder, each in a few figures.
 
+The figures are cached beside each log. An entry holds the size, inode and change time of the run's
+files, as they were before they were read, and counts only while all are the same.
+"""
+
+import json
+import operator
+import os
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from explog.logging_core.analysis.fields import number, text
-from explog.logging_core.analysis.listing_cache import Stamp, keep, recall, stamp_of
-from explog.logging_core.analysis.skim import skim
 from explog.logging_core.errors import LogError
 from explog.logging_core.importers import COMMON_FILES, event_files, is_as_written, is_mlflow_run
-from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP
-from explog.logging_core.log.info import RunInfo
-from explog.logging_core.log.locks import is_restarting, usual_path
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log import step_axis
+from explog.logging_core.log.entries import Event, Rows, scan
+from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, loads
+from explog.logging_core.log.locks import ignore_in_git, is_restarting, side_file, usual_path
 from explog.logging_core.log.meanings import direction, is_metric, loss_column
-from explog.logging_core.log.paths import rank_path, run_files
+from explog.logging_core.log.paths import located, rank_path, run_files
+from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.record import mode_for_copy, restrict
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.run import Run
@@ -37,6 +47,17 @@ EXPORT_START = re.compile(
 """How the CSV and JSON Lines files of `explog export` begin. No log does."""
 # In a run's folder, these are logs if they begin as one.
 _OTHER_FILES = ("log.txt", "metrics.json", "result.json", "vis_data/scalars.json")
+
+# From about here on, polars is faster.
+_MOST_BYTES = 2**19
+# A first row with this many times the samples of another may count work from before the log.
+_INHERITED_FACTOR = 5
+_NUMBER_BYTES = b"0123456789.+-e,\n"
+
+# Another release may draw other figures from the same log.
+_INSTALLED = os.stat(__file__).st_mtime_ns
+
+Stamp = list[object]
 
 
 class MetricResult(TypedDict):
@@ -196,7 +217,7 @@ def _skimmed(files: list[Path]) -> ListedRun | None:
 
 
 def _loaded(path: Path) -> ListedRun:
-    from explog.logging_core.analysis.loading.load import load  # Late, as in `listed`.
+    from explog.logging_core.analysis.loading import load  # Late, as in `listed`.
 
     return listed(path, load(path))
 
@@ -215,3 +236,88 @@ def _common_fields(path: Path, info: RunInfo, results: dict[str, MetricResult]) 
         "tags": info.tags,
         "metrics": results,
     }
+
+
+@dataclass(frozen=True)
+class Skimmed:
+    info: RunInfo
+    steps: int
+    inputs_per_sec: float | None
+    columns: dict[str, tuple[Any, ...]]
+    """Each has a finite number or None for every row."""
+
+
+def skim(path: Path) -> Skimmed | None:
+    """Return the contents of a format 1 log that has ended, or None if it has to be loaded."""
+    if path.stat().st_size > _MOST_BYTES:
+        return None
+    info, blocks = RunInfo(), []
+    for entry in scan(path):
+        if isinstance(entry, Rows):
+            blocks.append(entry)
+        elif isinstance(entry, Event) and entry.kind not in step_axis.EVENTS:
+            info.add(entry)
+        else:
+            return None
+    columns = _columns(blocks) if info.end else None
+    totals = columns and _totals(columns)
+    return Skimmed(info, *totals, columns) if columns and totals else None
+
+
+def _columns(blocks: list[Rows]) -> dict[str, tuple[Any, ...]] | None:
+    data = b"".join(block.data for block in blocks)
+    if len({block.columns for block in blocks}) != 1 or data.translate(None, _NUMBER_BYTES):
+        return None
+    # Rows of plain numbers are JSON, once their empty cells are filled.
+    text = b"[[%b]]" % data[:-1].replace(b"\n", b"],[")
+    text = text.replace(b",,", b",null,").replace(b",,", b",null,")
+    try:
+        rows = loads(text.replace(b"[,", b"[null,").replace(b",]", b",null]"))
+        columns = dict(zip(blocks[0].columns, zip(*rows, strict=True), strict=True))
+    except ValueError:
+        return None
+    return columns if columns.keys() >= set(fmt.FIXED_COLUMNS) else None
+
+
+def _totals(columns: dict[str, tuple[Any, ...]]) -> tuple[int, float | None] | None:
+    """Return the steps and the samples a second, unless the steps or samples are irregular."""
+    rows = zip(columns[fmt.STEP], columns[fmt.TIME], columns[fmt.INPUTS], strict=True)
+    steps = columns[fmt.STEP]
+    if set(map(type, steps)) != {int}:
+        return None
+    if not (timed := [row for row in rows if row[1] is not None]):
+        return (steps[-1], None) if all(map(operator.le, steps, steps[1:])) else None
+    steps, seconds, inputs = zip(*timed, strict=True)
+    if not all(map(operator.lt, steps, steps[1:])):
+        return None
+    if inputs.count(None) == len(inputs):
+        return steps[-1], None
+    if None in inputs or min(inputs) < 0 or not sum(seconds):
+        return None
+    is_inherited = inputs[0] > _INHERITED_FACTOR * sorted(inputs)[(len(inputs) - 1) // 2]
+    return None if is_inherited else (steps[-1], sum(inputs) / sum(seconds))
+
+
+def stamp_of(files: Sequence[Path]) -> Stamp:
+    states = ((file.name, file.stat()) for file in sorted(files))
+    return [_INSTALLED, *([name, s.st_size, s.st_ino, s.st_ctime_ns] for name, s in states)]
+
+
+def entry_path(log: Path) -> Path:
+    return side_file(log, "listed")
+
+
+def recall(log: Path, stamp: Stamp) -> Any:
+    """Return what was kept under this stamp, or nothing if the stamp was another."""
+    kept_stamp, value = json.loads(entry_path(log).read_bytes())
+    return value if kept_stamp == stamp else []
+
+
+def keep(log: Path, stamp: Stamp, value: object) -> None:
+    """Write an entry if the folder allows it. Half an entry is no JSON, and counts as none."""
+    path = entry_path(log)
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        ignore_in_git(path)
+        restrict(path, mode_for_copy(located(log), path.parent))
+        path.write_text(json.dumps([stamp, value]))

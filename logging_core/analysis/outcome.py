@@ -6,8 +6,7 @@ from itertools import islice
 
 from explog.logging_core.analysis.fields import number, sequence
 from explog.logging_core.analysis.findings.hotspots import is_mostly_compiling
-from explog.logging_core.analysis.rank import Rank
-from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.run import Rank, Run
 from explog.logging_core.analysis.units import counted, size, some_of
 from explog.logging_core.log.format import ELAPSED, INPUTS, TOKENS
 from explog.logging_core.log.meanings import GPU_MEMORY

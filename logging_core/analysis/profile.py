@@ -7,7 +7,7 @@ from typing import Any
 
 from explog.logging_core.analysis.fields import integer, number
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import ratio
+from explog.logging_core.analysis.table import ratio
 
 # TFLOP/s of dense 16-bit products that are summed in 32 bits, as torch's are. That halves the
 # advertised figure of a GeForce card. A name must match whole, since a slice ("A10-4Q", "A100 MIG

@@ -10,8 +10,8 @@ from typing import Any
 
 from explog.logging_core.analysis.fields import mapping, number, sequence, text
 from explog.logging_core.importers import read_entries
-from explog.logging_core.log.info import RunInfo
 from explog.logging_core.log.paths import record_folder, run_files
+from explog.logging_core.log.reader import RunInfo
 from explog.logging_core.log.record import SOURCES, Source, read_packages, read_sources
 
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 import polars as pl
 
 from explog.logging_core.analysis.fields import number
-from explog.logging_core.analysis.series import as_floats, finite, quantile, ratio, windows
-from explog.logging_core.analysis.table import Table
+from explog.logging_core.analysis.table import Table, as_floats, finite, quantile, ratio, windows
 from explog.logging_core.analysis.timings import StepTimings
 from explog.logging_core.log.format import STEP
 from explog.logging_core.log.meanings import direction

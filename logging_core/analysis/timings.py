@@ -6,10 +6,9 @@ from functools import cached_property
 
 import polars as pl
 
-from explog.logging_core.analysis.series import finite, increments, median, ratio, zeroed
-from explog.logging_core.analysis.table import Table
+from explog.logging_core.analysis.table import Table, finite, increments, median, ratio, zeroed
 from explog.logging_core.log import format as fmt
-from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.reader import RunInfo
 
 PAUSES = ("eval", "checkpoint")
 

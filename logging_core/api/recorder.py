@@ -6,9 +6,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from explog.logging_core.delivery.contained import ContainedSink
+from explog.logging_core.delivery.contained import ContainedSink, SinkSteps
 from explog.logging_core.delivery.external_logger import RunLog
-from explog.logging_core.delivery.steps import SinkSteps
 from explog.logging_core.exiting import last_signal
 from explog.logging_core.guard import Guard, muted
 from explog.logging_core.log.entries import Event

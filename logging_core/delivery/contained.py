@@ -1,11 +1,26 @@
-"""A sink whose faults reach nobody else."""
+"""Calls a sink: with its faults contained, and with each row at the step that the summary shows."""
 
 import copy
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from explog.logging_core.delivery.external_logger import RunLog, SinkDiedError
-from explog.logging_core.errors import UsageError
+from explog.logging_core.delivery.external_logger import Checkpoint, LogDict, RunLog, SinkDiedError
+from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.guard import Guard, describe_with_line, muted
+from explog.logging_core.log.entries import Cells, Event, Rows, scan
+from explog.logging_core.log.format import ELAPSED, STEP, TIME, is_builtin
+from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.step_axis import EVENTS, Rewind, StepAxis, final_step
+
+# A script logs a few values between loading a checkpoint and its first step.
+_MAX_EARLY_ROWS = 100
+
+_Placed = tuple[Cells, float, int, bool]
+"""A row's cells, its Unix time, its step, and whether it is late."""
 
 
 def check_sink(sink: object) -> None:
@@ -79,3 +94,147 @@ class ContainedSink:
                     raise
                 return True
         return False
+
+
+class SinkSteps:
+    """Call `note` with each event of a log. For each row, call `place`, and then `send` it."""
+
+    def __init__(self) -> None:
+        self.rewind_to: int | None = None
+        """The step after which a sink must drop its rows, before it gets the one placed last."""
+        self.start_time: float | None = None
+        self._axis = StepAxis()
+        self._events = self._rewinds = self._placed = 0
+        """How many events about steps have been noted, rewinds dealt with, and rows kept."""
+        self._coming: list[Rewind] = []
+        self._spared = 0
+        """How many rewinds were known from the start, so that no sink got what they replace."""
+        self._highest = self._settled = -math.inf
+        """The highest step so far, and the same without the rows that a rewind would only move."""
+        self._early: deque[tuple[int, _Placed]] = deque(maxlen=_MAX_EARLY_ROWS)
+        self._row: _Placed = ({}, 0.0, 0, False)
+        self._moved: list[_Placed] = []
+
+    def again(self) -> "SinkSteps":
+        """Return one that reads the log from its start, and knows the rewinds that this one met."""
+        steps = SinkSteps()
+        steps._coming, steps._spared = max(self._coming, self._axis.rewinds, key=len), self._spared
+        return steps
+
+    def note(self, event: Event) -> None:
+        self._events += event.kind in EVENTS
+        self._axis.note(event)
+        if event.kind == "segment":
+            self._settled = self._highest
+        elif event.kind == "start":
+            self.start_time = event.fields.get("start_time")
+
+    def tell(self, event: Event, sinks: Iterable[ContainedSink]) -> None:
+        """Do as `note`, and pass a checkpoint on to sinks that have no position."""
+        self.note(event)
+        for sink in sinks if event.kind == "checkpoint" else ():
+            if checkpoint := self.checkpoint(event):
+                sink.attempt("log_checkpoint", checkpoint)
+
+    def catch_up(self, log: Path) -> None:
+        """Pass over all that a log holds so far."""
+        for item in _items(log):
+            if isinstance(item, Event):
+                self.note(item)
+            else:
+                self.place(item, 0.0)
+        self._early.clear()
+
+    def look_ahead(self, log: Path, from_start: bool) -> None:
+        """Find the rows that later ones replace, since few destinations can drop a row."""
+        with suppress(OSError, LogError):  # The log may just have been moved.
+            if sum(isinstance(e, Event) and e.kind in EVENTS for e in scan(log)) > self._events:
+                (whole := SinkSteps()).catch_up(log)
+                self._coming = whole._axis.rewinds
+        if from_start:
+            self._spared = len(self._coming)
+
+    def checkpoint(self, event: Event) -> Checkpoint | None:
+        """Return a checkpoint as a sink gets it, or None if a resume is known to abandon it."""
+        step, rewinds = event.fields.get("step"), self._coming[len(self._axis.rewinds) :]
+        if isinstance(step, int) and any(step > rewind.step for rewind in rewinds):
+            return None
+        return Checkpoint(dict.fromkeys(("path", "step", "bytes")) | event.fields)
+
+    def place(self, cells: Cells, wall_time: float, step: int | None = None) -> bool:
+        """Take the next row. Return False if a later one is known to replace it.
+
+        A row that comes with its `step` is another rank's, and shares the fate of the row before.
+        """
+        axis = self._axis
+        if step is None:
+            step = axis.place_row(cells)
+            if axis.is_behind and axis.is_resuming:  # A later job's times are not this step's.
+                cells = {k: v for k, v in cells.items() if k == STEP or not is_builtin(k)}
+        number, first_step = axis.row - 1, step
+        if (step := final_step(self._coming, number, step)) is None:
+            if not axis.is_resuming:  # A sink may have it from an earlier delivery.
+                self._highest = self._settled = max(self._highest, first_step)
+            return False
+        self.rewind_to, self._moved = None, []
+        if len(axis.rewinds) > self._rewinds:
+            self._follow_rewinds()
+        if not self._placed:  # A sink may have the run from an earlier delivery.
+            self.rewind_to = 0
+        self._placed += 1
+        self._row = (cells, wall_time, step, TIME not in cells and step < self._highest)
+        self._highest = max(self._highest, step)
+        if axis.is_resuming:
+            self._early.append((number, (cells, wall_time, first_step, False)))
+        else:
+            self._settled = self._highest
+        return True
+
+    def send(self, sink: ContainedSink) -> bool:
+        """Give a sink the row that was placed last. Return False if that failed."""
+        rows, arrived = [self._row], True
+        if self.rewind_to is not None and hasattr(sink.sink, "rewind"):
+            # That also drops what was logged ahead of the first step, so it is sent again.
+            rows, arrived = self._moved + rows, sink.attempt("rewind", self.rewind_to)
+        sink.log.is_wanted_again &= self._placed > 1  # No row came before the first.
+        for row in () if sink.log.is_wanted_again else rows:
+            arrived &= sink.attempt("log", LogDict.of(*row))
+        return arrived
+
+    def send_to_object(self, sink: ContainedSink) -> None:
+        """Do as `send` for a sink without a position, or give it the whole log if it asks."""
+        self.send(sink)
+        if sink.log.is_wanted_again:
+            with Guard("a sink lacks the rows before this one; the log has every row"):
+                self._send_again(sink)
+
+    def _send_again(self, sink: ContainedSink) -> None:
+        steps, info = self.again(), RunInfo()
+        steps._spared, sink.log.is_wanted_again = len(steps._coming), False
+        for item in _items(sink.log.path):
+            if isinstance(item, Event):
+                info.add(item)
+                steps.tell(item, [sink])
+            elif steps.place(item, info.wall_time(float(item.get(ELAPSED, 0.0)))):
+                steps.send(sink)
+
+    def _follow_rewinds(self) -> None:
+        """Find what the new rewinds change of the rows that a sink may have."""
+        rewinds, self._rewinds = self._axis.rewinds[self._rewinds :], len(self._axis.rewinds)
+        after = max(min(rewind.step for rewind in rewinds), 0)
+        is_changed = self._settled > after
+        for number, (cells, wall_time, was, _) in self._early:
+            if was > after and (now := final_step(rewinds, number, was)) is not None:
+                self._moved.append((cells, wall_time, now, False))
+                is_changed |= now != was
+        if is_changed and self._rewinds > self._spared:
+            self.rewind_to = after
+        self._early.clear()
+        self._highest = self._settled = min(self._highest, after)
+
+
+def _items(log: Path) -> Iterator[Event | Cells]:
+    for entry in scan(log):
+        for item in entry.decode() if isinstance(entry, Rows) else (entry,):
+            if isinstance(item, Event | dict):
+                yield item

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.log.entries import Damage, Entry
+from explog.logging_core.log.entries import CUT_OFF, Damage, Entry, read_comment, read_start, scan
 from explog.logging_core.log.format import FIXED_COLUMNS, SIGNATURE
-from explog.logging_core.log.scanner import CUT_OFF, read_comment, read_start, scan
 
 if TYPE_CHECKING:
     import polars as pl

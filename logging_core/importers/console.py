@@ -24,7 +24,7 @@ from explog.logging_core.importers.frames import (
     seconds_of_dates,
 )
 from explog.logging_core.log.format import ELAPSED, STEP
-from explog.logging_core.log.merging import merged_row
+from explog.logging_core.log.step_axis import merged_row
 
 _BEFORE_COUNT = r"['\"]?[\s:=#\[(|]*"
 _WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,15})(?![\d.]*[a-z]|\.\d)"

@@ -34,8 +34,7 @@ from explog.logging_core.importers.text import (
     is_number,
 )
 from explog.logging_core.log import format as fmt
-from explog.logging_core.log.entries import Damage, Entry, Event
-from explog.logging_core.log.scanner import CUT_OFF, read_comment
+from explog.logging_core.log.entries import CUT_OFF, Damage, Entry, Event, read_comment
 from explog.logging_core.log.values import plain_args
 
 _START = fmt.SIGNATURE[2:].decode()

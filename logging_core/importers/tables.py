@@ -47,10 +47,9 @@ from explog.logging_core.importers.text import (
     is_number,
     read_blocks,
 )
-from explog.logging_core.log.entries import Cells, Damage, Entry, Event
+from explog.logging_core.log.entries import CUT_OFF, Cells, Damage, Entry, Event
 from explog.logging_core.log.format import ELAPSED, STEP, TIME, is_builtin
 from explog.logging_core.log.meanings import loss_column
-from explog.logging_core.log.scanner import CUT_OFF
 from explog.logging_core.log.values import plain_args, plain_values
 
 # Console output may split into cells by chance, but a header has no time of day, bar or value.

@@ -28,9 +28,8 @@ from explog.logging_core.importers.frames import (
     narrowed,
     stacked,
 )
-from explog.logging_core.log.entries import Damage, Entry
+from explog.logging_core.log.entries import CUT_OFF, Damage, Entry
 from explog.logging_core.log.format import parse_number
-from explog.logging_core.log.scanner import CUT_OFF
 
 BLOCK_SIZE = 2**20
 HEAD_LINES = 200

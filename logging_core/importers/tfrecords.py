@@ -10,8 +10,7 @@ from pathlib import Path
 
 import google_crc32c
 
-from explog.logging_core.log.entries import Damage, Entry
-from explog.logging_core.log.scanner import CUT_OFF
+from explog.logging_core.log.entries import CUT_OFF, Damage, Entry
 
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 _HEAD_BYTES = _LENGTH.size + _CHECKSUM.size

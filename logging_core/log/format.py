@@ -3,10 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
-
-from explog.logging_core.log.numbers import dumps
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 VERSION = 1
 
@@ -180,3 +178,35 @@ def _quote(text: str) -> bytes:
 def _unquote(cell: bytes) -> str:
     text = cell.decode(errors="replace")
     return text[1:-1].replace('""', '"') if text.startswith('"') else text
+
+
+class _Fragment:
+    """This and `_dumps` stand in for orjson where the script's environment lacks it."""
+
+    def __init__(self, contents: bytes) -> None:
+        self.contents = contents
+
+
+def _dumps(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
+    """Do as orjson for a number or a row. A cell that is no finite number becomes `null`."""
+
+    def cell(item: Any) -> str:
+        if type(item) is float:
+            return repr(item) if math.isfinite(item) else "null"
+        if type(item) is int:
+            return repr(item) if -(2**63) <= item < 2**64 else "null"
+        return item.contents.decode() if type(item) is _Fragment else "null"
+
+    is_row = isinstance(value, list | tuple)
+    return (f"[{','.join(map(cell, value))}]" if is_row else cell(value)).encode()
+
+
+if TYPE_CHECKING:
+    from orjson import Fragment as Fragment
+    from orjson import dumps as dumps
+    from orjson import loads as loads
+else:
+    try:
+        from orjson import Fragment, dumps, loads
+    except ImportError:
+        Fragment, dumps, loads = _Fragment, _dumps, json.loads

@@ -14,9 +14,17 @@ from typing import Any
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.log import format as fmt
-from explog.logging_core.log.appender import Appender
-from explog.logging_core.log.entries import Damage, Event, Rows
-from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.disk import Appender, exclusively
+from explog.logging_core.log.entries import (
+    CUT_OFF,
+    Damage,
+    Event,
+    Rows,
+    Scanner,
+    encode_damage,
+    read_start,
+    start_of,
+)
 from explog.logging_core.log.locks import SHORT_LEASE, Lock, usual_path, writer_lock
 from explog.logging_core.log.paths import (
     claim,
@@ -26,14 +34,7 @@ from explog.logging_core.log.paths import (
     same_run,
     spare_path,
 )
-from explog.logging_core.log.rewrite import exclusively
-from explog.logging_core.log.scanner import (
-    CUT_OFF,
-    Scanner,
-    encode_damage,
-    read_start,
-    start_of,
-)
+from explog.logging_core.log.reader import RunInfo
 from explog.logging_core.log.writer import LogWriter
 
 # The seconds that another process is given to finish renaming a log.

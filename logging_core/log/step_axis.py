@@ -1,17 +1,20 @@
-"""The one rule for step counts that start again or go back. docs/steps.md gives it in words.
+"""How rows become the steps of a run. docs/steps.md gives both rules in words.
 
-The summary, `watch`, the readers of other tools' logs and the sinks all get their steps here.
+`StepAxis` is the one rule for counts that start again or go back, and `merge_of` the one for ranks.
+The summary, `watch`, the importers and the sinks all go by them.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from explog.logging_core.log.entries import Event
+from explog.logging_core.log import format as fmt
+from explog.logging_core.log.entries import Cells, Event
 from explog.logging_core.log.format import STEP, TIME, TOTAL_INPUTS
-from explog.logging_core.log.meanings import HELD_OUT, LOSS, is_metric
+from explog.logging_core.log.meanings import COUNTS, HELD_OUT, LOSS, is_metric
 
 EVENTS = ("segment", "resume")
 """The kinds of event that bear on steps."""
@@ -184,3 +187,39 @@ def _is_training_loss(name: str) -> bool:
 
 def _number(cell: object) -> float:
     return cell if isinstance(cell, int | float) and abs(cell) < 2**63 else math.nan
+
+
+class Merge(Enum):
+    SUM = auto()
+    MEAN = auto()
+    """Over the ranks that have the cell. Text is that of the first rank that has any."""
+    SHARE = auto()
+    """The mean over all ranks that timed the step, so that the phases add up to the step."""
+
+
+@lru_cache(maxsize=fmt.MAX_COLUMNS)
+def merge_of(column: str) -> Merge:
+    if column in COUNTS:
+        return Merge.SUM
+    return Merge.MEAN if fmt.column_phase(column) is None else Merge.SHARE
+
+
+def merged_row(rows: Sequence[Cells]) -> Cells:
+    """Merge one row of each rank. The step, and the time so far, are the first rank's."""
+    row: Cells = {}
+    for name in dict.fromkeys(name for each in rows for name in each):
+        cells = [each[name] for each in rows if name in each]
+        numbers = [cell for cell in cells if not isinstance(cell, str)]
+        if not numbers or name in (STEP, fmt.ELAPSED):
+            row[name] = cells[0]
+        elif (merge := merge_of(name)) is Merge.SUM:
+            row[name] = sum(numbers)
+        elif merge is Merge.SHARE:
+            row[name] = sum(numbers) / len(rows)
+        elif numbers.count(numbers[0]) == len(numbers):  # Equal values stay exact.
+            row[name] = numbers[0]
+        else:
+            row[name] = sum(number / len(numbers) for number in numbers)
+    if fmt.INPUTS in row and row.get(TIME):
+        row[fmt.RATE] = float(row[fmt.INPUTS]) / float(row[TIME])
+    return row

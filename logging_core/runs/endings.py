@@ -13,9 +13,8 @@ from typing import Any
 
 from explog.logging_core.exiting import system_exit
 from explog.logging_core.guard import Guard, describe
-from explog.logging_core.log.entries import Rows
+from explog.logging_core.log.entries import Rows, scan
 from explog.logging_core.log.format import ELAPSED, STEP
-from explog.logging_core.log.scanner import scan
 from explog.logging_core.masking import scrub
 
 Ending = dict[str, Any]

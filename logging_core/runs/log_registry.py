@@ -14,10 +14,10 @@ from explog.logging_core.errors import UsageError
 from explog.logging_core.exiting import is_multiprocessing_child, parent_pid
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.log import paths
+from explog.logging_core.log.disk import exclusively
+from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.locks import is_written, usual_path, writer_lock
 from explog.logging_core.log.opening import Progress, move_aside, open_log, place_for
-from explog.logging_core.log.rewrite import exclusively
-from explog.logging_core.log.scanner import read_start
 from explog.logging_core.log.writer import LogWriter
 from explog.logging_core.provenance import host_facts
 from explog.logging_core.runs.launchers import find_rank, job_key, rank_in_run

@@ -14,11 +14,10 @@ from typing import Any
 from explog.logging_core import masking
 from explog.logging_core.guard import Guard
 from explog.logging_core.log import format as fmt
+from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.locks import writer_lock
-from explog.logging_core.log.moves import LogTracker
-from explog.logging_core.log.paths import located, rank_path, record_folder
+from explog.logging_core.log.paths import LogTracker, located, rank_path, record_folder
 from explog.logging_core.log.record import OUTPUT, mask_output, mask_sources
-from explog.logging_core.log.scanner import read_start
 from explog.logging_core.runs.log_registry import read_claims
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.threads import start_hidden_thread

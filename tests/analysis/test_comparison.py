@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from explog.logging_core.analysis.comparison import Change, compare, gate, interval, rate
-from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.loading import load
 from explog.logging_core.log import format as fmt
 from support.synthetic import HEALTHY, steps, write_log, write_rank
 

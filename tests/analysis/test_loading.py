@@ -13,15 +13,14 @@ from hypothesis import strategies as st
 
 import explog
 from explog.cli.views.summary import summary_lines
-from explog.logging_core.analysis import table
-from explog.logging_core.analysis.loading import rank_log, store
-from explog.logging_core.analysis.loading.load import combine, load
+from explog.logging_core.analysis import loading, table
+from explog.logging_core.analysis.loading import combine, load
 from explog.logging_core.analysis.run import step_frame
 from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.errors import LogError
+from explog.logging_core.log import entries
 from explog.logging_core.log import format as fmt
-from explog.logging_core.log import scanner
-from explog.logging_core.log.follower import Follower
+from explog.logging_core.log.reader import Follower
 from support import rows
 from support.sinks import Log
 from support.synthetic import steps, summary_of, values_at, write_log
@@ -35,10 +34,9 @@ def tiny_blocks(monkeypatch):
     """Send a small log down the paths of a huge one: many blocks, kept in a temporary file."""
 
     def shrink():
-        monkeypatch.setattr(scanner, "CHUNK_BYTES", 1024)
-        monkeypatch.setattr(rank_log, "_BLOCK_BYTES", 512)
+        monkeypatch.setattr(entries, "CHUNK_BYTES", 1024)
+        monkeypatch.setattr(loading, "_BLOCK_BYTES", 512)
         monkeypatch.setattr(table, "MEMORY_CELLS", 100)
-        monkeypatch.setattr(store, "MEMORY_CELLS", 100)
 
     return shrink
 
@@ -112,7 +110,7 @@ def rounded(summary):
 def test_a_growing_log_can_be_loaded_from_what_is_new():
     data = write_log("whole.log", eventful(), name="e").read_bytes()
     path = Path("e.log")
-    follower, loader = Follower(path), rank_log.RankLoader(path)
+    follower, loader = Follower(path), loading.RankLoader(path)
     seen = []
     for start in range(0, len(data), 1500):
         with path.open("ab") as file:

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 import explog
-from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.loading import load
 from explog.logging_core.log import format as fmt
 from support.synthetic import HEALTHY, kinds, steps, values_at, write_rank
 

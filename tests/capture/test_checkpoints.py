@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.loading import load
 from support import column, events, explog, summary, write
 from support.cases import logs_by_case, run_script
 

@@ -13,8 +13,8 @@ import explog
 from explog.cli.ls import command
 from explog.cli.summarize import print_summary
 from explog.logging_core.analysis import listing
-from explog.logging_core.analysis.loading.load import load
-from explog.logging_core.analysis.skim import skim
+from explog.logging_core.analysis.listing import skim
+from explog.logging_core.analysis.loading import load
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.locks import writer_lock

@@ -14,7 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 from explog.cli.report import command
-from explog.logging_core.analysis.thinning import extremes, means
+from explog.logging_core.analysis.table import extremes, means
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.log import format as fmt
 from support import explog, python, wait_for

@@ -449,8 +449,8 @@ def test_a_timer_on_a_generator_times_each_item(clock):
 def test_a_disk_that_stays_full_to_the_end_costs_rows_and_nothing_else():
     script = """
         import explog, resource, signal, time
-        from explog.logging_core.log import appender
-        appender.SYNC_INTERVAL = 0.01
+        from explog.logging_core.log import disk as log_disk
+        log_disk.SYNC_INTERVAL = 0.01
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         with explog.ModelTrainerLog("e", {}, filename="e.log") as log:
             resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))

@@ -13,7 +13,7 @@ from statistics import median
 import pytest
 import torch
 
-from explog.logging_core.log.scanner import read_start
+from explog.logging_core.log.entries import read_start
 from support import execute, rows
 
 RUN_SCRIPT = Path(__file__).with_name("run_script.py")

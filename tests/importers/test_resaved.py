@@ -9,7 +9,7 @@ import pytest
 
 import explog
 from explog.logging_core.importers import is_as_written, read_entries
-from explog.logging_core.log.scanner import scan
+from explog.logging_core.log.entries import scan
 from support.reading import read
 
 ARGS = {

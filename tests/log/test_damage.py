@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from explog import ExplogError
+from explog.logging_core.log import entries
 from explog.logging_core.log import format as fmt
-from explog.logging_core.log import scanner
 from explog.logging_core.log.entries import Event
-from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.reader import RunInfo
 from support import ROOT, damage, events, python, rows, write
 from support.trainer_logs import LOG, column, frame, new_log, values, without_git  # noqa: F401
 
@@ -33,7 +33,7 @@ def live_bytes():
 
 def status(path):
     info = RunInfo()
-    for entry in scanner.scan(path):
+    for entry in entries.scan(path):
         if isinstance(entry, Event):
             info.add(entry)
     return info.status(path)
@@ -61,7 +61,7 @@ def test_the_size_of_chunks_does_not_change_what_is_read(monkeypatch):
     LOG.write_bytes(data)
     expected = rows(LOG), events(LOG, "text")
     for size in range(1, len(data) + 2):
-        monkeypatch.setattr(scanner, "CHUNK_BYTES", size)
+        monkeypatch.setattr(entries, "CHUNK_BYTES", size)
         monkeypatch.setattr(fmt, "MAX_RECORD_BYTES", len(data))
         assert (rows(LOG), events(LOG, "text")) == expected
 
@@ -111,11 +111,11 @@ def test_any_flipped_byte_is_read_without_a_traceback():
 
 
 def test_an_endless_line_is_refused(monkeypatch):
-    monkeypatch.setattr(scanner, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(entries, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(fmt, "MAX_RECORD_BYTES", 5000)
     file = io.BytesIO(numbered_log(1) + b"1" * 100_000)
     with pytest.raises(ExplogError, match="is longer than"):
-        list(scanner.Scanner(LOG).read(file))
+        list(entries.Scanner(LOG).read(file))
     assert file.tell() < 10_000
 
 

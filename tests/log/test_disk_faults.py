@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from explog import ExplogError
-from explog.logging_core.log import appender
-from explog.logging_core.log.follower import Follower
+from explog.logging_core.log import disk as log_disk
 from explog.logging_core.log.locks import is_live
+from explog.logging_core.log.reader import Follower
 from support import damage, events, python, rows, wait_for, write
 from support.disk import Disk
 from support.trainer_logs import LOG, column, frame, new_log, values, without_git  # noqa: F401
@@ -89,7 +89,7 @@ def test_held_rows_are_written_on_recovery_after_one_warning(code, capsys):
 
 
 def test_rows_beyond_the_bound_are_counted_in_the_log(monkeypatch):
-    monkeypatch.setattr(appender, "MAX_HELD_BYTES", 1000)
+    monkeypatch.setattr(log_disk, "MAX_HELD_BYTES", 1000)
     with new_log() as log:
         with Disk(writes):
             for i in range(100):
@@ -102,7 +102,7 @@ def test_rows_beyond_the_bound_are_counted_in_the_log(monkeypatch):
 
 
 def test_held_rows_are_written_and_synced_with_no_further_call(monkeypatch):
-    monkeypatch.setattr(appender, "SYNC_INTERVAL", 0.01)
+    monkeypatch.setattr(log_disk, "SYNC_INTERVAL", 0.01)
     synced_sizes, fsync = [], os.fsync
     monkeypatch.setattr(
         os, "fsync", lambda fd: (synced_sizes.append(os.fstat(fd).st_size), fsync(fd))
@@ -138,7 +138,7 @@ def test_a_failed_sync_is_reported_unless_it_is_unsupported(code, warnings, caps
 
 
 def test_a_deleted_log_comes_back_while_the_run_is_live(monkeypatch, capsys):
-    monkeypatch.setattr(appender, "SYNC_INTERVAL", 0.01)
+    monkeypatch.setattr(log_disk, "SYNC_INTERVAL", 0.01)
     with new_log() as log:
         log.log(1, 1, {"i": 1})
         LOG.unlink()
@@ -158,7 +158,7 @@ def test_a_log_survives_its_folder_being_made_anew():
 
 
 def test_a_deleted_folder_is_made_again_and_the_run_stays_live(monkeypatch):
-    monkeypatch.setattr(appender, "SYNC_INTERVAL", 0.2)
+    monkeypatch.setattr(log_disk, "SYNC_INTERVAL", 0.2)
     path = Path("out/deep/e.log")
     with new_log(path) as log:
         log.log(1, 1, {"i": 1})
@@ -205,7 +205,7 @@ def test_a_renamed_log_keeps_getting_its_rows():
 
 
 def test_a_renamed_log_is_live_and_followed_and_ends_under_one_header(monkeypatch):
-    monkeypatch.setattr(appender, "SYNC_INTERVAL", 0.01)
+    monkeypatch.setattr(log_disk, "SYNC_INTERVAL", 0.01)
     moved = Path("kept/moved.log")
     with new_log() as log:
         follower = Follower(LOG)

@@ -1,8 +1,8 @@
 from pathlib import Path
 
-from explog.logging_core.log import follower as following
+from explog.logging_core.log import reader as following
 from explog.logging_core.log.entries import Damage, Event
-from explog.logging_core.log.follower import Follower
+from explog.logging_core.log.reader import Follower
 from support.trainer_logs import LOG, new_log, without_git  # noqa: F401
 
 

@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import explog
-from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.loading import load
 from explog.logging_core.importers.steps import renumber
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.entries import Event

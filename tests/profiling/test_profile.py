@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.loading import load
 from explog.logging_core.analysis.summary import summarize
 from support import ROOT, explog, with_import_path
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.loading import load
 from explog.logging_core.analysis.profile import profile_of
 from explog.logging_core.log.opening import open_log
 from explog.logging_core.sampling import flops, trace

@@ -10,8 +10,7 @@ import psutil
 import pytest
 
 from explog.cli.supervisor import alerts
-from explog.cli.supervisor.thinned_log import ThinnedLog
-from explog.cli.supervisor.watching import WatchedRun
+from explog.cli.supervisor.watching import ThinnedLog, WatchedRun
 from explog.logging_core.log.opening import open_log
 from support import EXPLOG, events, explog, python, summary, wait_for, write
 

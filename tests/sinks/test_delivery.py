@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from explog import ModelTrainerLog
-from explog.logging_core.delivery.limits import MAX_RESTARTS, Deadline
+from explog.logging_core.delivery.children import MAX_RESTARTS, Deadline
 from explog.logging_core.delivery.processes import Delivery
 from explog.logging_core.delivery.spec import parse_spec
 from support import EXPLOG, TIMEOUT, explog, python, rows, wait_for, write

@@ -3,10 +3,9 @@ from pathlib import Path
 
 from explog import read
 from explog.logging_core.delivery import stream
-from explog.logging_core.delivery.ranks import PATIENCE, Ranks
-from explog.logging_core.log.entries import Event
-from explog.logging_core.log.moves import LogTracker
-from explog.logging_core.log.scanner import read_start
+from explog.logging_core.delivery.stream import PATIENCE, Ranks
+from explog.logging_core.log.entries import Event, read_start
+from explog.logging_core.log.paths import LogTracker
 from support import explog
 from support.sinks import Log, calls, received, spec
 

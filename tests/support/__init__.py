@@ -10,8 +10,7 @@ import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from explog.logging_core.log.entries import Damage, Event, Rows
-from explog.logging_core.log.scanner import scan
+from explog.logging_core.log.entries import Damage, Event, Rows, scan
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "sample_runs"

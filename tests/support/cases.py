@@ -7,7 +7,7 @@ import multiprocessing
 from pathlib import Path
 
 import explog
-from explog.logging_core.log.scanner import read_start
+from explog.logging_core.log.entries import read_start
 from support import ROOT, with_import_path
 from support import explog as run_explog
 

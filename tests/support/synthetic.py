@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from explog.logging_core.analysis.loading.load import load
+from explog.logging_core.analysis.loading import load
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.log import format as fmt
 

@@ -10,9 +10,8 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import as_floats, finite, windows, zeroed
 from explog.logging_core.analysis.summary import Summary
-from explog.logging_core.analysis.thinning import extremes, means
+from explog.logging_core.analysis.table import as_floats, extremes, finite, means, windows, zeroed
 from explog.logging_core.analysis.timings import StepTimings
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.log import format as fmt

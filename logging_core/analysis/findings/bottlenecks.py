@@ -9,7 +9,7 @@ from explog.logging_core.analysis.fields import integer, number
 from explog.logging_core.analysis.findings import hotspots
 from explog.logging_core.analysis.findings.finding import SMALL_FLOOR, Finding, matters, speedup
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import median, zeroed
+from explog.logging_core.analysis.table import median, zeroed
 from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import counted, duration
 from explog.logging_core.log.format import PHASES, STEP

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from explog.logging_core.analysis.findings.finding import Finding, speedup
 from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.series import median
+from explog.logging_core.analysis.table import median
 from explog.logging_core.analysis.units import duration
 from explog.logging_core.log.meanings import GPU_IDLE, GPU_LEAD, GPU_SYNC
 

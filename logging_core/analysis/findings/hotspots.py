@@ -9,7 +9,7 @@ from typing import Any
 
 from explog.logging_core.analysis.fields import integer, mapping, number, sequence, text
 from explog.logging_core.analysis.findings.finding import Location, location_of
-from explog.logging_core.log.info import RunInfo
+from explog.logging_core.log.reader import RunInfo
 
 # A line is named if it has this share of a phase's samples, beyond their noise.
 _SHARE = 0.2

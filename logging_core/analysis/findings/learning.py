@@ -11,8 +11,8 @@ import polars as pl
 from explog.logging_core.analysis import outcome
 from explog.logging_core.analysis.findings.finding import SHORTEST, STRETCHES, Finding, onset
 from explog.logging_core.analysis.run import Checkpoint, Run
-from explog.logging_core.analysis.series import as_floats, median, quantile, windows
 from explog.logging_core.analysis.stats import Metric
+from explog.logging_core.analysis.table import as_floats, median, quantile, windows
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.log.format import STEP, TOKENS
 from explog.logging_core.log.meanings import (

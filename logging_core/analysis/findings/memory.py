@@ -6,8 +6,7 @@ from itertools import pairwise
 from explog.logging_core.analysis import outcome
 from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.findings.finding import Finding
-from explog.logging_core.analysis.rank import Rank
-from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.run import Rank, Run
 from explog.logging_core.analysis.units import size
 
 HOST_BYTES, WORKER_BYTES, GPU_BYTES = "sys/rss_bytes", "sys/worker_bytes", "sys/gpu_memory_bytes"

@@ -14,7 +14,7 @@ from explog.logging_core.analysis.findings.finding import (
     speedup,
 )
 from explog.logging_core.analysis.run import CPU_WAIT, Run
-from explog.logging_core.analysis.series import mean, median, windows
+from explog.logging_core.analysis.table import mean, median, windows
 from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import duration, factor
 from explog.logging_core.log.format import INPUTS, STEP, TOKENS

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from explog.logging_core.analysis.fields import integer, number
 from explog.logging_core.analysis.findings.finding import Finding, Location, location_of
-from explog.logging_core.analysis.rank import Rank
-from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.run import Rank, Run
 from explog.logging_core.analysis.timings import PAUSES, profiled_steps
 from explog.logging_core.analysis.units import duration
 from explog.logging_core.log.format import ELAPSED, STEP

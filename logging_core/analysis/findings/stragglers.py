@@ -13,8 +13,7 @@ from itertools import accumulate
 
 from explog.logging_core.analysis.findings.finding import Finding, matters, speedup
 from explog.logging_core.analysis.findings.hotspots import hotspot
-from explog.logging_core.analysis.rank import Rank
-from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.run import Rank, Run
 from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import counted, duration
 
