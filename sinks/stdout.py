@@ -10,8 +10,8 @@ from typing import Any
 
 from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict
 from explog.logging_core.errors import UsageError
-from explog.logging_core.log.format import RATE, printable
-from explog.logging_core.log.meanings import TIMER_PREFIX, is_metric
+from explog.logging_core.log.format import RATE, is_metric, printable
+from explog.logging_core.names import TIMER_PREFIX
 from explog.sinks.common import as_float, is_late, split_row
 
 # Most numbers fit in this, so columns seldom have to widen.

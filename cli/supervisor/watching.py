@@ -16,9 +16,9 @@ from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.log.entries import Cells, Event, Rows
 from explog.logging_core.log.format import STEP, TIME
-from explog.logging_core.log.meanings import LOSS
 from explog.logging_core.log.paths import rank_path
 from explog.logging_core.log.reader import Follower, RunInfo
+from explog.logging_core.names import is_loss
 from explog.logging_core.runs.log_registry import read_claims
 from explog.logging_core.runs.settings import Settings
 
@@ -90,8 +90,8 @@ class WatchedRun:
             return not is_pause or seconds >= _LONG_PAUSE_FACTOR * self._stall_after
         if finding.kind == "memory_growth":
             return step >= _LASTING_GROWTH * first_step or seconds >= _LASTING_SECONDS
-        is_loss = finding.kind == "non_finite" and LOSS.match(finding.metric or "")
-        return bool(is_loss) or step >= first_step + _LASTING_STEPS
+        is_a_loss = finding.kind == "non_finite" and is_loss(finding.metric or "")
+        return is_a_loss or step >= first_step + _LASTING_STEPS
 
     def _is_profiled(self, step: int) -> bool:
         first, last = self.logs[min(self.logs)].info.facts.get("profiled_steps") or (1, -1)
@@ -205,7 +205,7 @@ class ThinnedLog:
     def _add(self, row: Cells) -> None:
         self._latest.append((row, len(self._older) < _FIRST_ROWS))
         new = [name for name, value in row.items() if self._is_change(name, value)]
-        if new and (self._pinned < _MOST_PINNED or any(map(LOSS.match, new))):
+        if new and (self._pinned < _MOST_PINNED or any(map(is_loss, new))):
             self._changes |= {name: self._changes.get(name, 0) + 1 for name in new}
             self._pinned += len(self._latest)
             self._latest = deque((each, True) for each, _ in self._latest)

@@ -9,8 +9,7 @@ from explog.cli.views.terminal import grid, paragraph, shorten
 from explog.logging_core.analysis.comparison import Change, ComparedRun
 from explog.logging_core.analysis.findings.finding import SPOILS_THE_RESULT
 from explog.logging_core.analysis.units import UNKNOWN, duration, figure, quantity
-from explog.logging_core.log.format import printable
-from explog.logging_core.log.meanings import is_metric
+from explog.logging_core.log.format import is_metric, printable
 
 _COLORS = {"faster": "green", "slower": "red"}
 _CAVEAT = "Intervals cover the noise within runs. One run each cannot show the noise between runs."

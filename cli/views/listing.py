@@ -13,7 +13,7 @@ from explog.logging_core.analysis.queries import AGE_UNITS, Group
 from explog.logging_core.analysis.results import ARGUMENT, METRIC, Column, Results, spelled
 from explog.logging_core.analysis.units import UNKNOWN, figure, quantity, some_of
 from explog.logging_core.log.format import printable
-from explog.logging_core.log.meanings import plain_name
+from explog.logging_core.names import plain_name
 
 # Longer ones are cut in the middle, as far as the width needs it.
 _LONGEST_LOG = 28

@@ -14,8 +14,8 @@ from explog.cli.views.terminal import shorten
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.table import Table, as_floats, ratio
 from explog.logging_core.analysis.units import counted, duration, figure, quantity
-from explog.logging_core.log.format import RATE, STEP, TIME, printable
-from explog.logging_core.log.meanings import TIMER_PREFIX, is_metric, is_result
+from explog.logging_core.log.format import RATE, STEP, TIME, is_metric, printable
+from explog.logging_core.names import TIMER_PREFIX, direction, is_result
 
 _CHART_WIDTH, _CHART_HEIGHT, _LABEL_WIDTH = 36, 7, 8
 _SILENT_SECONDS = 10  # A shorter gap between rows is not worth a word.
@@ -63,9 +63,7 @@ def _charts(frame: Frame, width: int, height: int) -> list[Text]:
     """Draw as many curves as fit, the most telling first, and list the last values of the rest."""
     table = frame.curves
     names = [n for n in table.names if n == RATE or is_metric(n) or n.startswith(TIMER_PREFIX)]
-    names.sort(
-        key=lambda n: (n != "loss", n != RATE, not is_result(n), "loss" not in n, "acc" not in n)
-    )
+    names.sort(key=lambda n: (n != "loss", n != RATE, not is_result(n), not direction(n)))
     found = ((name, _curve(table, name)) for name in names)
     curves = dict(islice(((name, curve) for name, curve in found if len(curve)), _MAX_CURVES))
     names = list(curves)

@@ -17,8 +17,8 @@ from explog.logging_core.analysis.record import Record, rerun_words, shell_word
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import counted, quantity, size, some_of
 from explog.logging_core.log.format import printable
-from explog.logging_core.log.meanings import result_column
 from explog.logging_core.log.values import dotted
+from explog.logging_core.names import result_column
 
 _LABEL_WIDTH = 11
 _LAST_CHECKPOINTS = 5

@@ -11,8 +11,7 @@ from explog.cli.views.terminal import MEASURE, labelled, paragraph, sections, sh
 from explog.logging_core.analysis.findings.finding import SPOILS_THE_RESULT
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import counted, duration, factor, quantity, size
-from explog.logging_core.log.format import printable
-from explog.logging_core.log.meanings import GPU_IDLE, GPU_LEAD
+from explog.logging_core.log.format import GPU_IDLE, GPU_LEAD, printable
 
 _LONGEST_ENDING = 400
 # The share of a run from which its start-up is worth a line.

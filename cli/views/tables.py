@@ -12,15 +12,8 @@ from explog.cli.views.terminal import grid, shorten
 from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.units import duration, figure, quantity
-from explog.logging_core.log.format import printable
-from explog.logging_core.log.meanings import (
-    TIMER_PREFIX,
-    direction,
-    is_metric,
-    is_result,
-    loss_column,
-    result_column,
-)
+from explog.logging_core.log.format import is_metric, printable
+from explog.logging_core.names import TIMER_PREFIX, direction, is_result, loss_column, result_column
 
 # More rows than these would push the verdict off the screen.
 _MOST_METRICS = 12

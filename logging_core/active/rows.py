@@ -10,16 +10,18 @@ from typing import Any
 from explog.logging_core.active.checkpoints import rounded
 from explog.logging_core.active.process_log import ProcessLog
 from explog.logging_core.log.entries import Cells, Event, Rows, scan
-from explog.logging_core.log.format import STEP, TIME, TOKENS
-from explog.logging_core.log.meanings import (
+from explog.logging_core.log.format import (
     CAPTURED_LOSS,
     GPU_IDLE,
     GPU_LEAD,
     GPU_SYNC,
-    plain_name,
+    STEP,
+    TIME,
+    TOKENS,
 )
 from explog.logging_core.log.values import plain_number
 from explog.logging_core.log.writer import EMPTY, Count, Row
+from explog.logging_core.names import plain_name
 from explog.logging_core.steps.events import Timestamps
 from explog.logging_core.steps.phases import charge, on_device
 from explog.logging_core.steps.records import History, Loss, Step

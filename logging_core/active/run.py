@@ -16,8 +16,8 @@ from explog.logging_core.exiting import uncaught_error
 from explog.logging_core.guard import Guard
 from explog.logging_core.hooks import printed
 from explog.logging_core.hooks.columns import Values
-from explog.logging_core.log.meanings import TIMER_PREFIX
 from explog.logging_core.log.values import plain_number
+from explog.logging_core.names import TIMER_PREFIX
 from explog.logging_core.provenance import host_facts
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.sampling.resources import gpu_memory

@@ -21,12 +21,12 @@ from explog.logging_core.importers import COMMON_FILES, event_files, is_as_writt
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log import step_axis
 from explog.logging_core.log.entries import Event, Rows, scan
-from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, loads
+from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, is_metric, loads
 from explog.logging_core.log.locks import ignore_in_git, is_restarting, side_file, usual_path
-from explog.logging_core.log.meanings import direction, is_metric, loss_column
 from explog.logging_core.log.paths import located, rank_path, run_files
 from explog.logging_core.log.reader import RunInfo
 from explog.logging_core.log.record import mode_for_copy, restrict
+from explog.logging_core.names import direction, loss_column
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.run import Run

@@ -28,8 +28,7 @@ from explog.logging_core.importers.steps import renumber
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log import step_axis
 from explog.logging_core.log.entries import CUT_OFF, Cells, Damage, Entry, Event, Rows
-from explog.logging_core.log.format import FIXED_COLUMNS, encode_row, split_cells
-from explog.logging_core.log.meanings import is_amount
+from explog.logging_core.log.format import FIXED_COLUMNS, encode_row, is_amount, split_cells
 from explog.logging_core.log.paths import run_files
 from explog.logging_core.log.reader import RunInfo
 from explog.logging_core.log.step_axis import Merge, merge_of

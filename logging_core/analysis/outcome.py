@@ -8,8 +8,7 @@ from explog.logging_core.analysis.fields import number, sequence
 from explog.logging_core.analysis.findings.hotspots import is_mostly_compiling
 from explog.logging_core.analysis.run import Rank, Run
 from explog.logging_core.analysis.units import counted, size, some_of
-from explog.logging_core.log.format import ELAPSED, INPUTS, TOKENS
-from explog.logging_core.log.meanings import GPU_MEMORY
+from explog.logging_core.log.format import ELAPSED, GPU_MEMORY, INPUTS, TOKENS
 
 # Where ranks disagree, the first of these stands for the run.
 _STATUSES = ("running", "failed", "killed", "incomplete", "finished")

@@ -15,8 +15,8 @@ from explog.logging_core.analysis.listing import ListedRun
 from explog.logging_core.analysis.units import some_of
 from explog.logging_core.errors import UsageError
 from explog.logging_core.log.format import printable
-from explog.logging_core.log.meanings import direction, is_result, plain_name, result_column
 from explog.logging_core.log.values import dotted
+from explog.logging_core.names import direction, is_result, plain_name, result_column
 
 RUN, ARGUMENT, METRIC = "run", "args", "metrics"
 _MOST_CANDIDATES = 20

@@ -14,8 +14,9 @@ from explog.logging_core.analysis.fields import integer, mapping, number, sequen
 from explog.logging_core.analysis.table import Table, mean, windows
 from explog.logging_core.analysis.timings import StepTimings, timings_of
 from explog.logging_core.log import format as fmt
-from explog.logging_core.log.meanings import COUNTS, RESOURCE_PREFIX, TIMER_PREFIX
+from explog.logging_core.log.format import COUNTS
 from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.names import RESOURCE_PREFIX, TIMER_PREFIX
 
 # The readings of a resource that are kept: enough for a chart, and little for a thousand ranks.
 _MOST_READINGS = 500

@@ -10,7 +10,7 @@ from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.table import Table, as_floats, finite, quantile, ratio, windows
 from explog.logging_core.analysis.timings import StepTimings
 from explog.logging_core.log.format import STEP
-from explog.logging_core.log.meanings import direction
+from explog.logging_core.names import direction
 
 # Enough for a sparkline.
 CURVE_POINTS = 12

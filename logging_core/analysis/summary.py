@@ -17,7 +17,7 @@ from explog.logging_core.analysis.profile import Profile, profile_of
 from explog.logging_core.analysis.run import Checkpoint, Run
 from explog.logging_core.analysis.stats import Metric, Phase, StepTime
 from explog.logging_core.log import format as fmt
-from explog.logging_core.log.meanings import plain_name
+from explog.logging_core.names import plain_name
 
 
 @dataclass(frozen=True)

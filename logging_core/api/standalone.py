@@ -10,12 +10,12 @@ from typing import Any
 
 from explog.logging_core.api.recorder import Recorder, moment_of
 from explog.logging_core.log.entries import read_start
-from explog.logging_core.log.meanings import TIMER_PREFIX
 from explog.logging_core.log.opening import Progress, check_folder, open_log
 from explog.logging_core.log.paths import new_experiment_id
 from explog.logging_core.log.reader import RunInfo
 from explog.logging_core.log.writer import secondary_writer
 from explog.logging_core.masking import mask_args, mask_own_command
+from explog.logging_core.names import TIMER_PREFIX
 from explog.logging_core.provenance import git_state, host_facts
 from explog.logging_core.runs import active
 from explog.logging_core.timing.clocks import gpu_in_use

@@ -5,11 +5,15 @@ A metric is a name that holds a known word, followed by a number that stands alo
 
 import re
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 
-from explog.logging_core.console import names
-from explog.logging_core.console.names import COUNTER, LIKELY, SPLIT, SURE, compiled
+from explog.logging_core import names
+from explog.logging_core.names import LIKELY, SPLIT, SURE
 
+# Every process imports this, and most never print a metric.
+compiled = cache(re.compile)
+
+COUNTER = r"(?:mini-?)?batch(?:es)?|epochs?|steps?|iter(?:ation)?s?|episodes?|updates?|round"
 NUMBER = r"[-+]?(?:(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
 # Words before a name that belong to the sentence and not to the name.
 _FILLER = (
@@ -57,6 +61,13 @@ _NOT_A_REPORT = r"""(?x)
     | ^\W*\d+\ +[|│]\ [\w.]+\ +[|│]\ [A-Z]\w+\ +[|│]\ +\d+(?:\.\d)?\b(?!\.)  # A table of layers.
     | [a-z](?:Warning|Error|Exception):
     """
+# A column of such a name is a metric, but in a printed line it is more often a setting or an aside.
+_MAY_BE_SETTING = (
+    r"(^|_)(w|n|target|goal|expected(?!_cal)|desired|required|use|using|grad(ient)?(?=_acc)|packet"
+    r"|computing|calculating|self|args|cfg|config|nms|(time|total|memory)(?=_cost)"
+    r"|(mixed|half)(?=_prec)|cache|(std|standard)(?=_err))_"
+    r"|_(w|(?<!hit_)ratio|target|goal|dim|idx|index|id|s|code|temp(erature)?|gain|bonus|prob)\d*$"
+)
 # One of these may be part of a progress line. Two make it a dump of settings.
 _HYPERPARAMETER = (
     r"(?:seed|batch_size|epochs|workers|weight_decay|momentum|dropout|optimizer|_dir|_path)"
@@ -132,7 +143,7 @@ def outline(line: str) -> tuple[str, bool]:
 def _outline(zeroed: bytes) -> tuple[str, bool]:
     line = zeroed.decode()
     words = compiled("[a-z]+").findall(text := line.lower())
-    is_hinted = any(map(names.is_hint, words))
+    is_hinted = any(map(names.is_hint, words)) or "correct" in words
     if not (is_hinted or ("epoch" in words and compiled(_NAMELESS).search(text))):
         return "", False
     if compiled(_NOT_A_REPORT).search(line) or len(compiled(_HYPERPARAMETER).findall(text)) > 1:
@@ -182,7 +193,7 @@ def _pairs(text: str, split: str, has_split: bool) -> tuple[Metrics, int]:
         subject = subject if metrics else _subject(text[: pair.start()], name)
         if subject is None:
             break
-        name = names.normal(subject, name) if subject and subject not in name else name
+        name = names.joined(subject, name) if subject and subject not in name else name
         if name in metrics:  # The second `acc` of `loss acc val_loss acc`.
             name = names.in_split(name, names.own_split(previous))
         if pair["mean"] and not pair["total"] and name not in metrics:
@@ -208,7 +219,7 @@ def _subject(opening: str, name: str) -> str | None:
     part = compiled(_ABOUT_A_CLASS).search(opening)
     if not part and names.is_held_out(name):
         part = compiled(_ABOUT_A_DATA_SET).search(opening)
-    return names.normal(part[1]) if part else ""
+    return names.joined(part[1]) if part else ""
 
 
 @lru_cache(maxsize=1024)
@@ -221,10 +232,22 @@ def _name(
     if compiled(SPLIT).fullmatch(last) and not (aside or phrase or suffix):
         qualifiers = _qualifiers(before)
         if not any(map(names.is_hint, qualifiers)):
-            return names.normal(*qualifiers, last), LIKELY
+            return names.joined(*qualifiers, last), LIKELY
     split, subject = _read_phrase(phrase or "")
-    name = names.normal(split, *_qualifiers(before), last, suffix, aside, subject)
-    return name, names.certainty(last, name)
+    name = names.joined(split, *_qualifiers(before), last, suffix, aside, subject)
+    return name, certainty(last, name)
+
+
+@lru_cache(maxsize=4096)
+def certainty(last: str, name: str) -> int:
+    """Say how sure `name` is to be a metric, given the `last` of its words as they were printed."""
+    whole = names.parse(name)
+    if whole.is_setting or compiled(_MAY_BE_SETTING).search(compiled("[/@.]").sub("_", name)):
+        return names.NONE
+    if (level := names.parse(last).certainty) >= LIKELY:
+        return LIKELY if compiled(r"[a-z]\.[a-z]").search(last) else level
+    is_companion = whole.certainty == names.COMPANION and whole.ends_with_quantity
+    return names.COMPANION if is_companion or name.startswith("l_") else names.NONE
 
 
 def _qualifiers(before: str) -> list[str]:

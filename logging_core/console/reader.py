@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from explog.logging_core.console.lines import PROGRESS, Metrics, parse, split_of
-from explog.logging_core.console.names import compiled, own_split
+from explog.logging_core.console.lines import PROGRESS, Metrics, compiled, parse, split_of
 from explog.logging_core.console.tables import Tables
+from explog.logging_core.names import own_split
 
 # Room for a dict with a score for each of ImageNet's classes.
 MAX_LINE_LENGTH = 65_536

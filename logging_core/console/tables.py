@@ -2,9 +2,9 @@
 
 import math
 
-from explog.logging_core.console import names
-from explog.logging_core.console.lines import NUMBER, outline
-from explog.logging_core.console.names import COUNTER, LIKELY, SPLIT, compiled
+from explog.logging_core import names
+from explog.logging_core.console.lines import COUNTER, NUMBER, certainty, compiled, outline
+from explog.logging_core.names import LIKELY, SPLIT
 
 # A header without a column that counts is about the next few lines only.
 _SHORT_REACH = 3
@@ -40,7 +40,7 @@ class Tables:
             if task := compiled(_COCO_TASK).search(line):
                 self._task = task[1].replace("bbox", "")
             elif coco := compiled(_COCO).search(line.lower()):
-                return {names.normal(self._task, _coco_name(*coco.groups()[:4])): float(coco[5])}
+                return {names.joined(self._task, _coco_name(*coco.groups()[:4])): float(coco[5])}
         if line[0] == "|" and (box := compiled(_BOX_ROW).fullmatch(line.lower().rstrip())):
             return self._read_box(*box.groups())
         self._section = ""
@@ -71,14 +71,14 @@ class Tables:
             self._section = key
         elif not self._section:
             return None
-        elif compiled(NUMBER).fullmatch(cell) and names.certainty(key, key):
+        elif compiled(NUMBER).fullmatch(cell) and certainty(key, key):
             return {self._section + key: float(cell.replace(",", ""))}
         return {}
 
     def _add_header(self, cells: list[str]) -> None:
-        header = [_SHORT_NAMES.get(name, name) for name in map(names.normal, cells)]
+        header = [_SHORT_NAMES.get(name, name) for name in map(names.joined, cells)]
         has_pair = any(":" in name.replace("5:", "") or "=" in name for name in header)
-        if len(header) > 1 and not has_pair and any(map(names.certainty, header, header)):
+        if len(header) > 1 and not has_pair and any(map(certainty, header, header)):
             counts = any(map(compiled(COUNTER).fullmatch, header))
             self._headers.pop(len(header), None)
             self._headers[len(header)] = header, math.inf if counts else self._line + _SHORT_REACH
@@ -103,9 +103,9 @@ class Tables:
         label = cells[0] if compiled(rf"\w+_avg|{SPLIT}").fullmatch(cells[0]) else ""
         row = dict(zip(header, cells, strict=True))
         counts = {name: cell for name, cell in row.items() if compiled(COUNTER).fullmatch(name)}
-        levels = {name: names.certainty(name, name) for name in row}
+        levels = {name: certainty(name, name) for name in row}
         values = {
-            names.normal(label, name): float(cell.rstrip("%").replace(",", ""))
+            names.joined(label, name): float(cell.rstrip("%").replace(",", ""))
             for name, cell in row.items()
             if levels[name] and compiled(_CELL).fullmatch(cell)
         }

@@ -50,7 +50,7 @@ class Columns:
             self._report(row)
 
     def _open(self, name: str) -> str | None:
-        from explog.logging_core.log.meanings import is_headline  # It is slow to import.
+        from explog.logging_core.names import is_headline
 
         if len(name) > MAX_NAME_LENGTH:
             self._say_once(

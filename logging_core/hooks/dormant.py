@@ -11,8 +11,8 @@ import os
 import sys
 
 import explog
-from explog.logging_core.console import METRIC_HINTS
 from explog.logging_core.imports import when_imported
+from explog.logging_core.names import METRIC_HINTS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from torch import Tensor
 from explog.logging_core.hooks import cuda
 from explog.logging_core.hooks.observer import Observer
 from explog.logging_core.hooks.wrappers import FAILED, Args, Kwargs
-from explog.logging_core.log.meanings import GRAPH_PHASE
+from explog.logging_core.log.format import GRAPH_PHASE
 from explog.logging_core.steps import events as ev
 
 _captured: "weakref.WeakKeyDictionary[Any, list[ev.Event]]" = weakref.WeakKeyDictionary()

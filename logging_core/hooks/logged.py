@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from explog.logging_core.console.names import SPLIT, own_split
 from explog.logging_core.hooks.columns import Columns, Report
 from explog.logging_core.hooks.taps import Depth, Function, Tap
+from explog.logging_core.names import SPLIT, own_split
 from explog.logging_core.patching import Patches
 
 # Room for a value per layer of a large model, and half of what a log can hold.

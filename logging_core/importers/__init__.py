@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from explog.logging_core.errors import LogError
 from explog.logging_core.log.entries import CUT_OFF, Damage, Entry, read_comment, read_start, scan
 from explog.logging_core.log.format import FIXED_COLUMNS, SIGNATURE
+from explog.logging_core.names import SPLIT
 
 if TYPE_CHECKING:
     import polars as pl
@@ -29,7 +30,7 @@ COMMON_FILES = (
 _VAGUE_FILES = ("log.txt", "metrics.json", "result.json", "nohup.out", "output.log")
 # MMEngine and W&B put one of these between the run's folder and its log.
 _INNER_FOLDERS = ("vis_data", "files")
-_SPLIT = re.compile(r"(?i)(train(ing)?|e?val(id|idation|uation)?|test(ing)?|dev)(_inner|_?\d)?")
+_SPLIT = re.compile(rf"(?i)({SPLIT})(_inner|_?\d)?")
 
 # The start of the header and of a row, exactly as our writer spells them.
 _HEADER = ",".join(FIXED_COLUMNS).encode()

@@ -14,7 +14,6 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.console.lines import Metrics
-from explog.logging_core.console.names import SPLIT, in_split, is_held_out
 from explog.logging_core.console.reader import MAX_LINE_LENGTH, LineReader, without_codes
 from explog.logging_core.importers.frames import (
     ForeignLog,
@@ -25,6 +24,7 @@ from explog.logging_core.importers.frames import (
 )
 from explog.logging_core.log.format import ELAPSED, STEP
 from explog.logging_core.log.step_axis import merged_row
+from explog.logging_core.names import SPLIT, in_split, is_held_out
 
 _BEFORE_COUNT = r"['\"]?[\s:=#\[(|]*"
 _WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,15})(?![\d.]*[a-z]|\.\d)"

@@ -21,9 +21,9 @@ from explog.logging_core.importers.steps import renumber
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.entries import Cells, Damage, Entry, Event, Rows
 from explog.logging_core.log.format import ELAPSED, STEP, TIME, Value, encodable
-from explog.logging_core.log.meanings import HELD_OUT
 from explog.logging_core.log.step_axis import metrics_among
 from explog.logging_core.masking import MASK, is_secret_name, scrub
+from explog.logging_core.names import is_held_out
 
 LINE = "\nline"
 """The column of each row's line number in the file. No header can have this name."""
@@ -107,7 +107,7 @@ class ForeignLog:
 
         Scripts load their best weights after training and evaluate again, or use the test set.
         """
-        for name in filter(HELD_OUT.search, metrics):
+        for name in filter(is_held_out, metrics):
             places = rows[name].is_not_null().arg_true()
             steps = rows[STEP].gather(places)
             if steps.n_unique() == len(steps) - 1 > 1 and steps[-2] == rows[STEP][-1]:

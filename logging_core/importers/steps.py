@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from explog.logging_core.log.entries import Event
-from explog.logging_core.log.meanings import loss_column
 from explog.logging_core.log.step_axis import StepAxis, metrics_among
+from explog.logging_core.names import loss_column
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,8 @@ from explog.logging_core.importers.text import (
 )
 from explog.logging_core.log.entries import CUT_OFF, Cells, Damage, Entry, Event
 from explog.logging_core.log.format import ELAPSED, STEP, TIME, is_builtin
-from explog.logging_core.log.meanings import loss_column
 from explog.logging_core.log.values import plain_args, plain_values
+from explog.logging_core.names import SPLIT, loss_column
 
 # Console output may split into cells by chance, but a header has no time of day, bar or value.
 _PRINTED = re.compile(r"\d\d:\d\d:\d\d|:\t|[:=]\s+-?\d*\.\d|\d%\||\x1b|\b(INFO|DEBUG|WARNING)\b")
@@ -81,7 +81,7 @@ _CLOCKS = (
     "datetime",
 )
 _METRIC_NAMES = ("metric", "name", "key", "tag")
-_SPLIT_NAME = r"^(train(ing)?|e?val(id|idation|uation)?|test(ing)?|dev)([^a-z]|$)"
+_SPLIT_NAME = rf"^({SPLIT})([^a-z]|$)"
 _MAX_SPLITS = 50
 # No run lasts 30 years, so from here on a clock tells the Unix time: in seconds, or in thousandths.
 _UNIX_SECONDS, _UNIX_MILLISECONDS = 1e9, 1e12

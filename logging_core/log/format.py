@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from explog.logging_core.names import RESOURCE_PREFIX, TIMER_PREFIX
+
 VERSION = 1
 
 Value = int | float | str
@@ -18,8 +20,16 @@ STEP = "cumulative_batch_count"
 RATE = "inputs_per_sec"
 FIXED_COLUMNS = (TIME, ELAPSED, INPUTS, TOTAL_INPUTS, STEP, RATE)
 TOKENS = "token_count"
+COUNTS = (INPUTS, TOTAL_INPUTS, TOKENS)
+"""Whole numbers, which add up over ranks."""
+CAPTURED_LOSS = re.compile(r"loss(?:_\d+)?")
+GPU_LEAD, GPU_IDLE, GPU_SYNC = "sys/gpu_lead", "sys/gpu_idle", "sys/gpu_sync"
+"""A step's seconds: by which the host ran ahead at most, and that each waited for the other."""
+GPU_MEMORY = ("sys/gpu_allocated_bytes", "sys/gpu_memory_bytes", "sys/gpu_peak_bytes")
 
 PHASES = ("data", "forward", "loss", "backward", "optimizer", "eval", "checkpoint", "other")
+GRAPH_PHASE = "graph"
+"""The replay of a CUDA graph, which holds the forward and backward passes themselves."""
 _PHASE_OF_COLUMN = {f"time_{phase}": phase for phase in PHASES}
 
 MAX_COLUMNS = 4096
@@ -58,6 +68,18 @@ def column_phase(column: str) -> str | None:
 def is_builtin(column: str) -> bool:
     """Tell whether explog alone fills a column of this name."""
     return column in FIXED_COLUMNS or column_phase(column) is not None
+
+
+def is_metric(column: str) -> bool:
+    """Tell whether a column says something about the model, rather than about time or machine."""
+    is_measured = column == TOKENS or column.startswith((TIMER_PREFIX, RESOURCE_PREFIX))
+    return not (is_measured or is_builtin(column))
+
+
+def is_amount(column: str) -> bool:
+    """Tell whether a column holds seconds or items that belong to its row alone."""
+    is_time = column.startswith(TIMER_PREFIX) or column_phase(column) is not None
+    return is_time or column in (TIME, INPUTS, TOKENS)
 
 
 def ordered_columns(columns: Iterable[str]) -> tuple[str, ...]:

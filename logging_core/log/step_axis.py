@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.entries import Cells, Event
-from explog.logging_core.log.format import STEP, TIME, TOTAL_INPUTS
-from explog.logging_core.log.meanings import COUNTS, HELD_OUT, LOSS, is_metric
+from explog.logging_core.log.format import COUNTS, STEP, TIME, TOTAL_INPUTS, is_metric
+from explog.logging_core.names import is_held_out, is_loss
 
 EVENTS = ("segment", "resume")
 """The kinds of event that bear on steps."""
@@ -134,7 +134,7 @@ class StepAxis:
         """Start the count again, or rewind, if this row shows that the training did."""
         losses = [name for name in metrics if name in self._seen and _is_training_loss(name)]
         seen = [self._seen[name] for name in losses or metrics if name in self._seen]
-        is_evaluation = self._has_loss and any(map(HELD_OUT.search, metrics))
+        is_evaluation = self._has_loss and any(map(is_held_out, metrics))
         if not losses and (len(seen) < len(metrics) or is_evaluation):
             return
         is_lower = all(count < each.last for each in seen)
@@ -182,7 +182,7 @@ def metrics_among(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _is_training_loss(name: str) -> bool:
-    return bool(LOSS.match(name)) and not HELD_OUT.search(name)
+    return is_loss(name) and not is_held_out(name)
 
 
 def _number(cell: object) -> float:

@@ -15,6 +15,7 @@ from explog.logging_core.log.disk import Appender, append_as_secondary, rewrite
 from explog.logging_core.log.format import Fragment, dumps
 from explog.logging_core.log.locks import Lock, writer_lock
 from explog.logging_core.log.values import Refusal, plain_number, plain_values
+from explog.logging_core.names import RESOURCE_PREFIX, parse
 
 EMPTY = Fragment(b"")
 """Stands for a count that was not measured. orjson writes it as nothing."""
@@ -32,10 +33,7 @@ _MAX_REFUSALS = 20
 
 _open_writers: "weakref.WeakSet[LogWriter]" = weakref.WeakSet()
 
-# The columns that a summary is made of. They go first, and may use the spare columns.
-_ESSENTIAL = re.compile(
-    rf"(\D*[/_])?(loss|lr|acc|accuracy)(_\d)?|time_({'|'.join(fmt.PHASES)})|{fmt.TOKENS}|sys/\D*"
-)
+_OWN = (fmt.TOKENS, *map(fmt.phase_column, fmt.PHASES))
 # Bounds the memory of a run that brings a new key in every row.
 _MAX_REMEMBERED = 100_000
 
@@ -313,8 +311,8 @@ class Columns:
         new = [key for key in keys if key not in self.names and key not in self.left_out]
         taken: set[str] = set()
         # Names that come by the thousand, such as `grad_norm/layer17`, tend to be the long ones.
-        for key in sorted(new, key=lambda key: (not _ESSENTIAL.fullmatch(key), len(key))):
-            room = fmt.MAX_COLUMNS + (fmt.SPARE_COLUMNS if _ESSENTIAL.fullmatch(key) else 0)
+        for key in sorted(new, key=lambda key: (not _is_essential(key), len(key))):
+            room = fmt.MAX_COLUMNS + (fmt.SPARE_COLUMNS if _is_essential(key) else 0)
             size = self._header_bytes + len(fmt.encode_header([key]))
             if len(self.names) + len(taken) >= room:
                 self._leave_out(key, f"a log has at most {fmt.MAX_COLUMNS:,} columns")
@@ -344,3 +342,11 @@ class Columns:
         elif len(self.left_out) >= _MAX_REMEMBERED:
             self.left_out.pop()
         self.left_out.add(key)
+
+
+def _is_essential(key: str) -> bool:
+    """Tell whether a summary is made of this column. It goes first, and may take a spare one."""
+    if found := re.fullmatch(r"(?:\D*[/_])?([a-z]+)(?:_\d)?", key):
+        is_main = parse(found[1]).quantity in ("loss", "lr", "accuracy")
+        return is_main or key.startswith(RESOURCE_PREFIX) or key in _OWN
+    return False

@@ -14,7 +14,7 @@ from typing import Any
 
 import explog
 from explog.logging_core.guard import Guard
-from explog.logging_core.log.meanings import GPU_MEMORY
+from explog.logging_core.log.format import GPU_MEMORY
 from explog.logging_core.provenance import initialized_cuda, physical_memory
 
 # The kernel counts CPU time in ticks of up to 10 ms, which would swamp a shorter interval.

@@ -7,8 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from explog.logging_core.console.lines import Metrics
-from explog.logging_core.console.names import in_split
-from explog.logging_core.log.meanings import is_about_weights
+from explog.logging_core.names import in_split, is_about_weights
 
 Report = tuple[Mapping[str, Any], str, bool]
 """The values of a line or a call, the phase it came in, and whether the step had evaluated by then.

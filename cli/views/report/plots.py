@@ -16,13 +16,15 @@ from explog.logging_core.analysis.timings import StepTimings
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.format import printable
-from explog.logging_core.log.meanings import (
-    HELD_OUT,
+from explog.logging_core.names import (
     RESOURCE_PREFIX,
     TIMER_PREFIX,
     direction,
+    is_held_out,
+    is_loss,
     is_result,
     loss_column,
+    parse,
 )
 
 # A stretch takes up to 110 bytes, and plotly.js takes half of the page's 10 MB.
@@ -41,7 +43,7 @@ def plots_of(run: Run, summary: Summary, runs: int) -> dict[str, Any]:
     stretches = max(min(room // (len(names) + len(timings.phases) + 1), _CURVE_STRETCHES), 1)
     # However many metrics there are, the curves that everyone looks at stay fine.
     fine = max(min(room // 30, _CURVE_STRETCHES), stretches)
-    losses = sorted((name for name in names if "loss" in name), key=len)[:3]
+    losses = sorted(filter(is_loss, names), key=len)[:3]
     curves = list(_speeds(timings, fine))
     for name in names:
         cells = run.values[fmt.STEP], as_floats(run.values[name])
@@ -85,8 +87,8 @@ def overlaid(
 def _main_losses(run: Summary) -> dict[str, str]:
     """Return a run's names for the two losses that each tool calls something else."""
     names = [printable(name) for name in run.metrics if direction(name)]
-    held_out = [name for name in names if HELD_OUT.search(name)]
-    validation = [name for name in held_out if "test" not in name.lower()]
+    held_out = [name for name in names if is_held_out(name)]
+    validation = [name for name in held_out if parse(name).split == "val"]
     found = {
         loss_column(name for name in names if name not in held_out): "Training loss",
         loss_column(validation) or loss_column(held_out): "Validation loss",

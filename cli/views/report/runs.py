@@ -8,7 +8,7 @@ from explog.logging_core.analysis import queries
 from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.results import ARGUMENT, RUN, Column, Results, as_number
 from explog.logging_core.log.format import printable
-from explog.logging_core.log.meanings import is_result
+from explog.logging_core.names import is_result
 
 _MOST_ARGUMENTS = 40
 _MOST_METRICS = 8

@@ -12,8 +12,7 @@ from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.table import median, zeroed
 from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import counted, duration
-from explog.logging_core.log.format import PHASES, STEP
-from explog.logging_core.log.meanings import GPU_IDLE, GRAPH_PHASE
+from explog.logging_core.log.format import GPU_IDLE, GRAPH_PHASE, PHASES, STEP
 
 # The share of the run from which a phase is worth mending. Saving can be all but free, while
 # some loading, evaluation and code between the phases belong to every run.

@@ -6,7 +6,7 @@ from explog.logging_core.analysis.findings.finding import Finding, speedup
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.table import median
 from explog.logging_core.analysis.units import duration
-from explog.logging_core.log.meanings import GPU_IDLE, GPU_LEAD, GPU_SYNC
+from explog.logging_core.log.format import GPU_IDLE, GPU_LEAD, GPU_SYNC
 
 # The shares of a usual step from which the host limits it, and from which a wait is worth mending.
 _HOST_BOUND = 0.5

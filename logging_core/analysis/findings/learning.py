@@ -1,7 +1,6 @@
 """What spoils the model: values that are not finite, divergence and overfitting."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,20 +14,19 @@ from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.table import as_floats, median, quantile, windows
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.log.format import STEP, TOKENS
-from explog.logging_core.log.meanings import (
-    HELD_OUT,
-    LOSS,
+from explog.logging_core.names import (
     direction,
+    is_held_out,
+    is_loss,
     is_result,
+    is_reward,
     loss_column,
+    parse,
     result_column,
 )
 
 Metrics = Mapping[str, Metric]
 
-_GRAD_NORM = re.compile(r"grad(ient)?[_ ]?norm", re.IGNORECASE)
-_LEARNING_RATE = re.compile(r"(.*/)?(lr|learning_rate)")
-_REWARD = re.compile(r"rew|return|episod|(^|/)((avg|average|mean)[_ ]?)?score$", re.IGNORECASE)
 _NOISE_FACTOR = 4
 # Multiples of a loss's best level: one that is worse, far worse, and far worse even for a GAN.
 _WORSE, _FAR_WORSE, _FAR_WORSE_GAN = 1.2, 3, 100
@@ -54,11 +52,11 @@ def non_finite(run: Run, metrics: Metrics) -> Iterator[Finding]:
     """Report a loss that ever was NaN or infinite, or another metric that became and stayed so."""
     training = _training_loss(metrics)
     spoiled = [
-        (step, not LOSS.match(name), name)
+        (step, not is_loss(name), name)
         for name, metric in metrics.items()
         if metric.first_non_finite_step is not None
         # A scaler skips the updates whose gradients overflow. Any others show in the loss.
-        and not (training and _GRAD_NORM.search(name))
+        and not (training and parse(name).quantity == "grad_norm")
         and (step := _spoiled_at(run, name, is_training_loss=name == training)) is not None
     ]
     if not spoiled:
@@ -86,10 +84,9 @@ def _spoiled_at(run: Run, name: str, is_training_loss: bool) -> int | None:
     if is_training_loss and run.last_step:
         return int(steps.filter(bad)[0])
     # Another tool's log does not say how its run ended.
-    is_loss = LOSS.match(name)
     has_finished = outcome.status(run) == "finished" or "source" in run.info.facts
     if bad.all():
-        return int(steps[0]) if is_loss and has_finished else None
+        return int(steps[0]) if is_loss(name) and has_finished else None
     first_number = bad.arg_min() or 0
     steps, bad = steps[first_number:], bad[first_number:]
     if not bad.any():
@@ -100,17 +97,18 @@ def _spoiled_at(run: Run, name: str, is_training_loss: bool) -> int | None:
             return None
     # A score may be 0/0 in one evaluation, and a number again in the next.
     stays = bad[-1] if has_finished else bad[-_LATER_VALUES:].all()
-    return int(steps.filter(bad)[0]) if is_loss or stays else None
+    return int(steps.filter(bad)[0]) if is_loss(name) or stays else None
 
 
 def _before_non_finite(run: Run, metrics: Metrics, step: int) -> tuple[str, str]:
     """Return sentences on what led up to a step, and the advice that fits it."""
 
-    def earlier(pattern: re.Pattern[str]) -> pl.Series:
-        cells = as_floats(run.values[next(filter(pattern.search, metrics), "")])
+    def earlier(quantity: str) -> pl.Series:
+        name = next((name for name in metrics if parse(name).quantity == quantity), "")
+        cells = as_floats(run.values[name])
         return cells.filter(run.values[STEP] < step).drop_nulls()
 
-    norms, rates, facts = earlier(_GRAD_NORM), earlier(_LEARNING_RATE), []
+    norms, rates, facts = earlier("grad_norm"), earlier("lr"), []
     advice = f"{_lower_the_rate(metrics)}, and check that step's batch."
     if len(norms):
         usual = median(norms.filter(norms.is_finite()))
@@ -239,13 +237,13 @@ def diverged(run: Run, metrics: Metrics) -> Iterator[Finding]:
 
 def _targets_move(run: Run, metrics: Metrics) -> bool:
     """Tell whether the loss may rise while the model learns, as in RL."""
-    if any(_REWARD.search(name) and direction(name) > 0 for name in metrics):
+    if any(map(is_reward, metrics)):
         return True
     facts = run.info.facts
     has_data_set = (
         facts.get("samples_by") != "the model's input"
         or TOKENS in metrics
-        or any(map(HELD_OUT.search, metrics))
+        or any(map(is_held_out, metrics))
     )
     # A log that is older than this fact cannot rule it out.
     return not has_data_set and bool(facts.get("rl_signs", True))
@@ -313,7 +311,7 @@ def _improves(score: pl.Series) -> bool:
 
 
 def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
-    held_out = [name for name in metrics if HELD_OUT.search(name) and is_result(name)]
+    held_out = [name for name in metrics if is_held_out(name) and is_result(name)]
     training = _training_loss(metrics)
     for name in dict.fromkeys((result_column(held_out), loss_column(held_out))):
         if not (training and name) or (step := metrics[name].best_step) is None:
@@ -356,7 +354,7 @@ def _still_improves(run: Run, metrics: Metrics, step: int) -> bool:
 
 
 def _lower_the_rate(metrics: Metrics) -> str:
-    if any(map(_GRAD_NORM.search, metrics)):
+    if any(parse(name).quantity == "grad_norm" for name in metrics):
         return "Lower the learning rate or warm it up for longer"
     return "Lower the learning rate, warm it up for longer, or clip gradients"
 
@@ -367,7 +365,7 @@ def _checkpoint_up_to(run: Run, step: int) -> Checkpoint | None:
 
 
 def _training_loss(metrics: Metrics) -> str | None:
-    return loss_column(name for name in metrics if not HELD_OUT.search(name))
+    return loss_column(name for name in metrics if not is_held_out(name))
 
 
 def _curve(run: Run, name: str) -> tuple[pl.Series, pl.Series]:

@@ -17,8 +17,7 @@ from explog.logging_core.analysis.run import CPU_WAIT, Run
 from explog.logging_core.analysis.table import mean, median, windows
 from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import duration, factor
-from explog.logging_core.log.format import INPUTS, STEP, TOKENS
-from explog.logging_core.log.meanings import CAPTURED_LOSS
+from explog.logging_core.log.format import CAPTURED_LOSS, INPUTS, STEP, TOKENS
 
 _FEWEST_STRETCHES = 4
 # A shared machine drifts by a tenth or two.

@@ -1,19 +1,26 @@
 """What the names that Lightning, Transformers, timm, YOLO and RL libraries log say."""
 
+import subprocess
+import sys
+
 import pytest
 
-from explog.logging_core.log.meanings import HELD_OUT, direction, result_column
+from explog.logging_core.names import direction, is_held_out, parse, result_column
 
 DIRECTIONS = {
     -1: """loss valLoss Loss/train value_loss retrieval_loss val/box_loss top1_err eval_wer ppl
-        test_RMSE val_mean_absolute_error fid_score val/bpb val_cross_entropy losses/policy_loss""",
+        test_RMSE val_mean_absolute_error fid_score val/bpb val_cross_entropy losses/policy_loss
+        val_brier_score valMSELoss dice_loss loss_iou val_hd95 valmae val_ece neg_log_likelihood
+        val_count_mae val_loss/dataloader_idx_0 val_binary_crossentropy valid-logloss""",
     1: """val/acc valAcc metrics/mAP_0.5 metrics/mAP50-95(B) eval_top1 Acc@1 NDCG@10 nDCG HR@10
         rollout/ep_rew_mean charts/episodic_return eval_f1 val_weighted_f1 mIoU eval_rougeL AUROC
-        eval_matthews_correlation eval_exact_match val_sparse_categorical_accuracy bbox/AP50""",
+        eval_matthews_correlation eval_exact_match val_sparse_categorical_accuracy bbox/AP50
+        val_dsc valDice val_dice_coef val/acc_norm test_neg_mean_squared_error val_MulticlassF1Score
+        val_BinaryAUROC Rank-1 R@10 pass@1 valPSNR val_si_sdr meandice""",
     0: """eval_runtime eval_samples_per_second lr grad_norm epoch loss_scale top_k top_p
         grad_acc_steps reward_std rollout/ep_len_mean losses/explained_variance losses/entropy
         losses/approx_kl losses/qf1_values rewards/rejected timer/loss time_loss sys/cpu_percent
-        terror apex""",
+        terror apex val_foo elbo lambda_loss loss_weight num_errors std_reward phase/loss""",
 }
 
 
@@ -25,8 +32,29 @@ def test_a_name_tells_which_way_is_better(way):
 def test_held_out_data_is_told_by_whole_words():
     held_out = "valLoss val/acc Loss/val eval_top1 bestValAcc valloss TEST_ACC dev_f1 valid_ppl"
     others = "value_loss retrieval_loss interval latest_loss device std_dev ValueLoss invalid_rate"
-    assert [name for name in held_out.split() if not HELD_OUT.search(name)] == []
-    assert list(filter(HELD_OUT.search, others.split())) == []
+    assert [name for name in held_out.split() if not is_held_out(name)] == []
+    assert list(filter(is_held_out, others.split())) == []
+
+
+def test_a_name_is_parsed_into_split_and_quantity_however_it_is_spelled():
+    names = [
+        "valDSC",
+        "dev/Dice",
+        "train/val_dice",
+        "test/eval_dsc",
+        "traindice",
+        "dice",
+        "latest_dice",
+    ]
+    assert {parse(name).quantity for name in names} == {"dice"}
+    assert [parse(name).split for name in names] == ["val", "val", "val", "test", "train", "", ""]
+
+
+def test_names_are_known_without_any_other_import():
+    code = "import sys, explog.logging_core; before = {*sys.modules}\n"
+    code += "import explog.logging_core.names; print(*{*sys.modules} - before - {'__future__'})"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert loaded.split() == ["explog.logging_core.names"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,350 @@
+"""What a metric's name means: which data it is about, what it measures, and which way is better.
+
+`parse` splits a name into words and looks them up in one table of quantities. A name that the
+table does not know has no direction. Every Python below `explog run` imports this module, so it
+imports nothing, not even `re`.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+TIMER_PREFIX, RESOURCE_PREFIX = "timer/", "sys/"
+SOURCE_PREFIXES = ("logged/", "printed/")
+"""What capture puts before a name that the script gave to another logger, or printed."""
+
+LOWER, NEITHER, HIGHER = -1, 0, 1
+
+# How sure a printed word is to name a metric.
+NONE = 0  # In a printed line it mostly means something else.
+COMPANION = 1  # It counts only beside a metric.
+LIKELY = 2  # It also names settings, so it needs a measured number or a line about progress.
+SURE = 3
+
+# Each entry is a quantity, followed by its other spellings: `dice=dsc`. An underscore stands
+# between two words, `#` is any number and `$` the end of the name. If a name holds several
+# quantities, the earliest row counts, so that `dice_loss` is a loss and `top1_error` an error.
+_QUANTITIES = (
+    (LOWER, SURE, "loss=losses=lossd=lossg=lossq=lossv=losspi"),
+    (LOWER, SURE, "perplexity=ppl bpb=bpc=bpd nll wer mse=rmse mae"),
+    (LOWER, LIKELY, "error=errors=err=errd=errg cross_entropy=ce=bce=xent cost recon kld"),
+    (LOWER, LIKELY, "cer eer fid lpips mape=smape=wmape epe mpjpe brier ece msle=rmsle nmse=nrmse"),
+    (LOWER, LIKELY, "hausdorff=hd_95 chamfer crps mase rmsd abs_rel=sq_rel minade minfde niqe"),
+    (LOWER, LIKELY, "l_pix=l_total=l_g=l_d"),  # BasicSR's losses.
+    (LOWER, NONE, "distance=dist divergence=kl_div deviance hinge huber=log_cosh l_1=l_2 regret"),
+    (LOWER, NONE, "bits_per_byte=bits_per_char=bits_per_character=bits_per_dim ade fde assd=asd"),
+    (LOWER, NONE, "fpr=false_positive_rate=fall_out fnr=false_negative_rate=miss_rate min_dcf"),
+    (LOWER, NONE, "kid fvd fad mcd ter der mmd emd davies_bouldin brisque mean_rank=median_rank"),
+    (LOWER, NONE, "false_positives false_negatives edit_rate ranked_probability patch_similarity"),
+    (HIGHER, SURE, "accuracy=acc=aacc=bacc=macc=acc_norm f_1 auc=auroc miou psnr ssim"),
+    (HIGHER, SURE, "reward bleu=sacrebleu rouge=rougel=rougelsum ndcg"),
+    (HIGHER, LIKELY, "rewards=rew=return=returns=ep_ret=rewmean success accuracies=accs"),
+    (HIGHER, LIKELY, "top_#=rank_1_$=rank_5_$ precision=prec=p_@ recall=r_@=sensitivity"),
+    (HIGHER, LIKELY, "specificity f_score=f_measure=f_beta=fb_1 exact_match=exact=em pass_@"),
+    (HIGHER, LIKELY, "map=ap=aps=apm=apl=maps=mapm=mapl ar aupr=auprc hit_rate=hit=hits=hr mrr"),
+    (HIGHER, LIKELY, "dice=dsc=mdice iou=jaccard=mean_iu pck meteor cider chrf nmi ari r_2"),
+    (HIGHER, LIKELY, "correlation=corr=corrcoef=pearson=pearsonr=spearman=spearmanr mcc=matthews"),
+    (HIGHER, LIKELY, "plcc=srcc=srocc=krcc=krocc kappa=qwk likelihood pesq stoi=estoi"),
+    (HIGHER, LIKELY, "snr=snri=sisnr=sisnri sdr=sdri=nsdr=sisdr=sisdri"),
+    (HIGHER, NONE, "win_rate kendall concordance=c_index=ccc silhouette purity mutual_information"),
+    (HIGHER, NONE, "tpr=true_positive_rate tnr=true_negative_rate ppv npv r_squared uar pq nds"),
+    (HIGHER, NONE, "mota hota idf_1 spice mos sharpe neg_log_loss panoptic_quality dcg"),
+    (HIGHER, NONE, "true_positives true_negatives structural_similarity cosine_similarity"),
+    (HIGHER, NONE, "signal_noise=signal_to_noise signal_distortion"),
+    (HIGHER, NONE, "intersection_over_union=distance_intersection"),
+    (HIGHER, LIKELY, "score=scores"),
+    (NEITHER, SURE, "elbo"),  # It is printed with either sign.
+    (NEITHER, LIKELY, "entropy kl objective"),
+    (NEITHER, COMPANION, "lr=learning_rate grad_norm=gradient_norm=gnorm mfu tps tflops"),
+    (NEITHER, COMPANION, "box obj cls ep_len_mean explained_variance"),
+)
+_REWARDS = ("reward", "rewards")
+# Scripts seldom compute these on training batches, so they judge a run even without `val`.
+_FINAL_SCORES = (
+    *_REWARDS,
+    *("success", "win_rate", "map", "bleu", "rouge", "meteor", "cider", "ndcg", "hit_rate"),
+    *("mrr", "fid"),
+)
+_SPLITS = {
+    "train": "train training trn",
+    "val": "val vali valid validate validating validation dev holdout heldout "
+    "eval evaluate evaluating evaluation",
+    "test": "test testing tst",
+}
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+# These make a setting or a time of a quantity: `clip_loss` is a metric, but `loss_clip` is not.
+_SETTING_BEFORE = _set("lambda weight weights coef coeff thresh threshold num timer")
+_SETTING_AFTER = _set(
+    "lambda weight weights coef coeff coefficient thr thres thresh threshold scale scaler scaling "
+    "factor alpha beta gamma margin eps tol tolerance patience smoothing clip steps epochs iters "
+    "every interval freq window type fn func function mode size count decay time ms sec secs"
+)
+# And these a figure that has no better way, such as its spread.
+_FIGURE_BEFORE = _set("std stdev stddev stderr time runtime throughput memory grad")
+_FIGURE_AFTER = _FIGURE_BEFORE | _set(
+    "var variance num norm len length values rejected clipfrac entropy approx lr learning"
+)
+# They are the quantity itself in `dice_coef`.
+_COEFFICIENTS = ("dice", "iou", "correlation", "mcc", "kappa", "silhouette", "concordance")
+# A word without a mark between its parts may begin or end with these, as `valdice` or `dloss`.
+_GLUED_STARTS = ("train", "valid", "val", "eval", "test", "dev", "avg", "mean", "best")
+_GLUED_ENDS = _set(
+    "loss losses accuracy reward rewards return returns epret rewmean score error likelihood "
+    "entropy"
+)
+_PROGRESS = _set("epoch epochs step steps time runtime second seconds")
+_PARTS = _set("class classes category label labels layer layers")
+_SECONDARY = _set("best step batch min max 5")
+_WHOLE_LOSS = _set("printed train training total loss")
+_LONGEST_SPELLING = 3
+_MAX_REMEMBERED = 16_384
+
+_SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words.split()}
+_SPELLINGS = {
+    key: (row, entry.partition("=")[0])
+    for row, (_, _, entries) in enumerate(_QUANTITIES)
+    for entry in entries.split()
+    for spelling in entry.split("=")
+    for key in (spelling, spelling if spelling.startswith("l_") else spelling.replace("_", ""))
+}
+_BEGINNINGS = {
+    spelling.partition("_")[0]
+    for spelling, (row, _) in _SPELLINGS.items()
+    if _QUANTITIES[row][1] >= LIKELY
+}
+_parsed: dict[str, Name] = {}
+
+SPLIT = "|".join(sorted(_SPLIT_OF, key=len, reverse=True))
+"""A regular expression for the words that say which data a value is about."""
+METRIC_HINTS = (
+    *(spelling for spelling, (row, _) in _SPELLINGS.items() if _QUANTITIES[row][1] == SURE),
+    *("iou", "dice"),
+)
+"""A Python that shows no other sign of a run starts capture when it prints one of these."""
+
+
+class Name:
+    """What `parse` has found in a name."""
+
+    words: tuple[str, ...] = ()
+    """In lower case: `valTop1Acc` has val, top, 1 and acc."""
+    split = ""
+    """`train`, `val`, `test`, or empty if the name does not say."""
+    split_word = ""
+    """The split as the name spells it, such as `dev`."""
+    quantity = ""
+    """The first spelling of its entry in the table, or empty if it has none."""
+    direction = NEITHER
+    certainty = NONE
+    """How sure the quantity is to be a metric when it is printed."""
+    ends_with_quantity = False
+    """Whether nothing but a number follows it."""
+    is_setting = False
+    """Whether the other words make a setting of the quantity, as in `loss_weight`."""
+
+
+def parse(name: str) -> Name:
+    """Return what a name says, in any case and with any marks between its words."""
+    if (found := _parsed.get(name)) is None:
+        if len(_parsed) >= _MAX_REMEMBERED:
+            _parsed.clear()
+        found = _parsed[name] = _parse(name)
+    return found
+
+
+def direction(name: str) -> int:
+    """Return 1 if higher values are better, -1 if lower ones are, or 0 if that is not known."""
+    return parse(name).direction
+
+
+def own_split(name: str) -> str:
+    """Return the word in a name that says which data it is about, if it has one."""
+    return parse(name).split_word
+
+
+def is_held_out(name: str) -> bool:
+    return parse(name).split in ("val", "test")
+
+
+def is_loss(name: str) -> bool:
+    """Tell whether a value is a loss as it stands now, and not the best so far."""
+    found = parse(name)
+    is_record = "best" in found.words or "_min_loss" in "_".join(("", *found.words))
+    return found.quantity == "loss" and found.direction == LOWER and not is_record
+
+
+def is_reward(name: str) -> bool:
+    """Tell whether a value is what an agent has earned, which games call the score."""
+    found = parse(name)
+    others = set(parse(name.rpartition("/")[2]).words) - {"avg", "average", "mean", "score"}
+    is_game_score = found.quantity == "score" and others <= {"episode", "episodic"}
+    return found.direction == HIGHER and (found.quantity in _REWARDS or is_game_score)
+
+
+def is_result(name: str) -> bool:
+    """Tell whether a value says how good the model is, beyond its fit to the training data."""
+    found = parse(name)
+    is_final = found.quantity in _FINAL_SCORES and found.split != "train"
+    return bool(found.direction) and (is_final or is_held_out(name))
+
+
+def is_headline(name: str) -> bool:
+    """Tell whether a value judges the whole model, and not one of many classes or layers."""
+    is_numbered = any(part[:1].isdigit() for part in _split_at(name, "_/. ")[1:])
+    return bool(direction(name)) and _PARTS.isdisjoint(parse(name).words) and not is_numbered
+
+
+def is_about_weights(name: str) -> bool:
+    """Tell whether a value may be a score, rather than say how far or how fast the run goes."""
+    found = parse(name)
+    is_progress = found.split == "train" or found.quantity == "lr" or _PROGRESS & {*found.words}
+    return is_result(name) or not is_progress
+
+
+def is_hint(letters: str) -> bool:
+    """Tell whether a printed line with this run of letters may have a metric."""
+    return letters in _BEGINNINGS or parse(letters).certainty >= LIKELY
+
+
+def result_column(names: Iterable[str]) -> str | None:
+    """Return the metric by which a run is best judged: a validation score, if it has one."""
+    names = list(filter(direction, names))
+
+    def rank(name: str) -> tuple[int, ...]:
+        found = parse(name)
+        is_half_a_score = found.quantity in ("precision", "recall") and "1" not in found.words
+        is_secondary = is_half_a_score or not _SECONDARY.isdisjoint(found.words)
+        is_test, is_a_loss = found.split == "test", found.quantity == "loss"
+        return is_test, is_a_loss, not is_held_out(name), is_secondary, len(name)
+
+    results = filter(is_result, names)
+    return min(results, key=rank, default=None) or loss_column(names) or next(iter(names), None)
+
+
+def loss_column(names: Iterable[str]) -> str | None:
+    """Return the name that says most plainly that it is the whole training loss, or any loss."""
+
+    def rank(name: str) -> tuple[int, ...]:
+        found = parse(name)
+        is_part = not _WHOLE_LOSS.issuperset(found.words)
+        is_minor_part = is_part and found.split != "train" and "total" not in found.words
+        return is_held_out(name), is_part, is_minor_part, len(name)
+
+    return min(filter(is_loss, names), key=rank, default=None)
+
+
+def plain_name(column: str) -> str:
+    """Return a column's name as the script gave it."""
+    return column.partition("/")[2] if column.startswith(SOURCE_PREFIXES) else column
+
+
+def joined(*words: str | None) -> str:
+    """Join printed words into a name."""
+    name = "_".join("val" if word == "vali" else word.rstrip(".") for word in words if word)
+    return "_".join(filter(None, _split_at(name, "-_ ()%")))
+
+
+def in_split(name: str, split: str) -> str:
+    """Keep the `loss` of a line about test data apart from the training loss."""
+    if not split or split.startswith("train") or own_split(name):
+        return name
+    if parse(name).quantity in ("lr", "grad_norm"):  # They are about no data.
+        return name
+    word, _, rest = split.partition(" ")
+    short = {"validat": "val", "testing": "test", "evaluat": "eval"}.get(word[:7], word)
+    return joined(short, rest, name)
+
+
+def _parse(text: str) -> Name:
+    name = Name()
+    if text.startswith((TIMER_PREFIX, RESOURCE_PREFIX, "phase/")):
+        return name
+    name.words = words = tuple(part for word in _words(text) for part in _unglued(word))
+    name.split_word = _split_word(words)
+    name.split = _SPLIT_OF.get(name.split_word, "")
+    if not (found := _quantities(words)):
+        return name
+    row, name.quantity, start, stop = min(found, key=lambda each: each[0])
+    name.certainty = max(_QUANTITIES[each[0]][1] for each in found)
+    name.ends_with_quantity = all(map(str.isdigit, words[stop:]))
+    before, after = set(words[:start]), set(words[stop:])
+    if name.quantity in _COEFFICIENTS:
+        after -= {"coef", "coeff", "coefficient"}
+    # A word that only qualifies another, as in `loss_time_series`, is not what the name is about.
+    last = next((word for word in reversed(words) if word.isalpha() and word not in _SPLIT_OF), "")
+    name.is_setting = bool(before & _SETTING_BEFORE or after & _SETTING_AFTER & {last})
+    if not (name.is_setting or before & _FIGURE_BEFORE or after & _FIGURE_AFTER):
+        name.direction = _QUANTITIES[row][0]
+    if before & {"neg", "negative"} and name.quantity in ("error", "brier", "likelihood"):
+        name.direction *= -1
+    return name
+
+
+def _words(name: str) -> list[str]:
+    """Split at marks, around numbers and `@`, and where the case changes, as in `valMSELoss`."""
+    words: list[str] = []
+    last = " "
+    for letter, following in zip(name, name[1:] + " ", strict=False):
+        if letter.isdigit():
+            goes_on = last.isdigit()
+        elif letter.isupper():  # The `s` of `APs` is no word.
+            goes_on = last.isupper() and (not following.islower() or following == "s")
+        else:
+            goes_on = letter.isalpha() and last.isalpha()
+        if goes_on:
+            words[-1] += letter
+        elif letter.isalnum() or letter == "@":
+            words.append(letter)
+        last = letter
+    return [word.lower() for word in words]
+
+
+def _unglued(word: str) -> tuple[str, ...]:
+    if word in _SPELLINGS or word in _SPLIT_OF or len(word) < 5:
+        return (word,)
+    for end in _GLUED_ENDS:
+        # One letter may name a network, as in `dloss`, but `terror` is no error.
+        if word.endswith(end) and len(word) - len(end) > (0 if end.startswith("loss") else 1):
+            return word.removesuffix(end), end
+    for start in _GLUED_STARTS:
+        if word.startswith(start) and word.removeprefix(start) in _SPELLINGS:
+            return start, word.removeprefix(start)
+    return (word,)
+
+
+def _split_word(words: tuple[str, ...]) -> str:
+    """The last one counts, as in `train/val_loss`, but `test/eval_loss` is about test data."""
+    found = ""
+    for before, word in zip(("", *words), words, strict=False):
+        word = before + word if word == "out" else word
+        if word in _SPLIT_OF and (before, word) != ("std", "dev"):
+            found = found if _SPLIT_OF.get(found) == "test" else word
+    return found
+
+
+def _quantities(words: tuple[str, ...]) -> list[tuple[int, str, int, int]]:
+    """Return each quantity's row and name, and the range of its words. Longer spellings win."""
+    found, start, words = [], 0, (*words, "$")
+    while start < len(words):
+        for stop in range(min(start + _LONGEST_SPELLING, len(words)), start, -1):
+            part = words[start:stop]
+            numbered = "_".join("#" if word.isdigit() else word for word in part)
+            keys = "_".join(part), "".join(part), numbered
+            if entry := next(filter(None, map(_SPELLINGS.get, keys)), None):
+                found.append((*entry, start, stop))
+                break
+        start = stop
+    return found
+
+
+def _split_at(text: str, marks: str) -> list[str]:
+    for mark in marks[1:]:
+        text = text.replace(mark, marks[0])
+    return text.split(marks[0])
