@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
-from explog.logging_core.hooks import cuda
 from explog.logging_core.hooks.observer import Observer
 from explog.logging_core.hooks.wrappers import FAILED, Args, Kwargs
 from explog.logging_core.log.format import GRAPH_PHASE
 from explog.logging_core.steps import events as ev
+from explog.logging_core.timing.clocks import cuda_clock
 
 _captured: "weakref.WeakKeyDictionary[Any, list[ev.Event]]" = weakref.WeakKeyDictionary()
 
 
 def begin_capture(observer: Observer, args: Args, kwargs: Kwargs) -> None:
-    gpu, timeline = cuda.timestamps(), observer.timeline
+    gpu, timeline = cuda_clock(), observer.timeline
     with gpu.lock:  # Another thread may be in the middle of a query.
         gpu.captures += 1
     if not timeline.span:
@@ -30,7 +30,7 @@ def end_if_failed(observer: Observer, args: Args, result: Any) -> None:
 
 
 def end_capture(observer: Observer, args: Args, result: Any) -> None:
-    gpu, timeline = cuda.timestamps(), observer.timeline
+    gpu, timeline = cuda_clock(), observer.timeline
     gpu.captures = max(gpu.captures - 1, 0)
     captured, observer.captured, timeline.append = observer.captured, [], timeline.events.append
     if captured and result is not FAILED:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from explog.logging_core.active.run import CapturedRun
-from explog.logging_core.hooks import cuda, sites
+from explog.logging_core.hooks import sites
 from explog.logging_core.hooks.autograd import divisor_of
 from explog.logging_core.hooks.failures import Failures
 from explog.logging_core.hooks.mesh import shared_counts
@@ -16,6 +16,7 @@ from explog.logging_core.hooks.optimizers import Optimizers
 from explog.logging_core.hooks.weights import Weights
 from explog.logging_core.steps import events as ev
 from explog.logging_core.steps.events import Scalar, Timeline, Update
+from explog.logging_core.timing.clocks import CudaClock, cuda_clock
 
 # On MPS, reading a value waits for the device. So only every so many steps have their loss read.
 _MPS_STEPS = 16
@@ -35,7 +36,7 @@ class Process:
         self.counting = run.guard("samples and tokens are not counted")
         self.divisor_of = run.guard("accumulated losses are taken as undivided").wrap(divisor_of)
         self._reading = run.guard("loss and lr are not logged")
-        self.gpu: cuda.CudaTimestamps | None = None
+        self.gpu: CudaClock | None = None
         self._updates = 0
         self._has_updated = False
         """Whether an optimizer has updated inside the present backward pass."""
@@ -125,7 +126,7 @@ class Process:
             self._use_gpu(value, self.run.timeline)
         if value.is_cuda and self.gpu is not None and self.run.pipeline.gpu is not None:
             return self.gpu.read(value)
-        if value.is_cuda and not (self.run.joined or cuda.timestamps().captures):
+        if value.is_cuda and not (self.run.joined or cuda_clock().captures):
             return value.detach().clone()  # type: ignore[no-any-return]
         is_due = value.is_mps and not self._updates % _MPS_STEPS
         return value.detach().clone() if is_due else None
@@ -155,7 +156,7 @@ class Process:
 
     def _use_gpu(self, tensor: Tensor, timeline: Timeline) -> None:
         if tensor.is_cuda and self.run.joined is None and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            self.gpu = gpu = cuda.timestamps()
+            self.gpu = gpu = cuda_clock()
             if not gpu.captures:
                 gpu.follow(tensor.get_device())
                 self.run.pipeline.gpu, timeline.clock = gpu, gpu.mark

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from functools import cached_property
 
 from explog.logging_core.guard import describe
-from explog.logging_core.timing.clocks import Clock, CudaClock
+from explog.logging_core.timing.clocks import Clock
 from explog.logging_core.timing.spans import HOST, ClockChoice, Span
 
 
@@ -14,6 +14,7 @@ class Metric:
 
     prefix = ""
     """What stands before the name in the log."""
+    _gpu: int | None = None
 
     def __init__(self, name: str, clock: Clock) -> None:
         self.name = name
@@ -24,7 +25,7 @@ class Metric:
 
     def record_start(self) -> None:
         self.start, self.end = time.time(), None
-        self._span = Span(self.clock)
+        self._span = Span(self.clock, self._gpu)
 
     def record_end(self) -> None:
         if self._span is None or self.end is not None:
@@ -57,9 +58,9 @@ class Metric:
         return seconds
 
     def _why_unknown(self) -> str:
-        if isinstance(self.clock, CudaClock) and self.clock.error is not None:
+        if self.clock.error is not None:
             return f"has no duration, because the GPU has failed ({describe(self.clock.error)})"
-        if isinstance(self.clock, CudaClock) and self.clock.is_inherited():
+        if self.clock.failed:
             return "was started before a fork; read it in the parent process"
         return "met a CUDA graph capture; time the replay instead"
 
@@ -74,8 +75,9 @@ class CPUMetric(Metric):
 class CUDAMetric(Metric):
     """A timer on the GPU that holds this process's tensors, whatever its rank."""
 
-    def __init__(self, rank: int, name: str, clock: Clock | None = None) -> None:
-        super().__init__(name, clock or ClockChoice().get(cuda=True))
+    def __init__(self, rank: int, name: str, clocks: ClockChoice | None = None) -> None:
+        clock, self._gpu = (clocks or ClockChoice()).get(cuda=True)
+        super().__init__(name, clock)
         self.rank = rank
 
 
@@ -137,5 +139,5 @@ class MetricsLogger:
             return CPUMetric(name)
         if self.rank is None:
             raise RuntimeError("rank is required for cuda; give a rank such as 0, or cuda=False")
-        clock = self._clocks.get(cuda)
-        return CPUMetric(name) if clock.name == "host" else CUDAMetric(self.rank, name, clock)
+        metric = CUDAMetric(self.rank, name, self._clocks)
+        return CPUMetric(name) if metric.clock is HOST else metric

@@ -1,7 +1,9 @@
-"""Durations that are known at once on the host, and only later on a GPU."""
+"""Durations that are known at once on the host, and only later on a GPU.
+
+A pickled timer holds the names of this module's classes and of their attributes.
+"""
 
 import atexit
-import math
 import os
 import sys
 import threading
@@ -10,12 +12,14 @@ from collections.abc import Callable
 
 from explog.logging_core.exiting import uncaught_error
 from explog.logging_core.guard import Guard
+from explog.logging_core.provenance import initialized_cuda
 from explog.logging_core.runs import active
-from explog.logging_core.timing.clocks import Clock, CudaClock, HostClock, Mark, gpu_in_use
+from explog.logging_core.timing.clocks import Clock, HostClock, Stamp, cuda_clock, gpu_in_use
 
 HOST = HostClock()
 
-_gpu_clocks: dict[int, CudaClock] = {}
+_error: RuntimeError | None = None
+"""The CUDA error that has cost a span its duration."""
 _pending: deque["Span"] = deque()
 """The spans that have stopped, but whose end the GPU has not reached, oldest first."""
 _served_log: active.Target | None = None
@@ -24,45 +28,40 @@ _guard = Guard("the last durations on the GPU were not measured")
 
 
 class ClockChoice:
-    """The host clock until this process has tensors on a GPU, and that GPU's from then on.
+    """The host clock until this process has tensors on a GPU, and that GPU's from then on."""
 
-    A forked child cannot use its parent's GPU, so it gets the host clock again.
-    """
+    _gpu: int | None = None
 
-    def __init__(self) -> None:
-        self._clock: Clock = HOST
-
-    def get(self, cuda: bool) -> Clock:
-        if not cuda:
-            return HOST
-        if isinstance(self._clock, HostClock) and (gpu := gpu_in_use()) is not None:
-            self._clock = _gpu_clocks.get(gpu) or _gpu_clocks.setdefault(gpu, CudaClock(gpu))
-        if isinstance(self._clock, CudaClock) and self._clock.is_inherited():
-            return HOST
-        return self._clock
+    def get(self, cuda: bool) -> tuple[Clock, int | None]:
+        """Return the clock and its GPU. A forked child cannot use CUDA, so it gets the host's."""
+        if not cuda or initialized_cuda() is None:
+            return HOST, None
+        if self._gpu is None:
+            self._gpu = gpu_in_use()
+        return HOST if self._gpu is None else cuda_clock(), self._gpu
 
 
 class Span:
     """The time from its making to `stop`, which the open log gets as `timer/NAME`."""
 
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
+    _gpu: int | None = None
+
+    def __init__(self, clock: Clock, gpu: int | None) -> None:
+        self.clock, self._gpu = clock, gpu
         self.seconds: float | None = None
-        """None until it is known, and for ever if the clock could not give both marks."""
-        self._marks: list[Mark] = []  # `__del__` needs it, even if the next line is interrupted.
-        self._marks.append(clock.mark())
+        """None until it is known, and for ever if the clock could not give both stamps."""
+        self._marks: list[Stamp] = []  # `__del__` needs it, even if the next line is interrupted.
+        self._marks.append(clock.stamp(gpu))
 
     def __del__(self) -> None:
         self.discard()  # Events are never freed, so those of a span that never stops must go back.
 
     def stop(self, name: str, then: Callable[[float], None] | None = None) -> None:
         """End the span without waiting. `then` gets its seconds once they are known."""
-        self._marks.append(self.clock.mark())
+        self._marks.append(self.clock.stamp(self._gpu))
         self._name, self._then, self._log = name, then, active.target()
-        if None in self._marks:
-            self.discard()
-        elif isinstance(self.clock, HostClock):
-            self._publish()
+        if self._gpu is None or None in self._marks:
+            self._settle()
         else:
             _wait_at_exit()
             _pending.append(self)
@@ -76,31 +75,32 @@ class Span:
     def wait(self) -> None:
         """Block until the GPU has reached a span that has stopped."""
         with _lock:
-            for mark in self._marks:
-                if not self.clock.is_done(mark):
-                    self.clock.wait(mark)
-            poll()
+            if self._marks:
+                start, end = self._marks
+                self.clock.seconds(start, end, wait=True)
+            poll()  # Earlier spans reach the log first.
             self._settle()
 
     def _settle(self) -> bool:
-        """Publish the duration if the GPU has reached both marks. Tell whether none is left."""
-        if self._marks and all(map(self.clock.is_done, self._marks)):
-            self._publish()
-        elif isinstance(self.clock, CudaClock) and self.clock.error is not None:
-            self.discard()
-        return not self._marks
-
-    def _publish(self) -> None:
-        seconds = self.clock.seconds(*self._marks)
+        """Publish the duration if the GPU has reached both stamps. Tell whether it is over."""
+        global _error
+        if not self._marks:
+            return True
+        start, end = self._marks
+        if None not in self._marks:
+            self.seconds = self.clock.seconds(start, end, wait=False)
+            if self.seconds is None and not self.clock.failed:
+                return False
         self.discard()
         log, self._log = self._log, None
-        if math.isnan(seconds):
-            return
-        self.seconds = seconds
+        if self.seconds is None:
+            _error = self.clock.error
+            return True
         if log is active.target():  # Not into a log that was opened since.
-            active.add_duration(self._name, seconds)
+            active.add_duration(self._name, self.seconds)
         if self._then:
             self._then(self.seconds)
+        return True
 
 
 def poll() -> None:
@@ -118,10 +118,8 @@ def finish() -> None:
     with _guard:
         for span in list(_pending):
             span.wait()
-    if sys.exc_info()[1] is None and uncaught_error() is None:  # Else the script reports it.
-        for clock in list(_gpu_clocks.values()):
-            if clock.error is not None:
-                _guard.contain(clock.error)
+    if _error and sys.exc_info()[1] is None and uncaught_error() is None:  # Or the script tells.
+        _guard.contain(_error)
 
 
 def _wait_at_exit() -> None:
@@ -135,10 +133,9 @@ def _wait_at_exit() -> None:
 
 def _forget_parent() -> None:
     """Leave a forked child none of its parent's spans, nor a lock that another thread held."""
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _error
+    _lock, _error = threading.RLock(), None
     _pending.clear()
-    _gpu_clocks.clear()
 
 
 os.register_at_fork(after_in_child=_forget_parent)

@@ -138,7 +138,7 @@ class TimerMetric:
             self._watches[watch] = self._new_span()
 
     def _new_span(self) -> spans.Span:
-        return spans.Span(self._clocks.get(self._cuda))
+        return spans.Span(*self._clocks.get(self._cuda))
 
     def _keep(self, name: str, seconds: float) -> None:
         self.time_dict[name] = self.time_dict[_MISSPELT.get(name, name)] = seconds
