@@ -10,8 +10,7 @@ from typing import IO
 import click
 import polars as pl
 
-from explog.cli.log_path import LOG
-from explog.cli.views.progress import load_with_progress
+from explog.cli.log_path import LOG, load_with_progress
 from explog.logging_core.analysis import outcome
 from explog.logging_core.analysis.listing import EXPORT_START
 from explog.logging_core.analysis.run import Run, step_frame

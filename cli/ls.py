@@ -7,11 +7,20 @@ from pathlib import Path
 
 import click
 
+from explog.cli.log_path import json_option
 from explog.cli.views.listing import group_lines, long_head, table_lines
 from explog.cli.views.terminal import console_for, sections, show
-from explog.logging_core.analysis import queries
 from explog.logging_core.analysis.listing import list_runs
-from explog.logging_core.analysis.results import ARGUMENT, Column, Results, as_number
+from explog.logging_core.analysis.results import (
+    ARGUMENT,
+    Column,
+    Results,
+    as_number,
+    groups,
+    in_order,
+    influences,
+    matching,
+)
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.log.format import printable
@@ -41,7 +50,7 @@ from explog.logging_core.log.format import printable
     help="Pool the runs by this argument: the mean and spread of the result, or of --sort's KEY.",
 )
 @click.option("--show", "keys", metavar="KEY", multiple=True, help="Add a column.")
-@click.option("--json", "json_output", is_flag=True, help="Print strict JSON, for programs.")
+@json_option
 def command(
     folder: Path,
     sort: str | None,
@@ -61,7 +70,7 @@ def command(
         say(f"left out: {printable(problem)}")
     whole = Results(runs)
     # Keys are looked up among all runs, so that a filter does not change what they mean.
-    tests = [queries.matching(whole, condition) for condition in conditions if runs]
+    tests = [matching(whole, condition) for condition in conditions if runs]
     wanted = [whole.column(key) for key in (sort, *keys) if key is not None and runs]
     by = [whole.column(key, whole.arguments) for key in grouping if runs]
     kept = [index for index in range(len(runs)) if all(index in held for _, held in tests)]
@@ -79,14 +88,14 @@ def command(
     if by:
         _print_groups(table, by, wanted, sort is not None, reverse, folder, json_output)
         return
-    order = queries.in_order(table, table.basics["age"] if sort is None else wanted[0], reverse)
+    order = in_order(table, table.basics["age"] if sort is None else wanted[0], reverse)
     if json_output:
         ages = table.basics["age"].values
         click.echo(_strict([vars(table.runs[index]) | {"age": ages[index]} for index in order]))
     else:
         tested = (table.column(column.qualified) for column, _ in tests)
         asked = [*wanted, *(c for c in tested if c.kind != ARGUMENT or c in table.differing)]
-        console = console_for(sys.stdout)
+        console = console_for(sys.stdout, widest=sys.maxsize)
         show(console, table_lines(table, order, asked, folder, console.width))
 
 
@@ -101,16 +110,16 @@ def _print_groups(
 ) -> None:
     """Print a table for the result, or for each figure that was asked for."""
     figures = [column for column in wanted if column not in by] or [table.result]
-    order = queries.in_order(table, wanted[0]) if is_sorted and wanted[0] in by else None
+    order = in_order(table, wanted[0]) if is_sorted and wanted[0] in by else None
     console, tables = console_for(sys.stdout), []
     records: list[object] = []
     for figure in figures:
         if figure is not table.result and all(as_number(v) is None for v in figure.values):
             raise UsageError(f"--group-by takes means, and {figure.name!r} holds no numbers")
-        groups = queries.groups(table, by, figure, order)[:: -1 if reverse else 1]
-        records += ({"key": figure.name} | vars(group) for group in groups)
-        shares = queries.influences(table, figure)
-        tables.append(group_lines(groups, long_head(table, figure), shares, folder, console.width))
+        pooled = groups(table, by, figure, order)[:: -1 if reverse else 1]
+        records += ({"key": figure.name} | vars(group) for group in pooled)
+        shares = influences(table, figure)
+        tables.append(group_lines(pooled, long_head(table, figure), shares, folder, console.width))
     if json_output:
         click.echo(_strict(records))
     else:

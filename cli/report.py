@@ -5,11 +5,9 @@ from pathlib import Path
 
 import click
 
-from explog.cli.log_path import LOG
-from explog.cli.views.progress import load_with_progress
-from explog.cli.views.report.page import BEGINNING, page
-from explog.cli.views.report.plots import plots_of
-from explog.cli.views.report.sections import ReportedRun
+from explog.cli.log_path import LOG, load_with_progress
+from explog.cli.views.report.data import plots_of
+from explog.cli.views.report.page import BEGINNING, ReportedRun, page
 from explog.logging_core.analysis.listing import listed
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.units import counted, size

@@ -1,25 +1,23 @@
 """`explog summarize`."""
 
-import json
 import sys
 from pathlib import Path
 from typing import TextIO
 
 import click
 
-from explog.cli.log_path import LOG
-from explog.cli.views.progress import load_with_progress
+from explog.cli.log_path import LOG, json_option, load_with_progress
 from explog.cli.views.summary import summary_lines
 from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis.listing import listed, remember, stamp_of
-from explog.logging_core.analysis.summary import Summary, as_json, summarize
+from explog.logging_core.analysis.summary import Summary, strict_json, summarize
 from explog.logging_core.log.locks import state_folder
 from explog.logging_core.log.paths import rank_files, rank_path
 
 
 @click.command()
 @click.argument("log", type=LOG)
-@click.option("--json", "json_output", is_flag=True, help="Print strict JSON, for programs.")
+@json_option
 @click.option(
     "--all", "everything", is_flag=True, help="Show every metric and timer, by its whole name."
 )
@@ -29,7 +27,7 @@ def command(log: Path, json_output: bool, everything: bool) -> None:
     LOG is the log of any rank of a run, or another tool's log, or saved console output.
     """
     if json_output:
-        click.echo(json.dumps(as_json(_summary_of(log)), indent=2, allow_nan=False))
+        click.echo(strict_json(_summary_of(log)))
     else:
         print_summary(log, sys.stdout, everything)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from explog.cli.supervisor.alerts import KINDS
-from explog.logging_core.analysis.findings.finding import Finding
+from explog.logging_core.analysis.findings import Finding
 from explog.logging_core.analysis.loading import RankLoader, combine
 from explog.logging_core.analysis.run import RankLog
+from explog.logging_core.analysis.stats import PAUSES
 from explog.logging_core.analysis.summary import as_json, summarize
-from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.log.entries import Cells, Event, Rows
 from explog.logging_core.log.format import STEP, TIME
 from explog.logging_core.log.paths import rank_path

@@ -4,13 +4,20 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rich.cells import cell_len
-from rich.text import Text
+from rich.cells import cell_len, set_cell_size
+from rich.text import Span, Text
 
-from explog.cli.views.terminal import grid, paragraph, shorten, status_color
+from explog.cli.views.terminal import SHORTEST_NAME, grid, paragraph, shorten, status_color
 from explog.logging_core.analysis.listing import ListedRun
-from explog.logging_core.analysis.queries import AGE_UNITS, Group
-from explog.logging_core.analysis.results import ARGUMENT, METRIC, Column, Results, spelled
+from explog.logging_core.analysis.results import (
+    AGE_UNITS,
+    ARGUMENT,
+    METRIC,
+    Column,
+    Group,
+    Results,
+    spelled,
+)
 from explog.logging_core.analysis.units import UNKNOWN, figure, quantity, some_of
 from explog.logging_core.log.format import printable
 from explog.logging_core.names import plain_name
@@ -51,16 +58,35 @@ def table_lines(
         *basics.values(),
     )
     keys = [key for key in dict.fromkeys(column.qualified for column in places) if key in shown]
-    rows: list[list[str | Text]] = []
-    for index in order:
-        status, *others = (shown[key][index + 1] for key in keys)
-        rows.append([logs[index], Text(status, status_color(status)), *others])
-    heads = ["Log", *(shown[key][0] for key in keys)]
-    lines = grid(heads, rows, width - min(room + _LONGEST_LOG // 2, 0), left=[1])
+    columns = [[shown[key][0], *(shown[key][index + 1] for index in order)] for key in keys]
+    # Names give way to the columns that were asked for, but only by half.
+    width_for_rows = width - min(room + _LONGEST_LOG // 2, 0)
+    lines = _run_lines(["Log", *(logs[index] for index in order)], columns, width_for_rows)
     if left_out := [c.name for c in table.differing if c.qualified not in shown]:
         note = f"Also differing: {some_of(left_out, _MOST_NAMED)} (see --show)"
         lines += paragraph(note, width, style="dim")
     return lines
+
+
+def _run_lines(logs: list[str], columns: list[list[str]], width: int) -> list[Text]:
+    """Lay out the runs as `grid` would. Each column begins with its head; the first is the status.
+
+    This is the one table that is padded by hand. For 1,000 runs all of `explog ls` takes 0.2 s, to
+    which rich's `Table` would add 0.2 to 0.7 s, and tabulate 0.1 s.
+    """
+    widths = [max(map(cell_len, column)) for column in columns]
+    room = min(max(map(cell_len, logs)), max(width - sum(widths) - 2 * len(widths), SHORTEST_NAME))
+    lines = []
+    for log, status, *others in zip(logs, *columns, strict=True):
+        name = set_cell_size(shorten(log, room), room + 2)
+        figures = (
+            " " * (2 + size - cell_len(text)) + text
+            for text, size in zip(others, widths[1:], strict=True)
+        )
+        line = name + set_cell_size(status, widths[0]) + "".join(figures)
+        color = Span(len(name), len(name + status), status_color(status))
+        lines.append(Text(line.rstrip(), spans=[color]))
+    return [Text(lines[0].plain, "dim"), *lines[1:]]
 
 
 def group_lines(

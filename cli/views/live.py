@@ -7,9 +7,7 @@ from itertools import islice, pairwise
 import polars as pl
 from rich.text import Text
 
-from explog.cli.views.charts import phase_bars
-from explog.cli.views.summary import headline
-from explog.cli.views.tables import rank_table
+from explog.cli.views.summary import headline, phase_bars, rank_table
 from explog.cli.views.terminal import shorten
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.table import Table, as_floats, ratio
@@ -50,7 +48,7 @@ def live_lines(frame: Frame, width: int, height: int) -> list[Text]:
     ranks = rank_table(summary, width)
     room = max(height - len(top) - len(ranks) - _CHART_HEIGHT - 4, 2)
     longest = sorted(phases, key=lambda name: -phases[name].share)[:room]
-    bars = phase_bars({n: phases[n] for n in phases if n in longest}, width) if phases else []
+    bars = phase_bars({n: phases[n] for n in phases if n in longest}, width)
     below = [line for table in (bars, ranks) if table for line in (Text(), *table)]
     lines = [*top, *_charts(frame, width, height - len(top) - len(below)), *below][:height]
     for line in lines:
@@ -97,7 +95,10 @@ def _means(curve: pl.DataFrame, width: int) -> list[tuple[int, float]]:
 
 
 def _chart(title: str, curve: pl.DataFrame, width: int, height: int) -> list[Text]:
-    """Draw a line through the means, and `!` where a value is not finite."""
+    """Draw a line through the means, and `!` where a value is not finite.
+
+    plotext could draw it, but takes 0.13 s to import, which is a third of what `watch` needs.
+    """
     columns, rows = max(width - _LABEL_WIDTH - 1, 1), max(height - 2, 1)
     means = _means(curve, 2 * columns)
     finite = [(x, mean) for x, mean in means if math.isfinite(mean)]

@@ -1,30 +1,37 @@
-"""Puts lines on any terminal or pipe, with whatever came from a log as plain text."""
+"""What every screen is made of: paragraphs, tables and charts of one line.
 
+A screen is a list of lines, for any terminal or pipe. Whatever came from a log stays plain text.
+"""
+
+import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Literal, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.text import Span, Text
+from rich.text import Text
 
 from explog.logging_core.log.format import printable
 
 WIDTH = 80
 LABEL_WIDTH = 12
 _NARROWEST = 60
+SHORTEST_NAME = 6
 MEASURE = Console(width=WIDTH)
 """What rich needs in order to wrap text. Nothing is printed to it."""
 _STATUS_COLORS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
+_LEVELS = "▁▂▃▄▅▆▇█"
+_EIGHTHS = " ▏▎▍▌▋▊▉"
 # One character each, so that columns stay aligned.
 _ASCII = str.maketrans("▁▂▃▄▅▆▇█▏▎▍▌▋▊▉·µ…●", "_.,-~=*#||||###|u~*")
 
 
-def console_for(stream: TextIO) -> Console:
+def console_for(stream: TextIO, widest: int = WIDTH) -> Console:
     """Return a console that reads no markup. It honours `NO_COLOR`, and is plain in a pipe."""
     styles: Literal["auto"] | None = None if os.environ.get("NO_COLOR") else "auto"
     console = Console(file=stream, color_system=styles, markup=False, emoji=False, highlight=False)
-    console.width = max(min(console.width, WIDTH), _NARROWEST) if console.is_terminal else WIDTH
+    console.width = max(min(console.width, widest), _NARROWEST) if console.is_terminal else WIDTH
     return console
 
 
@@ -91,27 +98,52 @@ def grid(
     heads: Sequence[str | Text],
     rows: Sequence[Sequence[str | Text]],
     width: int,
-    left: Iterable[int] = (),
+    left: Container[int] = (),
 ) -> list[Text]:
     """Lay out a table. The first column holds names, and gives way if the table is too wide.
 
-    Cells stand to the right, except the names and the columns in `left`. For 1,000 runs this takes
-    10 ms of the 0.2 s of `explog ls`. rich's `Table` takes 0.7 s, and a `Text` for each cell 45 ms.
+    Cells stand to the right, except the names and the columns in `left`.
     """
-    table = [[printable(c) if isinstance(c, str) else c for c in row] for row in (heads, *rows)]
-    widths = [max(cell_len(str(cell)) for cell in column) for column in zip(*table, strict=True)]
-    widths[0] = min(widths[0], max(width - sum(widths[1:]) - 2 * len(widths[1:]), 6))
-    to_left, lines = {0, *left}, []
-    for row in table:
-        line, spans = "", []
-        for index, cell in enumerate(row):
-            text = str(cell) if index else shorten(str(cell).rstrip(), widths[0])
-            padding = " " * (widths[index] - cell_len(text))
-            line += "" if index in to_left else padding
-            if isinstance(cell, Text):
-                own = [Span(0, len(text), cell.style), *cell.spans]
-                spans += [span.move(len(line)) for span in own if span.style]
-            line += f"{text}{padding if index in to_left else ''}  "
-        lines.append(Text(line.rstrip(), spans=spans))
+    from rich.table import Table  # `explog ls` does without this import.
+
+    names, *columns = (
+        [Text(printable(cell)) if isinstance(cell, str) else cell for cell in column]
+        for column in zip(heads, *rows, strict=True)
+    )
+    widths = [max(1, *(cell.cell_len for cell in column)) for column in columns]
+    rest = sum(widths) + 2 * len(widths)
+    room = min(max(1, *(name.cell_len for name in names)), max(width - rest, SHORTEST_NAME))
+    names = [Text(shorten(name.plain.rstrip(), room), name.style) for name in names]
+    table = Table.grid(padding=(0, 2))
+    for index, size in enumerate([room, *widths]):
+        justify: Literal["left", "right"] = "right" if index and index not in left else "left"
+        table.add_column(width=size, justify=justify, no_wrap=True)
+    # One tall cell for each column takes rich a quarter of the time of a cell for each figure.
+    table.add_row(*map(Text("\n").join, (names, *columns)))
+    drawn = MEASURE.render_lines(table, MEASURE.options.update_width(room + rest))
+    lines = [Text.assemble(*((part.text, part.style or "") for part in line)) for line in drawn]
+    for line in lines:
+        line.rstrip()
     lines[0].stylize("dim")
     return lines
+
+
+def sparkline(values: Sequence[float]) -> Text:
+    """Draw a character for each value, and `!` for one that is not finite."""
+    # Halved, so that the range of the largest floats does not overflow.
+    halves = [value / 2 for value in values if math.isfinite(value)]
+    low, high = min(halves, default=0), max(halves, default=0)
+    flat = math.isclose(low, high)
+    line = Text()
+    for value in values:
+        if math.isfinite(value):
+            height = 0 if flat else (value / 2 - low) / (high - low)
+            line.append(_LEVELS[round(height * (len(_LEVELS) - 1))], "cyan")
+        else:
+            line.append("!", "bold red")
+    return line
+
+
+def bar(share: float, width: int, color: str) -> Text:
+    whole, eighths = divmod(max(round(min(share, 1) * width * 8), 1), 8)
+    return Text(("█" * whole + _EIGHTHS[eighths]).rstrip().ljust(width), color)

@@ -8,10 +8,11 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.analysis import stats
+from explog.logging_core.analysis.results import differing_keys
 from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.stats import PAUSES, StepTimings
 from explog.logging_core.analysis.summary import Summary, summarize
 from explog.logging_core.analysis.table import median, ratio, windows, zeroed
-from explog.logging_core.analysis.timings import PAUSES, StepTimings
 from explog.logging_core.log.format import INPUTS, TOKENS
 from explog.logging_core.log.values import dotted
 
@@ -75,9 +76,9 @@ def compare(runs: Iterable[Run]) -> tuple[list[ComparedRun], list[Change]]:
     compared = list(whole if all(_WHOLE <= x <= 1 / _WHOLE for x in shares) else open_ended)
     names = [run.name for run in compared]
     # Most other tools record no arguments, which is not the same as a run without any.
-    known = [run.args for run in compared if run.args or not run.summary.source]
+    differing = set(differing_keys([r.args for r in compared if r.args or not r.summary.source]))
     for index, run in enumerate(compared):
-        args = {n: v for n, v in run.args.items() if any(_differ(v, k.get(n, ...)) for k in known)}
+        args = {key: value for key, value in run.args.items() if key in differing}
         name = run.name if names.count(run.name) == 1 else run.path
         compared[index] = replace(run, name=name, args=args)
     base, *others = compared
@@ -184,10 +185,6 @@ def _wall_seconds(steady: StepTimings) -> pl.Series:
         usual = pauses.clip(upper_bound=median(pauses.filter(pauses > 0)))
         seconds = seconds - usual + steady.spans * (float(usual.sum()) / steady.steps)
     return seconds
-
-
-def _differ(one: object, other: object) -> bool:
-    return one != other and repr(one) != repr(other)  # NaN is the same as NaN here.
 
 
 def _change(base: ComparedRun, other: ComparedRun) -> Change:

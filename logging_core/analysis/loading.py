@@ -11,6 +11,7 @@ from pathlib import Path
 import polars as pl
 
 from explog.logging_core.analysis.run import Rank, RankLog, Run, rank_of
+from explog.logging_core.analysis.stats import PAUSES
 from explog.logging_core.analysis.table import (
     Store,
     Table,
@@ -21,7 +22,6 @@ from explog.logging_core.analysis.table import (
     is_huge,
     zeroed,
 )
-from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.importers import read_parsed
 from explog.logging_core.importers.frames import narrowed
 from explog.logging_core.importers.steps import renumber

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from explog.logging_core.analysis.fields import number, sequence
-from explog.logging_core.analysis.findings.hotspots import is_mostly_compiling
+from explog.logging_core.analysis.profile import is_mostly_compiling
 from explog.logging_core.analysis.run import Rank, Run
 from explog.logging_core.analysis.units import counted, size, some_of
 from explog.logging_core.log.format import ELAPSED, GPU_MEMORY, INPUTS, TOKENS

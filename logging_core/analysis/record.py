@@ -1,5 +1,6 @@
 """What a run was made of: its command, configuration, code and packages."""
 
+import json
 import os
 import shlex
 import sys
@@ -68,6 +69,10 @@ def record_of(log: Path, info: RunInfo | None = None) -> Record:
         changed_sources=sorted({s.path for s in listed if s.digest != sources[s.path].digest}),
         not_kept=_why_not_kept(facts, store),
     )
+
+
+def value_text(value: Any) -> str:
+    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
 
 
 def rerun_words(command: list[str]) -> list[str]:

@@ -11,8 +11,8 @@ import polars as pl
 
 from explog.logging_core.analysis import stats
 from explog.logging_core.analysis.fields import integer, mapping, number, sequence, text
+from explog.logging_core.analysis.stats import StepTimings, timings_of
 from explog.logging_core.analysis.table import Table, mean, windows
-from explog.logging_core.analysis.timings import StepTimings, timings_of
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.format import COUNTS
 from explog.logging_core.log.reader import RunInfo

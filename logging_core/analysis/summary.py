@@ -1,6 +1,7 @@
-"""Everything that `explog summarize` says about a run."""
+"""Everything that `explog summarize` says about a run: its figures, findings and verdict."""
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -10,14 +11,23 @@ from typing import Any
 
 from explog.logging_core.analysis import outcome, stats
 from explog.logging_core.analysis.fields import integer, text
-from explog.logging_core.analysis.findings.diagnosis import NO_BOTTLENECK, all_clear, findings_of
-from explog.logging_core.analysis.findings.finding import Finding
-from explog.logging_core.analysis.findings.stragglers import waits
+from explog.logging_core.analysis.findings import Finding
+from explog.logging_core.analysis.findings.bottlenecks import bottlenecks
+from explog.logging_core.analysis.findings.delays import slowdown, stalls, stragglers, waits
+from explog.logging_core.analysis.findings.learning import diverged, non_finite, overfitting
+from explog.logging_core.analysis.findings.memory import memory_growth, out_of_memory
 from explog.logging_core.analysis.profile import Profile, profile_of
 from explog.logging_core.analysis.run import Checkpoint, Run
 from explog.logging_core.analysis.stats import Metric, Phase, StepTime
+from explog.logging_core.analysis.units import counted
 from explog.logging_core.log import format as fmt
 from explog.logging_core.names import plain_name
+
+_NO_BOTTLENECK = "No bottleneck found."
+# With fewer steps or rows after the warm-up, one slow step would decide the diagnosis.
+_FEWEST_STEPS = 10
+_FEWEST_ROWS = 3
+_MOST_OF_THE_TIME = 0.5
 
 
 @dataclass(frozen=True)
@@ -88,13 +98,13 @@ class Summary:
 
     @property
     def is_all_clear(self) -> bool:
-        return self.status == "finished" and self.verdict == NO_BOTTLENECK
+        return self.status == "finished" and self.verdict == _NO_BOTTLENECK
 
 
 def summarize(run: Run) -> Summary:
     timings, steady, facts, ending = run.timings, run.steady, run.info.facts, outcome.ending(run)
     phases, metrics = stats.phases(timings), _metrics(run)
-    findings = findings_of(run, metrics)
+    findings = _findings(run, metrics)
     return Summary(
         name=run.name,
         experiment_id=text(facts.get("experiment_id")),
@@ -108,7 +118,7 @@ def summarize(run: Run) -> Summary:
         error=text(ending.get("error")),
         traceback=text(outcome.first_to_stop(run).ending.get("traceback")),
         ending=outcome.sentence(run),
-        verdict=findings[0].message if findings else all_clear(run, phases),
+        verdict=findings[0].message if findings else _all_clear(run, phases),
         steps=run.last_step,
         inputs=None if run.is_partial("samples") else _total(r.inputs for r in run.counted),
         tokens=None if run.is_partial("tokens") else _total(r.tokens for r in run.counted),
@@ -134,6 +144,10 @@ def summarize(run: Run) -> Summary:
         findings=findings,
         notes=tuple(outcome.notes(run)),
     )
+
+
+def strict_json(value: Any) -> str:
+    return json.dumps(as_json(value), indent=2, allow_nan=False)
 
 
 def as_json(value: Any) -> Any:
@@ -198,3 +212,56 @@ def _ranks(run: Run, phases: dict[str, Phase]) -> tuple[RankSummary, ...]:
 def _total(counts: Iterable[float | None]) -> float | None:
     known = [count for count in counts if count is not None]
     return sum(known) if known else None
+
+
+def _findings(run: Run, metrics: dict[str, Metric]) -> tuple[Finding, ...]:
+    """Return what spoils the result first, and then what costs time, the most first."""
+    spoiled = [*non_finite(run, metrics), *diverged(run, metrics)]
+    found = [*out_of_memory(run), *spoiled, *stalls(run)]
+    found += () if spoiled else overfitting(run, metrics)
+    slow: list[Finding] = []
+    if _long_enough(run) and run.has_true_phases:
+        slow = [*stragglers(run), *slowdown(run), *bottlenecks(run)]
+    elif _long_enough(run):
+        slow = [*slowdown(run)]
+    if outcome.status(run) == "finished":  # The memory was enough, this time.
+        return (*found, *slow, *memory_growth(run))
+    return (*found, *memory_growth(run), *slow)
+
+
+def _long_enough(run: Run) -> bool:
+    return run.steady.steps >= _FEWEST_STEPS and run.steady.rows.height >= _FEWEST_ROWS
+
+
+def _all_clear(run: Run, phases: dict[str, Phase]) -> str:
+    """Return the verdict on a run without findings."""
+    steps, status = run.last_step, outcome.status(run)
+    if sum(rank.damage.total() for rank in run.ranks) > max(run.values.height, _FEWEST_ROWS):
+        return "Most of the log is damaged, so there is no verdict."
+    if status == "failed":
+        return "The run failed, and its timings and values do not show why."
+    if status == "killed" and _long_enough(run) and phases and run.has_true_phases:
+        return "The run was stopped. Up to then, it had no bottleneck."
+    if status == "killed":
+        return "The run was stopped, and its timings and values do not show why."
+    if not run.timings.rows.height:
+        if steps or run.values.height:
+            return "The log has no timings, and its values show no problem."
+        return "No step was logged, so the run is too short to tell."
+    if not _long_enough(run):
+        rows = run.timings.rows.height
+        length = counted(rows, "row") if steps > rows + _FEWEST_STEPS else counted(steps, "step")
+        return f"With {length}, the run is too short to tell where its time goes."
+    if not phases:
+        remedy = "" if run.info.facts.get("supervisor") else "; `explog run` times them"
+        return f"No verdict on speed: phases were not timed{remedy}."
+    if not run.has_true_phases:
+        device = "other GPUs'" if run.model_gpus > 1 else "device's own"
+        return f"No verdict on speed: the {device} time was not measured."
+    rest = phases["other"].share
+    if "steps_by" in run.info.facts and "forward" not in phases and rest >= _MOST_OF_THE_TIME:
+        return (
+            "No verdict on speed: the forward pass was not seen, "
+            f"and {rest:.0%} of the time is in no phase."
+        )
+    return _NO_BOTTLENECK

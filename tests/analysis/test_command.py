@@ -13,7 +13,8 @@ import pytest
 from rich.cells import cell_len
 
 from explog.cli.summarize import print_summary
-from explog.cli.views.charts import percentages, sparkline
+from explog.cli.views.summary import percentages
+from explog.cli.views.terminal import sparkline
 from explog.logging_core.analysis import units
 from explog.logging_core.log.format import ELAPSED
 from explog.logging_core.log.locks import writer_lock

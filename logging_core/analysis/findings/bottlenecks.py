@@ -1,18 +1,19 @@
-"""What takes too much of the run: loading, evaluation, checkpoints, a layer, or code outside."""
+"""What takes too much of every step: loading, evaluation, saving, a layer, or an idle GPU."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import polars as pl
 
+from explog.logging_core.analysis import profile
 from explog.logging_core.analysis.fields import integer, number
-from explog.logging_core.analysis.findings import hotspots
-from explog.logging_core.analysis.findings.finding import SMALL_FLOOR, Finding, matters, speedup
+from explog.logging_core.analysis.findings import SMALL_FLOOR, Finding, matters, speedup
 from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.stats import PAUSES
 from explog.logging_core.analysis.table import median, zeroed
-from explog.logging_core.analysis.timings import PAUSES
 from explog.logging_core.analysis.units import counted, duration
-from explog.logging_core.log.format import GPU_IDLE, GRAPH_PHASE, PHASES, STEP
+from explog.logging_core.log.format import GPU_IDLE, GPU_LEAD, GPU_SYNC, GRAPH_PHASE, PHASES, STEP
 
 # The share of the run from which a phase is worth mending. Saving can be all but free, while
 # some loading, evaluation and code between the phases belong to every run.
@@ -29,6 +30,12 @@ _OUTLIER = 3
 _IDLE_GPU_PERCENT = 50
 _USUAL_WORKERS = 4
 _ENOUGH_SAMPLES = 30
+
+# The shares of a usual step from which the host limits it, and from which a wait is worth mending.
+_HOST_BOUND = 0.5
+_SYNC_BOUND = 0.2
+# Kernels that a pass itself waits for look like idle time, so the GPU's use has a veto.
+_BUSY_GPU_PERCENT = 85
 
 
 @dataclass(frozen=True)
@@ -54,10 +61,18 @@ class _Cost:
 
 
 def bottlenecks(run: Run) -> Iterator[Finding]:
+    """Report what takes too much of the time, the largest gain first."""
+    costs = sorted(_heavy_phases(run), key=lambda finding: -(finding.max_speedup or math.inf))
+    yield from costs
+    if all(finding.phase in PAUSES for finding in costs):  # Or they are why the GPU is idle.
+        yield from _idle_gpu(run)
+
+
+def _heavy_phases(run: Run) -> Iterator[Finding]:
     if cost := _heavy(run, "data"):
         message = f"Input-bound: {cost.share} of the time goes to waiting for data"
         found = cost.finding("input_bound", message, _loader_advice(run, cost))
-        yield _located(found, hotspots.hotspot(run.info, "data", by_function=True), "function")
+        yield _located(found, profile.hotspot(run.info, "data", by_function=True), "function")
     if cost := _heavy(run, "eval"):
         yield _pause(run, cost, "Evaluation takes", "Evaluate", "on a subset, or in larger batches")
     if cost := _heavy(run, "checkpoint"):
@@ -75,7 +90,7 @@ def _heavy(run: Run, phase: str, part: float = 1.0) -> _Cost | None:
     steady, limit = run.steady, _CHECKPOINT_SHARE if phase == "checkpoint" else _SHARE
     if phase not in steady.phases:
         return None
-    timers = [t for t, outer in hotspots.timers_within(run.info).items() if outer == phase]
+    timers = [t for t, outer in profile.timers_within(run.info).items() if outer == phase]
     seconds = sum((zeroed(steady.seconds(t)) for t in timers), zeroed(steady.seconds(phase))) * part
     total, whole = float(seconds.sum()), float(steady.seconds().sum())
     if total <= 0 or total < limit * whole or whole <= 0:
@@ -83,7 +98,7 @@ def _heavy(run: Run, phase: str, part: float = 1.0) -> _Cost | None:
     cost = _Cost(phase, seconds, whole, steady.steps)
     # Compiling happens once, so it is left out below as the worst row.
     is_long_pause = phase in PAUSES and total >= max(_LONE_PAUSE, whole / 2)
-    if is_long_pause and not hotspots.is_mostly_compiling(run.info, phase):
+    if is_long_pause and not profile.is_mostly_compiling(run.info, phase):
         return cost
     if phase not in PAUSES and not _on_every_rank(run, [phase, *timers]):
         return None
@@ -108,7 +123,7 @@ def _on_every_rank(run: Run, phases: list[str]) -> bool:
     return not times or min(times) >= sum(times) / len(times) / 2
 
 
-def _located(found: Finding, seen: hotspots.Hotspot | None, subject: str) -> Finding:
+def _located(found: Finding, seen: profile.Hotspot | None, subject: str) -> Finding:
     """End a finding's message, with the place of the cause if one stands out."""
     if seen is None:
         return replace(found, message=f"{found.message}.")
@@ -163,16 +178,16 @@ def _slow_layer(run: Run) -> Iterator[Finding]:
         use = run.steady.rows.numbers("sys/gpu_percent")
         if not use.count() or median(use) >= _IDLE_GPU_PERCENT:
             return
-    total = max(hotspots.sample_count(run.info, "forward"), 1)
+    total = max(profile.sample_count(run.info, "forward"), 1)
     # One layer is a better answer than the same layer of every block.
-    for name, kind, seen in sorted(hotspots.layers(run.info), key=lambda layer: "*" in layer[0]):
-        is_sure = _heavy(run, "forward", hotspots.at_least(seen) / total)
+    for name, kind, seen in sorted(profile.layers(run.info), key=lambda layer: "*" in layer[0]):
+        is_sure = _heavy(run, "forward", profile.at_least(seen) / total)
         if is_sure and (cost := _heavy(run, "forward", min(seen / total, 1))):
             message = (
                 f"The layer {name} ({kind}) takes {cost.share} of the time in its forward pass"
             )
             advice = "Make that layer cheaper. `explog run --profile` lists the operators."
-            place = hotspots.hotspot(run.info, "forward", by_function=True)
+            place = profile.hotspot(run.info, "forward", by_function=True)
             found = cost.finding("slow_layer", f"{message}.", advice)
             if place is not None and place.share > 0.5 and seen > total / 2:
                 evidence = f"{found.evidence} Most of that is at {place.location}."
@@ -183,25 +198,55 @@ def _slow_layer(run: Run) -> Iterator[Finding]:
 
 def _heavy_timers(run: Run) -> Iterator[Finding]:
     for timer in run.steady.phases:
-        is_outside = timer not in (*PHASES, GRAPH_PHASE, *hotspots.timers_within(run.info))
+        is_outside = timer not in (*PHASES, GRAPH_PHASE, *profile.timers_within(run.info))
         if is_outside and (cost := _heavy(run, timer)):
             message = f'The timer "{timer}" takes {cost.share} of the time'
             found = cost.finding("timer_heavy", message, "Make it cheaper or run it less often.")
-            yield _located(found, hotspots.hotspot(run.info, timer), "line")
+            yield _located(found, profile.hotspot(run.info, timer), "line")
 
 
 def _untimed(run: Run) -> Iterator[Finding]:
     # A script that calls `forward` itself runs its model in `other`.
-    outside, inside = (hotspots.sample_count(run.info, p) for p in ("other", "untimed_forward"))
+    outside, inside = (profile.sample_count(run.info, p) for p in ("other", "untimed_forward"))
     if cost := _heavy(run, "other", outside / (outside + inside) if inside > 0 else 1):
         message = f"{cost.share} of the time is outside the model, the loader and the optimizer"
         advice = 'Wrap the suspects in `with explog.timer("name"):` to see what each costs.'
-        if seen := hotspots.hotspot(run.info, "other"):
+        if seen := profile.hotspot(run.info, "other"):
             advice = "Make that line cheaper, run it less often, or move it off the loop."
-        elif lines := hotspots.busiest_lines(run.info, "other"):
+        elif lines := profile.busiest_lines(run.info, "other"):
             advice = f"No one line has most of it. Begin with {' and '.join(lines)}."
         elif outside >= _ENOUGH_SAMPLES:
             advice = (
                 "It is spread over many lines, so do more in each pass, as with larger batches."
             )
         yield _located(cost.finding("untimed", message, advice), seen, "line")
+
+
+def _idle_gpu(run: Run) -> Iterator[Finding]:
+    """Report a GPU that waits for the host: to launch its kernels, or after a synchronisation."""
+    rows = run.steady.rows
+    if GPU_IDLE not in rows.names:
+        return
+    step = median(run.steady.training_seconds())
+    idle, waited, lead = (median(rows.numbers(name)) for name in (GPU_IDLE, GPU_SYNC, GPU_LEAD))
+    if median(rows.numbers("sys/gpu_percent")) >= _BUSY_GPU_PERCENT or not step:
+        return
+    if min(idle, waited) >= _SYNC_BOUND * step:
+        yield Finding(
+            "sync_bound",
+            f"A synchronisation in each step leaves the GPU idle for {idle / step:.0%} of it.",
+            f"The host waits {duration(waited)} for the GPU, and the GPU then {duration(idle)} "
+            f"for the host, in a {duration(step)} step.",
+            "Call .item(), .cpu() and print on tensors less often, and copy batches with "
+            "non_blocking=True from pinned memory.",
+            speedup(step, min(idle, waited)),
+        )
+    elif idle >= _HOST_BOUND * step:
+        yield Finding(
+            "host_bound",
+            f"The host limits the step: the GPU has caught up with it {min(idle / step, 1):.0%} "
+            "of the time.",
+            f"The host gets at most {duration(lead)} ahead in a {duration(step)} step, so kernels "
+            "end as fast as they are launched.",
+            'Use larger batches, a fused optimizer, or torch.compile(mode="reduce-overhead").',
+        )

@@ -8,7 +8,7 @@ from itertools import pairwise
 import polars as pl
 
 from explog.logging_core.analysis import outcome
-from explog.logging_core.analysis.findings.finding import SHORTEST, STRETCHES, Finding, onset
+from explog.logging_core.analysis.findings import SHORTEST, STRETCHES, Finding, onset
 from explog.logging_core.analysis.run import Checkpoint, Run
 from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.table import as_floats, median, quantile, windows

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from explog.logging_core.analysis import outcome
 from explog.logging_core.analysis.fields import number
-from explog.logging_core.analysis.findings.finding import Finding
+from explog.logging_core.analysis.findings import Finding
 from explog.logging_core.analysis.run import Rank, Run
 from explog.logging_core.analysis.units import size
 

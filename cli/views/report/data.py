@@ -1,4 +1,4 @@
-"""The points of a run's charts, few enough for a page to stay small."""
+"""What the page's scripts draw: each run's curves, thinned to keep it small, and their table."""
 
 import math
 import operator
@@ -9,10 +9,21 @@ from typing import Any
 
 import polars as pl
 
+from explog.cli.views.listing import cells, long_head
+from explog.logging_core.analysis.fields import number
+from explog.logging_core.analysis.results import (
+    ARGUMENT,
+    RUN,
+    Column,
+    Results,
+    as_number,
+    in_order,
+    influences,
+)
 from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.stats import StepTimings
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.table import as_floats, extremes, finite, means, windows, zeroed
-from explog.logging_core.analysis.timings import StepTimings
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.format import printable
@@ -34,6 +45,12 @@ _CURVE_STRETCHES = 1500
 _MEAN_STRETCHES = 120
 _FEWEST_IN_A_MEAN = 10
 _MOST_READINGS = 1000
+
+_MOST_ARGUMENTS = 40
+_MOST_METRICS = 8
+_MOST_PLOTTED = 8
+# As many as report.css defines. More runs are coloured by the argument that matters most.
+_RUN_COLORS = 10
 
 
 def plots_of(run: Run, summary: Summary, runs: int) -> dict[str, Any]:
@@ -164,4 +181,47 @@ def _phases(timings: StepTimings, stretches: int) -> dict[str, Any]:
         "seconds": [
             (printable(name), means(s, timings.spans, stretches)) for name, s in parts.items()
         ],
+    }
+
+
+def runs_table(table: Results, labels: Sequence[str], verdicts: Sequence[str]) -> dict[str, Any]:
+    """Return the table that opens a page of several runs, for runs.js. It is that of `ls`."""
+    basics, arguments = table.basics, table.differing[:_MOST_ARGUMENTS]
+    metrics = [column for column in table.metrics if is_result(column.name)][:_MOST_METRICS]
+    columns = [
+        Column(RUN, "run", list(labels)),
+        table.result,
+        *(column for column in arguments if not column.is_label),
+        basics["status"],
+        *(column for column in (*metrics, basics["loss"]) if column is not table.result),
+        *(basics[name] for name in ("steps", "throughput", "tag")),
+        Column(RUN, "verdict", list(verdicts)),
+        *(column for column in arguments if column.is_label),
+    ]
+    columns = [column for column in columns if any(v is not None for v in column.values)]
+    shares = influences(table, table.result)
+    telling = [column for column in arguments if not column.is_label]
+    telling.sort(key=lambda column: -shares.get(column.name, 0))
+    keys = [printable(column.qualified) for column in telling]
+    return {
+        "columns": [_described(table, column) for column in columns],
+        "result": printable(table.result.qualified),
+        "color": keys[0] if keys and len(labels) > _RUN_COLORS else "run",
+        "plotted": keys[:_MOST_PLOTTED] if table.result in columns and labels[2:] else [],
+    }
+
+
+def _described(table: Results, column: Column) -> dict[str, Any]:
+    is_own = column.kind == RUN and column.name not in table.basics
+    numbers = [number(as_number(value)) for value in column.values]
+    return {
+        "key": printable(column.qualified),
+        "head": long_head(table, column),
+        "kind": "text" if is_own or set(numbers) == {None} else "number",
+        "way": 0 if column.qualified == "steps" else column.direction,
+        "falls": column.direction > 0,
+        "filters": column.kind == ARGUMENT or column.qualified in ("status", "tag"),
+        "texts": list(map(printable, column.values)) if is_own else cells(table, column),
+        "numbers": numbers,
+        "orders": [in_order(table, column, reverse) for reverse in (False, True)],
     }
