@@ -23,6 +23,7 @@ ROWS = {
     "unbatched": steps.other_loop("unbatched", "The same, with batch_size=None", block=300),
     "accumulation": steps.other_loop("accumulation", "The same, of four micro-batches", block=100),
     "gan": steps.other_loop("gan", "The same, of a GAN", block=120),
+    "printed-line": steps.printed_line,
     "long-step": steps.long_step,
     "deep-step": steps.deep_step,
     "memory": steps.memory,

@@ -1,6 +1,8 @@
 """Finds the metrics in one line of a script's output. A false metric is worse than a missed one.
 
-A metric is a name that holds a known word, followed by a number that stands alone.
+A metric is a name that holds a known quantity, followed by a number that stands alone. A script
+prints the same few statements over and over, so the rules make a template for each shape of line,
+and further lines of that shape only fill in their numbers.
 """
 
 import re
@@ -29,14 +31,14 @@ _PAIR = rf"""(?x)
     (?: \ ?[(\[] (?P<aside> [a-z%][\w@\ .%-]{{0,15}} ) [)\]]
       | \ (?P<phrase> (?:on|of|at|after|for|in|over|per)\ [\w\ /#-]{{1,50}}? ) (?=\ *[:=]|\ is\ )
       | \ (?P<suffix> [dg] | {SPLIT} | score | avg | mean | value | m[ai]cro | weighted | rate
-                    | ema | total | top-?[15] ) (?=\ *[:=]|\ +\d+\.\d)
+                    | ema | total | top-?\d ) (?=\ *[:=]|\ +\d+\.\d)
     )?
-    (?: ['"]? \s* (?P<sign> [=-]+> | (?: is\ ? )? (?<!@0\.5(?=:0\.95)) [:=\uff1a|│]+
+    (?: ['"]? \s* (?P<sign> [=-]+> | (?: is\ ? )? (?<!@\d\.\d(?=:0\.95)) [:=\uff1a|│]+
                           | (?<=\ ) (?: is\ (?:now\ )? | was\ | -\ ) ) \s*
       | \s+ (?:of\ )? | (?=\[) )
     (?: ['"] | (?:tensor|tf\.tensor|array|np\.float\d+) \( (?: \[{{1,3}} (?=[^,\ ]+\]) )?
       | \[{{1,3}}\ * (?=[^,\ ]+\ *\]) )?
-    (?P<number> {NUMBER} ) (?: \ ?/\ ? (?P<total> [1-9]\d*) )? (?: db\b )?
+    (?P<number> {NUMBER} ) (?: \ ?/\ ? (?P<total> \d+) )? (?: db\b )?
     (?! [\w…/] | [.:-]\w | ,\d                      # Part of a path, a version or a time,
       | \ ?[*^]\ ?[\w(] | \ \+\ [\w(]               # of a formula,
       | \ (?: / | -+> | out\ of ) \ [\d(]           # one number of two,
@@ -97,6 +99,10 @@ _BATCH_OF_MANY = r"^(?:epoch\W*\d+ ?/ *\d+|(?!epoch\W*\d+ ?/).)*?(?<!\d)\d+ ?/ *
 # Settings are round numbers. Measurements are printed with three digits or more.
 _MEASURED = r"-?(?=[\d.]*[1-9][\d.]{2})(?![1-9]\.\d$)\d*\.\d+(?:e[-+]\d+)?|0\.0[1-9]\d|0\.0000"
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
+# Numbers of changing width give one statement many shapes. Longer lines are seldom printed often.
+_MAX_SHAPES, _MAX_SHAPE_LENGTH = 2048, 2000
+# Lines of one shape may differ in their names, as in `top1` and `top5`.
+_MAX_TEMPLATES = 4
 
 
 class Metrics(dict[str, float]):
@@ -110,36 +116,73 @@ class Metrics(dict[str, float]):
     """The running mean of each name that is printed as in `Loss 4.7 (6.4)`."""
 
 
+class _Template:
+    """Where the metrics stand in all lines that differ from one another only in their numbers.
+
+    The rules that make it may look at the digits in `fixed`, and at no others.
+    """
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, slice] = {}
+        self.totals: dict[str, slice] = {}
+        """The 50 of `accuracy: 45/50`."""
+        self.means: dict[str, slice] = {}
+        self.fixed: list[tuple[int, str]] = []
+        """The place and text of each name that has digits."""
+        self.certainty = names.NONE
+        """How sure the line is to be a report."""
+        self.proofs: list[slice] = []
+        """Numbers that make a likely report a sure one, if they look measured."""
+        self.names_split = self.can_be_reworded = False
+
+    def fits(self, text: str) -> bool:
+        return all(text.startswith(name, place) for place, name in self.fixed)
+
+    def fill(self, text: str) -> Metrics:
+        metrics = Metrics()
+        if self.certainty == SURE or any(_is_measured(text[place]) for place in self.proofs):
+            for name, place in self.numbers.items():
+                metrics[name] = float(text[place].replace(",", ""))
+            for name, place in self.totals.items():
+                if metrics[name] <= (total := float(text[place])) and total:
+                    metrics[name] /= total
+                else:
+                    del metrics[name]
+            if self.means:
+                metrics.means = {n: float(text[p].replace(",", "")) for n, p in self.means.items()}
+            metrics.names_split = self.names_split
+        return metrics
+
+
+_templates: dict[tuple[bytes, str], list[_Template]] = {}
+
+
 def parse(line: str, split: str = "") -> Metrics:
     """Read a line that is free of terminal codes. `split` holds until the line names its own."""
     if "Warning: " in line:  # It may have been written onto the end of an unfinished line.
         line = compiled(_WARNING).sub("", line)
-    shape, has_split = outline(line)
+    shape, is_rewritten = outline(line)
     if not shape:
         return Metrics()
     text = line.replace("INFO", "|").lower()
-    if "top " in text or " @" in text or "'s " in text:
-        text = compiled(r"(?<=top) (?=[15]\b)|'s ").sub("-", compiled(" ?@ ?").sub("@", text))
-    if has_split and ")" in text:
-        text = compiled(_SPLIT_AFTER).sub(r"| \4 \1: \3", text)
-    if "train/" in text or "train /" in text:
-        text = compiled(_TWO_SPLITS).sub(_one_pair_each, text)
-    metrics, surest = _pairs(text, split, has_split)
-    if surest < LIKELY and (reworded := _reworded(text)) != text:
-        metrics, surest = _pairs(reworded, split, has_split)
-    if surest < LIKELY or (surest == LIKELY and not compiled(PROGRESS).search(text)):
-        return Metrics()
+    if is_rewritten:
+        text = _rewritten(text)
+    template = _template_for(text, split)
+    if template.can_be_reworded:
+        template = _template_for(text := _reworded(text), split)
+    metrics = template.fill(text)
     metrics.shape = shape
     return metrics
 
 
 def outline(line: str) -> tuple[str, bool]:
-    """Return a line's shape if it may have metrics, and whether it may name a split."""
+    """Return a line's words if it may have metrics, and whether it must be `_rewritten` first."""
     # Neither depends on the digits, so a line that is printed in each step is looked at once.
-    return _outline(line.encode(errors="replace").translate(_DIGITS_AS_ZERO))
+    zeroed = line.encode("utf-8", "replace").translate(_DIGITS_AS_ZERO)
+    return _outline(zeroed) if len(line) <= _MAX_SHAPE_LENGTH else _outline.__wrapped__(zeroed)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=_MAX_SHAPES)
 def _outline(zeroed: bytes) -> tuple[str, bool]:
     line = zeroed.decode()
     words = compiled("[a-z]+").findall(text := line.lower())
@@ -150,7 +193,19 @@ def _outline(zeroed: bytes) -> tuple[str, bool]:
         return "", False
     if not compiled(_NOT_PROSE).search(text) and len(compiled(_PROSE_WORD).findall(text)) > 1:
         return "", False
-    return " ".join(word for word in words if len(word) > 2) + ".", bool(split_of(text))
+    shape = " ".join(word for word in words if len(word) > 2) + "."
+    return shape, _rewritten(text) != text or "top 0" in text
+
+
+def _rewritten(text: str) -> str:
+    """Make one word of a name such as `top 5`, and put each split before its name."""
+    if "top " in text or " @" in text or "'s " in text:
+        text = compiled(r"(?<=top) (?=[15]\b)|'s ").sub("-", compiled(" ?@ ?").sub("@", text))
+    if ")" in text and split_of(text):
+        text = compiled(_SPLIT_AFTER).sub(r"| \4 \1: \3", text)
+    if "train/" in text or "train /" in text:
+        text = compiled(_TWO_SPLITS).sub(_one_pair_each, text)
+    return text
 
 
 def _one_pair_each(found: re.Match[str]) -> str:
@@ -174,43 +229,70 @@ def split_of(text: str) -> str:
     return "".join(compiled(_SPLIT_WORD).findall(text)[-1:])
 
 
-def _pairs(text: str, split: str, has_split: bool) -> tuple[Metrics, int]:
-    """Return each name with its number, and how sure the surest of them is to be a metric."""
-    metrics, means = Metrics(), {}
-    splits = list(compiled(_SPLIT_WORD).finditer(text)) if has_split else []
-    surest, start, previous = names.NONE, 0, ""
+def _template_for(text: str, split: str) -> _Template:
+    """Apply the rules once for each shape of line, as they cost far more than filling in."""
+    # `mAP@0.5:0.95` is a name, and `mAP@0.5:0.75` a name and its number.
+    marked = text.encode("utf-8", "replace").replace(b":0.95", b"\xff").replace(b":.95", b"\xfe")
+    key = marked.translate(_DIGITS_AS_ZERO), split
+    for template in (known := _templates.get(key, [])):
+        if not template.fixed or template.fits(text):
+            return template
+    template = _apply_rules(text, split)
+    if len(_templates) >= _MAX_SHAPES:
+        _templates.clear()
+    if len(text) <= _MAX_SHAPE_LENGTH:
+        _templates[key] = [template, *known[: _MAX_TEMPLATES - 1]]
+    return template
+
+
+def _apply_rules(text: str, split: str) -> _Template:
+    """Find each name with the place of its number, and how sure the line is to be a report."""
+    template = _Template()
+    numbers, splits = template.numbers, list(compiled(_SPLIT_WORD).finditer(text))
+    start, previous = 0, ""
     subject: str | None = ""
     for pair in compiled(_PAIR).finditer(text):
-        before, start = text[start : pair.start()], pair.end()
+        before, start = text[start : pair.start()][-60:], pair.end()
         while splits and splits[0].start() < pair.start():
             split = splits.pop(0)[1]
-        name, level = _name(before[-60:], *pair.group("name", "aside", "phrase", "suffix"))
-        if not level or (value := _value(pair, name)) is None:
+        name, level = _name(before, *pair.group("name", "aside", "phrase", "suffix"))
+        if compiled(r"\d").search(name):
+            place = pair.start() - len(_words_before(before))
+            template.fixed.append((place, text[place : pair.start("number")]))
+        if not (level and _is_value(pair, name) and (level := _weigh(pair, name, level))):
             continue
-        if not (level := _weigh(pair, name, level)) or (name == "cost" and surest == SURE):
-            continue
+        if name == "cost" and (template.certainty == SURE or template.proofs):
+            continue  # Beside a metric, it is the time taken.
+        may_prove = level == LIKELY and _may_be_measured(pair, name)
         name = names.in_split(name, split)
-        subject = subject if metrics else _subject(text[: pair.start()], name)
+        subject = subject if numbers else _subject(text[: pair.start()], name, template)
         if subject is None:
             break
+        if may_prove:
+            template.proofs.append(slice(*pair.span("number")))
         name = names.joined(subject, name) if subject and subject not in name else name
-        if name in metrics:  # The second `acc` of `loss acc val_loss acc`.
+        if name in numbers:  # The second `acc` of `loss acc val_loss acc`.
             name = names.in_split(name, names.own_split(previous))
-        if pair["mean"] and not pair["total"] and name not in metrics:
-            means[name] = float(pair["mean"].replace(",", ""))
-        metrics.setdefault(name, value)
-        surest, previous = max(surest, level), name
-    metrics.names_split = bool(split) or any(map(names.own_split, metrics))
-    metrics.means = means
+        if name not in numbers:
+            numbers[name] = slice(*pair.span("number"))
+            if pair["total"]:
+                template.totals[name] = slice(*pair.span("total"))
+            elif pair["mean"]:
+                template.means[name] = slice(*pair.span("mean"))
+        template.certainty, previous = max(template.certainty, level), name
+    template.names_split = bool(split) or any(map(names.own_split, numbers))
+    template.can_be_reworded = template.certainty < LIKELY and _reworded(text) != text
+    if template.certainty == LIKELY and compiled(PROGRESS).search(text):
+        template.certainty = SURE
     # One batch of an evaluation means little, so its meter counts by the mean so far.
-    if means and "averaged" in text:
-        metrics.update(means)
-    elif means and metrics.names_split and compiled(_BATCH_OF_MANY).search(text):
-        metrics.update({name: mean for name, mean in means.items() if names.is_held_out(name)})
-    return metrics, surest
+    if (means := template.means) and "averaged" in text:
+        numbers.update(means)
+    elif means and template.names_split and compiled(_BATCH_OF_MANY).search(text):
+        numbers.update({name: mean for name, mean in means.items() if names.is_held_out(name)})
+    return template
 
 
-def _subject(opening: str, name: str) -> str | None:
+def _subject(opening: str, name: str, template: _Template) -> str | None:
     """Return the prefix for a line about the best model or a part of the data. None drops it."""
     if compiled(_LOOKS_BACK).search(opening):
         return None
@@ -219,7 +301,10 @@ def _subject(opening: str, name: str) -> str | None:
     part = compiled(_ABOUT_A_CLASS).search(opening)
     if not part and names.is_held_out(name):
         part = compiled(_ABOUT_A_DATA_SET).search(opening)
-    return names.joined(part[1]) if part else ""
+    if not part:
+        return ""
+    template.fixed.append((part.start(1), part[1]))
+    return names.joined(part[1])
 
 
 @lru_cache(maxsize=1024)
@@ -252,14 +337,18 @@ def certainty(last: str, name: str) -> int:
 
 def _qualifiers(before: str) -> list[str]:
     """Return the words at the end of `before` that belong to the name that follows."""
-    found = compiled(_WORDS_BEFORE).search(before)
     words: list[str] = []
-    for word in reversed(found[0].split() if found else []):
+    for word in reversed(_words_before(before).split()):
         if compiled(_FILLER).fullmatch(word.rstrip(".")) or len(words) == _NAME_WORDS:
             break
         if word != "set":
             words.insert(0, word)
     return words
+
+
+def _words_before(before: str) -> str:
+    found = compiled(_WORDS_BEFORE).search(before)
+    return found[0] if found else ""
 
 
 def _read_phrase(phrase: str) -> tuple[str, str]:
@@ -269,21 +358,18 @@ def _read_phrase(phrase: str) -> tuple[str, str]:
     return "", "" if compiled(COUNTER).search(phrase) else phrase.partition(" ")[2]
 
 
-def _value(pair: re.Match[str], name: str) -> float | None:
+def _is_value(pair: re.Match[str], name: str) -> bool:
+    """Tell whether the number that follows a name is its value."""
     number, sign, total = pair.group("number", "sign", "total")
-    value = float(number.replace(",", ""))
     if total:
-        is_share = "acc" in name and number.isdigit() and value <= float(total)
-        return value / float(total) if is_share else None
+        return "acc" in name and number.isdigit()
     if number.isdigit() and pair.string.startswith("%|", pair.end("number")):
-        return None  # A progress bar, under a title such as "Accuracy".
-    if sign == "=" and "/" in name and compiled(_FILE_TALK).search(pair.string):
-        return None
-    return value
+        return False  # A progress bar, under a title such as "Accuracy".
+    return not (sign == "=" and "/" in name and compiled(_FILE_TALK).search(pair.string))
 
 
 def _weigh(pair: re.Match[str], name: str, level: int) -> int:
-    """Say how sure a name is to be a metric, given the number that stands with it."""
+    """Say how sure a name is to be a metric, given the form of the number that stands with it."""
     number, sign, percent, total = pair.group("number", "sign", "percent", "total")
     is_whole = number.lstrip("-").isdigit() and not (percent or total)
     if not is_whole and level != LIKELY:
@@ -296,6 +382,14 @@ def _weigh(pair: re.Match[str], name: str, level: int) -> int:
         if not is_count and (sign in ("|", "│") or (sign and names.is_held_out(name))):
             return level if level == names.COMPANION else SURE
         return min(level, LIKELY) if stands_alone and not is_count else names.NONE
+    return SURE if percent or "@" in name or names.own_split(name) else LIKELY
+
+
+def _may_be_measured(pair: re.Match[str], name: str) -> bool:
+    """Tell whether a number with many digits would show that a likely name is a metric."""
     is_plain = name in ("error", "cost", "score", "return")
-    is_measured = percent or (not is_plain and compiled(_MEASURED).fullmatch(number))
-    return SURE if is_measured or "@" in name or names.own_split(name) else LIKELY
+    return "." in pair["number"] and not (is_plain or compiled(SPLIT).fullmatch(pair["name"]))
+
+
+def _is_measured(number: str) -> bool:
+    return bool(compiled(_MEASURED).fullmatch(number))

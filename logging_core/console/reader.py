@@ -1,12 +1,26 @@
-"""Reads console output line by line, with what the earlier lines have shown."""
+"""Reads console output line by line, with what the earlier lines have shown.
 
+They may hold a heading that names the split, a table's header, or what a progress bar last drew.
+"""
+
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from explog.logging_core.console.lines import PROGRESS, Metrics, compiled, parse, split_of
-from explog.logging_core.console.tables import Tables
-from explog.logging_core.names import own_split
+from explog.logging_core import names
+from explog.logging_core.console.lines import (
+    COUNTER,
+    NUMBER,
+    PROGRESS,
+    Metrics,
+    certainty,
+    compiled,
+    outline,
+    parse,
+    split_of,
+)
+from explog.logging_core.names import LIKELY, SPLIT
 
 # Room for a dict with a score for each of ImageNet's classes.
 MAX_LINE_LENGTH = 65_536
@@ -15,6 +29,21 @@ _SHORT = 2000
 _MAX_ON_SCREEN = 2000
 
 _TERMINAL_CODE = r"\x1b\[[0-?]*[ -/]*[@-~]|\x08+"
+
+# A header without a column that counts is about the next few lines only.
+_SHORT_REACH = 3
+_MAX_HEADERS = 8
+
+_BORDER = r"[|│┃║]"
+_PROGRESS_BAR = r"(?:: *| )\d{1,3}%(?:\|| *[━─]).*"
+_LOG_PREFIX = r"^.*(?:INFO\W* |\d\d:\d\d:\d\d\S* (?:- )?(?=.* .* ))"
+_CELL = rf"{NUMBER}%?"
+# Of rows with a label, only those about the whole are read, and not those about one class.
+_WHOLE = rf"all|overall|total|global|mean|average|avg|(?:m[ai]cro|weighted)_avg|{SPLIT}"
+_SHORT_NAMES = {"p": "precision", "box_p": "precision", "r": "recall"}
+_COCO = r"\((a[pr])\) @\[ iou=([\d.:]+) *\| area= *(\w+) \| maxdets= *(\d+) \] = +(\d\.\d+)"
+_COCO_TASK = r"(?:IoU metric: |annotation type \*)(\w+)"
+_BOX_ROW = r"\| +(\S+) +\| +(\S*) *\|"
 
 
 def without_codes(line: str) -> str:
@@ -55,7 +84,7 @@ class LineReader:
                 return metrics
             values = self.tables.read_rest(line)
         metrics = Metrics(values)
-        metrics.shape, metrics.names_split = " ".join(values), any(map(own_split, values))
+        metrics.shape, metrics.names_split = " ".join(values), any(map(names.own_split, values))
         return metrics
 
     def _split_above(self, line: str) -> str:
@@ -73,3 +102,105 @@ class LineReader:
             if self._on_screen.get(name) == (text := repr(value)):
                 del metrics[name]
             self._on_screen[name] = text
+
+
+class Tables:
+    """Finds metrics whose names and numbers stand apart: tables, boxes and COCO's summary."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, str] = {}
+        """The cells that count epochs or steps, in the last row or box that was read."""
+        self._headers: dict[int, tuple[list[str], float]] = {}
+        """By number of cells: the names, and the last line that they can be about."""
+        self._line = 0
+        self._section = self._task = ""
+
+    def read(self, line: str) -> dict[str, float] | None:
+        """Return the metrics of a line, or None if it is no part of a table."""
+        self._line += 1
+        if "IoU" in line or "annotation type" in line:
+            if task := compiled(_COCO_TASK).search(line):
+                self._task = task[1].replace("bbox", "")
+            elif coco := compiled(_COCO).search(line.lower()):
+                return {names.joined(self._task, _coco_name(*coco.groups()[:4])): float(coco[5])}
+        if line[0] == "|" and (box := compiled(_BOX_ROW).fullmatch(line.lower().rstrip())):
+            return self._read_box(*box.groups())
+        self._section = ""
+        return None
+
+    def read_rest(self, line: str) -> dict[str, float]:
+        """Read a line in which no name stands beside its number: a header or a row, perhaps."""
+        may_be_header = bool(outline(line)[0])
+        if not (may_be_header or any(reach >= self._line for _, reach in self._headers.values())):
+            return {}
+        if ":" in line or "%" in line:
+            line = compiled(_LOG_PREFIX).sub("", compiled(_PROGRESS_BAR).sub("", line))
+        text = line.lower().strip()
+        bordered = compiled(_BORDER).search(text)
+        cells = compiled(_BORDER).split(text.strip("|│┃║")) if bordered else text.split()
+        if any(compiled(_CELL).fullmatch(cell.strip()) for cell in cells):
+            return self._read_row([cell.strip() for cell in cells])
+        if may_be_header and cells:
+            spaced = cells if bordered else compiled(r"\t\s*|\s\s+").split(text)
+            if len(spaced) > 1 or compiled(COUNTER).fullmatch(cells[0]):
+                self._add_header(cells)
+                self._add_header(spaced)
+        return {}
+
+    def _read_box(self, key: str, cell: str) -> dict[str, float] | None:
+        """Read a line of Stable-Baselines3's box, whose names stand under sections."""
+        if key.endswith("/") and not cell:
+            self._section = key
+        elif not self._section:
+            return None
+        elif compiled(NUMBER).fullmatch(cell) and certainty(key, key):
+            return {self._section + key: float(cell.replace(",", ""))}
+        return {}
+
+    def _add_header(self, cells: list[str]) -> None:
+        header = [_SHORT_NAMES.get(name, name) for name in map(names.joined, cells)]
+        has_pair = any(":" in name.replace("5:", "") or "=" in name for name in header)
+        if len(header) > 1 and not has_pair and any(map(certainty, header, header)):
+            counts = any(map(compiled(COUNTER).fullmatch, header))
+            self._headers.pop(len(header), None)
+            self._headers[len(header)] = header, math.inf if counts else self._line + _SHORT_REACH
+            if len(self._headers) > _MAX_HEADERS:
+                del self._headers[next(iter(self._headers))]
+
+    def _read_row(self, cells: list[str]) -> dict[str, float]:
+        if cells[1:2] == ["avg"]:  # scikit-learn's "macro avg".
+            cells[:2] = [f"{cells[0]}_avg"]
+        has_label = not compiled(rf"{_CELL}|\d+/\d+").fullmatch(cells[0])
+        header, reach = self._headers.get(len(cells), ([], 0))
+        if reach < self._line:  # The first column may have no name.
+            header, reach = self._headers.get(len(cells) - 1, ([], 0))
+            header, has_label = ["", *header], True
+        if reach < self._line:
+            return {}
+        own = header[not header[0] :]
+        self._headers[len(own)] = own, max(reach, self._line + _SHORT_REACH)
+        is_class = has_label or header[0] in ("class", "category", "label", "id", "fold")
+        if is_class and not compiled(_WHOLE).fullmatch(cells[0]):
+            return {}
+        label = cells[0] if compiled(rf"\w+_avg|{SPLIT}").fullmatch(cells[0]) else ""
+        row = dict(zip(header, cells, strict=True))
+        counts = {name: cell for name, cell in row.items() if compiled(COUNTER).fullmatch(name)}
+        levels = {name: certainty(name, name) for name in row}
+        values = {
+            names.joined(label, name): float(cell.rstrip("%").replace(",", ""))
+            for name, cell in row.items()
+            if levels[name] and compiled(_CELL).fullmatch(cell)
+        }
+        is_counted = all(compiled(r"[\d,]+(/\d+)?").fullmatch(cell) for cell in counts.values())
+        has_fraction = any(not value.is_integer() for value in values.values())
+        if not (is_counted and has_fraction and (counts or max(levels.values()) >= LIKELY)):
+            return {}
+        self.counts = counts
+        return values
+
+
+def _coco_name(kind: str, overlap: str, area: str, detections: str) -> str:
+    """Return COCO's usual names: `ap`, `ap50`, `ap_small`, `ar@100`."""
+    threshold = "" if ":" in overlap else overlap.removeprefix("0.")
+    ending = f"_{area}" if area != "all" else f"@{detections}" if kind == "ar" else ""
+    return f"{kind}{threshold}{ending}"

@@ -1,9 +1,12 @@
 import math
+import random
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from explog.logging_core.console import lines
 from explog.logging_core.console.lines import parse
 
 REPORTS = [
@@ -160,6 +163,11 @@ LOOK_ALIKES = [
     "train_acc 0.5 0.75",
     "access: 1.0, account 2.5, lower 0.5, apple: 3",
 ]
+WHERE_DIGITS_MATTER = [
+    *("f1 0.55 top1 9.5 top 5: 0.95", "layer1 loss 0.5", "class 1: acc 0.5", "dice 0.150 cost 1.5"),
+    *("mAP@0.5:0.95 0.51", "mAP@0.5:0.95", "loss:0.95 11", "[set1] val loss 0.5", "acc: 15/50"),
+    *("accuracy of class 5: 0.5", "loss (fold 1): 0.5", "acc top-1: 0.5", "rank_1: 0.515"),
+]
 
 
 @pytest.mark.parametrize(("line", "expected"), REPORTS)
@@ -181,3 +189,25 @@ def test_nan_counts(line):
 @given(st.floats(allow_nan=False), st.sampled_from([": ", "=", " ", " = "]))
 def test_any_float_reads_back_exactly(number, sign):
     assert parse(f"step 3, val loss{sign}{number!r}, done") == {"val_loss": number}
+
+
+def test_a_line_reads_the_same_after_others_of_its_shape_as_by_the_rules_alone():
+    chance = random.Random(0)
+
+    def other_digits(line):
+        share, digits = chance.choice([0.1, 0.5, 1]), chance.choice(["0159", "0123456789"])
+        return re.sub(
+            "[0-9]", lambda old: chance.choice(digits) if chance.random() < share else old[0], line
+        )
+
+    def read(line):
+        metrics = parse(line)
+        return repr(metrics), repr(metrics.means), metrics.shape, metrics.names_split
+
+    def by_the_rules_alone(line):
+        lines._templates.clear()
+        return read(line)
+
+    for line in [line for line, _ in REPORTS] + LOOK_ALIKES + WHERE_DIGITS_MATTER:
+        alike = [other_digits(line) for _ in range(30)]
+        assert list(map(read, alike)) == list(map(by_the_rules_alone, alike)), line
