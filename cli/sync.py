@@ -13,10 +13,10 @@ from explog.logging_core.delivery.feeder import SinkFeeder, feed
 from explog.logging_core.delivery.spec import SinkSpec, parse_spec
 from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.importers import read_entries
+from explog.logging_core.importers import open_reader, run_files
 from explog.logging_core.log.entries import Damage, Event, Rows
 from explog.logging_core.log.locks import is_live
-from explog.logging_core.log.paths import LogTracker, run_files
+from explog.logging_core.log.paths import LogTracker
 
 
 @click.command()
@@ -101,7 +101,7 @@ def _with_progress(
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-    sizes = (entry.count() for entry in read_entries(log) if isinstance(entry, Rows))
+    sizes = (entry.count() for entry in open_reader(log).update() if isinstance(entry, Rows))
     columns = (BarColumn(), MofNCompleteColumn(), "rows", TimeRemainingColumn())
     console, shared = Console(stderr=True), sys.stdout.isatty()
     with Progress(*columns, console=console, transient=True, redirect_stdout=shared) as bar:

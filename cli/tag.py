@@ -7,10 +7,10 @@ import click
 from explog.cli.log_path import LOG, own_files
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.log.disk import append_after_whole_line
-from explog.logging_core.log.entries import Event, scan
+from explog.logging_core.log.entries import Event
 from explog.logging_core.log.format import MAX_TEXT_LENGTH, encode_event, printable
 from explog.logging_core.log.paths import checked_tags
-from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.reader import RunReader
 from explog.logging_core.masking import scrub
 
 
@@ -27,7 +27,7 @@ def command(
     if len(note or "") > MAX_TEXT_LENGTH:
         raise UsageError(f"a note has at most {MAX_TEXT_LENGTH:,} characters")
     for log in dict.fromkeys([own_files(log)[0] for log in logs]):
-        info = RunInfo.of(scan(log))
+        info = RunReader(log).skip_rows()
         facts: dict[str, object] = {}
         changes = dict.fromkeys(added, True) | dict.fromkeys(removed, False)
         if (tags := info.tags_after(changes)) != info.tags:

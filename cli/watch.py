@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -32,8 +33,8 @@ from explog.logging_core.log import step_axis
 from explog.logging_core.log.entries import Entry, Event, Rows, read_start
 from explog.logging_core.log.format import printable
 from explog.logging_core.log.locks import name_lock
-from explog.logging_core.log.paths import located, run_files
-from explog.logging_core.log.reader import Follower, RunInfo
+from explog.logging_core.log.paths import LogTracker, located, run_files
+from explog.logging_core.log.reader import RunReader
 
 REFRESH_SECONDS = 0.5
 PIPE_PATIENCE = 10.0  # In a pipe nobody sees that a name is mistyped, so the wait must end.
@@ -80,53 +81,45 @@ def _is_awaited(log: Path) -> bool:
 
 def frames(log: Path) -> Iterator[Frame]:
     """Read all that is new, and yield a frame, each time that one is asked for."""
-    tails: dict[int, _Tail] = {}
+    ranks: dict[int, _ShownRank] = {}
     while True:
-        if not tails or len(tails) < (number(tails[min(tails)].info.facts.get("world_size")) or 1):
-            files = run_files(tails[min(tails)].follower.path if tails else log)
-            tails = {rank: _Tail(path, rank == min(files)) for rank, path in files.items()} | tails
-        for rank, tail in tails.items():
-            if tail.reads > _MAX_READS and not tail.follower.superseded:
-                tails[rank] = _Tail(tail.follower.path, is_whole=True)
-            tails[rank].read()
-        yield _frame(tails)
+        first = ranks[min(ranks)].log if ranks else None
+        if not first or len(ranks) < (number(first.info.facts.get("world_size")) or 1):
+            files = run_files(first.path if first else log)
+            for rank in files.keys() - ranks.keys():
+                ranks[rank] = _ShownRank(files[rank], is_whole=rank == min(files))
+        yield _frame({rank: ranks[rank].update() for rank in sorted(ranks)})
 
 
-class _Tail:
+class _ShownRank:
     """The recent rows of one rank. The rank whose curves are drawn is kept whole."""
 
     def __init__(self, path: Path, is_whole: bool) -> None:
-        self.follower, self.info = Follower(path), RunInfo()
-        self.reads = 0
-        """How often a whole log has grown. Each time leaves a piece that later reads must join."""
-        self.log = RankLoader(path).log()
-        self._whole = RankLoader(path) if is_whole else None
+        self._is_whole = is_whole
         self._recent: deque[Entry] = deque(maxlen=RECENT_ROWS)
+        self._begin(path)
 
-    def read(self) -> None:
-        # Asked first, because a run may write its last rows and end while they are read.
-        status, is_new = self.info.status(self.follower.path), False
-        for entry in self.follower.entries():
-            self._add(entry)
-            is_new = True
-        if is_new:
-            loader = self._whole or RankLoader(self.follower.path)
-            for entry in self._recent:
-                loader.add(entry)
-            self.log = loader.log()
-            self.reads += loader is self._whole
-        if self.info.end is not None:
-            status = self.info.status(self.follower.path)
-        elif self.follower.superseded:
-            status = "incomplete"
-        self.log = replace(self.log, info=self.info, status=status)
+    def _begin(self, path: Path) -> None:
+        self._reader, self._reads = RunReader(LogTracker(path, hold=False)), 0
+        self._loader = RankLoader(self._reader)
+        self.log = self._loader.add(())
 
-    def _add(self, entry: Entry) -> None:
-        if isinstance(entry, Event):
-            self.info.add(entry)
-        if self._whole is not None:
-            self._whole.add(entry)
-        elif isinstance(entry, Rows):
+    def update(self) -> RankLog:
+        if self._reads > _MAX_READS and not self._reader.superseded:
+            self._begin(self._reader.path)
+        entries = self._reader.update()
+        if (first := next(entries, None)) is None:
+            self.log = replace(self.log, path=self._reader.path, status=self._reader.outcome()[0])
+        elif self._is_whole:
+            self.log, self._reads = self._loader.add(chain([first], entries)), self._reads + 1
+        else:
+            for entry in chain([first], entries):
+                self._keep_if_recent(entry)
+            self.log = RankLoader(self._reader).add(self._recent)
+        return self.log
+
+    def _keep_if_recent(self, entry: Entry) -> None:
+        if isinstance(entry, Rows):
             records = entry.records()[-RECENT_ROWS:]
             self._recent.extend(Rows(entry.columns, record + b"\n") for record in records if record)
         elif isinstance(entry, Event) and entry.kind in step_axis.EVENTS:
@@ -141,8 +134,8 @@ def _last_rows_of(log: RankLog) -> RankLog:
     return replace(log, steps=last_rows(log.steps), rows=last_rows(log.rows))
 
 
-def _frame(tails: dict[int, _Tail]) -> Frame:
-    logs = {rank: _last_rows_of(tails[rank].log) for rank in sorted(tails)}
+def _frame(kept: dict[int, RankLog]) -> Frame:
+    logs = {rank: _last_rows_of(log) for rank, log in kept.items()}
     run = combine(logs.items(), alone=len(logs) == 1)
     # The ranks' recent rows are of different steps, so each rank's rate is taken by itself.
     # Its first row has no row before it, and is left out as a warm-up would be.
@@ -153,7 +146,7 @@ def _frame(tails: dict[int, _Tail]) -> Frame:
     phases = stats.phases(run.steady)
     summary = replace(summary, steady_inputs_per_sec=rate, phases=phases, ranks=ranks)
     silence = time.time() - max(rank.info.wall_time(rank.elapsed or 0) for rank in run.ranks)
-    return Frame(summary, counted[0].steps, tails[min(tails)].log.steps, silence)
+    return Frame(summary, counted[0].steps, kept[min(kept)].steps, silence)
 
 
 def _follow(frames: Iterator[Frame], console: Console) -> None:

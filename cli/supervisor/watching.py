@@ -15,9 +15,9 @@ from explog.logging_core.analysis.run import RankLog
 from explog.logging_core.analysis.stats import PAUSES
 from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.log.entries import Cells, Event, Rows
-from explog.logging_core.log.format import STEP, TIME
-from explog.logging_core.log.paths import rank_path
-from explog.logging_core.log.reader import Follower, RunInfo
+from explog.logging_core.log.format import STEP, TIME, encode_row
+from explog.logging_core.log.paths import LogTracker, rank_path
+from explog.logging_core.log.reader import RunReader
 from explog.logging_core.names import is_loss
 from explog.logging_core.runs.log_registry import read_claims
 from explog.logging_core.runs.settings import Settings
@@ -122,7 +122,7 @@ class Watch:
             first = run.logs[min(run.logs)]
             has_ended = bool(first.info.exit or first.info.end)
             for finding in run.poll(time.monotonic(), is_last or has_ended):
-                yield {"log": str(first.follower.path), "finding": as_json(finding)}
+                yield {"log": str(first.reader.path), "finding": as_json(finding)}
             if has_ended and len(self._runs) > 1:
                 self._ended.add(name)  # The trials of a sweep must not pile up.
                 del self._runs[name]
@@ -151,16 +151,15 @@ class ThinnedLog:
     """
 
     def __init__(self, path: Path) -> None:
-        self.follower = Follower(path)
-        self.info = RunInfo()
+        self.reader = RunReader(LogTracker(path, hold=False))
+        self.info = self.reader.info
         self.has_news = self.is_urgent = False
         self._begin_segment()
 
     def poll(self) -> None:
-        for item in self.follower.entries():
+        for item in self.reader.update():
             self.has_news = True
             if isinstance(item, Event):
-                self.info.add(item)
                 self.is_urgent |= item.kind == "stall"
                 if item.kind == "segment":  # What went wrong before a restart is no news.
                     self._begin_segment()
@@ -171,14 +170,10 @@ class ThinnedLog:
 
     def log(self, has_ended: bool = False) -> RankLog:
         self.has_news = self.is_urgent = False
-        loader = RankLoader(self.follower.path)
         rows = [row for row, _ in (*self._older, *self._latest)]
-        empty = dict.fromkeys(name for row in rows for name in row)
-        for row in rows:  # Rows of one shape are parsed in one call.
-            loader.add(empty | row)  # type: ignore[arg-type]
-        return replace(
-            loader.log(), info=self.info, status="incomplete" if has_ended else "running"
-        )
+        names = tuple(dict.fromkeys(name for row in rows for name in row))
+        log = RankLoader(self.reader).add(Rows(names, encode_row(map(r.get, names))) for r in rows)
+        return replace(log, status="incomplete" if has_ended else "running")
 
     def _begin_segment(self) -> None:
         self.stride, self._pinned = 1, 0

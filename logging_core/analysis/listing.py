@@ -17,14 +17,20 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from explog.logging_core.analysis.fields import number, text
 from explog.logging_core.errors import LogError
-from explog.logging_core.importers import COMMON_FILES, event_files, is_as_written, is_mlflow_run
+from explog.logging_core.importers import (
+    COMMON_FILES,
+    event_files,
+    is_as_written,
+    is_mlflow_run,
+    run_files,
+)
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log import step_axis
-from explog.logging_core.log.entries import Event, Rows, scan
-from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, is_metric, loads
+from explog.logging_core.log.entries import Damage, Rows
+from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, is_metric
 from explog.logging_core.log.locks import ignore_in_git, is_restarting, side_file, usual_path
-from explog.logging_core.log.paths import located, rank_path, run_files
-from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.paths import located, rank_path
+from explog.logging_core.log.reader import RunInfo, RunReader
 from explog.logging_core.log.record import mode_for_copy, restrict
 from explog.logging_core.names import direction, loss_column
 
@@ -52,7 +58,6 @@ _OTHER_FILES = ("log.txt", "metrics.json", "result.json", "vis_data/scalars.json
 _MOST_BYTES = 2**19
 # A first row with this many times the samples of another may count work from before the log.
 _INHERITED_FACTOR = 5
-_NUMBER_BYTES = b"0123456789.+-e,\n"
 
 # Another release may draw other figures from the same log.
 _INSTALLED = os.stat(__file__).st_mtime_ns
@@ -251,32 +256,21 @@ def skim(path: Path) -> Skimmed | None:
     """Return the contents of a format 1 log that has ended, or None if it has to be loaded."""
     if path.stat().st_size > _MOST_BYTES:
         return None
-    info, blocks = RunInfo(), []
-    for entry in scan(path):
+    reader, blocks = RunReader(path), []
+    for entry in reader.update():
         if isinstance(entry, Rows):
             blocks.append(entry)
-        elif isinstance(entry, Event) and entry.kind not in step_axis.EVENTS:
-            info.add(entry)
-        else:
+        elif isinstance(entry, Damage) or entry.kind in step_axis.EVENTS:
             return None
-    columns = _columns(blocks) if info.end else None
-    totals = columns and _totals(columns)
-    return Skimmed(info, *totals, columns) if columns and totals else None
-
-
-def _columns(blocks: list[Rows]) -> dict[str, tuple[Any, ...]] | None:
-    data = b"".join(block.data for block in blocks)
-    if len({block.columns for block in blocks}) != 1 or data.translate(None, _NUMBER_BYTES):
+    if not reader.info.end or len({block.columns for block in blocks}) != 1:
         return None
-    # Rows of plain numbers are JSON, once their empty cells are filled.
-    text = b"[[%b]]" % data[:-1].replace(b"\n", b"],[")
-    text = text.replace(b",,", b",null,").replace(b",,", b",null,")
-    try:
-        rows = loads(text.replace(b"[,", b"[null,").replace(b",]", b",null]"))
-        columns = dict(zip(blocks[0].columns, zip(*rows, strict=True), strict=True))
-    except ValueError:
+    names = blocks[0].columns
+    rows = Rows(names, b"".join(block.data for block in blocks)).numbers()
+    if rows is None or not set(names) >= set(FIXED_COLUMNS):
         return None
-    return columns if columns.keys() >= set(fmt.FIXED_COLUMNS) else None
+    columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+    totals = _totals(columns)
+    return Skimmed(reader.info, *totals, columns) if totals else None
 
 
 def _totals(columns: dict[str, tuple[Any, ...]]) -> tuple[int, float | None] | None:

@@ -22,15 +22,14 @@ from explog.logging_core.analysis.table import (
     is_huge,
     zeroed,
 )
-from explog.logging_core.importers import read_parsed
+from explog.logging_core.importers import open_reader, run_files
 from explog.logging_core.importers.frames import narrowed
 from explog.logging_core.importers.steps import renumber
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log import step_axis
-from explog.logging_core.log.entries import CUT_OFF, Cells, Damage, Entry, Event, Rows
-from explog.logging_core.log.format import FIXED_COLUMNS, encode_row, is_amount, split_cells
-from explog.logging_core.log.paths import run_files
-from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.entries import Entry, Event, Rows
+from explog.logging_core.log.format import FIXED_COLUMNS, is_amount, split_cells
+from explog.logging_core.log.reader import RunReader
 from explog.logging_core.log.step_axis import Merge, merge_of
 
 # A rank that pauses this many times as long as the mean rank does so for all of them.
@@ -68,10 +67,8 @@ def combine(logs: Iterable[tuple[int, RankLog]], alone: bool) -> Run:
 
 
 def _read(path: Path) -> RankLog:
-    loader = RankLoader(path)
-    for entry in read_parsed(path):
-        loader.add(entry)
-    return loader.log()
+    reader = open_reader(path, keep_frames=True)
+    return RankLoader(reader).add(reader.update())
 
 
 class _Group:
@@ -114,13 +111,12 @@ def _paused(rank: Rank) -> float:
 
 
 class RankLoader:
-    """Takes a file's entries as they come, and can give the log so far at any time."""
+    """Keeps the rows that a reader has given, as columns."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._info = RunInfo()
+    def __init__(self, reader: RunReader) -> None:
+        self._reader = reader
         self._damage: Counter[str] = Counter()
-        self._torn = False
+        """The rows that turned out not to be whole."""
         self._store = Store()
         self._step_events: list[tuple[int, Event]] = []
         self._blocks: list[Rows] = []
@@ -131,34 +127,22 @@ class RankLoader:
         self._parser = ThreadPoolExecutor(1)
         self._parsing: Future[Parsed] | None = None
 
-    def add(self, entry: Entry | Cells | pl.DataFrame) -> None:
-        """Take what `read_parsed` or `Follower.poll` yields."""
-        self._torn = isinstance(entry, Damage) and entry.reason == CUT_OFF
-        if isinstance(entry, Event):
-            self._info.add(entry)
-            if entry.kind in step_axis.EVENTS:
+    def add(self, entries: Iterable[Entry | pl.DataFrame]) -> RankLog:
+        """Take some of the reader's entries, and return the log so far."""
+        for entry in entries:
+            if isinstance(entry, Rows):
+                self._add_rows(entry)
+            elif isinstance(entry, pl.DataFrame):
+                self._parse()
+                self._store.append(entry.to_dict())
+            elif isinstance(entry, Event) and entry.kind in step_axis.EVENTS:
                 self._parse()
                 self._step_events.append((self._store.height, entry))
-        elif isinstance(entry, Damage):
-            self._damage[entry.reason] += 1
-        elif isinstance(entry, Rows):
-            self._add_rows(entry)
-        elif isinstance(entry, pl.DataFrame):
-            self._parse()
-            self._store.append(entry.to_dict())
-        elif entry:
-            self._add_rows(Rows(tuple(entry), encode_row(entry.values())))
-
-    def log(self) -> RankLog:
         self._parse()
-        info = replace(self._info)
-        status, damage = info.status(self._path), self._damage.copy()
-        if self._torn and status == "running":
-            damage -= Counter([CUT_OFF])  # That row is being written.
-        elif self._torn and status == "finished":
-            status = "incomplete"
         rows, starts, notes = resolve_restarts(self._store.table(), self._step_events)
-        return RankLog(self._path, info, status, damage, rows, by_step(rows), starts, notes)
+        path, info, (status, damage) = self._reader.path, self._reader.info, self._reader.outcome()
+        damage += self._damage
+        return RankLog(path, replace(info), status, damage, rows, by_step(rows), starts, notes)
 
     def _add_rows(self, rows: Rows) -> None:
         depth = len(rows.data) / max(len(rows.columns), 1)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.analysis.fields import mapping, number, sequence, text
-from explog.logging_core.importers import read_entries
-from explog.logging_core.log.paths import record_folder, run_files
+from explog.logging_core.importers import open_reader, run_files
+from explog.logging_core.log.paths import record_folder
 from explog.logging_core.log.reader import RunInfo
 from explog.logging_core.log.record import SOURCES, Source, read_packages, read_sources
 
@@ -45,7 +45,7 @@ def record_of(log: Path, info: RunInfo | None = None) -> Record:
     """Return the record of the run that `log` belongs to. `info` saves reading its first rank."""
     log = next(iter(run_files(log).values()))
     if info is None:
-        info = RunInfo.of(read_entries(log))
+        info = open_reader(log, keep_frames=True).skip_rows()
     facts = info.facts
     store = record_folder(log.resolve(), text(facts.get("experiment_id")) or "none")
     listed = read_sources(store)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ from typing import Any
 from explog.logging_core.delivery.external_logger import Checkpoint, LogDict, RunLog, SinkDiedError
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.guard import Guard, describe_with_line, muted
-from explog.logging_core.log.entries import Cells, Event, Rows, scan
+from explog.logging_core.log.entries import Cells, Event
 from explog.logging_core.log.format import ELAPSED, STEP, TIME, is_builtin
-from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.reader import RunReader
 from explog.logging_core.log.step_axis import EVENTS, Rewind, StepAxis, final_step
 
 # A script logs a few values between loading a checkpoint and its first step.
@@ -138,17 +138,18 @@ class SinkSteps:
 
     def catch_up(self, log: Path) -> None:
         """Pass over all that a log holds so far."""
-        for item in _items(log):
+        for item in RunReader(log).items():
             if isinstance(item, Event):
                 self.note(item)
-            else:
+            elif isinstance(item, dict):
                 self.place(item, 0.0)
         self._early.clear()
 
     def look_ahead(self, log: Path, from_start: bool) -> None:
         """Find the rows that later ones replace, since few destinations can drop a row."""
         with suppress(OSError, LogError):  # The log may just have been moved.
-            if sum(isinstance(e, Event) and e.kind in EVENTS for e in scan(log)) > self._events:
+            entries = RunReader(log).update()
+            if sum(isinstance(e, Event) and e.kind in EVENTS for e in entries) > self._events:
                 (whole := SinkSteps()).catch_up(log)
                 self._coming = whole._axis.rewinds
         if from_start:
@@ -209,14 +210,15 @@ class SinkSteps:
                 self._send_again(sink)
 
     def _send_again(self, sink: ContainedSink) -> None:
-        steps, info = self.again(), RunInfo()
+        steps, reader = self.again(), RunReader(sink.log.path)
         steps._spared, sink.log.is_wanted_again = len(steps._coming), False
-        for item in _items(sink.log.path):
+        for item in reader.items():
             if isinstance(item, Event):
-                info.add(item)
                 steps.tell(item, [sink])
-            elif steps.place(item, info.wall_time(float(item.get(ELAPSED, 0.0)))):
-                steps.send(sink)
+            elif isinstance(item, dict):
+                wall_time = reader.info.wall_time(float(item.get(ELAPSED, 0.0)))
+                if steps.place(item, wall_time):
+                    steps.send(sink)
 
     def _follow_rewinds(self) -> None:
         """Find what the new rewinds change of the rows that a sink may have."""
@@ -231,10 +233,3 @@ class SinkSteps:
             self.rewind_to = after
         self._early.clear()
         self._highest = self._settled = min(self._highest, after)
-
-
-def _items(log: Path) -> Iterator[Event | Cells]:
-    for entry in scan(log):
-        for item in entry.decode() if isinstance(entry, Rows) else (entry,):
-            if isinstance(item, Event | dict):
-                yield item

@@ -110,7 +110,7 @@ class SinkCursor:
         # One write in place is cheap enough for every row, and no kill can divide it.
         state = {"row": self.row, "gaps": self.gaps, "closed": self.closed, "alerts": self.alerts}
         state |= {"extra": self.extra, "checkpoints": self.checkpoints}
-        data = json.dumps(self._identity | state).encode()
+        data = json.dumps(self._identity | state, separators=(",", ":")).encode()
         self._size = max(self._size, len(data))
         with self._guard:
             if self._fd is None:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from explog.logging_core.guard import say
-from explog.logging_core.importers import read_entries
-from explog.logging_core.log.entries import Cells, Damage, Event, Rows
+from explog.logging_core.importers import is_as_written, open_reader, run_files
+from explog.logging_core.log.entries import Cells, Damage, Event
 from explog.logging_core.log.format import ELAPSED, STEP, TIME, TOTAL_INPUTS
 from explog.logging_core.log.locks import is_live
-from explog.logging_core.log.paths import LogTracker, run_files
-from explog.logging_core.log.reader import Follower, RunInfo
+from explog.logging_core.log.paths import LogTracker
+from explog.logging_core.log.reader import RunInfo, RunReader
 from explog.logging_core.log.step_axis import StepAxis, final_step, merged_row
 
 SEGMENT = "segment"
@@ -49,14 +49,17 @@ class RankValues:
 class _RankFile:
     """How far one rank's file has been read."""
 
-    info: RunInfo = field(default_factory=RunInfo)
+    reader: RunReader
     axis: StepAxis = field(default_factory=StepAxis)
     resumes: int = 0
     place: Place = (0, 0, 0, 0)
     """That of the latest timed row."""
 
+    @property
+    def info(self) -> RunInfo:
+        return self.reader.info
+
     def note(self, event: Event) -> None:
-        self.info.add(event)
         self.axis.note(event)
         self.resumes = 0 if event.kind == "segment" else self.resumes + (event.kind == "resume")
 
@@ -72,7 +75,6 @@ class _RankFile:
 
 @dataclass
 class _Peer(_RankFile):
-    follower: Follower = field(kw_only=True)
     ahead: deque[tuple[Place, Cells]] = field(default_factory=deque)
     """The timed rows that have been read, and that rank 0 has yet to reach."""
     values: dict[Place, tuple[int, Cells]] = field(default_factory=dict)
@@ -115,11 +117,13 @@ class Ranks:
     """Reads the other ranks' files in step with rank 0's."""
 
     def __init__(
-        self, log: Path, is_over: Callable[[], bool], clock: Callable[[], float] = time.monotonic
+        self,
+        reader: RunReader,
+        is_over: Callable[[], bool],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.size = 1
-        self._log, self._is_over, self._clock = log, is_over, clock
-        self._own = _RankFile()
+        self._is_over, self._clock = is_over, clock
+        self._own = _RankFile(reader)
         self._peers: dict[int, _Peer] = {}
         self._scope: str | None = None
         self._complete = False
@@ -131,9 +135,16 @@ class Ranks:
         self._alerts: list[Event] = []
         self._alerts_due = 0.0
 
+    @property
+    def size(self) -> int:
+        return self._own.info.facts.get("world_size") or 1
+
+    @property
+    def _log(self) -> Path:
+        return self._own.reader.path
+
     def note(self, event: Event) -> None:
         self._own.note(event)
-        self.size = self._own.info.facts.get("world_size") or 1
 
     def add_to(self, row: Cells) -> Iterator[Event | None]:
         """Make a row the whole run's. Yield None to wait, and any events that sinks should get."""
@@ -167,9 +178,9 @@ class Ranks:
             while peer.checkpoints and peer.checkpoints[0][0] < self._own.place:
                 yield peer.checkpoints.popleft()[1]
 
-    def rest(self) -> Iterator[RankValues | Event]:
-        """Do as `due` for all that is left of a segment that has ended."""
-        end = (self._own.info.segments + 1, 0, 0, 0)
+    def rest(self, before: int) -> Iterator[RankValues | Event]:
+        """Do as `due` for all that is left of the segments before this one, which have ended."""
+        end = (before, 0, 0, 0)
         for peer in self._peers.values():
             self._read(peer, end)
         for peer in self._peers.values():
@@ -208,8 +219,9 @@ class Ranks:
             yield None
         self._searched = segment, now
         for other in range(1, self.size if self._complete else 0):
-            log = LogTracker(files[other], hold=self.size <= _MAX_HELD_FILES)
-            self._peers.setdefault(other, _Peer(follower=Follower(log))).awaited_since = None
+            if other not in self._peers:
+                self._peers[other] = _Peer(self._reader_of(files[other]))
+            self._peers[other].awaited_since = None
         scope = f"all {self.size} ranks" if self._complete else f"rank {rank} of {self.size}"
         if scope != self._scope and (self._complete or is_timed):
             self._scope = scope
@@ -220,13 +232,18 @@ class Ranks:
                 )
             yield Event("args", {"args": {SCOPE: scope}})
 
+    def _reader_of(self, path: Path) -> RunReader:
+        if is_as_written(path):
+            return RunReader(LogTracker(path, hold=self.size <= _MAX_HELD_FILES))
+        return open_reader(path)
+
     def _awaits(self, peer: _Peer, place: Place) -> bool:
         """Read on in a rank's file, and tell whether its row at `place` may yet come."""
         if peer.has_passed(place):
             return False
         now = self._clock()
         given_up = peer.awaited_since is not None and now - peer.awaited_since >= PATIENCE
-        gone = not given_up and self._is_over() and not is_live(peer.follower.path)
+        gone = not given_up and self._is_over() and not is_live(peer.reader.path)
         self._read(peer, place)
         if peer.has_passed(place):
             return False
@@ -237,7 +254,7 @@ class Ranks:
         return not (given_up or gone or ended)
 
     def _read(self, peer: _Peer, until: Place) -> None:
-        for count, item in enumerate(peer.follower.poll()):
+        for count, item in enumerate(peer.reader.items()):
             if isinstance(item, Event):
                 peer.note(item)
                 if item.kind == "alert":
@@ -288,34 +305,36 @@ Item = Event | Cells | RankValues | Damage | None
 
 def replay(log: Path) -> Iterator[Item]:
     """Yield what any log holds now, beginning with its `start` event."""
-    entries = read_entries(log)
-    items = (i for e in entries for i in (e.decode() if isinstance(e, Rows) else (e,)))
-    return _with_all_ranks(items, Ranks(log, is_over=lambda: True))
+    reader = open_reader(log)
+    return _with_all_ranks(reader, reader.items(), lambda: True)
 
 
 def follow(log: LogTracker, is_over: Callable[[], bool]) -> Iterator[Item]:
     """Yield what a log holds and gets, until `is_over` or until another run takes its name."""
-    return _with_all_ranks(_growing(log, is_over), Ranks(log.path, is_over))
+    reader = RunReader(log)
+    return _with_all_ranks(reader, _growing(reader, is_over), is_over)
 
 
-def _growing(log: LogTracker, is_over: Callable[[], bool]) -> Iterator[Item]:
-    follower = Follower(log)
+def _growing(reader: RunReader, is_over: Callable[[], bool]) -> Iterator[Item]:
     while True:
-        last = is_over()  # Asked first, so that the poll after it misses nothing.
-        yield from follower.poll()
-        if follower.superseded or (last and not follower.at_hole):
+        last = is_over()  # Asked first, so that the update after it misses nothing.
+        yield from reader.items()
+        if reader.superseded or (last and not reader.at_hole):
             return
         yield None
         time.sleep(POLL_SECONDS)
 
 
-def _with_all_ranks(items: Iterable[Item], ranks: Ranks) -> Iterator[Item]:
+def _with_all_ranks(
+    reader: RunReader, items: Iterable[Item], is_over: Callable[[], bool]
+) -> Iterator[Item]:
+    ranks = Ranks(reader, is_over)
     for item in items:
         if item is None:
             yield from ranks.alerts()
         elif isinstance(item, Event):
             if item.kind == "segment":
-                yield from ranks.rest()
+                yield from ranks.rest(before=reader.info.segments)
             ranks.note(item)
         elif isinstance(item, dict) and ranks.size > 1:
             for news in ranks.add_to(item):
@@ -327,5 +346,5 @@ def _with_all_ranks(items: Iterable[Item], ranks: Ranks) -> Iterator[Item]:
             continue
         yield item
     if ranks.has_ended():
-        yield from ranks.rest()
+        yield from ranks.rest(before=reader.info.segments + 1)
     yield from ranks.alerts(is_last=True)

@@ -7,18 +7,23 @@ This file tells what a path holds. It imports the importers late, because they l
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.log.entries import CUT_OFF, Damage, Entry, read_comment, read_start, scan
-from explog.logging_core.log.format import FIXED_COLUMNS, SIGNATURE
+from explog.logging_core.log import paths
+from explog.logging_core.log.entries import (
+    Entry,
+    Event,
+    read_start,
+)
+from explog.logging_core.log.format import FIXED_COLUMNS
+from explog.logging_core.log.reader import RunReader
 from explog.logging_core.names import SPLIT
 
 if TYPE_CHECKING:
-    import polars as pl
-
     from explog.logging_core.importers.frames import Imported
 
 # Many tools give every run's file the same name, and put the run's name on the folder.
@@ -42,27 +47,37 @@ _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{])')
 _MLFLOW_LINE = re.compile(r"(\d{13}|\d{10}) (?i:[-+.\de]+|nan|-?inf)( -?\d+( \S+ \S+)?)?\s*")
 
 
-def read_entries(path: Path) -> Iterator[Entry]:
-    """Yield the entries of the log at `path`, beginning with a `start` event.
+def open_reader(path: Path, keep_frames: bool = False) -> RunReader:
+    """Return a reader of any log as it stands. Its first entry is a `start` event.
 
     For a log of another tool, that event has `source`, a phrase naming the kind of log. It has
-    `notes` wherever the importer had to choose or to leave something out.
+    `notes` wherever the importer had to choose or to leave something out. With `keep_frames`, rows
+    that had to be parsed come as polars frames.
     """
     if is_as_written(path):
-        return (_with_last_event(path, entry) for entry in scan(path))
+        return RunReader(path)
     from explog.logging_core.importers.frames import as_entries
 
-    return as_entries(read_parsed(path))
-
-
-def read_parsed(path: Path) -> "Iterator[Entry | pl.DataFrame]":
-    """Like `read_entries`, but rows that had to be parsed stay in their frames."""
-    if is_as_written(path):
-        return read_entries(path)
     try:
-        return iter(_import(path))
+        imported = iter(_import(path))
     except OSError as error:
         raise LogError(f"{error.filename or path} cannot be read: {error.strerror}") from None
+    return RunReader(
+        path, cast("Iterator[Entry]", imported) if keep_frames else as_entries(imported)
+    )
+
+
+def run_files(log: Path) -> dict[int, Path]:
+    """Return the files of a run by rank, with those that a spreadsheet has saved again."""
+    return paths.run_files(log, lambda path: read_start(path) or _resaved_start(path))
+
+
+def _resaved_start(path: Path) -> Event | None:
+    with suppress(LogError, OSError):
+        if path.is_file() and len(paths.rank_files(path)) > 1:
+            start = next(open_reader(path, keep_frames=True).update())
+            return start if isinstance(start, Event) and "source" not in start.fields else None
+    return None
 
 
 def is_as_written(path: Path) -> bool:
@@ -101,14 +116,6 @@ def is_mlflow_run(folder: Path) -> bool:
 def _is_event_file(path: Path) -> bool:
     with path.open("rb") as file:
         return "tfevents" in path.name or b"\x1a\rbrain.Event:" in file.read(64)
-
-
-def _with_last_event(path: Path, entry: Entry) -> Entry:
-    """Keep a last event that lacks only its line end, which some editors strip from a file."""
-    if isinstance(entry, Damage) and entry.reason == CUT_OFF and entry.data.startswith(b"# {"):
-        whole = read_comment(path, entry.data, first=entry.data.startswith(SIGNATURE))
-        return entry if isinstance(whole, Damage) else whole
-    return entry
 
 
 def _import(path: Path) -> "Imported":

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +18,7 @@ Cells = dict[str, fmt.Value]
 _KINDS = {b"0123456789": b"0", b",-\n": b",", b".+einfa": b"."}
 _SHAPE = b"".join(next((v for k, v in _KINDS.items() if byte in k), b"?") for byte in range(256))
 _LONG_INTEGER = b"," + b"0" * 19  # orjson would round it.
+_BATCH_ROWS = 64
 
 # Small enough for the allocator to reuse one buffer, where a larger one costs page faults.
 CHUNK_BYTES = 2**19
@@ -80,21 +81,27 @@ class Rows:
         """Return the last `count` rows, of which there must be at least one."""
         return Rows(self.columns, b"\n".join([*filter(None, self.records())][-count:]) + b"\n")
 
-    def decode(self) -> Iterator[Cells | Damage]:
-        """Give each row's cells by column name, without the empty ones."""
-        shape = b",%b" % self.data.translate(_SHAPE)
-        is_plain = b"?" not in shape and _LONG_INTEGER not in shape
-        decode = self._decode_numbers if is_plain else self.decode_record
-        return map(decode, filter(None, self.records()))
+    def decode(self, backwards: bool = False) -> Iterator[Cells | Damage]:
+        """Give each row's cells by column name, without the empty ones, as far as they are read."""
+        records = [*filter(None, self.records())][:: -1 if backwards else 1]
+        batches = (records[at : at + _BATCH_ROWS] for at in range(0, len(records), _BATCH_ROWS))
+        return chain.from_iterable(map(self._decode_batch, batches))
 
-    def decode_record(self, record: bytes) -> Cells | Damage:
-        cells = fmt.split_cells(record)
-        if len(cells) != len(self.columns):
-            return Damage(f"{len(cells)} cells under {len(self.columns)} columns", record)
-        row = {name: fmt.decode_cell(c) for name, c in zip(self.columns, cells, strict=True) if c}
-        if any(isinstance(row.get(name), str) for name in fmt.FIXED_COLUMNS):
-            return Damage("a count or time that is no number", record)
-        return row
+    def numbers(self) -> list[list[Any]] | None:
+        """Return each row's cells, None where empty, if the rows are whole and all plain numbers.
+
+        Such rows are JSON once their empty cells are filled, and one call reads them all.
+        """
+        shape = b",%b" % self.data.translate(_SHAPE)
+        if b"?" in shape or _LONG_INTEGER in shape:
+            return None
+        text = b"[[%b]]" % self.data[:-1].replace(b"\n", b"],[")
+        text = text.replace(b",,", b",null,").replace(b",,", b",null,")
+        try:
+            rows = fmt.loads(text.replace(b"[,", b"[null,").replace(b",]", b",null]"))
+        except ValueError:
+            return None
+        return rows if set(map(len, rows)) == {len(self.columns)} else None
 
     def widened(self, places: Mapping[str, int]) -> Iterator[bytes | Damage]:
         """Give the rows as lines under a wider header, which has each name at its place."""
@@ -115,14 +122,20 @@ class Rows:
             else:
                 yield Damage(f"{len(cells)} cells under {len(own)} columns", record)
 
-    def _decode_numbers(self, record: bytes) -> Cells | Damage:
-        """Do what `decode_record` does. Plain numbers are JSON, which orjson reads far faster."""
-        filled = (b",%b," % record).replace(b",,", b",null,").replace(b",,", b",null,")
-        try:
-            row = dict(zip(self.columns, fmt.loads(b"[%b]" % filled[1:-1]), strict=True))
-        except ValueError:
-            return self.decode_record(record)
-        return {k: v for k, v in row.items() if v is not None} if b"null" in filled else row
+    def _decode_batch(self, records: list[bytes]) -> Iterable[Cells | Damage]:
+        if (rows := Rows(self.columns, b"\n".join(records) + b"\n").numbers()) is None:
+            return map(self.decode_record, records)
+        named = (zip(self.columns, row, strict=True) for row in rows)
+        return ({name: cell for name, cell in row if cell is not None} for row in named)
+
+    def decode_record(self, record: bytes) -> Cells | Damage:
+        cells = fmt.split_cells(record)
+        if len(cells) != len(self.columns):
+            return Damage(f"{len(cells)} cells under {len(self.columns)} columns", record)
+        row = {name: fmt.decode_cell(c) for name, c in zip(self.columns, cells, strict=True) if c}
+        if any(isinstance(row.get(name), str) for name in fmt.FIXED_COLUMNS):
+            return Damage("a count or time that is no number", record)
+        return row
 
 
 Entry = Event | Rows | Damage
@@ -140,11 +153,15 @@ class Scanner:
         self.tail = b""
         self.columns: tuple[str, ...] = ()
         self.header_count = 0
+        self._marks: list[tuple[int, tuple[str, ...]]] = [(0, ())]
+        """Offsets about a chunk apart, each with the header in force there."""
 
     def read(self, file: BinaryIO, stop_at_hole: bool = False) -> Iterator[Entry]:
         """Yield the entries from `offset` to the end of `file`, or to its first NUL byte."""
         size = CHUNK_BYTES
         while True:
+            if self.offset - self._marks[-1][0] >= CHUNK_BYTES // 2:
+                self._marks.append((self.offset, self.columns))
             file.seek(self.offset)
             data = file.read(size)
             hole = data.find(b"\0") if stop_at_hole else -1
@@ -165,6 +182,16 @@ class Scanner:
                     f"{self.path}: the line at byte {start:,} is longer than "
                     f"{fmt.MAX_RECORD_BYTES >> 20} MB, so this is not a log"
                 )
+
+    def read_back(self, file: BinaryIO) -> Iterator[Entry]:
+        """Yield the entries before `offset` once more, the last first."""
+        stop = self.offset
+        for start, columns in reversed(self._marks):
+            part = Scanner(self.path)
+            part.offset, part.columns = start, columns
+            file.seek(start)
+            yield from reversed([*part._split(file.read(stop - start))])
+            stop = start
 
     def _split(self, data: bytes) -> Iterator[Entry]:
         base, position, end = self.offset, 0, data.rfind(b"\n") + 1

@@ -20,7 +20,6 @@ from explog.logging_core.log.entries import (
     Damage,
     Event,
     Rows,
-    Scanner,
     encode_damage,
     read_start,
     start_of,
@@ -34,7 +33,7 @@ from explog.logging_core.log.paths import (
     same_run,
     spare_path,
 )
-from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.reader import RunInfo, RunReader
 from explog.logging_core.log.writer import LogWriter
 
 # The seconds that another process is given to finish renaming a log.
@@ -215,46 +214,46 @@ def _fitted(event: Event) -> Event:
 
 def _resume(path: Path, lock: Lock) -> tuple[LogWriter, Progress]:
     with exclusively(path):  # `explog tag` would mend a torn last line too.
-        return _read_and_reopen(path, lock)
-
-
-def _read_and_reopen(path: Path, lock: Lock) -> tuple[LogWriter, Progress]:
-    scanner, progress, ragged = Scanner(path), Progress(), False
-    names: dict[str, None] = {}
-    with path.open("rb") as file:
-        first_line = file.readline(fmt.MAX_RECORD_BYTES)
-        for entry in scanner.read(file):
+        reader, ragged, elapsed = RunReader(path), False, 0.0
+        scanner, names = reader.scanner, dict[str, None]()
+        for entry in reader.update():
             if isinstance(entry, Event):
-                progress.info.add(entry)
-                progress.elapsed = max(progress.elapsed, entry.fields.get("elapsed") or 0.0)
-                if entry.kind == "resume" and isinstance(step := entry.fields.get("step"), int):
-                    progress.step, progress.inputs = step, int(entry.fields.get("inputs") or 0)
-                    progress.has_timed_rows = True
+                elapsed = max(elapsed, entry.fields.get("elapsed") or 0.0)
             elif isinstance(entry, Rows):
-                _advance(progress, entry)
                 names.update(dict.fromkeys(entry.columns))
                 ragged |= entry.columns is not scanner.columns
             else:
                 ragged = True
-    appender = Appender(path, scanner.offset, first_line, cut=bool(scanner.tail))
-    writer = LogWriter(appender, lock, scanner.columns, ragged or scanner.header_count > 1, names)
-    if scanner.tail:
-        # A torn row would fuse with the next one, so its bytes move into a comment.
-        writer.comment(encode_damage(Damage(CUT_OFF, scanner.tail)))
+        progress = _progress(reader, elapsed)
+        with path.open("rb") as file:
+            first_line = file.readline(fmt.MAX_RECORD_BYTES)
+        appender = Appender(path, scanner.offset, first_line, cut=bool(scanner.tail))
+        ragged |= scanner.header_count > 1
+        writer = LogWriter(appender, lock, scanner.columns, ragged, names)
+        if scanner.tail:
+            # A torn row would fuse with the next one, so its bytes move into a comment.
+            writer.comment(encode_damage(Damage(CUT_OFF, scanner.tail)))
     return writer, progress
 
 
-def _advance(progress: Progress, rows: Rows) -> None:
-    """Take the counts from the last timed row, or from the last row where none is timed."""
-    records = reversed(rows.records())
-    whole = (row for row in map(rows.decode_record, records) if not isinstance(row, Damage))
-    for index, row in enumerate(whole):
-        progress.has_rows = True
-        progress.elapsed = max(progress.elapsed, float(row.get(fmt.ELAPSED, 0.0)))
-        timed = fmt.TIME in row
-        if timed or (index == 0 and not progress.has_timed_rows):
-            progress.step = int(row.get(fmt.STEP, progress.step))
-        if timed:
-            progress.has_timed_rows = True
-            progress.inputs = int(row.get(fmt.TOTAL_INPUTS, progress.inputs))
-            return
+def _progress(reader: RunReader, elapsed: float) -> Progress:
+    """Take the counts from the last timed row or resume. Without either, the highest step counts.
+
+    A row that only carries values may be for an earlier step, so the last of those says nothing.
+    """
+    progress = Progress(reader.info, elapsed)
+    for item in reader.backwards():
+        if isinstance(item, dict):
+            progress.has_rows = True
+            progress.elapsed = max(progress.elapsed, float(item.get(fmt.ELAPSED, 0.0)))
+            step, total, is_timed = item.get(fmt.STEP), item.get(fmt.TOTAL_INPUTS), fmt.TIME in item
+        elif item.kind == "resume" and isinstance(item.fields.get("step"), int):
+            step, total, is_timed = item.fields["step"], item.fields.get("inputs"), True
+        else:
+            continue
+        if not progress.has_timed_rows:
+            progress.step = int(step or 0) if is_timed else max(progress.step, int(step or 0))
+            progress.inputs, progress.has_timed_rows = int(total or 0), is_timed
+        if progress.has_timed_rows and progress.has_rows:
+            break
+    return progress

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -119,15 +119,17 @@ def rank_files(log: Path) -> dict[int, Path]:
     return {rank: located(path) if rank in has_spare else path for rank, path in files.items()}
 
 
-def run_files(log: Path) -> dict[int, Path]:
+def run_files(
+    log: Path, first_line: Callable[[Path], Event | None] = read_start
+) -> dict[int, Path]:
     """Return the files of the run that `log` belongs to, by rank."""
-    start = read_start(log)
+    start = first_line(log)
     if start is None:
         return {0: log}
     files = {
         rank: path
         for rank, path in rank_files(log).items()
-        if path != log and (other := read_start(path)) and same_run(start.fields, other.fields)
+        if path != log and (other := first_line(path)) and same_run(start.fields, other.fields)
     }
     return dict(sorted((files | {start.fields.get("rank", 0): log}).items()))
 

@@ -1,15 +1,30 @@
-"""Reads a log, whole or as it grows."""
+"""The one reader of a log. Commands, sinks, alerts and a job that continues a log all ask it.
+
+It needs only the standard library, since it also runs in the script's process.
+"""
 
 import os
 import shlex
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from explog.logging_core.log.entries import Cells, Damage, Entry, Event, Rows, Scanner, start_of
+from explog.logging_core.log.entries import (
+    CUT_OFF,
+    Cells,
+    Damage,
+    Entry,
+    Event,
+    Rows,
+    Scanner,
+    read_comment,
+    start_of,
+)
+from explog.logging_core.log.format import SIGNATURE, STEP
 from explog.logging_core.log.locks import is_live, is_restarting
 from explog.logging_core.log.paths import LogTracker
 
@@ -116,58 +131,121 @@ class RunInfo:
         return args
 
 
-class Follower:
-    """Gives each event and row of one run once, across a rename and the final rewrite.
+class RunReader:
+    """Reads the log of one rank, and decodes no more of it than is asked for.
 
-    Given a path, it holds no file open between polls, so that any number of ranks can be followed.
-    If the log is lost and another run has its name, `superseded` is set and nothing more is read.
+    Given a path, it reads the file as it stands, so a torn last line or a hole is damage.
+
+    Given a `LogTracker`, it follows the log: it waits for such bytes, and gives each event and row
+    once across a rename and the final rewrite. If the log is lost and another run has its name,
+    `superseded` is set and nothing more is read.
+
+    An importer's entries, if they are given, stand in for the file's.
     """
 
-    def __init__(self, log: Path | LogTracker) -> None:
-        self._tracker = log if isinstance(log, LogTracker) else LogTracker(log, hold=False)
-        self.path = self._tracker.path
+    def __init__(self, log: Path | LogTracker, imported: Iterable[Entry] | None = None) -> None:
+        self.path = log.path if isinstance(log, LogTracker) else log
+        self.info = RunInfo()
+        """What the events that have been read say."""
+        self.scanner = Scanner(self.path)
         self.superseded = False
-        self._scanner = Scanner(self.path)
+        self._tracker = log if isinstance(log, LogTracker) else None
+        self._imported = None if imported is None else iter(imported)
+        self._damage: Counter[str] = Counter()
+        self._is_torn = False
+        self._undecoded: Iterator[Event | Cells | Damage] = iter(())
+        # The rest serves to follow a log.
         self._start: Event | None = None
+        self._opened: os.stat_result | None = None
         self._bookmark = _NO_BOOKMARK
         self._seen: Counter[bool] = Counter()
         """How many events (True), and how many rows or damaged lines, have been given."""
         self._skip: Counter[bool] = Counter()
-        self._undecoded: Iterator[Event | Cells | Damage] = iter(())
         self._hole_since: float | None = None
 
-    def poll(self) -> Iterator[Event | Cells | Damage]:
-        """Yield what is new. What an iterator was not asked for comes with the next one."""
+    def update(self) -> Iterator[Entry]:
+        """Yield what is new, with the rows undecoded. What is not taken comes the next time."""
+        own = self._follow(self._tracker) if self._tracker else self._read_to_end()
+        for entry in self._imported or own:
+            self._is_torn = isinstance(entry, Damage) and entry.reason == CUT_OFF
+            if isinstance(entry, Event):
+                self.info.add(entry)
+            elif isinstance(entry, Damage):
+                self._damage[entry.reason] += 1
+            yield entry
+
+    def items(self) -> Iterator[Event | Cells | Damage]:
+        """Do as `update`, but decode the rows."""
         yield from self._undecoded
-        for entry in self.entries():
+        for entry in self.update():
             self._undecoded = entry.decode() if isinstance(entry, Rows) else iter((entry,))
             yield from self._undecoded
 
-    def entries(self) -> Iterator[Entry]:
-        """Do as `poll`, but leave the rows in their blocks, for a data-frame library to parse."""
-        self.path = self._tracker.locate()
-        try:
-            file = self.path.open("rb")
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return
-        with file:
-            if not self._is_same_run(file):
-                return
-            if self._bookmark != _bookmark(file, self._bookmark[1]):
-                self._scanner, self._skip = Scanner(self.path), self._seen.copy()
-            since = self._hole_since
-            patient = since is None or time.monotonic() - since < _HOLE_PATIENCE
-            try:
-                yield from filter(None, map(self._unseen, self._scanner.read(file, patient)))
-            finally:
-                self._bookmark = _bookmark(file, self._scanner.offset)
-        self._hole_since = (since or time.monotonic()) if self.at_hole else None
+    def skip_rows(self) -> RunInfo:
+        """Take all that is new for the sake of its events alone."""
+        deque(self.update(), maxlen=0)
+        return self.info
+
+    def backwards(self, count: int | None = None) -> Iterator[Event | Cells]:
+        """Yield the events and whole rows from the last to the first. Stop once you have enough.
+
+        With `count`, leave out the rows that were written with another step count.
+        """
+        self.skip_rows()
+        with self.path.open("rb") as file:
+            for entry in self.scanner.read_back(file):
+                if isinstance(entry, Event):
+                    yield entry
+                elif isinstance(entry, Rows) and (count is None or b",%d," % count in entry.data):
+                    for row in entry.decode(backwards=True):
+                        if isinstance(row, dict) and count in (None, row.get(STEP)):
+                            yield row
+
+    def outcome(self) -> tuple[str, Counter[str]]:
+        """Return the status as of what has been read, and the damaged lines by reason."""
+        status = self.info.status(self.path)
+        if self.info.end is None and self.superseded:
+            status = "incomplete"
+        elif self.info.end is None and self._has_grown():  # It may have ended since it was read.
+            status = "running"
+        if self._is_torn and status == "running":  # That row is being written.
+            return status, self._damage - Counter([CUT_OFF])
+        return "incomplete" if self._is_torn and status == "finished" else status, +self._damage
 
     @property
     def at_hole(self) -> bool:
-        """Whether the last poll stopped at NUL bytes that later polls will pass."""
-        tail = self._scanner.tail
-        return b"\0" in tail and b"\n" in tail
+        """Whether the last update stopped at NUL bytes that later ones will pass."""
+        return b"\0" in self.scanner.tail and b"\n" in self.scanner.tail
+
+    def _read_to_end(self) -> Iterator[Entry]:
+        with self.path.open("rb") as file:
+            yield from self.scanner.read(file)
+        if (tail := self.scanner.tail).startswith(b"# {"):  # Some editors strip the last line end.
+            last = read_comment(self.path, tail, first=tail.startswith(SIGNATURE))
+            yield Damage(CUT_OFF, tail) if isinstance(last, Damage) else last
+        elif tail.strip():
+            yield Damage(CUT_OFF, tail)
+
+    def _follow(self, tracker: LogTracker) -> Iterator[Entry]:
+        self.path = tracker.locate()
+        try:
+            file = self.path.open("rb")
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            self._opened = None
+            return
+        with file:
+            self._opened = os.fstat(file.fileno())
+            if not self._is_same_run(file):
+                return
+            if self._bookmark != _bookmark(file, self._bookmark[1]):
+                self.scanner, self._skip = Scanner(self.path), self._seen.copy()
+            since = self._hole_since
+            patient = since is None or time.monotonic() - since < _HOLE_PATIENCE
+            try:
+                yield from filter(None, map(self._unseen, self.scanner.read(file, patient)))
+            finally:
+                self._bookmark = _bookmark(file, self.scanner.offset)
+        self._hole_since = (since or time.monotonic()) if self.at_hole else None
 
     def _unseen(self, entry: Entry) -> Entry | None:
         """Return what is left of an entry without the part given before the log was replaced."""
@@ -186,6 +264,11 @@ class Follower:
         self._start = self._start or start
         self.superseded |= not start.starts_same_log(self._start)
         return not self.superseded
+
+    def _has_grown(self) -> bool:
+        with suppress(OSError):
+            return self._opened is not None and self._opened.st_size != self.path.stat().st_size
+        return False
 
 
 def _bookmark(file: BinaryIO, offset: int) -> tuple[int, int, bytes]:

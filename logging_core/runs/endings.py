@@ -13,8 +13,8 @@ from typing import Any
 
 from explog.logging_core.exiting import system_exit
 from explog.logging_core.guard import Guard, describe
-from explog.logging_core.log.entries import Rows, scan
 from explog.logging_core.log.format import ELAPSED, STEP
+from explog.logging_core.log.reader import RunReader
 from explog.logging_core.masking import scrub
 
 Ending = dict[str, Any]
@@ -101,19 +101,13 @@ def _steps_around(log: Path, elapsed: float) -> tuple[int, dict[int, float]]:
     before = 0
     later: dict[int, float] = {}
     with suppress(OSError):  # Without rows, nothing shows that the script trained on.
-        for rows in (entry for entry in scan(log) if isinstance(entry, Rows) and entry.count()):
-            times = _times(rows.last(1))
-            for step, moment in times if times and times[0][1] <= elapsed else _times(rows):
-                if moment <= elapsed:
-                    before = step
-                else:
-                    later.setdefault(step, moment - elapsed)
+        for row in RunReader(log).backwards():
+            if isinstance(row, dict) and {STEP, ELAPSED} <= row.keys():
+                if (seconds := float(row[ELAPSED]) - elapsed) <= 0:
+                    before = int(row[STEP])
+                    break
+                later[int(row[STEP])] = seconds
     return before, {step: seconds for step, seconds in later.items() if step > before}
-
-
-def _times(rows: Rows) -> list[tuple[int, float]]:
-    whole = (row for row in rows.decode() if isinstance(row, dict))
-    return [(int(row[STEP]), float(row[ELAPSED])) for row in whole if {STEP, ELAPSED} <= row.keys()]
 
 
 def _traceback(error: BaseException) -> dict[str, str]:

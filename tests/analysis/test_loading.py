@@ -20,7 +20,8 @@ from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.errors import LogError
 from explog.logging_core.log import entries
 from explog.logging_core.log import format as fmt
-from explog.logging_core.log.reader import Follower
+from explog.logging_core.log.paths import LogTracker
+from explog.logging_core.log.reader import RunReader
 from support import rows
 from support.sinks import Log
 from support.synthetic import steps, summary_of, values_at, write_log
@@ -110,14 +111,12 @@ def rounded(summary):
 def test_a_growing_log_can_be_loaded_from_what_is_new():
     data = write_log("whole.log", eventful(), name="e").read_bytes()
     path = Path("e.log")
-    follower, loader = Follower(path), loading.RankLoader(path)
-    seen = []
+    reader = RunReader(LogTracker(path))
+    loader, seen = loading.RankLoader(reader), []
     for start in range(0, len(data), 1500):
         with path.open("ab") as file:
             file.write(data[start : start + 1500])
-        for item in follower.poll():
-            loader.add(item)
-        seen.append(summarize(combine([(0, loader.log())], alone=True)))
+        seen.append(summarize(combine([(0, loader.add(reader.update()))], alone=True)))
     assert 0 < seen[0].steps < seen[1].steps
     assert rounded(seen[-1]) == rounded(summarize(load(path)))
 

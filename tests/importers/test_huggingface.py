@@ -2,7 +2,7 @@ import json
 import math
 from pathlib import Path
 
-from explog.logging_core.importers import read_entries
+from explog.logging_core.importers import open_reader
 from explog.logging_core.log.entries import Rows
 from support.reading import read
 
@@ -53,5 +53,5 @@ def test_a_new_key_in_each_entry_is_read_without_filling_the_other_columns():
     history = [{"step": step, "loss": 0.5, f"k{step}": step} for step in range(1, 1001)]
     found = read("trainer_state.json", json.dumps({"log_history": history}))
     assert found.rows[700] == {"cumulative_batch_count": 701, "loss": 0.5, "k701": 701}
-    blocks = [e for e in read_entries(Path("trainer_state.json")) if isinstance(e, Rows)]
+    blocks = [e for e in open_reader(Path("trainer_state.json")).update() if isinstance(e, Rows)]
     assert sum(len(block.data) for block in blocks) < 40 * len(history)

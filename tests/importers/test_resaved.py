@@ -8,9 +8,12 @@ from pathlib import Path
 import pytest
 
 import explog
-from explog.logging_core.importers import is_as_written, read_entries
+from explog.logging_core.importers import is_as_written, open_reader
 from explog.logging_core.log.entries import scan
+from support import explog as run_explog
 from support.reading import read
+from support.sinks import received, spec
+from support.synthetic import steps, write_rank
 
 ARGS = {
     "lr": 0.001,
@@ -105,7 +108,7 @@ def test_our_header_in_another_case_gives_the_same_rows(case):
 def test_a_log_as_written_goes_straight_through_the_scanner():
     own_log()
     assert is_as_written(Path("clean.log"))
-    assert list(read_entries(Path("clean.log"))) == list(scan(Path("clean.log")))
+    assert list(open_reader(Path("clean.log")).update()) == list(scan(Path("clean.log")))
 
 
 def test_the_ending_survives_the_loss_of_the_last_line_end():
@@ -164,3 +167,18 @@ def test_a_count_that_a_spreadsheet_took_for_a_date_is_reported_with_its_line():
 def test_a_name_survives_its_encoding(name, encoding):
     text = f"step,{name}\n0,0.05\n1,0.15\n2,0.25\n"
     assert read("run.csv", text.encode(encoding)).column(name) == [0.05, 0.15, 0.25]
+
+
+@pytest.mark.parametrize("change", ["bom", "spreadsheet", "decimal commas"])
+@pytest.mark.parametrize("saved", ["e.log", "e.rank1.log"])
+def test_a_rank_that_was_saved_again_stays_with_the_others(saved, change):
+    for rank in range(2):
+        write_rank(rank, 2, steps(3, values={"loss": rank}))
+    changed = CHANGES[change](Path(saved).read_text())
+    Path(saved).write_bytes(changed if isinstance(changed, bytes) else changed.encode())
+    for log in ("e.log", "e.rank1.log"):
+        found = explog.read(log).summary
+        assert (found.inputs, found.metrics["loss"].last) == (2 * 3 * 32, 0.5)
+    assert explog.runs(".")["loss"].to_list() == [0.5]
+    run_explog("sync", "e.rank1.log", "--sink", spec())
+    assert received("loss") == [0.5] * 3

@@ -135,7 +135,8 @@ def test_a_flipped_bit_gives_no_false_number():
 def test_reading_loads_no_framework():
     write("run", 0, (0, 0, hparams_pb({"lr": 0.5})), *losses((1, 1, 2)))
     code = (
-        "import sys, pathlib; from explog.logging_core.importers import read_entries;"
-        "list(read_entries(pathlib.Path('run'))); print({'torch', 'tensorflow'} & set(sys.modules))"
+        "import sys, pathlib; from explog.logging_core.importers import open_reader;"
+        "open_reader(pathlib.Path('run')).skip_rows();"
+        "print({'torch', 'tensorflow'} & set(sys.modules))"
     )
     assert python("-c", code).stdout == "set()\n"

@@ -8,7 +8,8 @@ import pytest
 from explog import ExplogError
 from explog.logging_core.log import disk as log_disk
 from explog.logging_core.log.locks import is_live
-from explog.logging_core.log.reader import Follower
+from explog.logging_core.log.paths import LogTracker
+from explog.logging_core.log.reader import RunReader
 from support import damage, events, python, rows, wait_for, write
 from support.disk import Disk
 from support.trainer_logs import LOG, column, frame, new_log, values, without_git  # noqa: F401
@@ -208,7 +209,7 @@ def test_a_renamed_log_is_live_and_followed_and_ends_under_one_header(monkeypatc
     monkeypatch.setattr(log_disk, "SYNC_INTERVAL", 0.01)
     moved = Path("kept/moved.log")
     with new_log() as log:
-        follower = Follower(LOG)
+        follower = RunReader(LogTracker(LOG, hold=False))
         log.log(1, 1, {"i": 1})
         os.renames(LOG, moved)
         if not (child := os.fork()):
@@ -218,7 +219,7 @@ def test_a_renamed_log_is_live_and_followed_and_ends_under_one_header(monkeypatc
         wait_for(lambda: is_live(moved))
         log.log(3, 3, {"i": 3, "late": 1})
     assert list(frame(moved)["i"]) == [1, 2, 3]
-    assert [row["i"] for row in follower.poll() if isinstance(row, dict)] == [1, 2, 3]
+    assert [row["i"] for row in follower.items() if isinstance(row, dict)] == [1, 2, 3]
     assert not is_live(moved) and not is_live(LOG) and not LOG.exists()
 
 

@@ -2,8 +2,13 @@ from pathlib import Path
 
 from explog.logging_core.log import reader as following
 from explog.logging_core.log.entries import Damage, Event
-from explog.logging_core.log.reader import Follower
+from explog.logging_core.log.paths import LogTracker
+from explog.logging_core.log.reader import RunReader
 from support.trainer_logs import LOG, new_log, without_git  # noqa: F401
+
+
+def reader_of_log():
+    return RunReader(LogTracker(LOG, hold=False))
 
 
 def news(follower):
@@ -12,7 +17,7 @@ def news(follower):
             return "damage"
         return item.kind if isinstance(item, Event) else item["i"]
 
-    return [short(item) for item in follower.poll()]
+    return [short(item) for item in follower.items()]
 
 
 def segment(*numbers, path=LOG, append=True):
@@ -23,7 +28,7 @@ def segment(*numbers, path=LOG, append=True):
 
 
 def test_each_item_comes_once_across_the_rewrite_and_an_append():
-    follower = Follower(LOG)
+    follower = reader_of_log()
     assert news(follower) == []
     with new_log() as log:
         log.log(1, 1, {"i": 1})
@@ -37,7 +42,7 @@ def test_each_item_comes_once_across_the_rewrite_and_an_append():
 
 
 def test_a_log_that_grows_byte_by_byte_gives_only_whole_items():
-    follower, seen = Follower(LOG), []
+    follower, seen = reader_of_log(), []
     with LOG.open("ab", buffering=0) as file:
         for byte in segment(1, 2, path="whole.log"):
             file.write(bytes([byte]))
@@ -47,7 +52,7 @@ def test_a_log_that_grows_byte_by_byte_gives_only_whole_items():
 
 def test_a_torn_row_is_damage_only_once_the_log_goes_on():
     LOG.write_bytes(segment(1) + b"0.5,1")
-    follower = Follower(LOG)
+    follower = reader_of_log()
     assert news(follower) == ["start", 1, "end"]
     segment(2)
     assert news(follower) == ["damage", "segment", 2, "end"]
@@ -55,7 +60,7 @@ def test_a_torn_row_is_damage_only_once_the_log_goes_on():
 
 def test_a_rewritten_log_that_got_the_same_inode_is_recognised():
     LOG.write_bytes(segment(1, path="other.log"))
-    follower = Follower(LOG)
+    follower = reader_of_log()
     news(follower)
     LOG.write_bytes(segment(2, 3, path="other.log"))
     assert news(follower) == ["segment", 2, 3, "end"]
@@ -63,7 +68,7 @@ def test_a_rewritten_log_that_got_the_same_inode_is_recognised():
 
 def test_another_run_under_the_name_is_not_read():
     segment(1)
-    moved, same_inode = Follower(LOG), Follower(LOG)
+    moved, same_inode = reader_of_log(), reader_of_log()
     assert news(moved) == news(same_inode) == ["start", 1, "end"]
     LOG.write_bytes(segment(7, 8, 9, path="other.log"))
     assert (news(same_inode), same_inode.superseded) == ([], True)
@@ -75,8 +80,8 @@ def test_a_poll_that_was_abandoned_loses_nothing():
     with new_log() as log:
         for i in range(4):
             log.log(i, i, {"i": i})
-    follower = Follower(LOG)
-    items = follower.poll()
+    follower = reader_of_log()
+    items = follower.items()
     next(items), next(items)
     items.close()
     assert news(follower) == [1, 2, 3, "end"]
@@ -90,7 +95,7 @@ def with_hole():
 
 
 def test_a_hole_that_fills_is_waited_for():
-    data, follower = with_hole(), Follower(LOG)
+    data, follower = with_hole(), reader_of_log()
     assert (news(follower), news(follower), follower.at_hole) == (["start", 1], [], True)
     LOG.write_bytes(data)
     assert (news(follower), follower.at_hole) == ([2, 3, "end"], False)
@@ -99,6 +104,6 @@ def test_a_hole_that_fills_is_waited_for():
 def test_a_hole_that_stays_is_passed(monkeypatch):
     monkeypatch.setattr(following, "_HOLE_PATIENCE", 0)
     with_hole()
-    follower = Follower(LOG)
+    follower = reader_of_log()
     assert news(follower) == ["start", 1]
     assert [item for item in news(follower) if item != "damage"] == [3, "end"]

@@ -13,8 +13,9 @@ from explog.logging_core.api import model_trainer_log, standalone
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.locks import is_live, writer_lock
 from explog.logging_core.log.opening import take_over
-from support import events, rows, write
+from support import events, explog, rows, write
 from support.disk import Disk
+from support.synthetic import values_at, write_log
 from support.trainer_logs import LOG, column, frame, new_log, without_git  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -156,3 +157,9 @@ def test_taking_over_tells_how_far_the_run_came():
     writer, progress = take_over(LOG)
     writer.close()
     assert (progress.step, progress.inputs, progress.info.status(LOG)) == (2, 64, "finished")
+
+
+def test_a_log_without_timed_rows_is_continued_from_its_highest_step():
+    write_log("e.log", [*(values_at(step, loss=1) for step in (1, 2, 3)), values_at(1, score=2)])
+    explog("run", "--name", "e", "--append", write("a.py", "import explog; explog.log(loss=1)"))
+    assert [row[fmt.STEP] for row in rows("e.log") if "loss" in row] == [1, 2, 3, 4]

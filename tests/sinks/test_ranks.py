@@ -4,8 +4,9 @@ from pathlib import Path
 from explog import read
 from explog.logging_core.delivery import stream
 from explog.logging_core.delivery.stream import PATIENCE, Ranks
-from explog.logging_core.log.entries import Event, read_start
+from explog.logging_core.log.entries import Event
 from explog.logging_core.log.paths import LogTracker
+from explog.logging_core.log.reader import RunReader
 from support import explog
 from support.sinks import Log, calls, received, spec
 
@@ -109,8 +110,9 @@ def test_a_live_row_waits_for_a_file_and_a_row_that_come_late():
 def test_a_silent_rank_is_waited_for_once_and_counts_again_when_it_returns():
     rank_log(0)
     silent = rank_log(1)
-    ranks = Ranks(Path("e.log"), lambda: False, clock=itertools.count().__next__)
-    ranks.note(read_start(Path("e.log")))
+    reader = RunReader(Path("e.log"))
+    ranks = Ranks(reader, lambda: False, clock=itertools.count().__next__)
+    ranks.note(next(reader.update()))
 
     def merge(step):
         row = {"time_spent": 1, "cumulative_batch_count": step, "input_count": 8, TOTAL: 8 * step}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from explog.logging_core.importers import read_entries
+from explog.logging_core.importers import open_reader
 from explog.logging_core.log.entries import Damage, Event, Rows
 
 
@@ -34,7 +34,7 @@ def read(path, content=None):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     start, *items = (
         item
-        for entry in read_entries(path)
+        for entry in open_reader(path).update()
         for item in (entry.decode() if isinstance(entry, Rows) else [entry])
     )
     assert start.kind == "start"
