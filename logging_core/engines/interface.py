@@ -10,15 +10,19 @@ import numpy as np
 import torch
 
 from explog.logging_core.api.calls import timer
-from explog.logging_core.engines import checkpoints
-from explog.logging_core.engines.checkpoints import FilePath
 from explog.logging_core.engines.components import (
     Components,
     Factory,
+    FilePath,
     build,
+    load,
     map_members,
     members,
+    restore,
+    save,
+    stateful,
     to_device,
+    unwrap,
 )
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import describe
@@ -161,7 +165,7 @@ class IEngine(ABC):
         """Return `kwargs` with the components' states, under keys such as `model_state_dict`."""
         components = _by_name(model, criterion, optimizer, scheduler) | {"scaler": self.scaler}
         with timer("checkpoint"):
-            states = {key: self._state(each) for key, each in checkpoints.stateful(components)}
+            states = {key: self._state(each) for key, each in stateful(components)}
         return kwargs | states
 
     def unpack_checkpoint(
@@ -183,12 +187,12 @@ class IEngine(ABC):
     def save_checkpoint(self, checkpoint: Mapping[str, Any], path: FilePath) -> None:
         """Write the file atomically, on whichever ranks call this."""
         with timer("checkpoint"):
-            checkpoints.save(checkpoint, path)
+            save(checkpoint, path)
 
     def load_checkpoint(self, path: FilePath, weights_only: bool = True) -> Any:
         """Read the file onto the CPU. Without `weights_only`, it can run code that it holds."""
         with timer("checkpoint"):
-            return checkpoints.load(path, weights_only)
+            return load(path, weights_only)
 
     def _prepare_model(self, model: Any) -> Any:
         return self.sync_device(model)
@@ -201,10 +205,10 @@ class IEngine(ABC):
             optimizer.step()
 
     def _state(self, component: Any) -> Any:
-        return checkpoints.unwrap(component).state_dict()
+        return unwrap(component).state_dict()
 
     def _restore(self, checkpoint: Mapping[str, Any], components: Mapping[str, Any]) -> None:
-        checkpoints.restore(checkpoint, components)
+        restore(checkpoint, components)
 
     def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the sum over ranks, and leave `tensor` as it is."""
