@@ -1,4 +1,10 @@
-"""The docs' examples run, and their links lead somewhere."""
+"""The docs' examples run and print what the docs show, and their links lead somewhere.
+
+- A page's `python` blocks run as one program, and its `sh` blocks as one script.
+- A comment after `print(...)` is the line that it prints. `...` stands for any text.
+- A block that begins with `$ ` and shows output is a transcript. Its commands must print its words.
+  Figures, and the verdict that follows a `●`, depend on the machine, so they may differ.
+"""
 
 import os
 import re
@@ -18,12 +24,59 @@ import explog
 for step in range(1, 41):
     explog.step(samples=args.batch_size)
     explog.log(loss=1 / step)
-print("val_acc 0.5")
+print("val_acc", args.lr)
 """
+TRAINING_UNTIL_STOPPED = """
+import explog, itertools, time
+for step in itertools.count(1):
+    explog.step(samples=16)
+    explog.log(loss=1 / step if step <= 20 else float("nan"))
+    time.sleep(0.01)
+"""
+SWEEP = """
+for lr in 0.001 0.01; do for size in 256 512; do
+    explog run train.py --name run$((n += 1)) --lr $lr --batch-size $size --checkpoint $n.pt
+done; done
+"""
+# The runs that a transcript may name without making them.
+RUNS = {"exp1": "", "exp2": "--lr 0.01", "base": "--batch-size 128", "bigger": ""}
+
+FIGURE = re.compile(r"[-+]?\d[\d,.]*(e[-+]\d+)?( ?([nµm]?s|min|m|h|[kMGT]?(B|FLOP))\b)?")
+BARS = re.compile("[\u2581-\u258f]")
+VERDICT = re.compile(r"^●.*(\n  .*)*", re.MULTILINE)
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [text for tag, text in found if re.fullmatch(language, tag)]
+
+
+def transcripts():
+    for page in PAGES:
+        for number, text in enumerate(blocks(page, "(console)?")):
+            commands = re.findall(r"^\$ (.*)", text, re.MULTILINE)
+            shown = re.sub(r"(?m)^\$ .*", "", text)
+            if text.startswith("$ ") and shown.strip():
+                yield pytest.param("\n".join(commands), shown, id=f"{page.name}-{number}")
+
+
+def words_of(output):
+    """Leave out what a faster machine, or a table's other widths, would change."""
+    lines = BARS.sub("", output).splitlines()
+    masked = (line if line.isdigit() else FIGURE.sub("#", line) for line in lines)
+    return f" {' '.join(' '.join(masked).split())} "
+
+
+def shell(script, options="-ec"):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    result = execute("sh", options, script, env=os.environ | {"PATH": path})
+    assert "Traceback" not in result.stderr
+    return result.stdout + result.stderr
+
+
+def replace_training(loop):
+    parsing = re.findall(r"^ +(.*\bparser\b.*)", Path("train.py").read_text(), re.MULTILINE)
+    write("train.py", "\n".join(["import argparse", *parsing, loop]))
 
 
 def pages_with(language):
@@ -41,21 +94,42 @@ def _among_the_samples():
 
 @pages_with("python")
 @pytest.mark.usefixtures("_among_the_samples")
-def test_python_examples_run(page):
-    assert "Traceback" not in python(write("example.py", "\n".join(blocks(page, "python")))).stderr
+def test_python_examples_print_what_their_comments_say(page):
+    program = "\n".join(blocks(page, "python"))
+    result = python(write("example.py", program))
+    assert "Traceback" not in result.stderr
+    printed = iter(result.stdout.splitlines())
+    for shown in re.findall(r"^ *print\(.*\)  # (.*)", program, re.MULTILINE):
+        pattern = ".*".join(map(re.escape, shown.split("...")))
+        assert any(re.fullmatch(pattern, line) for line in printed), (shown, result.stdout)
 
 
 @pages_with("sh")
 @pytest.mark.usefixtures("_among_the_samples")
 def test_shell_examples_run(page):
     if page.name != "guide.md":  # The guide trains for real. The others spare seconds a run.
-        parsing = re.findall(r"^ +(.*\bparser\b.*)", Path("train.py").read_text(), re.MULTILINE)
-        write("train.py", "\n".join(["import argparse", *parsing, TRAINING_WITHOUT_TORCH]))
+        replace_training(TRAINING_WITHOUT_TORCH)
     if saved := re.search(r"Save it as `(.*?)`", page.read_text()):
         write(saved[1], blocks(page, "python")[0])
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    result = execute("sh", "-ec", "\n".join(blocks(page, "sh")), env=os.environ | {"PATH": path})
-    assert "Traceback" not in result.stderr
+    shell("\n".join(blocks(page, "sh")))
+
+
+@pytest.mark.parametrize(("commands", "shown"), list(transcripts()))
+@pytest.mark.usefixtures("_among_the_samples")
+def test_transcripts_show_what_their_commands_print(commands, shown):
+    Path("exp1.log").unlink()
+    if "--stop-on" in commands:
+        replace_training(TRAINING_UNTIL_STOPPED)
+    elif "explog ls" in commands:
+        replace_training(TRAINING_WITHOUT_TORCH)
+        shell(SWEEP)
+    elif "explog run" not in commands:
+        for name in RUNS.keys() & set(re.findall(r"\w+", commands)):
+            shell(f"explog run train.py --name {name} {RUNS[name]}")
+    output = shell(commands, "-c")  # One that fails on purpose may be followed by `echo $?`.
+    pieces = re.split(r"\n| · |\.\.\.", VERDICT.sub("", shown))
+    untrue = [each for each in pieces if each.strip() and words_of(each) not in words_of(output)]
+    assert not untrue, output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
