@@ -3,7 +3,7 @@
 - A page's `python` blocks run as one program, and its `sh` blocks as one script.
 - A comment after `print(...)` is the line that it prints. `...` stands for any text.
 - A block that begins with `$ ` and shows output is a transcript. Its commands must print its words.
-  Figures, and the verdict that follows a `●`, depend on the machine, so they may differ.
+  Figures may differ, and so may what the machine's speed decides, such as the verdict after a `●`.
 """
 
 import os
@@ -27,15 +27,18 @@ for step in range(1, 41):
 print("val_acc", args.lr)
 """
 TRAINING_UNTIL_STOPPED = """
-import explog, itertools, time
+import itertools, time, torch
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for step in itertools.count(1):
-    explog.step(samples=16)
-    explog.log(loss=1 / step if step <= 20 else float("nan"))
+    optimizer.zero_grad()
+    model(torch.full((16, 1), 1.0 if step <= 20 else torch.nan)).square().mean().backward()
+    optimizer.step()
     time.sleep(0.01)
 """
 SWEEP = """
-for lr in 0.001 0.01; do for size in 256 512; do
-    explog run train.py --name run$((n += 1)) --lr $lr --batch-size $size --checkpoint $n.pt
+for lr in 0.003 0.01; do for size in 256 512 1024; do
+    explog run train.py --name run$((n += 1)) --lr $lr --batch-size $size --checkpoint run$n.pt
 done; done
 """
 # The runs that a transcript may name without making them.
@@ -43,7 +46,9 @@ RUNS = {"exp1": "", "exp2": "--lr 0.01", "base": "--batch-size 128", "bigger": "
 
 FIGURE = re.compile(r"[-+]?\d[\d,.]*(e[-+]\d+)?( ?([nµm]?s|min|m|h|[kMGT]?(B|FLOP))\b)?")
 BARS = re.compile("[\u2581-\u258f]")
-VERDICT = re.compile(r"^●.*(\n  .*)*", re.MULTILINE)
+# Lines, and the items of a labelled list, may come in any order, since the slowest comes first.
+PIECES = re.compile(r"\n| · |  (?=.* · )|\.\.\.")
+SPEED_DECIDES = re.compile(r"^(●|Start-up |Resources ).*(\n  .*)*", re.MULTILINE)
 
 
 def blocks(page, language):
@@ -127,7 +132,7 @@ def test_transcripts_show_what_their_commands_print(commands, shown):
         for name in RUNS.keys() & set(re.findall(r"\w+", commands)):
             shell(f"explog run train.py --name {name} {RUNS[name]}")
     output = shell(commands, "-c")  # One that fails on purpose may be followed by `echo $?`.
-    pieces = re.split(r"\n| · |\.\.\.", VERDICT.sub("", shown))
+    pieces = PIECES.split(SPEED_DECIDES.sub("", shown))
     untrue = [each for each in pieces if each.strip() and words_of(each) not in words_of(output)]
     assert not untrue, output
 
