@@ -1,4 +1,7 @@
-"""Marks explog's functions so that torch.compile skips them. It does not import torch."""
+"""Marks explog's functions so that torch.compile skips them. It does not import torch.
+
+How that differs between versions of torch is known here alone.
+"""
 
 import sys
 from collections.abc import Callable
@@ -7,13 +10,38 @@ from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-hidden: dict[CodeType, bool] = {}
+is_tracing: Callable[[], bool] = bool
+"""True in code that torch.compile traces, where a wrapper must only pass its call on."""
+
+_hidden: dict[CodeType, bool] = {}
 """The code that torch.compile must skip, and whether it must skip all that the code calls too."""
-hide_now: Callable[[CodeType, bool], object] | None = None
+_hide_now: Callable[[CodeType, bool], object] | None = None
 """Set once torch has been imported."""
-set_eval_frame: Callable[[Any], Any] | None = None
+_set_eval_frame: Callable[[Any], Any] | None = None
 """Turns torch.compile off and on. It is set only for an older torch."""
 _own_code: dict[int, CodeType] = {}  # By id, because hashing code is slow.
+
+
+def use_torch(torch: Any) -> None:
+    """Hide what has been marked so far, and from now on hide at once."""
+    global is_tracing, _hide_now, _set_eval_frame
+    is_tracing, frames = torch.compiler.is_dynamo_compiling, torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+
+        def hide(code: CodeType, callees: bool) -> None:
+            strategy = frames._FrameExecStrategy(skip, skip if callees else default)
+            frames.set_code_exec_strategy(code, strategy)
+    else:  # An older torch can skip only a frame itself.
+
+        def hide(code: CodeType, callees: bool) -> None:
+            frames.skip_code(code)
+
+    if hasattr(frames, "skip_code"):
+        _set_eval_frame = frames.set_eval_frame
+    for code, callees in _hidden.items():
+        hide(code, callees)
+    _hide_now = hide
 
 
 def dynamo_skip_frame(function: F) -> F:
@@ -32,21 +60,22 @@ def with_dynamo_off(function: F) -> F:
     dynamo_skip_recursive(function)
 
     @dynamo_skip_frame
-    def shielded(*args: Any) -> Any:
-        if set_eval_frame is None:
-            return function(*args)
-        callback = set_eval_frame(None)
+    def shielded(*args: Any, **kwargs: Any) -> Any:
+        if _set_eval_frame is None:
+            return function(*args, **kwargs)
+        callback = _set_eval_frame(None)
         try:
-            return function(*args)
+            return function(*args, **kwargs)
         finally:
-            set_eval_frame(callback)
+            _set_eval_frame(callback)
 
     return cast(F, shielded)
 
 
 def shield(function: F) -> F:
-    """Take the cheaper of the two ways that serves, once torch has been imported."""
-    return dynamo_skip_recursive(function) if set_eval_frame is None else with_dynamo_off(function)
+    """Take the cheaper of the two ways that is known to serve."""
+    is_recent = _hide_now is not None and _set_eval_frame is None
+    return dynamo_skip_recursive(function) if is_recent else with_dynamo_off(function)
 
 
 def is_interruption() -> bool:
@@ -60,8 +89,8 @@ def is_interruption() -> bool:
 
 
 def _hide(function: F, callees: bool) -> F:
-    if function.__code__ not in hidden:
-        hidden[function.__code__] = callees
-        if hide_now is not None:
-            hide_now(function.__code__, callees)
+    if function.__code__ not in _hidden:
+        _hidden[function.__code__] = callees
+        if _hide_now is not None:
+            _hide_now(function.__code__, callees)
     return function

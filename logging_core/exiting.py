@@ -49,6 +49,11 @@ def is_pool_worker() -> bool:
     return "RAY_RAYLET_PID" in os.environ
 
 
+def is_loader_worker() -> bool:
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return worker_info is not None and worker_info() is not None
+
+
 def parent_pid() -> int:
     """Return the process that asked for this one, which a forkserver may have forked for it."""
     is_child = is_multiprocessing_child()

@@ -3,10 +3,12 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from explog.cli.supervisor.alerts import Alerts
 from explog.cli.supervisor.command_line import Launch
@@ -21,6 +23,9 @@ from explog.logging_core.runs import active
 from explog.logging_core.runs.endings import ending_of
 from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import VARIABLE, Settings
+
+# Blocks that are open at once, as on several threads, share one run. It ends with the last.
+_lock, _capturing, _blocks = threading.Lock(), ExitStack(), 0
 
 
 @contextmanager
@@ -39,17 +44,36 @@ def capture(
         log_dir: The log's folder.
         append: Continue the log of that name, if there is one.
     """
+    global _blocks
     texts = [sinks] if isinstance(sinks, str) else list(sinks)
     if not all(isinstance(text, str) for text in [name, *texts]):
         raise UsageError('explog.capture takes text, as in explog.capture("exp1", ["tensorboard"])')
-    if active.run is not None:
-        say(f"{name} is part of the run {active.run.settings.name}, which is being captured")
-        yield Path(active.run.settings.log)
-        return
-    specs = parse_specs(texts)
+    with _lock:
+        if training := active.training:
+            say(f"{name} is part of the run {training.settings.name}, which is being captured")
+            log = Path(training.settings.log)
+        else:
+            log = _capturing.enter_context(_captured(name, texts, Path(log_dir), append))
+        _blocks += 1
+    with ExitStack() as block:
+        block.push(_leave_block)
+        yield log
+
+
+def _leave_block(*exc_info: Any) -> None:
+    global _blocks
+    with _lock:
+        _blocks -= 1
+        if not _blocks:
+            _capturing.__exit__(*exc_info)
+
+
+@contextmanager
+def _captured(name: str, sinks: list[str], log_dir: Path, append: bool) -> Iterator[Path]:
+    specs = parse_specs(sinks)
     # No parser has said which of this process's arguments are secrets, so none is recorded.
     launch = Launch([sys.executable, *sys.argv[:1]], name, 2, [])
-    settings = prepare(launch, name, Path(log_dir).expanduser(), append)
+    settings = prepare(launch, name, log_dir.expanduser(), append)
     settings = replace(settings, supervisor_pid=os.getppid())  # Its child is "the script".
     with ExitStack() as stack:
         stack.callback((reservation := reserve(settings)).release)
@@ -64,7 +88,7 @@ def capture(
         captured = Capture(asdict(settings), {})
         late_secrets = LateSecrets(settings)
         try:
-            captured.run()
+            captured.training()
             _pass_to_children(settings, captured)
             _rebind_wandb_log(captured)
             yield Path(settings.log)

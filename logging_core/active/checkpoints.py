@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-from explog.logging_core.active.process_log import ProcessLog
+from explog.logging_core.active.run import ActiveRun
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.entries import Rows, scan
 from explog.logging_core.log.paths import rank_path
@@ -28,8 +28,9 @@ _MAX_LOADED = 64
 
 
 class Checkpoints:
-    def __init__(self, log: ProcessLog) -> None:
-        self._log = log
+    def __init__(self, run: ActiveRun) -> None:
+        assert run.record is not None
+        self._run, self._settings = run, run.record.settings
         self._loaded: deque[tuple[str, WeakSet[Any]]] = deque(maxlen=_MAX_LOADED)
         """The files that were loaded, each with the storages of some of its weights."""
         self._restored: set[str] = set()
@@ -40,19 +41,19 @@ class Checkpoints:
     def saved(self, path: str, step: int, fingerprints: Iterable[float]) -> None:
         if found := _identify(path):
             found["fingerprints"] = sorted(fingerprints)
-            self._log.open().event("checkpoint", path=scrub(path), step=step, **found)
+            self._run.open().event("checkpoint", path=scrub(path), step=step, **found)
 
     def moved(self, source: str, target: str, is_copy: bool) -> None:
         """Follow a file, or a folder with checkpoints in it, to a new name."""
-        recorder, source = self._log.recorder, scrub(source)
-        if recorder is None:
+        run, source = self._run, scrub(source)
+        if not run.is_open:
             return
-        for path, checkpoint in list(recorder.info.checkpoints.items()):
+        for path, checkpoint in list(run.info.checkpoints.items()):
             if path == source or path.startswith(source + os.sep):
                 fields = {**checkpoint, "path": scrub(target) + path[len(source) :]}
                 fields.pop("renamed_from", None)
                 renamed = {} if is_copy else {"renamed_from": path}
-                recorder.event("checkpoint", **fields, **renamed)
+                run.event("checkpoint", **fields, **renamed)
 
     def loaded(self, path: str, weights: Iterable[Any]) -> None:
         """Remember a file that the script loads before its first step."""
@@ -68,12 +69,12 @@ class Checkpoints:
 
     def known(self) -> list[Checkpoint]:
         """Return the run's checkpoints: this rank's, and those that rank 0 has saved before."""
-        recorder = self._log.open()
+        run = self._run.open()
         if self._of_first_rank is None:
-            first, self._of_first_rank = rank_path(recorder.writer.path, 0), []
-            if recorder.resumed and recorder.info.facts["rank"] and first.exists():
+            first, self._of_first_rank = rank_path(run.writer.path, 0), []
+            if run.opened_at.has_rows and run.info.facts["rank"] and first.exists():
                 self._of_first_rank += RunInfo.of(scan(first)).checkpoints.values()
-        return [*recorder.info.checkpoints.values(), *self._of_first_rank]
+        return [*run.info.checkpoints.values(), *self._of_first_rank]
 
     def restored_step(self) -> int | None:
         """Return the step of the file that last went into a model, until the script trains."""
@@ -82,41 +83,41 @@ class Checkpoints:
 
     def resume(self) -> None:
         """Go on from the checkpoint that was loaded, or say that the start is unknown."""
-        log, self._last_restored = self._log, []
-        if not (log.open().resumed and log.opened_at.has_timed_rows):
+        run, self._last_restored = self._run, []
+        if not run.open().opened_at.has_timed_rows:
             return
         if paths := {each["step"]: each["path"] for each in self._in_use()}:
             step = max(paths)
             self.resume_after(step, checkpoint=paths[step])
             if len(paths) > 1:
-                log.add_note(
+                run.add_note(
                     f"The script loaded checkpoints of several steps, and is taken to go on from "
                     f"the latest, {step:,}. `explog.step(number=N)` says where it resumes."
                 )
         else:
-            log.add_note(
+            run.add_note(
                 f"The script loaded no checkpoint that the log knows, so its steps are counted on "
-                f"from {log.opened_at.step:,}. `explog.step(number=N)` says where it resumes."
+                f"from {run.opened_at.step:,}. `explog.step(number=N)` says where it resumes."
             )
 
     def resume_after(self, step: int, **fields: Any) -> None:
         """Number the next step `step + 1`. Readers and sinks drop the earlier rows after `step`."""
-        recorder, progress = self._log.open(), self._log.opened_at
+        run, progress = self._run.open(), self._run.opened_at
         if step < progress.step:
-            progress.inputs = _inputs_until(recorder.writer.path, step)
+            progress.inputs = _inputs_until(run.writer.path, step)
         elif step > progress.step:
-            self._log.add_note(
+            self._run.add_note(
                 f"The log has no row from step {progress.step + 1:,} to {step:,}, "
                 f"so the total of samples leaves those out."
             )
-        recorder.step = progress.step = step
-        recorder.event("resume", step=step, inputs=progress.inputs, **fields)
+        run.step = progress.step = step
+        run.event("resume", step=step, inputs=progress.inputs, **fields)
 
     def _in_use(self) -> list[Checkpoint]:
         """Return the log's checkpoints that the script may go on from."""
-        settings, known = self._log.settings, self.known()
+        settings, known = self._settings, self.known()
         loaded = {path for path, _ in self._loaded}
-        if self._log.open().info.facts["world_size"] > 1:
+        if self._run.open().info.facts["world_size"] > 1:
             for note in settings.folder.glob("*.loaded"):
                 loaded.update(settings.read_note(note.name, []))
         restored = [each for path in self._restored for each in _matches(path, known)]
@@ -125,7 +126,7 @@ class Checkpoints:
     def _share(self) -> None:
         if find_rank()[1] > 1:  # One rank may load for all, and then broadcast the weights.
             paths = self._restored or {path for path, _ in self._loaded}
-            self._log.settings.write_note(f"{os.getpid()}.loaded", list(paths))
+            self._settings.write_note(f"{os.getpid()}.loaded", list(paths))
 
 
 def rounded(norm: float) -> float:

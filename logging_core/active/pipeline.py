@@ -2,18 +2,20 @@
 
 import os
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from itertools import repeat
 from pathlib import Path
 from time import perf_counter_ns
 
-from explog.logging_core.active.process_log import ProcessLog
+from explog.logging_core.active.checkpoints import Checkpoints
 from explog.logging_core.active.rows import StepRows
+from explog.logging_core.active.run import ActiveRun
 from explog.logging_core.guard import Guard
 from explog.logging_core.steps.boundaries import StepTracker
 from explog.logging_core.steps.events import Event, Timeline, Timestamps
 from explog.logging_core.steps.records import Step
+from explog.logging_core.timing.phases import Times
 
 DRAIN_INTERVAL = 100_000_000
 """Nanoseconds. Shorter steps are written in batches, which is what a kill can cost."""
@@ -23,10 +25,10 @@ EVENTS_VARIABLE = "EXPLOG_EVENTS"
 class Pipeline:
     """Any thread may drain it."""
 
-    def __init__(self, log: ProcessLog, timeline: Timeline, guard: Guard) -> None:
+    def __init__(self, run: ActiveRun, timeline: Timeline, guard: Guard) -> None:
         self.timeline = timeline
         self.tracker = StepTracker()
-        self.rows = StepRows(log)
+        self.run, self.rows, self.checkpoints = run, StepRows(run), Checkpoints(run)
         self.gpu: Timestamps | None = None
         self.writes = False
         """Whether steps become rows. Until then they wait in the tracker for someone to take."""
@@ -35,7 +37,11 @@ class Pipeline:
         self.on_steps: Callable[[list[Step]], None] | None = None
         """Is shown the steps that have ended, perhaps more than once, before they are taken."""
         self.lock = threading.RLock()
-        self._log, self._guard = log, guard
+        self.handovers = 0
+        """How often a `ModelTrainerLog` has taken the times."""
+        self._times: Counter[str] = Counter()
+        self._step_at_handover = 0
+        self._guard = guard
         self._is_draining = False
         self._saved: list[Event] | None = [] if os.getenv(EVENTS_VARIABLE) else None
 
@@ -60,6 +66,34 @@ class Pipeline:
             self.drain()
             self.tracker.hand_over_time(perf_counter_ns(), self.timeline.phase)
             self._write()
+
+    def take_times(self) -> Times:
+        """Return the phases since the last call, for a `ModelTrainerLog`, which writes the rows."""
+        with self.lock:
+            self.hand_over_time()
+            self.collect()
+            self.handovers += 1
+            has_trained = bool(self.tracker.history.trained)
+            self._step_at_handover = self.tracker.step_in_progress() - (not has_trained)
+            self.run.waiting.update(self.rows.take_resources())
+            times, self._times = self._times, Counter()
+        return dict(times)
+
+    def collect(self) -> None:
+        """Add up the ended steps for `take_times`. Their reported values cannot wait for it."""
+        with self.lock:
+            self.drain()
+            while self.tracker.done:
+                step = self.tracker.done.pop(0)
+                step.losses, step.tokens = (), ()
+                times, values = self.rows.measure(step, None)
+                self._times.update(times)
+                if step.is_part:
+                    self.run.waiting.update(values)
+                elif values:
+                    ahead = max(step.number - self._step_at_handover, 0)
+                    self.run.write_values(values, self.run.step + ahead)
+            self.rows.write_earlier(self.tracker.history)
 
     def finish(self, interrupted: bool) -> None:
         with self.lock:
@@ -112,6 +146,11 @@ class Pipeline:
             if gpu is not None:
                 gpu.forget_before(end)
             if last.ends_run:
-                self._log.begin_next_run(last.end, done[0].end if done else perf_counter_ns())
-                shared, self.rows = self.rows.shared, StepRows(self._log)
-                self.rows.shared = shared
+                self._begin_next_run(last.end, done[0].end if done else perf_counter_ns())
+
+    def _begin_next_run(self, moment: int, first_step_end: int) -> None:
+        assert self.run.record is not None
+        self.run.record.end_early(self.run, moment, signals_until=first_step_end)
+        run, shared = self.run.successor(moment), self.rows.shared
+        self.run, self.rows, self.checkpoints = run, StepRows(run), Checkpoints(run)
+        self.rows.shared = shared

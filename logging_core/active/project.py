@@ -5,13 +5,10 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
-from importlib.machinery import SourceFileLoader
 from typing import Any
 
 import explog
-from explog.logging_core.dynamo import dynamo_skip_recursive
 from explog.logging_core.guard import Guard
-from explog.logging_core.patching import Patches
 
 _CODE = (".py", ".sh", ".gin", ".cfg", ".conf", ".ini")
 CONFIGS = (".yaml", ".yml", ".json", ".toml")
@@ -62,17 +59,10 @@ class Project:
                 if not any(entry.endswith(".dist-info") for entry in os.listdir(place)):
                     self._roots.add(os.path.join(os.path.realpath(place), ""))
 
-    def watch_imports(self, patches: Patches) -> None:
-        original = SourceFileLoader.path_stats
+    def will_import(self, loader: Any, path: str) -> None:
+        self.add_own(path)
 
-        # An import calls this just before it reads a file. A wrapper of the reading itself would
-        # show up in the tracebacks of the script's errors.
-        @dynamo_skip_recursive
-        def path_stats(loader: Any, path: str) -> Any:
-            self.add_own(path)
-            return original(loader, path)
-
-        patches.set(SourceFileLoader, "path_stats", path_stats)
+    def add_imported(self) -> None:
         for module in list(sys.modules.values()):
             if path := file_of(module):
                 self.add_own(path)

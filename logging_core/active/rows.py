@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.active.checkpoints import rounded
-from explog.logging_core.active.process_log import ProcessLog
+from explog.logging_core.active.run import ActiveRun
 from explog.logging_core.log.entries import Cells, Event, Rows, scan
 from explog.logging_core.log.format import (
     CAPTURED_LOSS,
@@ -44,8 +44,8 @@ _CAPTURED = re.compile(rf"{CAPTURED_LOSS.pattern}|lr(?:_\d+)?|{TOKENS}")
 class StepRows:
     """Numbers one run's steps and samples on from where its log stood."""
 
-    def __init__(self, log: ProcessLog) -> None:
-        self.log = log
+    def __init__(self, run: ActiveRun) -> None:
+        self.run = run
         self.resources: dict[str, float] = {}
         """The latest reading, for the next row to take."""
         self.places: Counter[Any] = Counter()
@@ -66,9 +66,9 @@ class StepRows:
 
     def write(self, steps: list[Step], count: int, gpu: Timestamps | None) -> None:
         """Write the first `count` of some steps with one call to the system, and remove them."""
-        recorder, opened_at = self.log.open(), self.log.opened_at
+        run, opened_at = self.run.open(), self.run.opened_at
         rows: list[Row] = []
-        inputs, number = self._inputs, recorder.step
+        inputs, number = self._inputs, run.step
         for step in steps[:count]:
             is_timed = gpu is None or gpu.has_timed(step.end)
             times, values = self.measure(step, gpu)
@@ -80,15 +80,13 @@ class StepRows:
                 earlier_times, earlier_values = self._carried.pop()
                 times = dict(Counter(earlier_times) + Counter(times))
                 values = earlier_values | values
-            elapsed = (step.end - recorder.origin) / NANOSECONDS
+            elapsed = (step.end - run.origin) / NANOSECONDS
             if not step.number:
                 if values:
-                    rows.append(
-                        ((EMPTY, recorder.elapsed(), EMPTY, EMPTY, number, EMPTY), values, None)
-                    )
+                    rows.append(((EMPTY, run.elapsed(), EMPTY, EMPTY, number, EMPTY), values, None))
                 continue
-            if recorder.waiting or self.resources:
-                values |= recorder.take_waiting() | self.take_resources()
+            if run.waiting or self.resources:
+                values |= run.take_waiting() | self.take_resources()
             seconds, number = sum(times.values()) / NANOSECONDS, opened_at.step + step.number
             if self._fingerprints:
                 self._keep_fingerprints(number)
@@ -105,46 +103,46 @@ class StepRows:
             else:  # A row with an empty time would be no step.
                 known = {key: value for key, value in values.items() if key not in _BALANCE}
                 rows.append(((math.nan, elapsed, samples, total, number, EMPTY), known, None))
-                self.log.add_note(_UNFINISHED)
+                self.run.add_note(_UNFINISHED)
             self._counted.add((step.samples is None, not step.tokens))
             if step.number.bit_count() == 1:  # Now and then is enough.
-                self.log.add_facts(**_how_counted(step))
-        history, recorder.failure = steps[count - 1].history, steps[count - 1].failure
+                self.run.add_facts(**_how_counted(step))
+        history, run.failure = steps[count - 1].history, steps[count - 1].failure
         self._tell_history(history)
-        with recorder.writer.lock:
+        with run.writer.lock:
             try:
-                recorder.writer.write_rows(rows)
+                run.writer.write_rows(rows)
             finally:  # After a Ctrl-C, too, no row may be written again.
-                self._inputs, recorder.step = inputs, number
+                self._inputs, run.step = inputs, number
                 del steps[:count]
         self.write_earlier(history, is_readable=gpu is None or not gpu.failed)
 
     def write_earlier(self, history: History, is_readable: bool = True) -> None:
         """Write the reported values that belong to steps before the one in which they came."""
-        reports, recorder = history.reports, self.log.open()
+        reports, run = history.reports, self.run.open()
         by_step: dict[int, dict[str, Any]] = {}
-        samples = self.log.opened_at.inputs + self._inputs
+        samples = self.run.opened_at.inputs + self._inputs
         while reports.curves:
             name, points = reports.curves.popitem()
             numbers, values = zip(*points, strict=True)
-            steps, is_certain = steps_of_curve(numbers, recorder.step, samples)
+            steps, is_certain = steps_of_curve(numbers, run.step, samples)
             if not is_certain:
-                self.log.add_note(_STRETCHED.format(name))
+                self.run.add_note(_STRETCHED.format(name))
             for step, value in zip(steps, values, strict=True):
                 if name in by_step.setdefault(step, {}):  # It has more points than the run steps.
-                    recorder.write_values(read_values(by_step.pop(step), is_readable), step)
+                    run.write_values(read_values(by_step.pop(step), is_readable), step)
                 by_step.setdefault(step, {})[name] = value
         for step in sorted(by_step):
-            recorder.write_values(read_values(by_step[step], is_readable), step)
+            run.write_values(read_values(by_step[step], is_readable), step)
         while reports.scores:
             step, scores = reports.scores.popitem()
             self.write_scores(read_values(scores, is_readable), step)
 
     def write_scores(self, scores: Mapping[Any, Any], step: int) -> None:
         """Write the scores of an earlier step's weights, beside any others of the same names."""
-        recorder = self.log.open()
+        run = self.run.open()
         if step not in self._own_values:
-            self._own_values[step] = _values_of_step(recorder.writer.path, step)
+            self._own_values[step] = _values_of_step(run.writer.path, step)
         own, values = self._own_values[step], {}
         for name, value in scores.items():
             if name not in own:
@@ -153,7 +151,7 @@ class StepRows:
                 plain = plain_name(name)
                 values[f"{name.removesuffix(plain)}reloaded/{plain}"] = value
         if values:
-            recorder.write_values(values, step)
+            run.write_values(values, step)
 
     def measure(self, step: Step, gpu: Timestamps | None) -> tuple[Times, dict[str, Any]]:
         """Return a step's time by phase, and its values."""
@@ -186,14 +184,14 @@ class StepRows:
             self.evaluated = dict(list(self.evaluated.items())[_MAX_FINGERPRINTS // 2 :])
 
     def _tell_history(self, history: History) -> None:
-        for place, name in enumerate(("samples", "tokens")):
-            if len({lacks[place] for lacks in self._counted}) > 1:
-                self.log.add_partial(name)
+        lacking = zip(("samples", "tokens"), zip(*self._counted, strict=True), strict=False)
+        # The sum of a count that only some steps have is no total.
+        self.run.add_facts(partial=[name for name, lacks in lacking if len(set(lacks)) > 1] or None)
         for note in history.notes.values():
-            self.log.add_note(note)
-        self.log.add_facts(**history.record)
+            self.run.add_note(note)
+        self.run.add_facts(**history.record)
         if len(optimizers := history.optimizers) > 1:
-            self.log.add_facts(
+            self.run.add_facts(
                 losses={f"loss{_suffix(n)}": each.name for n, each in optimizers.items()}
             )
 

@@ -1,337 +1,329 @@
-"""The part of a run that lives in one process: what the hooks and the script's own calls act on."""
+"""The run that a process logs to: its log, and what the script's own calls write into it.
 
+It is the same under `explog run` and for a `ModelTrainerLog` on its own. Under `explog run` it also
+has a `record` of the config and sources, and a `training` that turns the hooks' events into steps.
+Moments are nanoseconds of `time.perf_counter_ns`.
+"""
+
+import math
+import os
+import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from explog.logging_core.active.checkpoints import Checkpoints
-from explog.logging_core.active.joined import JoinedRun
-from explog.logging_core.active.pipeline import Pipeline
-from explog.logging_core.active.process_log import ProcessLog, is_loader_worker
-from explog.logging_core.active.rows import GRAD_NORM, apart_from_captured, read_values
-from explog.logging_core.active.untrained import LastLogCall, Untrained
-from explog.logging_core.dynamo import dynamo_skip_recursive, is_interruption
-from explog.logging_core.exiting import uncaught_error
-from explog.logging_core.guard import Guard
-from explog.logging_core.hooks import printed
-from explog.logging_core.hooks.columns import Values
-from explog.logging_core.log.values import plain_number
+from explog.logging_core.delivery.contained import ContainedSink, SinkSteps
+from explog.logging_core.delivery.external_logger import RunLog
+from explog.logging_core.dynamo import dynamo_skip_recursive
+from explog.logging_core.exiting import (
+    at_child_exit,
+    is_loader_worker,
+    last_signal,
+    parent_pid,
+)
+from explog.logging_core.guard import Guard, muted
+from explog.logging_core.log.entries import Event
+from explog.logging_core.log.opening import Progress, check_folder, open_log
+from explog.logging_core.log.paths import new_experiment_id
+from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.writer import EMPTY, Counts, LogWriter, secondary_writer
+from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.names import TIMER_PREFIX
-from explog.logging_core.provenance import host_facts
-from explog.logging_core.runs.settings import Settings
-from explog.logging_core.sampling.resources import gpu_memory
-from explog.logging_core.sampling.watcher import Watcher
-from explog.logging_core.sampling.workers import watch_worker
-from explog.logging_core.steps import events as ev
-from explog.logging_core.steps.events import Timeline
-from explog.logging_core.steps.phases import charge
-from explog.logging_core.steps.reports import split_scores
-from explog.logging_core.timing import spans
-from explog.logging_core.timing.side_timers import SideTimers
+from explog.logging_core.provenance import git_state, host_facts
+from explog.logging_core.runs.endings import Ending, after_signal
+from explog.logging_core.timing.clocks import gpu_in_use
+from explog.logging_core.timing.phases import NANOSECONDS, PhaseTotals, Times
 
 if TYPE_CHECKING:
-    from explog.logging_core.sampling.profiler import Profiler
+    from explog.logging_core.active.record import Record
+    from explog.logging_core.active.training import Training
+    from explog.logging_core.steps.events import Timeline
 
-_OTHER_THREADS = "Several threads trained at once; only the first one's steps are logged."
-_NUMBERED_LATE = "`explog.step(number=N)` came after the first step, and so changed nothing."
+# The facts that a process's next run has too.
+_PROCESS_FACTS = ("clock", "device", "model_gpus", "versions", "hardware")
 
 
-class _PerThread(threading.local):
+class _OpenTimers(threading.local):
     def __init__(self) -> None:
-        self.timeline = Timeline()
+        self.stack: list[tuple[Timeline | PhaseTotals | None, str, float]] = []
+        """A phase's timeline and the phase around it, or None, the timer's name and its start."""
 
 
-class CapturedRun:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.log = ProcessLog(settings, self.finish)
-        self.read_later: Callable[[Any], Any] = float
-        """Reads a tensor without waiting for its device, once torch is there."""
-        self.scored_step: Callable[[], int | None] = lambda: None
-        """Gives the step of the weights that were last called, if they are not the latest."""
-        self.look_for_failure: Callable[[BaseException | None], None] = lambda _: None
-        """Takes an exception that the script has caught, and that may have ended its training."""
-        self.profiler: Profiler | None = None
-        self._start()
+class ActiveRun:
+    writer: LogWriter
+    info: RunInfo
+    origin: int
+    """The moment at which the log's cumulative time would have been 0."""
 
-    def _start(self) -> None:
-        self.threads = _PerThread()
-        self.timeline = self.threads.timeline
-        """The training thread's: at first this one, and then the first that trains."""
-        self._guard = self.guard("a step could not be logged")
-        self.pipeline = Pipeline(self.log, self.timeline, self._guard)
-        self.started = self.is_learning = False
-        self.joined: JoinedRun | None = None
-        self.watcher = Watcher(self)
-        self.checkpoints = Checkpoints(self.log)
-        self._is_worker = self._is_numbered = False
-        self._untrained, self._last_log_call = Untrained(self.log), LastLogCall()
-        self._timers: list[str] = []
-        self._side_timers = SideTimers()
-        self._has_timers = self._finished = False
+    def __init__(self, record: "Record | None" = None, parent: "ActiveRun | None" = None) -> None:
+        """Make a run whose log opens at its first use, when the process's rank is known."""
+        self.record = record
+        self.training: Training | None = None
+        self.is_open = False
+        self.opened_at = Progress()
+        self.step = 0
+        self.has_steps = False
+        """Whether anything but calls of `explog.log` makes steps."""
+        self.has_phases = False
+        """Whether `take_times` has anything to give."""
+        self.waiting: dict[str, Any] = {}
+        """Values that go into the next timed row."""
+        self.failure: Ending | None = None
+        """How the training ended, if badly. It holds though the script goes on and exits with 0."""
+        self.sinks: list[ContainedSink] = []
+        """The sink objects, which are called in line."""
+        self._sink_steps = SinkSteps()
+        self._facts: dict[str, Any] = {}
+        self._timers, self._totals = _OpenTimers(), PhaseTotals()
+        self._parent = parent
+        self._for_parent: list[Mapping[str, Any]] = []
+        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._opening = threading.RLock()
 
-    # For the hooks.
+    # Opening and ending.
 
-    def guard(self, consequence: str) -> Guard:
-        """Return a guard whose first fault is also noted in the log, for the summary to say."""
-        return Guard(consequence, lambda: self.log.add_note(f"After a fault, {consequence}."))
+    @classmethod
+    def alone(
+        cls, expname: str, args: dict[str, Any], path: Path | None, append: bool
+    ) -> "ActiveRun":
+        """Open a run that has no supervisor. As in Caffe2, the name may lead with a folder."""
+        place, name = os.path.split(expname)
+        folder = (path.parent if path else Path(place)).absolute()
+        check_folder(folder)
+        experiment_id = new_experiment_id(name, folder)
+        facts = {
+            "name": name,
+            "experiment_id": experiment_id,
+            "command": mask_own_command(sys.orig_argv),
+            "args": mask_args(args),  # Again, with the secrets that only the command names.
+            **host_facts(),
+            "git": git_state(os.getcwd()),
+            "rank": 0,
+            "start_time": time.time(),
+        }
+        started = time.perf_counter_ns()
+        path = folder / (path.name if path else f"{experiment_id}.log")
+        return cls()._attach(*open_log(path, facts, append), started)
 
-    def adopt(self, timeline: Timeline, optimizers: int | None = None) -> bool:
-        """Make a thread the training thread, unless another that is alive has trained."""
-        with self.pipeline.lock:
-            if self.started and timeline is self.timeline:
-                return True
-            if self.started and self.timeline.thread.is_alive():
-                self.log.add_note(_OTHER_THREADS)
-                return False
-            if self.started:
-                self.pipeline.drain()
-            timeline.keep_all()
-            if optimizers is not None:
-                timeline.events.appendleft((0, None, ev.OPTIMIZERS, (optimizers, False)))
-            self.timeline = self.pipeline.timeline = timeline
-            return True
+    @classmethod
+    def beside(cls, path: Path, experiment_id: str, start_time: float) -> "ActiveRun":
+        """Add rows to a log that another process has opened, and will end."""
+        progress = Progress(RunInfo({"experiment_id": experiment_id, "rank": 0}), has_rows=True)
+        return cls()._attach(secondary_writer(path), progress, moment_of(start_time))
 
-    def begin_training(self) -> None:
-        """Open the log: now it is sure that this is no launcher, and its rank is known."""
-        self.started = True
-        facts, clock = host_facts(), "cuda" if self.pipeline.gpu else "host"
-        self.log.add_facts(clock=clock, versions=facts["versions"], hardware=facts["hardware"])
-        self.log.open().has_steps = True
-        self.pipeline.writes = self.joined is None
-        if self.joined is None and not self._is_numbered:
-            with self.guard("the steps are counted on from the log's last"):
-                self.checkpoints.resume()
-        if values := self._untrained.take_first_step():
-            self.report(Values(values))
-        self._watch()
+    def open(self, start_time: float | None = None) -> "ActiveRun":
+        with self._opening:
+            if not self.is_open and self.record and self.training:
+                writer, progress = self.record.open_log(start_time)
+                self._attach(writer, progress, moment_of(progress.info.facts["start_time"]))
+                if self._facts:
+                    self.event("facts", **self._facts)
+                at_child_exit(self.training.finish, last=True)
+                self.record.keep(self)
+        return self
 
-    def drain(self, timeline: Timeline) -> None:
-        """Write the steps before an event that may begin one. Hooks call it once it is `due`."""
-        pipeline = self.pipeline
-        printed.watch_reopened()
-        if self.started and timeline is self.timeline:
-            phase = timeline.phase
-            timeline.add(ev.OVERHEAD)
-            if pipeline.gpu is not None:
-                pipeline.gpu.poll()
-            pipeline.drain(wait=False)
-            if self.profiler is not None:
-                self.profiler.before_step()
-            timeline.add(phase)
+    def _attach(self, writer: LogWriter, progress: Progress, started: int) -> "ActiveRun":
+        self.writer, self.info, self.opened_at = writer, progress.info, progress
+        self.origin = started - round(progress.elapsed * NANOSECONDS)
+        self.step, self.has_steps, self.is_open = progress.step, progress.has_timed_rows, True
+        return self
 
-    def drain_at_checkpoint(self) -> None:
-        """Write the steps that a checkpoint holds: those before it now, and the last at its end."""
-        if self.started:
-            self.pipeline.drain()
-            self.pipeline.due = 0
+    def end(self, ending: Ending, moment: int | None = None) -> None:
+        """End the log. A supervisor, which learns the exit status, has the last word."""
+        self.flush()
+        elapsed = self.elapsed() if moment is None else (moment - self.origin) / NANOSECONDS
+        is_supervised = self.record is not None and self.record.is_supervised()
+        self.writer.event("exit" if is_supervised else "end", **ending, elapsed=elapsed)
+        self.writer.close(finished=not is_supervised)
 
-    def report(self, values: Values) -> None:
-        """Take values that the script has printed, or given to another logger."""
-        step = values.weights_step = self.scored_step()
-        if not self.started:
-            follows_log = self._last_log_call.precedes_caller()
-            if step is not None:
-                self.pipeline.rows.write_scores(read_values(values), step)
-                return
-            if self.joined is None:
-                self._untrained.report(values, self.is_learning, follows_log)
-                return
-            if follows_log:
-                self.joined.recorder.write_values(read_values(values), self.joined.recorder.step)
-                return
-        for key, value in values.items():  # In place, since the dict also says where it came from.
-            if hasattr(value, "device"):
-                values[key] = self.read_later(value)
-        self.timeline.note(ev.VALUES, values)
+    def with_signals(self, ending: Ending, since: int, until: float = math.inf) -> Ending:
+        """Return an ending with what the signals between two moments make of it."""
+        if (handled := last_signal()) is None or not since <= handled.moment <= until:
+            return ending
+        elapsed = (handled.moment - self.origin) / NANOSECONDS
+        return after_signal(ending, self.writer.path, handled.name, elapsed)
 
-    def step_in_progress(self) -> int:
-        if not self.started or self.joined is not None:
-            return self.log.open().step
-        with self.pipeline.lock:
-            self.pipeline.drain()
-            return self.log.opened_at.step + self.pipeline.tracker.step_in_progress()
+    def successor(self, moment: int) -> "ActiveRun":
+        """Open the run of this process's next training, which began at `moment`."""
+        run = ActiveRun(self.record)
+        run.training = self.training
+        run._facts = {key: self._facts[key] for key in _PROCESS_FACTS if key in self._facts}
+        run.open(time.time() - (time.perf_counter_ns() - moment) / NANOSECONDS).has_steps = True
+        return run
 
-    def steps_completed(self) -> int | None:
-        """Return the step that a checkpoint saved now holds, or None before any training."""
-        if not self.started or self.joined is not None:
-            return self.log.recorder.step if self.log.recorder and self.joined else None
-        with self.pipeline.lock:
-            self.pipeline.drain()
-            return self.log.opened_at.step + self.pipeline.tracker.steps_completed()
+    def for_forked_child(self) -> "ActiveRun":
+        """Return the child's run. It adds to this log, until it trains and gets one of its own."""
+        child = ActiveRun(self.record, self if self.is_open else self._parent)
+        self.record, self.training, self.has_phases = None, None, False
+        return child
 
-    def may_know_weights(self) -> bool:
-        """Tell whether there are earlier weights: of this training, or in a log that goes on."""
-        return self.started or (self.settings.append and not self._untrained.is_helper())
+    # Rows and events.
 
-    def steps_of(self, fingerprints: set[float]) -> dict[float, int]:
-        """Return the step of each fingerprint that the weights had at one earlier step alone."""
-        latest = self.steps_completed()
-        evaluated, saved = self.pipeline.rows.evaluated, self.checkpoints.known()
-        found = {}
-        for fingerprint in fingerprints:
-            steps = {each["step"] for each in saved if fingerprint in each.get("fingerprints", ())}
-            steps.update([evaluated[fingerprint]] if fingerprint in evaluated else [])
-            if len(steps) == 1 and (step := steps.pop()) is not None:
-                found[fingerprint] = step
-        return {} if self.started and latest in found.values() else found
+    def elapsed(self) -> float:
+        return (time.perf_counter_ns() - self.origin) / NANOSECONDS
 
-    def _watch(self) -> None:
-        if not self.watcher.sees_training:
-            printed.watch_reopened()
-            self._untrained.flush(trained=True)
-            self.watcher.start()
+    def write(
+        self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None = None
+    ) -> bytes:
+        """Write a row and hand it to the sink objects. Return its line."""
+        with self.writer.lock:
+            line = self.writer.write(counts, values, phases)
+            # A sink that logs is muted, or it would call itself for ever.
+            if self.sinks and self._pid == os.getpid() and not muted.depth:
+                self._sink_steps.place(self.writer.cells(counts, values, phases), time.time())
+                for sink in self.sinks:
+                    sink.log.path = self.writer.path
+                    self._sink_steps.send_to_object(sink)
+        return line
 
-    def begin_as_worker(self) -> None:
-        """Take this process for a DataLoader's worker, whose timers overlap the training."""
-        self._is_worker = True
-        watch_worker(self.settings)
+    def write_values(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        """Write a row without timings. With no `step`, it begins one if nothing else does."""
+        with self.writer.lock:  # Steps that went backwards would read as a restart.
+            if step is None:
+                step = self.step = self.step + (not self.has_steps)
+            self.write((EMPTY, self.elapsed(), EMPTY, EMPTY, step, EMPTY), values)
 
-    # For the script's own calls.
+    def take_waiting(self) -> dict[str, Any]:
+        with self.writer.lock:
+            waiting, self.waiting = self.waiting, {}
+        return waiting if self._pid == os.getpid() else {}
+
+    def flush(self) -> None:
+        if waiting := self.take_waiting():
+            self.write_values(waiting, self.step)
+
+    def event(self, kind: str, /, **fields: Any) -> None:
+        """Write an event, and keep `info` and the sink objects up to date with it."""
+        self.writer.event(kind, **fields)
+        self.info.add(event := Event(kind, fields))
+        if self.sinks and self._pid == os.getpid():
+            with self.writer.lock:  # A checkpoint may be saved on another thread.
+                self._sink_steps.tell(event, self.sinks)
+
+    def add_facts(self, **facts: Any) -> None:
+        """Write those facts about the run that are new, at once or when the log opens."""
+        if new := {key: value for key, value in facts.items() if self._facts.get(key) != value}:
+            self._facts.update(new)
+            if self.is_open:
+                self.writer.event("facts", **new)
+
+    def add_note(self, note: str) -> None:
+        """Record something that was assumed or lost, for the summary to say."""
+        if note not in (notes := self._facts.get("notes", [])):
+            self.add_facts(notes=[*notes, note])
+
+    # The script's own calls.
+
+    def add_args(self, args: dict[str, Any]) -> None:
+        if self.record is None or self.record.take_args(self, args):
+            self.write_args(args)
+
+    def write_args(self, args: dict[str, Any]) -> None:
+        if any(self.info.args.get(key, ...) != value for key, value in args.items()):
+            self.event("args", args=args)
+            for sink in self.sinks if self._pid == os.getpid() else ():
+                sink.update_runtime_args(self.info.sink_args())
 
     @dynamo_skip_recursive
     def log_values(self, values: Mapping[str, Any]) -> None:
-        with self._guard:
-            if self.log.pass_to_parent(values):
-                return
-            if self.started and self.joined is None:
-                step = self.step_in_progress()  # It may begin another run's log.
-                self.pipeline.rows.logs_grad_norm &= GRAD_NORM not in values
-                values = apart_from_captured(values)
-            if (earlier := self.scored_step()) is not None:
-                scores, values = split_scores(values) if self.started else (dict(values), {})
-                self.pipeline.rows.write_scores(scores, earlier)
-                if not values:
-                    return
-            if self.joined is not None:
-                self.log.open().write_values(values, self.log.open().step_for_call())
-            elif self.started:
-                self.log.open().write_values(values, step)
-            else:
-                self._last_log_call.mark()
-                self._untrained.log(values, self._time_in_timers())
-
-    def _time_in_timers(self) -> dict[str, int]:
-        times: Counter[str] = Counter()
-        if self._has_timers and self.threads.timeline is self.timeline:
-            self.pipeline.hand_over_time()
-            while self.pipeline.tracker.done:
-                times.update(charge(self.pipeline.tracker.done.pop())[0])
-        return dict(times)
-
-    def add_args(self, args: dict[str, Any]) -> None:
-        self.log.add_args(args)
+        if self.training is None:
+            self.write_values(values)
+            return
+        with self.training.guard:
+            if not self._pass_to_parent(values):
+                self.training.log_values(values)
 
     @dynamo_skip_recursive
     def add_duration(self, name: str, seconds: float) -> None:
-        with self._guard:
-            if not self.log.pass_to_parent({f"{TIMER_PREFIX}{name}": seconds}):
-                step = self.step_in_progress()
-                self.log.open().add_value(f"{TIMER_PREFIX}{name}", seconds, step)
+        """Log a duration that may overlap others, as the value `timer/NAME` of the next row."""
+        key = TIMER_PREFIX + name
+        if self.training is None:
+            self._add_to_next_row(key, seconds, self.step)
+            return
+        with self.training.guard:
+            if not self._pass_to_parent({key: seconds}):
+                step = self.training.step_in_progress()  # It may begin the next run.
+                self.training.run._add_to_next_row(key, seconds, step)
 
     @dynamo_skip_recursive
-    def enter(self, phase: str) -> None:
-        if self.threads.timeline is self.timeline and not (self._is_worker or is_interruption()):
-            self._has_timers = True
-            self._timers.append(self.timeline.phase)
-            self.timeline.add(phase, ev.TIMER)
+    def enter(self, name: str) -> None:
+        """Start a timer. On the training thread it is a phase, and on any other a duration."""
+        timeline = self.training.timeline_for_timer() if self.training else self._own_totals()
+        if timeline is None:
+            self._timers.stack.append((None, name, time.perf_counter()))
         else:
-            self._side_timers.start(phase)
+            self._timers.stack.append((timeline, timeline.phase, 0))
+            timeline.begin_timer(name)
 
     @dynamo_skip_recursive
     def leave(self) -> None:
-        if self._side_timers.open:
-            self.add_duration(*self._side_timers.stop())
-        elif self._timers:
-            self.threads.timeline.add(self._timers.pop())
-
-    @dynamo_skip_recursive
-    def begin_step(self, samples: object, tokens: object) -> None:
-        with self._guard:
-            counts = [None if n is None else int(n) for n in map(plain_number, (samples, tokens))]
-            if self.adopt(timeline := self.threads.timeline):
-                if not self.started:
-                    self.begin_training()
-                timeline.add(timeline.phase, ev.DECLARED, tuple(counts))
-                self.pipeline.drain()
-
-    @dynamo_skip_recursive
-    def number_step(self, number: int) -> None:
-        """Number the first step of this process. Later calls could only repeat that."""
-        if self._is_numbered or self.joined is not None or is_loader_worker():
-            return
-        self._is_numbered = True
-        with self._guard, self.pipeline.lock:
-            if self.started:
-                self.pipeline.drain()
-            if self.pipeline.tracker.steps_completed():
-                self.log.add_note(_NUMBERED_LATE)
-            elif self.log.open().resumed or number != 1:
-                self.checkpoints.resume_after(number - 1)
-
-    def join(self, args: dict[str, Any]) -> JoinedRun | None:
-        """Hand the run's log to a `ModelTrainerLog`, unless one has had it."""
-        if self.joined is not None or is_loader_worker():
-            return None
-        self.log.add_args(args)
-        with self.pipeline.lock:
-            if self.started:
-                self.pipeline.finish(interrupted=False)
+        if self._timers.stack:
+            timeline, name, started = self._timers.stack.pop()
+            if timeline is None:
+                self.add_duration(name, time.perf_counter() - started)
             else:
-                self.adopt(self.threads.timeline)
-            # Its rows are written at once, so they cannot wait for a GPU.
-            self.pipeline.writes, self.pipeline.gpu = False, None
-            self.timeline.use_host_clock()
-            self.pipeline.tracker.splits_runs = False
-            self.log.add_facts(joined=True, clock="host")
-            self.joined = JoinedRun(self.pipeline, self.log.open(), self._mark_log_call)
-        self._watch()
-        return self.joined
+                timeline.add(name)
 
-    def _mark_log_call(self) -> None:
-        if not self.started:
-            self._last_log_call.mark()
+    def take_times(self, now: int) -> Times:
+        """Return the time by phase since the last call, for a `ModelTrainerLog`'s row."""
+        return self.training.take_times() if self.training else self._totals.take(now)
 
-    # The life of the process.
+    def _own_totals(self) -> PhaseTotals | None:
+        if threading.get_ident() != self._thread:
+            return None
+        if "device" not in self._facts and gpu_in_use() is not None:
+            self.add_facts(device="cuda", clock="host")  # No finding then rests on the phases.
+        self.has_phases = True
+        return self._totals
 
-    def restart_after_fork(self) -> None:
-        """A forked child adds to its parent's log, until it trains and gets one of its own."""
-        if self.log.recorder is not None and self.started and self.joined is None:
-            self.log.recorder.step = self.log.opened_at.step + self._step_at_fork
-        self.log.restart_after_fork()
-        self._start()
-
-    def before_fork(self) -> None:
-        self._step_at_fork = 0
-        if self.started and self.joined is None:
-            with self._guard:
-                self._step_at_fork = self.step_in_progress() - self.log.opened_at.step
-
-    def has_unwritten(self) -> bool:
-        """Tell whether `finish` has anything to do."""
-        is_script = self.settings.alone and self.settings.is_first_process()
-        has_log = self.log.recorder is not None or is_script or self._untrained.has_values()
-        return has_log and not self._finished
-
-    @dynamo_skip_recursive
-    def finish(self, error: BaseException | None = None) -> None:
-        """End this process's part, on `error` or else on the exception that is ending it."""
-        self.watcher.stop()
-        if not self.has_unwritten() or self.log.is_launcher():
+    def _add_to_next_row(self, key: str, value: float, step: int) -> None:
+        """If that row has such a value already, the earlier one is written now."""
+        if self._pid != os.getpid():  # A forked child may never write another row.
+            self.write_values({key: value}, step)
             return
-        self._finished, error = True, error or uncaught_error()
-        with Guard("the last steps could not be timed"):
-            spans.finish()
-            self.pipeline.finish(bool(error))
-            if self.profiler is not None:
-                self.profiler.finish(bool(error))
-            if self.joined is not None:
-                self.joined.collect()
-            if type(error).__name__ == "OutOfMemoryError":
-                self.log.add_facts(out_of_memory=gpu_memory())
-        with Guard("the log could not be closed"):
-            self._untrained.flush(trained=False)
-            self.watcher.report_places()
-            if not self._untrained.is_helper():
-                self.log.close(error)
+        with self.writer.lock:
+            if key in self.waiting:
+                self.write_values(self.take_waiting(), step)
+            self.waiting[key] = value
+
+    def _pass_to_parent(self, values: Mapping[str, Any]) -> bool:
+        """Add values to the parent's log if this is its forked child or DataLoader worker."""
+        if self.is_open or (self._parent is None and not is_loader_worker()):
+            return False
+        self._for_parent.append(values)
+        # Workers start before the first step opens that log, and may log nothing after it.
+        if not self._flush_to_parent() and len(self._for_parent) == 1:
+            at_child_exit(self._flush_to_parent)
+        return True
+
+    def _flush_to_parent(self) -> bool:
+        if not self._parent and self.record and (log := self.record.log_of(parent_pid())):
+            settings = self.record.settings
+            self._parent = ActiveRun.beside(log, settings.experiment_id, settings.start_time)
+        while self._parent and self._for_parent:
+            self._parent.write_values(self._for_parent.pop(0), self._parent.step)
+        return self._parent is not None
+
+    # Sink objects.
+
+    def add_sink(self, sink: object) -> None:
+        if not self.sinks:
+            self._sink_steps = SinkSteps()
+            with Guard("sinks may number the steps otherwise than the summary"):
+                self._sink_steps.catch_up(self.writer.path)
+        contained = ContainedSink(sink, RunLog(self.writer.path, self._sink_steps.start_time))
+        contained.set_runtime_args(self.info.sink_args())
+        self.sinks.append(contained)
+
+    def close_sinks(self, ending: Ending) -> None:
+        with self.writer.lock:  # Another thread may be inside a sink.
+            sinks, self.sinks = self.sinks, []
+        for sink in sinks:
+            sink.set_status(ending["status"], ending["exit_code"])
+            sink.close()
+
+
+def moment_of(unix_time: float) -> int:
+    return time.perf_counter_ns() - round((time.time() - unix_time) * NANOSECONDS)

@@ -5,13 +5,16 @@ import inspect
 import sys
 from collections.abc import Generator, Mapping
 from contextlib import ContextDecorator, closing
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from explog.logging_core.dynamo import F, dynamo_skip_recursive
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import muted
 from explog.logging_core.log.values import plain_args, plain_number
 from explog.logging_core.runs import active
+
+if TYPE_CHECKING:
+    from explog.logging_core.active.run import ActiveRun
 
 
 def is_compiling() -> bool:
@@ -24,14 +27,14 @@ def log(values: Mapping[str, Any] | None = None, /, **keywords: Any) -> None:
     """Log values at the step in progress. They are in the file when the call returns."""
     if values is not None and not isinstance(values, Mapping):
         raise UsageError(f"explog.log takes a dict or keywords, not {type(values).__name__}")
-    if (open_log := active.target()) and (values or keywords):
-        open_log.log_values({**(values or {}), **keywords})
+    if (run := active.target()) and (values or keywords):
+        run.log_values({**(values or {}), **keywords})
 
 
 def config(args: Any = None, /, **keywords: Any) -> None:
     """Add a dict, a `Namespace`, a dataclass or keywords to the run's arguments."""
-    if open_log := active.target():
-        open_log.add_args(plain_args(args) | plain_args(keywords))
+    if run := active.target():
+        run.add_args(plain_args(args) | plain_args(keywords))
 
 
 def step(
@@ -45,11 +48,11 @@ def step(
     first = None if number is None else plain_number(number)
     if number is not None and not (isinstance(first, int) and first >= 0):
         raise UsageError(f"explog.step takes a whole number of at least 0, not number={number!r}")
-    if (run := active.run) and not muted.depth:
+    if (training := active.training) and not muted.depth:
         if first is not None:
-            run.number_step(int(first))
+            training.number_step(int(first))
         if number is None or samples is not None or tokens is not None:
-            run.begin_step(samples, tokens)
+            training.begin_step(samples, tokens)
 
 
 class timer(ContextDecorator):
@@ -59,7 +62,7 @@ class timer(ContextDecorator):
         if not isinstance(name, str) or not name:
             raise UsageError('explog.timer needs a name, as in explog.timer("augment")')
         self.name = name
-        self._entered: list[active.Target | None] = []
+        self._entered: list[ActiveRun | None] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name,)  # An open log cannot be copied along.
@@ -92,11 +95,11 @@ class timer(ContextDecorator):
     def __enter__(self) -> None:
         if is_compiling():
             return
-        self._entered.append(open_log := active.target())
-        if open_log:
-            open_log.enter(self.name)
+        self._entered.append(run := active.target())
+        if run:
+            run.enter(self.name)
 
     @dynamo_skip_recursive
     def __exit__(self, *exc_info: object) -> None:
-        if not is_compiling() and self._entered and (open_log := self._entered.pop()):
-            open_log.leave()
+        if not is_compiling() and self._entered and (run := self._entered.pop()):
+            run.leave()

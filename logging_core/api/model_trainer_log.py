@@ -13,13 +13,13 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
-from explog.logging_core.api.recorder import Recorder
-from explog.logging_core.api.standalone import SecondaryRun, StandaloneRun
+from explog.logging_core.active.run import ActiveRun
 from explog.logging_core.delivery import deliver, parse_specs
 from explog.logging_core.delivery.contained import check_sink
 from explog.logging_core.errors import UsageError
 from explog.logging_core.exiting import at_child_exit, uncaught_error, unwatch, watch
 from explog.logging_core.guard import muted, say
+from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.format import encode_header, encode_text, ordered_columns
 from explog.logging_core.log.values import plain_args, plain_number
 from explog.logging_core.log.writer import EMPTY
@@ -56,7 +56,7 @@ class ModelTrainerLog:
         filename: str | os.PathLike[str] | None = None,
         append: bool = False,
     ) -> None:
-        if append and filename is None and active.run is None:
+        if append and filename is None and active.training is None:
             raise UsageError("append=True needs filename=, the log to continue")
         if isinstance(external_loggers, str) or hasattr(external_loggers, "set_runtime_args"):
             external_loggers = [external_loggers]
@@ -68,22 +68,22 @@ class ModelTrainerLog:
         args = plain_args(runtime_args)
 
         path = None if filename is None else Path(filename)
-        joined = active.run and active.run.join(args)
-        if joined and (path or append) and not (active.run and active.run.settings.append):
-            say("ModelTrainerLog joins this run, so its file is set by --name and --append")
-        run = joined or StandaloneRun(str(expname), args, path, append)
+        if (training := active.training) and (run := training.join(args)):
+            if (path or append) and not training.settings.append:
+                say("ModelTrainerLog joins this run, so its file is set by --name and --append")
+        else:
+            active.logs.append(run := ActiveRun.alone(str(expname), args, path, append))
         self._attach(run, specs, token=os.urandom(8).hex())
         watch()
         atexit.register(self._close_at_exit)
         at_child_exit(self._close_at_exit)
 
-    def _attach(self, run: Any, specs: list[Any], token: str) -> None:
+    def _attach(self, run: ActiveRun, specs: list[Any], token: str) -> None:
         self._run = run
-        self._recorder: Recorder = run.recorder
-        self._writer = self._recorder.writer
-        self.experiment_id: str = self._recorder.info.facts["experiment_id"]
+        self._writer = self._run.writer
+        self.experiment_id: str = self._run.info.facts["experiment_id"]
         self.filename = str(self._writer.path)
-        self.last_input_count: int | float | None = None if self._recorder.resumed else 0
+        self.last_input_count: int | float | None = None if run.opened_at.has_rows else 0
         self._logged = self._closed = False
         self._echoed_columns: tuple[str, ...] = ()
         self._pid = os.getpid()
@@ -93,12 +93,12 @@ class ModelTrainerLog:
         self._delivery = deliver(self._writer.path, specs)
         self.start_time = self._started_unix = time.time()
         self._last = self._started = perf_counter_ns()
-        run.drain(self._last)
+        run.take_times(self._last)
         self._token, _instances[token] = token, self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds a log can be copied and pickled. The copy writes to the same file."""
-        started = self._started_unix - (self._started - self._recorder.origin) / NANOSECONDS
+        started = self._started_unix - (self._started - self._run.origin) / NANOSECONDS
         return _same_log, (self._token, self.filename, self.experiment_id, started)
 
     @property
@@ -114,19 +114,19 @@ class ModelTrainerLog:
     @last_time.setter
     def last_time(self, unix_time: float) -> None:
         now = perf_counter_ns()
-        self._run.drain(now)
+        self._run.take_times(now)
         self._last = now - round((time.time() - unix_time) * NANOSECONDS)
 
     def log(
         self, input_count: int, batch_count: int, additional_values: Mapping[str, Any] | None = None
     ) -> None:
         """Write a row. Both counts are cumulative. The row is in the file when the call returns."""
-        recorder = self._recorder
+        run = self._run
         total: Any = input_count
         if type(total) is not int or type(batch_count) is not int:
             total = self._count("input_count", input_count)
             step = self._count("batch_count", batch_count)
-            batch_count = recorder.step if step is None else int(step)
+            batch_count = run.step if step is None else int(step)
         if self.external_loggers != self._adopted:
             self._adopt_sinks()
         values = {} if additional_values is None else additional_values
@@ -134,8 +134,8 @@ class ModelTrainerLog:
             now = perf_counter_ns()
             spent, self._last = now - self._last, now
             previous, self.last_input_count = self.last_input_count, total
-            recorder.step = batch_count
-            recorder.has_steps = self._logged = True
+            run.step = batch_count
+            run.has_steps = self._logged = True
 
             seconds = spent / NANOSECONDS
             inputs: Any = EMPTY
@@ -150,16 +150,16 @@ class ModelTrainerLog:
                     rate = inputs / seconds
             counts = (
                 seconds,
-                (now - recorder.origin) / NANOSECONDS,
+                (now - run.origin) / NANOSECONDS,
                 inputs,
                 total,
                 batch_count,
                 rate,
             )
-            phases = in_seconds(self._run.drain(now), spent) if self._run.timed else None
-            if recorder.waiting:
-                values = {**recorder.take_waiting(), **values}
-            line = (recorder if recorder.sinks else self._writer).write(counts, values, phases)
+            phases = in_seconds(run.take_times(now), spent) if run.has_phases else None
+            if run.waiting:
+                values = {**run.take_waiting(), **values}
+            line = (run if run.sinks else self._writer).write(counts, values, phases)
         if _echo.isEnabledFor(INFO):
             self._echo_row(line)
 
@@ -191,9 +191,9 @@ class ModelTrainerLog:
         with self._writer.lock:
             before, self._adopted = self._adopted, list(self.external_loggers)
             # A sink gets one run, not one for each rank.
-            for sink in () if self._recorder.info.facts["rank"] else self._adopted:
+            for sink in () if self._run.info.facts["rank"] else self._adopted:
                 if not isinstance(sink, str) and not any(sink is old for old in before):
-                    self._recorder.add_sink(sink)
+                    self._run.add_sink(sink)
 
     def _close(self, error: BaseException | None) -> None:
         if self._closed or self._pid != os.getpid():
@@ -202,13 +202,17 @@ class ModelTrainerLog:
         atexit.unregister(self._close_at_exit)
         if isinstance(error, StopIteration | GeneratorExit):  # These are how loops end.
             error = None
-        ending = self._recorder.with_signals(ending_of(error), since=self._started)
+        ending = self._run.with_signals(ending_of(error), since=self._started)
         if ending["status"] != "finished":
-            self._recorder.failure = ending
+            self._run.failure = ending
         unwatch()
         spans.finish()
-        self._run.end(ending)
-        self._recorder.close_sinks(ending)
+        if self._run.training is None:
+            active.logs[:] = [run for run in active.logs if run is not self._run]
+            self._run.end(ending)
+        else:  # The run that it has joined goes on until the script ends.
+            self._run.flush()
+        self._run.close_sinks(ending)
         if self._delivery is not None:
             self._delivery.finish(ending)
 
@@ -236,6 +240,9 @@ def _same_log(token: str, filename: str, experiment_id: str, started: float) -> 
     if (log := _instances.get(token)) is None:
         log = ModelTrainerLog.__new__(ModelTrainerLog)
         log.external_loggers = []
-        log._attach(SecondaryRun(Path(filename), experiment_id, started), [], token)
+        start = read_start(path := Path(filename))
+        if start is None or start.fields.get("experiment_id") != experiment_id:
+            path = path.with_name(f"{experiment_id}.log")  # A later run has moved it aside.
+        log._attach(ActiveRun.beside(path, experiment_id, started), [], token)
         log._closed = True  # It is for the original to end the log.
     return log

@@ -40,9 +40,9 @@ _TOTAL_FACTOR = 10
 
 def borrowed_python() -> str | None:
     """Return the Python of `explog run`, if explog is not installed in this one."""
-    if active.run is None or getattr(PathFinder.find_spec("explog"), "origin", None):
+    if active.training is None or getattr(PathFinder.find_spec("explog"), "origin", None):
         return None
-    python = active.run.settings.python
+    python = active.training.settings.python
     return None if python == sys.executable else python
 
 

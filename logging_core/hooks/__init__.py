@@ -1,1 +1,1 @@
-"""From calls into torch to events. It is imported when the script has imported torch."""
+"""What explog changes in a script's process, and the hooks that turn what it sees into events."""

@@ -110,7 +110,7 @@ def divisor_of(loss: Any) -> LossDivisor | None:
     return LossDivisor(number or None)
 
 
-def note_saved_tensor_hooks(*_: object) -> None:
+def note_hooks(*_: object) -> None:
     global _has_hooks
     _has_hooks = True
 

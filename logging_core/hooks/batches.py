@@ -73,9 +73,8 @@ class LoaderPass:
         return self._last
 
 
-def note_indices(_observer: object, args: tuple[Any, ...], indices: Any) -> None:
+def note_indices(indices: Any, iterator: Any) -> None:
     """Take what the sampler has given for a batch. Workers are given several batches ahead."""
-    iterator = args[0]
     current = iterator.__dict__.get("_explog")
     if current is None or current.indices is not iterator._sampler_iter:
         current = iterator._explog = LoaderPass(iterator._sampler_iter)

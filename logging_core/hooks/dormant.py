@@ -66,7 +66,7 @@ class Dormant:
     def _open_run(self) -> None:
         self.start()
         if self._capture is not None:
-            self._capture.run()
+            self._capture.training()
 
     def _finish(self) -> None:
         if self._capture is not None:

@@ -6,7 +6,7 @@ way: as a pass or an update fails, and as the script prints, logs, frees memory 
 
 import sys
 
-from explog.logging_core.active.run import CapturedRun
+from explog.logging_core.active.training import Training
 from explog.logging_core.hooks import sites
 from explog.logging_core.runs.endings import ending_of
 from explog.logging_core.steps import events as ev
@@ -14,11 +14,13 @@ from explog.logging_core.steps.nesting import innermost, is_in, loops_of
 
 
 class Failures:
-    def __init__(self, run: CapturedRun) -> None:
+    def __init__(self, training: Training) -> None:
         self.update_site: ev.Site = ()
         """Where the latest optimizer made its first update."""
-        self._run = run
-        self._guard = run.guard("a training that a caught error has ended may read as finished")
+        self._training = training
+        self._guard = training.new_guard(
+            "a training that a caught error has ended may read as finished"
+        )
         self._seen = 0, 0
 
     def call_failed(self) -> None:
@@ -33,8 +35,8 @@ class Failures:
         seen, self._seen = self._seen, (id(error), id(getattr(error, "__traceback__", None)))
         if error is None or error.__traceback__ is None or seen == self._seen:
             return
-        if self._run.log.has_job_ended():  # After a sweep, Hydra raises an earlier job's error.
-            return
+        if self._training.record.has_job_ended():
+            return  # After a sweep, Hydra raises an earlier job's error.
         with self._guard:
             if self.update_site and _is_fault(error):
                 raised, caught = sites.of_exception(error.__traceback__)
@@ -49,7 +51,7 @@ class Failures:
 
     def _note(self, error: BaseException) -> None:
         # Only text is kept: the exception holds the very tensors that a retry has to free.
-        self._run.timeline.note(ev.FAILURE, ending_of(error) | {"exit_code": None})
+        self._training.timeline.note(ev.FAILURE, ending_of(error) | {"exit_code": None})
 
 
 def _is_fault(error: BaseException) -> bool:

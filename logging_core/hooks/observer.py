@@ -7,58 +7,61 @@ These methods run between calls into torch, with cold caches, where each call of
 a microsecond. So they append the events of an ordinary step themselves, not by `Timeline.add`.
 """
 
+import dataclasses
+import io
 import math
 import sys
 import threading
-from types import CodeType
-from typing import Any
+import weakref
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 
-from explog.logging_core.dynamo import dynamo_skip_recursive
+from explog.logging_core.dynamo import dynamo_skip_recursive, is_interruption
 from explog.logging_core.guard import muted
 from explog.logging_core.hooks import batches, sites
 from explog.logging_core.hooks.autograd import OpenCalls, next_node_number
 from explog.logging_core.hooks.models import IGNORED, Model, is_sequence_layer
-from explog.logging_core.hooks.process import Process
 from explog.logging_core.hooks.weights import IN_STEP
-from explog.logging_core.hooks.wrappers import FAILED, Args, Kwargs
+from explog.logging_core.log.format import GRAPH_PHASE
+from explog.logging_core.patching import FAILED, Args, Kwargs
 from explog.logging_core.steps import events as ev
 from explog.logging_core.steps.events import Backward, Batch, Call, Scalar
+from explog.logging_core.timing.clocks import cuda_clock
+
+if TYPE_CHECKING:
+    from explog.logging_core.hooks.torch_state import TorchState
 
 _MAX_CLIPS = 10_000
+# A process that has no optimizer and has never trained may only infer. It keeps so little.
+_MAX_IDLE_EVENTS, _MAX_IDLE_CALLS = 8192, 1024
 
 _is_tracing = torch._C._get_tracing_state
 _graph_task = torch._C._current_graph_task_id
+_graphs: "weakref.WeakKeyDictionary[Any, list[ev.Event]]" = weakref.WeakKeyDictionary()
+"""The events of each CUDA graph that has been captured."""
 
 
 class Threads(threading.local):
     """Gives each thread an observer of its own."""
 
     @dynamo_skip_recursive
-    def __init__(self, process: Process) -> None:
-        self.observer = Observer(process)
+    def __init__(self, state: "TorchState") -> None:
+        self.observer = Observer(state)
 
 
 class Observer:
-    swap: tuple[Any, CodeType]
-    """`Module.__call__` and its stock code, which it gets back while the outermost call lasts."""
-
-    def __init__(self, process: Process) -> None:
-        self.process, self.run = process, process.run
-        self.timeline, self.pipeline = self.run.threads.timeline, self.run.pipeline
-        self._models, self._optimizers = process.models, process.optimizers
-        self._weights = process.weights
-        self.captured: list[ev.Event] = []
+    def __init__(self, state: "TorchState") -> None:
+        self.state, self.training = state, state.training
+        self.timeline, self.pipeline = self.training.threads.timeline, self.training.pipeline
+        self._models, self._optimizers = state.models, state.optimizers
+        self._weights, self._swap = state.weights, state.call_swap
+        self._captured: list[ev.Event] = []
         """The events of the CUDA graph that is being captured."""
-        self.replayed: tuple[list[ev.Event], dict[Call, Call]] = [], {}
+        self._replayed: tuple[list[ev.Event], dict[Call, Call]] = [], {}
         """The events of the CUDA graph that is being replayed, and copies of its calls."""
-        self.saving: list[tuple[str, int, set[float]] | None] = []
-        """The path, step and fingerprints of each save under way, if it is of a checkpoint."""
-        self.loading: list[str | None] = []
-        """The path of each load under way. One may hold others."""
         self._grad_norms: list[Scalar | None] = []
         """What the script has clipped since the last update."""
         self._open = OpenCalls()
@@ -78,7 +81,7 @@ class Observer:
         timeline = self.timeline
         timeline.append((timeline.clock(), timeline.phase, ev.END, None))
         if result is FAILED:
-            self.process.failures.call_failed()
+            self.state.failures.call_failed()
 
     def begin_fetch(self, args: Args, kwargs: Kwargs) -> None:
         if not muted.depth:
@@ -95,7 +98,7 @@ class Observer:
             try:
                 batch = current.measure(source, data)
             except Exception as error:  # noqa: BLE001
-                self.process.counting.contain(error)
+                self.state.counting.contain(error)
                 batch = Batch(source, None, ())
             self._fetched = True
         elif isinstance(sys.exc_info()[1], StopIteration):
@@ -105,7 +108,7 @@ class Observer:
                 current.items.popleft()
             timeline.add(timeline.phase)
             return
-        if self._optimizers.count > 1 or not self.process.has_trained:
+        if self._optimizers.count > 1 or not self.state.has_trained:
             batch = Batch(source, batch.items, batch.sizes, sites.here(2))
         self._is_busy = self._may_begin = True
         timeline.append((timeline.clock(), timeline.phase, ev.BATCH, batch))
@@ -116,28 +119,30 @@ class Observer:
             if self._looking_into and is_sequence_layer(module):
                 self._look_into(module, args[1:])
             return
-        is_logged = timeline is self.run.timeline
+        is_logged = timeline is self.training.timeline
         # On a GPU, a backward pass recomputes its activations on a thread of its own.
         if is_compiling() or _is_tracing() or muted.depth or not (is_logged or _graph_task() == -1):
             return
         role = self._models.roles.get(id(module)) or self._models.add(module, args)
         if role is IGNORED:
             return
+        if not (self.state.has_trained or self._optimizers.count):
+            self._forget_inference()
         call = None if isinstance(role, str) else self._describe(role, args, kwargs)
         timeline.span = "forward"
         if is_logged and not self._looking_into:
-            self.swap[0].__code__ = self.swap[1]
+            self._swap.function.__code__ = self._swap.stock
         if call is None:  # On its own, as a metric or a transform, it is part of no pass.
             timeline.add(str(role) if self._is_busy else timeline.phase, ev.OTHER_CALL)
             return
         if may_begin := self._may_begin and call.grad:
             self._may_begin = False
-            if self.process.gpu or not self.process.has_trained:
-                self.process.follow_gpu(module, timeline)
+            if self.state.gpu or not self.state.has_trained:
+                self.state.follow_gpu(module, timeline)
         timeline.phase = "forward"
         timeline.append((now := timeline.clock(), "forward", ev.CALL, call))
         if may_begin and now >= self.pipeline.due:
-            self.run.drain(timeline)
+            self.training.drain(timeline)
 
     def end_call(self, args: Args, result: Any) -> None:
         timeline, bounds = self.timeline, self._open.bounds
@@ -146,23 +151,23 @@ class Observer:
             bounds.append(next_node_number())
         self._looking_into = None
         if result is FAILED:
-            self.process.failures.call_failed()
+            self.state.failures.call_failed()
 
     def begin_backward(self, args: Args, kwargs: Kwargs) -> None:
-        timeline, process, losses = self.timeline, self.process, args[0]
+        timeline, state, losses = self.timeline, self.state, args[0]
         if is_compiling() or muted.depth:
             return
-        if timeline is not self.run.timeline and _graph_task() != -1:
+        if timeline is not self.training.timeline and _graph_task() != -1:
             return
         # `autograd.grad` serves a penalty or an attack, unless it is all that the script has.
         if kwargs.get("accumulate_grad", True):
-            counts = process.has_backward = True
+            counts = state.has_backward = True
         else:
-            counts = not (args[3] or process.has_backward or self._optimizers.count)
+            counts = not (args[3] or state.has_backward or self._optimizers.count)
         if self._updating is not None and counts:
             # An optimizer such as LBFGS calls its closure again and again on the same batch.
             counts, self._had_closure = not self._had_closure, True
-        if not (counts and process.trains(timeline, losses[0])):
+        if not (counts and state.trains(timeline, losses[0])):
             self._unscaled.pop(id(losses[0]), None)
             timeline.span = "backward"
             timeline.add("backward", ev.OTHER_CALL)
@@ -175,13 +180,13 @@ class Observer:
         timeline.span = timeline.phase = "backward"
         timeline.append((now := timeline.clock(), "backward", ev.BACKWARD, backward))
         if now >= self.pipeline.due:
-            self.run.drain(timeline)
+            self.training.drain(timeline)
 
     def begin_update(self, args: Args, kwargs: Kwargs) -> None:
-        if self.run.timeline.span == "backward" and _graph_task() != -1:  # In a gradient hook.
-            self.process.update_in_backward(args[0])
+        if self.training.timeline.span == "backward" and _graph_task() != -1:  # In a gradient hook.
+            self.state.update_in_backward(args[0])
         elif not muted.depth:
-            timeline, self._updating = self.timeline, self.process.read_group(args[0])
+            timeline, self._updating = self.timeline, self.state.read_group(args[0])
             timeline.span = timeline.phase = "optimizer"
             timeline.append((timeline.clock(), "optimizer", ev.UPDATE, None))
 
@@ -194,17 +199,17 @@ class Observer:
         self.begin_update((args[0].basic_optimizer,), {})
 
     def end_update(self, args: Args, result: Any) -> None:
-        timeline, process, updating = self.timeline, self.process, self._updating
+        timeline, state, updating = self.timeline, self.state, self._updating
         self._updating, self._had_closure = None, False
         passes = self._passes
-        if passes and timeline is self.run.timeline:
+        if passes and timeline is self.training.timeline:
             counts = True
         else:
-            counts = (self._is_busy or self.run.started) and process.trains(timeline, None)
+            counts = (self._is_busy or self.training.started) and state.trains(timeline, None)
         if result is FAILED or not counts:
             self.end(args, result)
             return
-        update = process.describe_update(*updating)
+        update = state.describe_update(*updating)
         if self._grad_norms:
             update.grad_norm = self._take_grad_norm()
         self._last_passes, self._passes = passes, 0
@@ -215,43 +220,107 @@ class Observer:
             self._unscaled = {}
         timeline.append((now := timeline.clock(), timeline.phase, ev.UPDATED, update))
         if not passes and now >= self.pipeline.due:
-            self.run.drain(timeline)
+            self.training.drain(timeline)
+
+    def begin_checkpoint(self, args: Args, kwargs: Kwargs) -> None:
+        # Pickling a tensor goes through `torch.save` too, in its old format and into memory.
+        old_format = kwargs.get("_use_new_zipfile_serialization") is False
+        if (old_format and isinstance(args[-1], io.BytesIO)) or muted.depth:
+            return
+        if not is_interruption():  # The hook that was interrupted may be halfway through an event.
+            self.timeline.span = "checkpoint"
+            self.training.drain_at_checkpoint()
+            self.timeline.add("checkpoint")
+
+    # CUDA graphs. Capturing one trains nothing, and each replay does what was captured.
+
+    def begin_capture(self) -> None:
+        gpu, timeline = cuda_clock(), self.timeline
+        with gpu.lock:  # Another thread may be in the middle of a query.
+            gpu.captures += 1
+        if not timeline.span:
+            self._captured = []
+            timeline.append = self._captured.append
+
+    def end_capture(self, graph: Any, result: Any) -> None:
+        gpu, timeline = cuda_clock(), self.timeline
+        gpu.captures = max(gpu.captures - 1, 0)
+        captured, self._captured, timeline.append = self._captured, [], timeline.events.append
+        if captured and result is not FAILED:
+            _graphs[graph] = [event for event in captured if event[2]]
+
+    def begin_replay(self, args: Args, kwargs: Kwargs) -> None:
+        """Record what the graph does. Its parts cannot be told apart, so it is one phase."""
+        timeline, state = self.timeline, self.state
+        if timeline.span or not (events := _graphs.get(args[0])):
+            return
+        trains = any(event[2] in (ev.BACKWARD, ev.UPDATED) for event in events)
+        loss = next((fact.loss for _, _, kind, fact in events if kind == ev.BACKWARD), None)
+        if trains and not state.trains(timeline, loss):
+            return
+        phase, timeline.span = GRAPH_PHASE if trains else "forward", "graph"
+        calls = {fact: dataclasses.replace(fact) for _, _, kind, fact in events if kind == ev.CALL}
+        self._replayed = events, calls
+        first, *others = calls.values() or [None]
+        if timeline.add(phase, ev.CALL if first else ev.OTHER_CALL, first) >= self.pipeline.due:
+            self.training.drain(timeline)
+        for call in others:
+            timeline.note(ev.CALL, call)
+
+    def end_replay(self, args: Args, result: Any) -> None:
+        timeline, (events, calls) = self.timeline, self._replayed
+        for _, _, kind, fact in events:
+            if kind == ev.BACKWARD:
+                loss = self.state.read(fact.loss) if isinstance(fact.loss, Tensor) else None
+                trained = [calls[call] for call in fact.calls if call in calls]
+                timeline.note(kind, ev.Backward(trained, loss, fact.divisor))
+            elif kind == ev.UPDATED:
+                timeline.note(kind, fact)
+        timeline.add(timeline.phase)
 
     # Calls that are no phase.
 
-    def scaled_loss(self, args: Args, result: Any) -> None:
-        if isinstance(args[-1], Tensor) and result is not args[-1] and args[-1].requires_grad:
-            self._unscaled[id(result)] = self._read_loss(args[-1:])
+    def scaled_loss(self, loss: Any, scaled: Any) -> None:
+        if isinstance(loss, Tensor) and scaled is not loss and loss.requires_grad:
+            self._unscaled[id(scaled)] = self._read_loss((loss,))
 
-    def will_scale_loss(self, args: Args, kwargs: Kwargs) -> None:
-        self._unscaled = {0: self._read_loss(args[1:2] or (kwargs["loss"],))}
+    def will_scale_loss(self, loss: Any) -> None:
+        self._unscaled = {0: self._read_loss((loss,))}
 
-    def cleared_gradients(self, args: Args, result: Any) -> None:
+    def cleared_gradients(self) -> None:
         if self._passes and not self._had_closure:
             self.timeline.note(ev.CLEARED, True)
-            if self.process.optimizers.count <= 1:
+            if self.state.optimizers.count <= 1:
                 self._grad_norms = []
             self._last_passes, self._passes = max(self._last_passes, self._passes), 0
 
-    def clipped_gradients(self, args: Args, norm: Any) -> None:
+    def clipped_gradients(self, norm: Any) -> None:
         if self._is_busy and len(self._grad_norms) < _MAX_CLIPS:
-            self._grad_norms.append(self.process.read(norm))
+            self._grad_norms.append(self.state.read(norm))
+
+    def _forget_inference(self) -> None:
+        training, events = self.training, self.timeline.events
+        if not (training.started or training.joined or training.has_timers):
+            if len(self._open.calls) > _MAX_IDLE_CALLS:
+                self._open.clear()
+            while len(events) > _MAX_IDLE_EVENTS:
+                events.popleft()
 
     def _take_grad_norm(self) -> Scalar | None:
         """Several optimizers take their norms in turn. A single one has clipped in parts."""
-        count = 1 if self.process.optimizers.count > 1 else len(self._grad_norms)
+        count = 1 if self.state.optimizers.count > 1 else len(self._grad_norms)
         parts, self._grad_norms = self._grad_norms[:count], self._grad_norms[count:]
         return None if any(part is None for part in parts) else _Norm(parts)
 
     def _describe(self, model: Model, args: Args, kwargs: Kwargs) -> Call:
-        grad, process, inputs = is_grad_enabled(), self.process, args[1:]
+        grad, state, inputs = is_grad_enabled(), self.state, args[1:]
         call, self._is_busy = (
             Call(model.key, args[0].training, grad, model.has_sequence_layer),
             True,
         )
         with_grad: list[Tensor] = []
         try:
-            if (grad or not model.embeds) and not process.counting.failed:
+            if (grad or not model.embeds) and not state.counting.failed:
                 call.rows = model.rows(inputs, kwargs)
                 if grad and (model.embeds or model.unsure):
                     self._describe_sequence(model, call, inputs, kwargs)
@@ -261,7 +330,7 @@ class Observer:
                         if getattr(array, "requires_grad", False):
                             with_grad.append(array)
         except Exception as error:  # noqa: BLE001
-            process.counting.contain(error)
+            state.counting.contain(error)
         if grad and call.training:
             self._weights.pause = IN_STEP
         else:
@@ -276,28 +345,28 @@ class Observer:
     def _describe_sequence(self, model: Model, call: Call, inputs: Args, kwargs: Kwargs) -> None:
         if model.embeds:
             tokens, call.named_tokens = model.tokens(inputs, kwargs)
-            call.tokens = self.process.read(tokens)
+            call.tokens = self.state.read(tokens)
         if model.unsure:
             model.unsure, self._looking_into = False, (model, call, inputs, kwargs)
 
     def _look_into(self, layer: nn.Module, layer_inputs: Args) -> None:
         assert self._looking_into is not None
         (model, call, inputs, kwargs), self._looking_into = self._looking_into, None
-        with self.process.counting:
+        with self.state.counting:
             model.learn_axis((inputs, kwargs), layer, layer_inputs)
             call.rows = model.rows(inputs, kwargs)
 
     def _read_loss(self, losses: Args) -> Backward:
-        loss, process = losses[0], self.process
+        loss, state = losses[0], self.state
         if len(losses) > 1:
-            backward = Backward((), _sum(map(process.read_loss, losses)))
+            backward = Backward((), _sum(map(state.read_loss, losses)))
         elif type(loss) is Tensor and loss.is_cpu and not loss.ndim:
             backward = Backward((), loss.item())
         else:
-            backward = Backward((), process.read_loss(loss))
+            backward = Backward((), state.read_loss(loss))
         # The passes before one update are divided alike, so one of them is enough to look at.
         if self._passes == (self._last_passes <= 1):
-            backward.divisor = process.divisor_of(loss)
+            backward.divisor = state.divisor_of(loss)
         return backward
 
     def _take_unscaled(self, loss: Tensor) -> Backward:

@@ -1,18 +1,22 @@
 """Keeps count of the script's optimizers, and finds out what each of them trains."""
 
+import gc
 import itertools
 import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FunctionType
+from functools import partial, update_wrapper
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
+from explog.logging_core.guard import Guard
 from explog.logging_core.hooks.models import Models
+from explog.logging_core.patching import Function, Patches, Wrapper, after
 from explog.logging_core.sampling.wrapped_models import unwrapped
 from explog.logging_core.steps.events import Optimizer
 
@@ -50,7 +54,7 @@ class Optimizers:
         self._recount(is_new)
         return known
 
-    def copied(self, parameter: Any) -> None:
+    def copied(self, parameter: Any, *_: Any) -> None:
         if len(self._copies) > _MAX_COPIES:
             self._copies.clear()
         self._copies.add(id(parameter))
@@ -99,7 +103,86 @@ class Optimizers:
         self._on_count(self.count, is_new)
 
 
-def foreign_optimizers() -> Iterator[tuple[type, str]]:
+class Updates:
+    """Wraps the methods of the optimizer and scaler classes that a script turns out to have."""
+
+    def __init__(self, optimizers: Optimizers, patches: Patches) -> None:
+        self._optimizers, self._patches = optimizers, patches
+        self._timed: tuple[Wrapper, Guard] | None = None
+
+    def made_optimizer(self, _: Any, optimizer: Any, /, *__: Any, **___: Any) -> None:
+        self._optimizers.add(optimizer)
+
+    def time_steps(self, timed: Wrapper, profiled: Function, guard: Guard) -> Function:
+        """Wrap `Optimizer.profile_hook_step`, so that each `step` that it returns is `timed`."""
+        base, made = torch.optim.Optimizer, list[Function]()
+        self._timed = timed, guard
+
+        def time(step: Function) -> Function:
+            return update_wrapper(timed(step, guard), step)
+
+        def profile_hook_step(step: Function) -> Function:
+            made.append(time(profiled(step)))
+            return made[-1]
+
+        def unwrap_steps() -> None:
+            for kind in _subclasses(base):
+                if vars(kind).get("step") in made:
+                    kind.step = kind.step.__wrapped__
+                    kind.step.hooked = True
+
+        # In a notebook, classes may have passed through already, and a scheduler may hold their
+        # `step`. So the function that torch's wrapper calls is replaced, inside that wrapper.
+        for cell in (cells := _profiled_steps(base, profiled)):
+            self._patches.on_undo(partial(setattr, cell, "cell_contents", cell.cell_contents))
+            cell.cell_contents = time(cell.cell_contents)
+        kinds = set(map(id, _subclasses(base)))
+        for found in gc.get_objects() if cells else ():
+            if id(type(found)) in kinds:
+                self._optimizers.add(found, is_new=False)
+        self._patches.on_undo(unwrap_steps)
+        return profile_hook_step
+
+    def time_foreign(self) -> None:
+        """Call it when training begins. It takes other optimizers only if torch's has none."""
+        if self._timed and not self._optimizers.count:
+            (timed, guard), self._timed = self._timed, None
+            with guard:
+                for kind, name in _foreign_optimizers():
+                    self._patches.wrap(kind, name, timed, guard)
+
+    def watch_scalers(self, methods: dict[str, Wrapper], init: Function, guard: Guard) -> Function:
+        """Wrap `GradScaler.__init__`, so that the `methods` of each scaler's class are wrapped."""
+        patched: set[type] = set()
+
+        def patch(scaler: type) -> None:
+            for kind in set(scaler.__mro__) - patched:  # A subclass may override either.
+                patched.add(kind)
+                for name in methods.keys() & vars(kind):
+                    self._patches.wrap(kind, name, methods[name], guard)
+
+        for kind in _subclasses(torch.amp.GradScaler):  # In a notebook, scalers may exist already.
+            patch(kind)
+        return after(lambda _, scaler, *__, **___: patch(type(scaler)))(init, guard)
+
+
+def _subclasses(base: type) -> set[Any]:
+    return {base}.union(*map(_subclasses, type.__subclasses__(base)))
+
+
+def _profiled_steps(base: type, profiled: Function) -> list[CellType]:
+    """Return the cells in which torch's wrappers of optimizers' `step` keep the step itself."""
+    code, cells = profiled(lambda: None).__code__, {}
+    for kind in _subclasses(base):
+        step: Any = vars(kind).get("step")
+        while isinstance(step, FunctionType) and step.__code__ is not code:
+            step = getattr(step, "__wrapped__", None)
+        if isinstance(step, FunctionType) and step.__closure__:
+            cells[step] = step.__closure__[code.co_freevars.index("func")]
+    return list(cells.values())
+
+
+def _foreign_optimizers() -> Iterator[tuple[type, str]]:
     """Yield the classes that are optimizers by their name but not torch's, with their methods."""
     classes, seen = [object], set()
     while classes:

@@ -53,10 +53,7 @@ def of_exception(traceback: TracebackType) -> tuple[Site, Site]:
     raised, below = outside, cast(TracebackType | None, traceback)
     while below is not None:
         raised, below = raised + _place(below.tb_frame.f_code, below.tb_lasti), below.tb_next
-    function, offset = _function(handler.f_code), handler.f_lasti
-    if offset >= function.handlers:
-        offset = next((to for source, to in function.returns if source >= offset), offset)
-    return raised, outside + _place(handler.f_code, offset)
+    return raised, outside + _place(handler.f_code, handler.f_lasti)
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -72,6 +69,9 @@ def _site_of(stack: Iterator[FrameType]) -> Site:
 
 def _place(code: CodeType, instruction: int) -> Site:
     function = _function(code)
+    if instruction >= function.handlers:  # A handler counts as the place to which it goes back.
+        jumps = (to for source, to in function.returns if source >= instruction)
+        instruction = next(jumps, instruction)
     offset = function.offsets[bisect_right(function.offsets, instruction) - 1]
     around = (start for start, stop in function.loops if start <= offset <= stop)
     return *((function.number, start, True) for start in around), (function.number, offset, False)

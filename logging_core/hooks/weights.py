@@ -1,11 +1,13 @@
-"""Finds the step whose weights a script scores or saves, after it has gone back to earlier ones.
+"""Follows weights into and out of files, and finds the step whose weights are scored or saved.
 
 Weights are known by a fingerprint, taken whenever the trained model is evaluated or saved. So it
 does not matter how they come back: from a file or a copy, into the same model or a new one.
 """
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 from weakref import WeakSet
 
@@ -13,12 +15,23 @@ import torch
 from torch import Tensor, nn
 
 from explog.logging_core.active.checkpoints import rounded
-from explog.logging_core.active.run import CapturedRun
+from explog.logging_core.active.training import Training
+from explog.logging_core.guard import muted
 from explog.logging_core.hooks.models import Model, Models
+from explog.logging_core.log.paths import path_of
+from explog.logging_core.patching import FAILED, Args, Around, Kwargs
 from explog.logging_core.steps import events as ev
 
 # A fingerprint reads so many rows and columns of a tensor, whatever its size.
 _CORNER = slice(64)
+# What the savers and loaders call the parameters for the contents, and for the place.
+_CONTENTS = ("obj", "tensors", "state_dict", "checkpoint")
+_PLACES = ("f", "filename", "path", "checkpoint_id", "storage_writer", "storage_reader")
+# Deep enough for an optimizer's state inside a dict of states.
+_MAX_DEPTH = 5
+# A state dict has a key for each tensor. A longer dict or list is data.
+_MAX_KEYS, _MAX_ITEMS = 20_000, 32
+_MAX_WEIGHTS = 256
 
 
 @dataclass(slots=True)
@@ -41,12 +54,14 @@ IN_STEP = Pause()
 
 class Weights:
     def __init__(
-        self, run: CapturedRun, models: Models, read: Callable[[Any], ev.Scalar | None]
+        self, training: Training, models: Models, read: Callable[[Any], ev.Scalar | None]
     ) -> None:
         self.pause: Pause | None = None
         """None from an update until the script does something else."""
-        self._run, self._models, self._read = run, models, read
-        self._guard = run.guard("scores and saves of reloaded weights stand at the latest step")
+        self._training, self._models, self._read = training, models, read
+        self._guard = training.new_guard(
+            "scores and saves of reloaded weights stand at the latest step"
+        )
         self._unknown: WeakSet[nn.Module] = WeakSet()
         """Models whose weights are of no step, such as an average. They are not read again."""
 
@@ -93,7 +108,7 @@ class Weights:
                 saved = self._like_probes(tensors)
                 if found := latest & saved:
                     return None, found
-                steps = self._run.steps_of(saved)
+                steps = self._training.steps_of(saved)
                 return max(steps.values(), default=None), set(steps)
         return None, set()
 
@@ -105,24 +120,24 @@ class Weights:
     def _note_fingerprint(self, model: Model) -> None:
         """Queue the fingerprint of an evaluated model, without waiting for a GPU."""
         corner = _corner(model.probe())
-        if corner is None or corner.is_mps or self._run.joined is not None:
+        if corner is None or corner.is_mps or self._training.joined:
             return
         if self._is_latest(model) and self._can_read():
             with torch.inference_mode(False):  # The pinned memory that it goes to is used again.
                 fingerprint = self._read(torch.linalg.vector_norm(corner.double()))
-            self._run.timeline.note(ev.WEIGHTS, fingerprint)
+            self._training.timeline.note(ev.WEIGHTS, fingerprint)
 
     def _step_of_models(self, called: Iterable[Model]) -> int | None:
-        if any(map(self._is_latest, called)) or not self._run.may_know_weights():
+        if any(map(self._is_latest, called)) or not self._training.may_know_weights():
             return None
         steps: list[int] = []
         for model in called:
             if (module := model.module()) is not None and module not in self._unknown:
-                found = self._run.steps_of(self._like_probes(nn.Module.parameters(module)))
+                found = self._training.steps_of(self._like_probes(nn.Module.parameters(module)))
                 steps += found.values()
                 if not found:
                     self._unknown.add(module)
-        return max(steps, default=self._run.checkpoints.restored_step())
+        return max(steps, default=self._training.pipeline.checkpoints.restored_step())
 
     def _is_latest(self, model: Model) -> bool:
         """Tell whether a model is trained, and has the weights that the last update left."""
@@ -141,10 +156,90 @@ class Weights:
 
     def _can_read(self) -> bool:
         """Tell whether this is the training thread, at a moment when weights stand still."""
-        run = self._run
-        if run.threads.timeline is not run.timeline or run.timeline.span not in ("", "checkpoint"):
+        timeline = self._training.timeline
+        if self._training.threads.timeline is not timeline or timeline.span not in (
+            "",
+            "checkpoint",
+        ):
             return False
         return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
+
+
+class Files:
+    """The hooks of the calls that save, rename or load a checkpoint."""
+
+    def __init__(self, training: Training, weights: Weights) -> None:
+        self._training, self._weights = training, weights
+
+    def save(self, *args: Any, **kwargs: Any) -> Around:
+        """Note the step first, since training goes on while another thread saves."""
+        contents = next((kwargs[name] for name in _CONTENTS if name in kwargs), args and args[0])
+        path = None if muted.depth or isinstance(contents, Tensor) else _place(args[1:], kwargs)
+        has_weights = path and next(_weights(contents), None) is not None
+        if path and has_weights and (step := self._training.steps_completed()):
+            earlier, fingerprints = self._weights.identify(_tensors(contents))
+            checkpoints = self._training.pipeline.checkpoints
+            if (yield) is not FAILED:
+                checkpoints.saved(path, earlier or step, fingerprints)
+
+    def save_by_method(self, _: Any, /, *args: Any, **kwargs: Any) -> Around:
+        return self.save(*args, **kwargs)
+
+    def load(self, *args: Any, **kwargs: Any) -> Around:
+        training = self._training
+        is_set_up = not (training.started or training.threads.timeline.span)
+        if is_set_up and (path := _place(args, kwargs)) and (loaded := (yield)) is not FAILED:
+            training.pipeline.checkpoints.loaded(path, islice(_weights(loaded), _MAX_WEIGHTS))
+
+    def restored(self, _: Any, module: nn.Module, /, state_dict: Any, *__: Any, **___: Any) -> None:
+        self._weights.loaded(module)
+        if not self._training.started:
+            weights = islice(_weights([state_dict]), _MAX_WEIGHTS)
+            self._training.pipeline.checkpoints.restored(weights)
+
+    def renamed(self, result: Any, *args: Any, **_: Any) -> None:
+        self._moved(result, args, is_copy=False)
+
+    def copied(self, result: Any, *args: Any, **_: Any) -> None:
+        self._moved(result, args, is_copy=True)
+
+    def _moved(self, result: Any, args: Args, is_copy: bool) -> None:
+        """`shutil` returns the target, which may lie in the folder that it was given."""
+        run = self._training.run
+        if run.is_open and run.info.checkpoints:
+            source, target = _place(args, {}), _place((result, *args[1:2]), {})
+            if source and target:
+                self._training.pipeline.checkpoints.moved(source, target, is_copy)
+
+
+def _place(args: Args, kwargs: Kwargs) -> str | None:
+    """Return the path that a call names, as such, as an open file or as a storage."""
+    for place in (*args[:2], *(kwargs[name] for name in _PLACES if name in kwargs)):
+        for path in (place, getattr(place, "path", None), getattr(place, "name", None)):
+            if isinstance(path, str | os.PathLike):
+                return os.path.abspath(os.fsdecode(path))
+        if type(descriptor := getattr(place, "name", None)) is int:  # As `os.fdopen` gives it.
+            return str(file) if (file := path_of(descriptor)) and file.is_file() else None
+    return None
+
+
+def _weights(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield the weights in a value. Saved arguments and a generator's state have none."""
+    if isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
+        parts = value.values() if isinstance(value, Mapping) else value[:_MAX_ITEMS]
+        for part in islice(parts, _MAX_KEYS):
+            yield from _weights(part, depth + 1)
+    elif _is_weight(value) or hasattr(type(value), "state_dict"):
+        yield value
+
+
+def _tensors(contents: Any) -> Iterator[Any]:
+    for weight in islice(_weights(contents), _MAX_KEYS):
+        yield from nn.Module.parameters(weight) if isinstance(weight, nn.Module) else [weight]
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _fingerprints(tensors: Iterable[Any]) -> set[float]:

@@ -13,15 +13,12 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter_ns
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.cuda import is_current_stream_capturing
 
-from explog.logging_core.active.pipeline import Pipeline
-from explog.logging_core.active.process_log import ProcessLog
-from explog.logging_core.dynamo import dynamo_skip_recursive
-from explog.logging_core.guard import Guard, muted
+from explog.logging_core.guard import muted
 from explog.logging_core.log.paths import record_folder
 from explog.logging_core.patching import Patches
 from explog.logging_core.sampling import trace
@@ -30,6 +27,9 @@ from explog.logging_core.steps import events as ev
 from explog.logging_core.steps.records import Step
 
 PEAK_VARIABLE = "EXPLOG_PEAK_TFLOPS"
+
+if TYPE_CHECKING:
+    from explog.logging_core.active.training import Training
 
 _WARM_UP = 10
 _STEPS = 5
@@ -43,49 +43,35 @@ _OWN_PROFILER = "the script runs a profiler of its own"
 _uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 
 
-class Profiled(Protocol):
-    """What a profiler needs of the run."""
-
-    log: ProcessLog
-    pipeline: Pipeline
-
-    def guard(self, consequence: str) -> Guard: ...
-    def step_in_progress(self) -> int: ...
-
-
 class Profiler:
     """Decides when to profile. Only the first rank does."""
 
-    def __init__(self, run: Profiled, patches: Patches) -> None:
-        self._run, self._guard = run, run.guard("there is no profile")
+    def __init__(self, training: "Training") -> None:
+        self._training, self._guard = training, training.new_guard("there is no profile")
         self._window: _Window | None = None
         self._steps = 0
         self._is_over = False
         self._has_rival = bool(os.getenv("NSYS_PROFILING_SESSION_ID"))
         """Whether the script runs, or has run, another profiler."""
-        patches.at_fork("after_in_child", self._leave_to_parent)
-        # A process can have one profiler at a time. Each of torch's begins with one of these.
-        for name in ("_prepare_profiler", "_enable_profiler"):
-            self._stop_before(torch.autograd.profiler, name, _OWN_PROFILER, patches)
-        # torch's profiler keeps weak references to the operators' inputs, and a swap refuses those.
-        self._stop_before(torch.utils, "swap_tensors", "the script swaps tensors", patches)
 
     def before_step(self) -> None:
         """Start or stop. The training thread calls it after it has drained the pipeline."""
         if self._is_over:
             return
-        self._run.pipeline.due = 0
+        self._training.pipeline.due = 0
         if _uses_cuda() and is_current_stream_capturing():
             if self._window is not None:  # The operators that go into a graph do not run now.
                 self._window.until = min(self._window.until, perf_counter_ns())
             return
-        before, self._steps = self._steps, self._run.pipeline.tracker.history.steps
+        before, self._steps = self._steps, self._training.pipeline.tracker.history.steps
         if self._window is not None:
             if self._window.has_enough():
-                self._run.pipeline.timeline.add(ev.SETUP)  # Reading the trace is no step's time.
+                self._training.pipeline.timeline.add(
+                    ev.SETUP
+                )  # Reading the trace is no step's time.
                 self._stop("the script was capturing a CUDA graph")
         elif self._steps >= _WARM_UP and (self._steps > before or self._steps > _WARM_UP):
-            self._run.pipeline.timeline.add(ev.SETUP)
+            self._training.pipeline.timeline.add(ev.SETUP)
             self._start()
 
     def finish(self, interrupted: bool) -> None:
@@ -93,7 +79,7 @@ class Profiler:
             self._stop(f"it needs {_WARM_UP + 1} steps, and the run ended before", interrupted)
 
     def _start(self) -> None:
-        if self._run.log.open().info.facts.get("rank"):
+        if self._training.run.open().info.facts.get("rank"):
             self._is_over = True
         elif self._has_rival or torch._C._autograd._profiler_enabled():
             self._stop(_OWN_PROFILER)
@@ -101,7 +87,7 @@ class Profiler:
             self._is_over = True  # It stays so if starting fails.
             with self._guard, muted:
                 too_long = functools.partial(self._stop, "a step calls too many layers")
-                self._window, self._is_over = _Window(self._run, too_long), False
+                self._window, self._is_over = _Window(self._training, too_long), False
 
     def _stop(self, reason: str, interrupted: bool = False) -> None:
         """Write the profile of the steps so far, or else a note that gives the `reason`."""
@@ -112,24 +98,22 @@ class Profiler:
         self._window, self._is_over = None, True
         with self._guard, muted:
             if window is None or not window.close(interrupted):
-                self._run.log.add_note(f"There is no profile: {reason}.")
+                self._training.run.add_note(f"There is no profile: {reason}.")
 
-    def _stop_before(self, owner: Any, name: str, reason: str, patches: Patches) -> None:
-        """End the profile early if the script calls a function that cannot run beside it."""
-        original = getattr(owner, name)
+    def make_way(self, *_: Any, **__: Any) -> None:
+        """Take the start of another profiler. A process can have only one at a time."""
+        self._has_rival |= not muted.depth
+        self._stop_early(_OWN_PROFILER)
 
-        @functools.wraps(original)
-        @dynamo_skip_recursive
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not muted.depth:
-                self._has_rival |= reason is _OWN_PROFILER
-                if self._window is not None:
-                    self._stop(reason)
-            return original(*args, **kwargs)
+    def before_swap(self, *_: Any, **__: Any) -> None:
+        """torch's profiler keeps weak references to operators' inputs, and a swap refuses those."""
+        self._stop_early("the script swaps tensors")
 
-        patches.set(owner, name, wrapper)
+    def _stop_early(self, reason: str) -> None:
+        if self._window is not None and not muted.depth:
+            self._stop(reason)
 
-    def _leave_to_parent(self) -> None:
+    def leave_to_parent(self) -> None:
         """A DataLoader's worker would otherwise record for as long as it lives."""
         if self._window is not None:
             torch._C._autograd._enable_record_function(False)
@@ -140,14 +124,16 @@ class Profiler:
 class _Window:
     """A profiler that is running, and the steps that have ended since it started."""
 
-    def __init__(self, run: Profiled, on_full: Callable[[], None]) -> None:
-        self.thread, self._run = threading.get_ident(), run
-        self._first = run.step_in_progress()
-        run.log.add_facts(profiled_steps=[self._first, self._first + _STEPS + 1])  # An estimate.
+    def __init__(self, training: "Training", on_full: Callable[[], None]) -> None:
+        self.thread, self._training = threading.get_ident(), training
+        self._first = training.step_in_progress()
+        training.run.add_facts(
+            profiled_steps=[self._first, self._first + _STEPS + 1]
+        )  # An estimate.
         self.until = math.inf
         """Steps that end after this moment do not count."""
         self._ended: dict[Step, Step] = {}
-        self._device = getattr(run.pipeline.gpu, "device", None)
+        self._device = getattr(training.pipeline.gpu, "device", None)
         activities = [torch.profiler.ProfilerActivity.CPU]
         if _uses_cuda():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
@@ -168,7 +154,7 @@ class _Window:
         for _ in range(3):  # Several tries, as a pause may come between a mark and the clock.
             with torch._C._profiler._RecordFunctionFast(trace.CLOCK_MARK):
                 self._marked.append(perf_counter_ns())
-        run.pipeline.on_steps = self._keep
+        training.pipeline.on_steps = self._keep
 
     def has_enough(self) -> bool:
         if self.until < math.inf:
@@ -179,14 +165,14 @@ class _Window:
 
     def close(self, interrupted: bool) -> bool:
         """Stop, and write the profile. Return False if no whole step was seen."""
-        run = self._run
+        training = self._training
         self.marks.remove()
-        run.pipeline.on_steps = None
+        training.pipeline.on_steps = None
         if interrupted:  # Stopping waits for the GPU, which may be what hangs.
             self._profile.profiler.use_device = None  # type: ignore[union-attr]
         with nullcontext() if self._device is None else torch.cuda.device(self._device):
             self._profile.stop()
-        run.log.add_facts(profiled_steps=[self._first, run.step_in_progress()])
+        training.run.add_facts(profiled_steps=[self._first, training.step_in_progress()])
         # The first step pays for the profiler's own warm-up.
         steps = self._whole_steps()[1:] or self._whole_steps()
         try:
@@ -200,7 +186,7 @@ class _Window:
             self._profile.profiler = None
         spans = trace.read_spans(text)
         profile = trace.figures(spans, self._step_and_phase(steps, spans), len(steps))
-        run.log.add_facts(profile=profile | self._device_facts() | {"trace": self._save(text)})
+        training.run.add_facts(profile=profile | self._device_facts() | {"trace": self._save(text)})
         return True
 
     def _keep(self, steps: list[Step]) -> None:
@@ -241,16 +227,16 @@ class _Window:
     def _device_facts(self) -> dict[str, Any]:
         name = torch.cuda.get_device_name(self._device) if _uses_cuda() else None
         peak = None
-        with self._run.guard(f"{PEAK_VARIABLE} is left out, since it is no number"):
+        with self._training.new_guard(f"{PEAK_VARIABLE} is left out, since it is no number"):
             peak = float(os.getenv(PEAK_VARIABLE) or 0) or None
         return {"gpu": name, "peak_tflops": peak}
 
     def _save(self, text: str) -> str | None:
         """Return the trace's path from the log's folder."""
-        recorder = self._run.log.open()
-        log = recorder.writer.path
-        path = record_folder(log, recorder.info.facts["experiment_id"]) / "trace.json.gz"
-        with self._run.guard("the profiler's trace was not kept"):
+        run = self._training.run.open()
+        log = run.writer.path
+        path = record_folder(log, run.info.facts["experiment_id"]) / "trace.json.gz"
+        with self._training.new_guard("the profiler's trace was not kept"):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(gzip.compress(text.encode(), compresslevel=1))
             return os.path.relpath(path, log.parent)

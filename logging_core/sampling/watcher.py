@@ -3,14 +3,11 @@
 from contextlib import ExitStack
 from threading import get_ident
 from time import perf_counter_ns, sleep
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from explog.logging_core.active.joined import JoinedRun
-from explog.logging_core.active.pipeline import DRAIN_INTERVAL, Pipeline
-from explog.logging_core.active.process_log import ProcessLog, is_loader_worker
+from explog.logging_core.exiting import is_loader_worker
 from explog.logging_core.guard import Guard
 from explog.logging_core.runs.launchers import find_rank
-from explog.logging_core.runs.settings import Settings
 from explog.logging_core.sampling import stacks
 from explog.logging_core.sampling.heartbeat import Heartbeat, start_sampler
 from explog.logging_core.sampling.places import Places, hotspots
@@ -20,6 +17,11 @@ from explog.logging_core.sampling.workers import Workers
 from explog.logging_core.steps.events import STACK
 from explog.logging_core.timing.phases import NANOSECONDS
 
+if TYPE_CHECKING:
+    from explog.logging_core.active.training import Training
+
+# After so many nanoseconds past a drain that was due, no step is about to begin.
+_OVERDUE = 100_000_000
 _RESOURCE_INTERVAL = 1.0
 _EARLY_INTERVAL = 0.2
 # After so many nanoseconds without an event, the training thread is not about to poll the GPU.
@@ -31,26 +33,15 @@ _FIRST_REPORT = 20
 _STALL_STEPS = 20
 
 
-class Watched(Protocol):
-    """What a watcher needs of the run."""
-
-    settings: Settings
-    log: ProcessLog
-    pipeline: Pipeline
-    joined: JoinedRun | None
-
-    def step_in_progress(self) -> int: ...
-
-
 class Watcher:
-    def __init__(self, run: Watched) -> None:
-        self._run = run
+    def __init__(self, training: "Training") -> None:
+        self._training = training
         self.sees_training = self._is_looking = self._stopped = False
-        self._places = Places(run.settings.start_folder)
-        self._workers = Workers(run.settings.folder, self._places)
+        self._places = Places(training.settings.start_folder)
+        self._workers = Workers(training.settings.folder, self._places)
         self._heartbeat: Heartbeat | None = None
         self._resources: Resources | None = None
-        self._rows = run.pipeline.rows
+        self._rows = training.pipeline.rows
         self._looks = self._reported = self._longest_stall = self._stalled_at = self._beat_at = 0
         self._began = self._last = self._looked_at = perf_counter_ns()
         """When training began, was last seen to do something, and was last looked at."""
@@ -67,12 +58,12 @@ class Watcher:
         self.sees_training, self._began = True, perf_counter_ns()
         with Guard(lost := "resources are not sampled"):
             self._places.add_enclosing(stacks.stack_of(stacks.frames_of(get_ident())))
-            self._heartbeat = Heartbeat(self._run.settings.folder, TRAINER)
-            self._run.log.add_facts(memory_limit=memory_limit())
+            self._heartbeat = Heartbeat(self._training.settings.folder, TRAINER)
+            self._training.run.add_facts(memory_limit=memory_limit())
             self._resources = probe = Resources(self._workers.usage)
 
             def sample() -> bool:
-                self._run.pipeline.rows.resources = probe.read()
+                self._training.pipeline.rows.resources = probe.read()
                 sleep(_RESOURCE_INTERVAL)
                 return not self._stopped
 
@@ -80,7 +71,7 @@ class Watcher:
         self.start_early()
 
     def stop(self) -> None:
-        with self._run.pipeline.lock:
+        with self._training.pipeline.lock:
             self._stopped = True
 
     def _wait_and_look(self) -> bool:
@@ -96,13 +87,13 @@ class Watcher:
         return True
 
     def look(self) -> None:
-        pipeline, joined, now = self._run.pipeline, self._run.joined, perf_counter_ns()
+        pipeline, now = self._training.pipeline, perf_counter_ns()
         if self.sees_training:
             self._look_at_gpu()  # First, since the GPU runs dry while this thread has the GIL.
             self._sample(now)
         # If this thread stood still too, the job was suspended, which is no stall, or the GIL was
         # held, which the supervisor reports.
-        if now - self._looked_at > max(self._run.settings.stall_after, 1) * NANOSECONDS:
+        if now - self._looked_at > max(self._training.settings.stall_after, 1) * NANOSECONDS:
             self._last = now
         self._looked_at = now
         if not self.sees_training:
@@ -111,7 +102,7 @@ class Watcher:
         if pipeline.gpu is not None and now - self._last > _GPU_PAUSE:
             pipeline.gpu.poll_from_the_side()
         # The training thread drains when a step begins. This is for when none does.
-        if now > pipeline.due + DRAIN_INTERVAL:
+        if now > pipeline.due + _OVERDUE:
             self._drain()
         else:
             self._last = now
@@ -119,19 +110,19 @@ class Watcher:
             self._rows, self._reported, self._began = pipeline.rows, 0, now
         if self._rows.places.copy().total() >= 2 * self._reported + _FIRST_REPORT:
             self.report_places()
-        if steps := max(pipeline.tracker.history.steps, joined.rows - 1 if joined else 0):
+        if steps := max(pipeline.tracker.history.steps, pipeline.handovers - 1):
             self._check_for_stall(now, _STALL_STEPS * (self._last - self._began) / steps)
         elif pipeline.timeline.span == "data":
             self._check_for_stall(now)
 
     def _look_at_gpu(self) -> None:
-        gpu = self._run.pipeline.gpu
+        gpu = self._training.pipeline.gpu
         looks = self._resources.stream_looks if self._resources else None
         if gpu is not None and looks is not None and (is_busy := gpu.is_busy()) is not None:
             looks.append(is_busy)
 
     def _sample(self, now: int) -> None:
-        timeline = self._run.pipeline.timeline
+        timeline = self._training.pipeline.timeline
         frames, span = stacks.frames_of(timeline.thread.ident), timeline.span
         stack = stacks.stack_of(frames)
         layer = stacks.layer_of(frames) if span == "forward" else None
@@ -151,62 +142,62 @@ class Watcher:
 
     def _look_at_loading(self, now: int) -> None:
         """Before the first step only a fetch can stall. Setting up and compiling may take long."""
-        timeline = self._run.pipeline.timeline
+        timeline = self._training.pipeline.timeline
         if timeline.span != "data":
             self._last = now
         # A stall opens the log, and a helper that only loads data must not take the run's name.
-        elif self._run.settings.is_first_process() or find_rank()[1] > 1:
+        elif self._training.settings.is_first_process() or find_rank()[1] > 1:
             self._last = max(self._last, timeline.events[-1][0] if timeline.events else 0)
             self._check_for_stall(now)
 
     def _drain(self) -> None:
         """Wait for neither lock, since the script's own calls take them in either order."""
-        pipeline, joined = self._run.pipeline, self._run.joined
+        pipeline, joined = self._training.pipeline, self._training.joined
         with ExitStack() as held:
-            for lock in (self._run.log.open().writer.lock, pipeline.lock):
+            for lock in (self._training.run.open().writer.lock, pipeline.lock):
                 if not lock.acquire(blocking=False):
                     return
                 held.callback(lock.release)
             if not self._stopped:
-                joined.collect() if joined else pipeline.drain()
+                pipeline.collect() if joined else pipeline.drain()
                 self._last = max(pipeline.tracker.last_time() or 0, self._last)
 
     def report_places(self) -> None:
-        samples = self._run.pipeline.rows.places.copy()
+        samples = self._training.pipeline.rows.places.copy()
         if (total := samples.total()) > self._reported:
             self._reported = total
-            self._run.log.open().writer.event("hotspots", **hotspots(samples))
+            self._training.run.open().writer.event("hotspots", **hotspots(samples))
 
     def _check_for_stall(self, now: int, usual: float = 0) -> None:
-        run, pause = self._run, now - self._last
-        limit = max(run.settings.stall_after * NANOSECONDS, usual, 4 * self._longest_stall)
+        training, pause = self._training, now - self._last
+        limit = max(training.settings.stall_after * NANOSECONDS, usual, 4 * self._longest_stall)
         if self._heartbeat is not None and now > self._beat_at + _BEAT_INTERVAL:
-            self._beat_at, recorder = now, run.log.open()
+            self._beat_at, run = now, training.run.open()
             self._heartbeat.beat(
-                run.pipeline.timeline.thread.ident,
-                log=str(recorder.writer.path),
+                training.pipeline.timeline.thread.ident,
+                log=str(run.writer.path),
                 who=self._who(),
-                step=recorder.step + 1,
-                elapsed=recorder.elapsed(),
+                step=run.step + 1,
+                elapsed=run.elapsed(),
                 limit=limit / NANOSECONDS,
             )
         if pause < limit or self._last == self._stalled_at:
             return
         self._stalled_at, self._longest_stall = self._last, pause
-        timeline, recorder = run.pipeline.timeline, run.log.open()
+        timeline, run = training.pipeline.timeline, training.run.open()
         # Compiling a model for evaluation can take minutes, and is no stall.
-        is_eval = timeline.phase == "forward" and run.pipeline.tracker.is_inferring()
+        is_eval = timeline.phase == "forward" and training.pipeline.tracker.is_inferring()
         stall = {
-            "step": max(run.step_in_progress(), run.log.opened_at.step + 1),
+            "step": max(training.step_in_progress(), training.run.opened_at.step + 1),
             "seconds": pause / NANOSECONDS,
-            "elapsed": recorder.elapsed(),
+            "elapsed": run.elapsed(),
             "phase": "eval" if is_eval else timeline.phase,
         }
         place = self._places.standing_at(stacks.stack_of(stacks.frames_of(timeline.thread.ident)))
         if timeline.span == "data" and (in_worker := self._workers.standing_at()):
             place, stall["in_worker"] = in_worker, True
-        record_stall(run.settings, recorder.writer, self._who(), place, **stall)
+        record_stall(training.settings, run.writer, self._who(), place, **stall)
 
     def _who(self) -> str:
-        facts = self._run.log.open().info.facts
+        facts = self._training.run.open().info.facts
         return f"rank {facts['rank']}" if facts["world_size"] > 1 else "the script"

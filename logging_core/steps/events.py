@@ -192,6 +192,9 @@ class Timeline:
         self.append((now := self.clock(), phase, kind, fact))
         return now
 
+    def begin_timer(self, name: str) -> None:
+        self.add(name, TIMER)
+
     def note(self, kind: int, fact: Any) -> None:
         """Add an event that has no time. Any thread may."""
         self.events.append((0, None, kind, fact))

@@ -22,7 +22,7 @@ _error: RuntimeError | None = None
 """The CUDA error that has cost a span its duration."""
 _pending: deque["Span"] = deque()
 """The spans that have stopped, but whose end the GPU has not reached, oldest first."""
-_served_log: active.Target | None = None
+_served_log: object = None
 _lock = threading.RLock()
 _guard = Guard("the last durations on the GPU were not measured")
 

@@ -145,7 +145,7 @@ def test_a_stalled_run_is_shown_so_until_its_next_step():
         following = frames("e.log")
         log.log(8, 1)
         assert "running" in screen(next(following))[0]
-        log._writer.event("stall", step=2, seconds=60, elapsed=log._recorder.elapsed())
+        log._writer.event("stall", step=2, seconds=60, elapsed=log._run.elapsed())
         assert "stalled" in screen(next(following))[0]
         log.log(16, 2)
         assert "running" in screen(next(following))[0]

@@ -129,10 +129,10 @@ def test_a_later_format_is_refused_with_the_remedy():
 def test_a_kill_at_each_operation_leaves_every_returned_row(monkeypatch):
     script = """
         import itertools, os, signal, explog
-        from explog.logging_core.api import standalone
+        from explog.logging_core.active import run
         from support.disk import Disk
 
-        standalone.git_state = lambda folder: None
+        run.git_state = lambda folder: None
         for nth in itertools.count():
             if not os.fork():
                 os.mkdir(str(nth)), os.chdir(str(nth))

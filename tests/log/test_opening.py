@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from explog import ExplogError, ModelTrainerLog
-from explog.logging_core.api import model_trainer_log, standalone
+from explog.logging_core.api import model_trainer_log
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.locks import is_live, writer_lock
 from explog.logging_core.log.opening import take_over
@@ -99,7 +99,7 @@ def test_a_dead_run_that_had_this_process_id_blocks_nothing(any_locks):
 def test_an_appended_segment_carries_on_without_the_downtime(monkeypatch):
     now = [0]
     monkeypatch.setattr(model_trainer_log, "perf_counter_ns", lambda: now[0] * 10**9)
-    monkeypatch.setattr(standalone.time, "perf_counter_ns", lambda: now[0] * 10**9)
+    monkeypatch.setattr(time, "perf_counter_ns", lambda: now[0] * 10**9)
     ids = set()
     for totals, known in [([32], None), ([1_000_032, 1_000_064], None), ([2_000_032], 2_000_000)]:
         now[0] += 3600

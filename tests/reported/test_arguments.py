@@ -10,10 +10,10 @@ from support import python, write
 PRELUDE = """
 import atexit, json, pathlib
 from explog.logging_core.patching import Patches
-from explog.logging_core.hooks import arguments
+from explog.logging_core.hooks import config, table
 from explog.logging_core.log.values import plain_args
 found = {}
-arguments.install(Patches(), lambda args: found.update(plain_args(args)), ["--name"])
+Patches().apply(table.of_parsers(config.Parsers(lambda a: found.update(plain_args(a)), ["--name"])))
 atexit.register(lambda: pathlib.Path("found.json").write_text(json.dumps(found)))
 import argparse, sys
 parser = argparse.ArgumentParser()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from explog.logging_core.hooks.logged import MAX_COLUMNS
+from explog.logging_core.hooks.loggers import MAX_COLUMNS
 from support import explog, python, rows, write
 
 
@@ -198,10 +198,10 @@ def test_torch_compile_sees_the_same_graphs():
 def test_bounds_faults_and_device_tensors():
     source = f"""
         from explog.logging_core.patching import Patches
-        from explog.logging_core.hooks import logged
+        from explog.logging_core.hooks import loggers, table
         from explog.logging_core.guard import muted
         seen = {{}}
-        logged.install(Patches(), lambda values: seen.update(values))
+        Patches().apply(table.of_loggers(loggers.Loggers(lambda values: seen.update(values))))
         import torch
         from torch.utils.tensorboard import SummaryWriter
         from transformers import Trainer

@@ -12,19 +12,21 @@ import pytest
 
 from explog.cli.supervisor.preparing import check_pattern
 from explog.logging_core.errors import UsageError
-from explog.logging_core.hooks.printed import MAX_COLUMNS
+from explog.logging_core.hooks.console import MAX_COLUMNS
 from support import TIMEOUT, write
 
 PRELUDE = """
 import atexit, json, logging, os, pathlib, sys
 from explog.logging_core.patching import Patches
-from explog.logging_core.hooks import printed
+from explog.logging_core.hooks import console, table
 from explog.logging_core.guard import muted
 step, seen = 0, []
 def report(values):
     seen.append([step, {key.removeprefix("printed/"): value for key, value in values.items()}])
+watcher = console.Console(lambda values: report(values), sys.argv[2:])
 if sys.argv[1] == "on":
-    printed.install(Patches(), lambda values: report(values), sys.argv[2:], {}, False)
+    watcher.watch(patches := Patches(), {}, keeps_output=False)
+    patches.apply(table.of_console(watcher))
     atexit.register(lambda: pathlib.Path("seen.json").write_text(json.dumps(seen)))
 """
 
@@ -176,7 +178,7 @@ def test_threads_do_not_mix_their_lines():
 def test_a_reopened_stdout_is_watched_once():
     assert watch("""
         sys.stdout = open(1, "w", buffering=1, closefd=False)
-        printed.watch_reopened(); printed.watch_reopened()
+        watcher.follow(); watcher.follow()
         print("loss 1.0")
     """) == [(0, {"loss": 1})]
 
@@ -195,7 +197,7 @@ def test_a_file_in_stdouts_place_is_read_and_still_closes_when_it_is_dropped():
         gc.disable()
         for step, stream in enumerate([open(os.devnull, "w"), io.StringIO(), open("out", "w")]):
             sys.stdout = stream
-            printed.watch_reopened()
+            watcher.follow()
             print("loss 1.0")
         stream = sys.stdout = sys.__stdout__
         assert open("out").read() == "loss 1.0\\n"
@@ -213,7 +215,7 @@ def test_a_tee_is_read_once(files):
             def flush(self):
                 pass
         sys.stdout = Tee()
-        printed.watch_reopened()
+        watcher.follow()
         print("loss 1.0")
         sys.stdout.write(message="done")
     """) == [(0, {"loss": 1})]

@@ -2,8 +2,8 @@
 
 import pytest
 
+from explog.logging_core.active.columns import Columns
 from explog.logging_core.console.lines import parse
-from explog.logging_core.hooks.columns import Columns
 from explog.logging_core.steps.reports import Reports, steps_of_curve
 
 

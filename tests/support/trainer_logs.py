@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from explog import ModelTrainerLog
-from explog.logging_core.api import standalone
+from explog.logging_core.active import run
 from explog.logging_core.log.format import FIXED_COLUMNS
 from support import rows
 
@@ -16,7 +16,7 @@ LOG = Path("e.log")
 @pytest.fixture(autouse=True)
 def without_git(monkeypatch):
     """Spare a process for each log, in tests that open hundreds."""
-    monkeypatch.setattr(standalone, "git_state", lambda folder: None)
+    monkeypatch.setattr(run, "git_state", lambda folder: None)
 
 
 def new_log(path=LOG, sinks=None, **options):

@@ -17,7 +17,7 @@ def test_a_timer_leaves_cuda_alone(monkeypatch):
 
 
 def test_phases_that_are_timed_by_hand_beside_a_gpu_are_marked_as_the_hosts(monkeypatch):
-    monkeypatch.setattr("explog.logging_core.api.standalone.gpu_in_use", lambda: 0)
+    monkeypatch.setattr("explog.logging_core.active.run.gpu_in_use", lambda: 0)
     with explog.ModelTrainerLog("e", {}, filename="e.log") as log:
         for step in range(1, 31):
             with explog.timer("backward"):

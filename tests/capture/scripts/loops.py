@@ -444,7 +444,7 @@ def irregular(has_loader, has_loss_module, is_batched):
         evaluate,
         timed,
         optimizer.zero_grad,
-        lambda: active.run.add_duration("side", 0.5),
+        lambda: active.add_duration("side", 0.5),
         lambda: explog.log(value=chance.random()),
         lambda: print(f"loss {chance.random():.3f}"),
         lambda: torch.save({}, "irregular.pt"),

@@ -7,8 +7,7 @@ from typing import Any
 from explog.logging_core.console.lines import Metrics
 from explog.logging_core.guard import say
 
-Report = Callable[[Any], None]
-"""Takes `Values`."""
+Report = Callable[["Values"], None]
 
 # Longer than any name meant for a chart.
 MAX_NAME_LENGTH = 250

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
-from explog.logging_core.active.process_log import ProcessLog
+from explog.logging_core.active.record import Record
 from explog.logging_core.active.rows import read_values
+from explog.logging_core.active.run import ActiveRun
 from explog.logging_core.exiting import is_multiprocessing_child, uncaught_error
 from explog.logging_core.log.writer import EMPTY
 from explog.logging_core.runs.helpers import leave_values
@@ -53,8 +54,8 @@ def _stack() -> list[tuple[CodeType, int]]:
     return frames[::-1]
 
 
-class Untrained:
-    def __init__(self, log: ProcessLog) -> None:
+class PendingValues:
+    def __init__(self, run: ActiveRun, record: Record) -> None:
         self._waiting: list[dict[str, Any]] = []
         """Reported values. They wait, since a launcher may print some and must open no log."""
         self._first_step: dict[str, Any] = {}
@@ -62,7 +63,7 @@ class Untrained:
         self._left: list[dict[str, Any]] = []
         """The values that were left with the supervisor while this process seemed a helper."""
         self._first_report = 0.0
-        self._log = log
+        self._run, self._record = run, record
         self._keys_of_step: set[str] = set()
         self._follow_log = False
         """Whether the waiting values are of the step that `explog.log` last made."""
@@ -89,10 +90,14 @@ class Untrained:
     def has_values(self) -> bool:
         return bool(self._waiting or self._first_step)
 
+    def is_launcher(self) -> bool:
+        """Tell whether other processes write the logs of this `explog run`, and this one none."""
+        return not self._run.is_open and self._record.has_logs()
+
     def is_helper(self) -> bool:
         """Tell whether this process, which has only reported values, must leave the name free."""
-        settings = self._log.settings
-        if self._log.recorder or settings.is_first_process():
+        settings = self._record.settings
+        if self._run.is_open or settings.is_first_process():
             return False
         if not settings.alone or find_rank()[1] > 1:
             return False
@@ -109,36 +114,36 @@ class Untrained:
 
     def log(self, values: Mapping[str, Any], times: Times) -> None:
         """Write a call of `explog.log` as a step, with the time of any timers since the last."""
-        recorder = self._log.open()
-        with recorder.writer.lock:
+        run = self._run.open()
+        with run.writer.lock:
             if self._follow_log:
                 self._follow_log = False
                 self.flush(trained=False)
             # With torch imported, training may follow, so calls share a step until a key repeats.
             if "torch" not in sys.modules or not self._keys_of_step.isdisjoint(values):
                 self._keys_of_step.clear()
-            recorder.step += not self._keys_of_step
+            run.step += not self._keys_of_step
             self._keys_of_step.update(values)
             spent = sum(times.values())
             phases = in_seconds(times, spent)
             seconds = spent / NANOSECONDS if phases else EMPTY
-            counts = (seconds, recorder.elapsed(), EMPTY, EMPTY, recorder.step, EMPTY)
-            recorder.write(counts, values, phases)
+            counts = (seconds, run.elapsed(), EMPTY, EMPTY, run.step, EMPTY)
+            run.write(counts, values, phases)
             self.flush(trained=False)
 
     def flush(self, trained: bool) -> None:
         """Write the waiting values: before the first step if `trained`, or else each as a step."""
         waiting, self._waiting = list(filter(None, [*self._waiting, self.take_first_step()])), []
-        if not (waiting or self._left) or self._log.is_launcher():
+        if not (waiting or self._left) or self.is_launcher():
             return
         if self.is_helper():
             for values in waiting:
-                leave_values(self._log.settings, read_values(values))
+                leave_values(self._record.settings, read_values(values))
             self._left += waiting[: _MAX_LEFT - len(self._left)]
             return
         waiting, self._left = self._left + waiting, []
-        recorder = self._log.open()
+        run = self._run.open()
         for values in waiting:
-            recorder.step += not trained and not self._keys_of_step
-            step = self._log.opened_at.step if trained else recorder.step
-            recorder.write_values(read_values(values), step)
+            run.step += not trained and not self._keys_of_step
+            step = self._run.opened_at.step if trained else run.step
+            run.write_values(read_values(values), step)

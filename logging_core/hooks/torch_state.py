@@ -1,56 +1,104 @@
 """What the observers of all threads share: the models, the optimizers and the GPU."""
 
+import re
+import sys
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
-from explog.logging_core.active.run import CapturedRun
+from explog.logging_core.active.training import Training
 from explog.logging_core.hooks import sites
 from explog.logging_core.hooks.autograd import divisor_of
 from explog.logging_core.hooks.failures import Failures
-from explog.logging_core.hooks.mesh import shared_counts
 from explog.logging_core.hooks.models import Models
-from explog.logging_core.hooks.optimizers import Optimizers
-from explog.logging_core.hooks.weights import Weights
+from explog.logging_core.hooks.observer import Observer, Threads
+from explog.logging_core.hooks.optimizers import Optimizers, Updates
+from explog.logging_core.hooks.weights import Files, Weights
+from explog.logging_core.patching import FAILED, Around, Patches, Swap
 from explog.logging_core.steps import events as ev
 from explog.logging_core.steps.events import Scalar, Timeline, Update
 from explog.logging_core.timing.clocks import CudaClock, cuda_clock
 
 # On MPS, reading a value waits for the device. So only every so many steps have their loss read.
 _MPS_STEPS = 16
+# The dimensions along which ranks get the same samples. Along the first kind they split the tokens.
+_SPLITS_SEQUENCE = re.compile(r"cp|sp|context.*|seq.*", re.IGNORECASE)
+_SPLITS_MODEL = re.compile(r"[tpm]p|tensor.*|pipe.*|model.*", re.IGNORECASE)
 
 
-class Process:
-    def __init__(self, run: CapturedRun) -> None:
-        self.run = run
+class TorchState:
+    def __init__(self, training: Training, patches: Patches) -> None:
+        self.training = training
         self.models = Models()
         self.optimizers = Optimizers(self.models, self._count_optimizers)
-        self.weights = Weights(run, self.models, self.read)
-        self.failures = Failures(run)
+        self.weights = Weights(training, self.models, self.read)
+        self.files, self.updates = Files(training, self.weights), Updates(self.optimizers, patches)
+        self.failures = Failures(training)
         self.meshes: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.has_backward = self.has_trained = False
-        self.on_training: Any = None
-        """Called once, at the first backward pass or update."""
-        self.counting = run.guard("samples and tokens are not counted")
-        self.divisor_of = run.guard("accumulated losses are taken as undivided").wrap(divisor_of)
-        self._reading = run.guard("loss and lr are not logged")
+        self.counting = training.new_guard("samples and tokens are not counted")
+        self.divisor_of = training.new_guard("accumulated losses are taken as undivided").wrap(
+            divisor_of
+        )
+        self._reading = training.new_guard("loss and lr are not logged")
         self.gpu: CudaClock | None = None
         self._updates = 0
         self._has_updated = False
         """Whether an optimizer has updated inside the present backward pass."""
-        run.read_later, run.scored_step = self.read, self.weights.scored_step
-        run.look_for_failure = self.failures.look
+        training.read_later, training.scored_step = self.read, self.weights.scored_step
+        self.call_swap = Swap()
+        self.threads = Threads(self)
 
     def restart_after_fork(self) -> None:
+        is_loader_worker = self.threads.observer.timeline.span == "data"
         self.has_backward, self.has_trained, self.gpu = False, False, None
+        self.threads.observer = Observer(self)
+        if is_loader_worker:
+            self.threads.observer.timeline.span = "data"
+
+    # The hooks of calls that are no phase. They get the result, if any, and then the arguments.
+
+    def cleared_gradients(self, *_: Any, **__: Any) -> None:
+        self.threads.observer.cleared_gradients()
+
+    def clipped_gradients(self, norm: Any, *_: Any, **__: Any) -> None:
+        self.threads.observer.clipped_gradients(norm)
+
+    def scaled_loss(self, scaled: Any, *args: Any, **kwargs: Any) -> None:
+        self.threads.observer.scaled_loss(kwargs.get("outputs", args[-1]), scaled)
+
+    def will_scale_loss(self, engine: Any, /, loss: Any, *_: Any, **__: Any) -> None:
+        self.threads.observer.will_scale_loss(loss)
+
+    def begin_capture(self, graph: Any, *_: Any, **__: Any) -> Around:
+        self.threads.observer.begin_capture()
+        if (yield) is FAILED:
+            self.threads.observer.end_capture(graph, FAILED)
+
+    def end_capture(self, graph: Any) -> Around:
+        self.threads.observer.end_capture(graph, (yield))
+
+    def began_loading(self, *_: Any) -> None:
+        self.training.watcher.start_early()
+
+    def became_worker(self, *_: Any) -> None:
+        self.training.start_as_worker()
+
+    def freed_memory(self, *_: Any, **__: Any) -> None:
+        self.failures.look()
+
+    def made_mesh(self, _: Any, mesh: Any, /, *__: Any, **___: Any) -> None:
+        self.meshes[id(mesh)] = mesh
+
+    # For the observers.
 
     def trains(self, timeline: Timeline, loss: Any) -> bool:
         """Take a backward pass or an update. Tell whether its thread is the one that is logged."""
-        run, self._has_updated = self.run, False
-        if timeline is not run.timeline or not self.has_trained or self.models.has_new:
-            if not run.adopt(timeline, self.optimizers.count):
+        training, self._has_updated = self.training, False
+        if timeline is not training.timeline or not self.has_trained or self.models.has_new:
+            if not training.adopt(timeline, self.optimizers.count):
                 return False
             self._look_at_training(timeline, loss)
         if self.gpu is not None:
@@ -62,9 +110,9 @@ class Process:
         if self.gpu is not None:
             self.gpu.follow(self.gpu.device)
         elif not self.has_trained:
-            self.run.is_learning |= module.training
+            self.training.is_learning |= module.training
             parameter = next(nn.Module.parameters(module), None)
-            if module.training and parameter is not None and timeline is self.run.timeline:
+            if module.training and parameter is not None and timeline is self.training.timeline:
                 self._use_gpu(parameter, timeline)
 
     def read_group(self, optimizer: Any) -> tuple[Any, Scalar | None, int]:
@@ -81,7 +129,7 @@ class Process:
                 described, lr, group, sites.here(3) if self.optimizers.count > 1 else None
             )
         # It may begin another run, whose log must be open before the script sets up the next.
-        self.run.pipeline.due = 0
+        self.training.pipeline.due = 0
         self.failures.update_site = site = sites.here(3)
         return Update(self.optimizers.describe(optimizer), lr, group, site)
 
@@ -91,7 +139,7 @@ class Process:
             self._has_updated = True
             update = self.describe_update(*self.read_group(optimizer))
             update.site = None
-            self.run.timeline.note(ev.UPDATED, update)
+            self.training.timeline.note(ev.UPDATED, update)
 
     def read_loss(self, loss: Any) -> Scalar | None:
         if self.gpu and self.gpu.captures and isinstance(loss, Tensor) and loss.numel() == 1:
@@ -123,45 +171,65 @@ class Process:
         if value.is_cpu:
             return float(value.item())
         if self.gpu is None and not self.has_trained:  # The tokens of the first call.
-            self._use_gpu(value, self.run.timeline)
-        if value.is_cuda and self.gpu is not None and self.run.pipeline.gpu is not None:
+            self._use_gpu(value, self.training.timeline)
+        if value.is_cuda and self.gpu is not None and self.training.pipeline.gpu is not None:
             return self.gpu.read(value)
-        if value.is_cuda and not (self.run.joined or cuda_clock().captures):
+        if value.is_cuda and not (self.training.joined or cuda_clock().captures):
             return value.detach().clone()  # type: ignore[no-any-return]
         is_due = value.is_mps and not self._updates % _MPS_STEPS
         return value.detach().clone() if is_due else None
 
     def _look_at_training(self, timeline: Timeline, loss: Any) -> None:
         """Find out where and how the models train, once a new one has been called."""
-        run, phase, self.models.has_new = self.run, timeline.phase, False
+        training, phase, self.models.has_new = self.training, timeline.phase, False
         is_first = not self.has_trained
         self.has_trained = True
         if is_first:
             timeline.add(ev.SETUP)
         if isinstance(loss, Tensor):
             self._use_gpu(loss, timeline)
-            run.log.add_facts(device=loss.device.type)
+            training.run.add_facts(device=loss.device.type)
         if self.gpu is not None:
             gpus = {index for model, _ in self.models.alive() for index in model.gpus}
-            run.log.add_facts(model_gpus=len(gpus))
+            training.run.add_facts(model_gpus=len(gpus))
         if is_first:
-            if self.on_training is not None:
-                self.on_training, action = None, self.on_training
-                action()
-            with run.guard("ranks that share their samples are not told apart"):
+            self.updates.time_foreign()
+            with training.new_guard("ranks that share their samples are not told apart"):
                 modules = [module for _, module in self.models.alive()]
-                run.pipeline.rows.shared = shared_counts(list(self.meshes.values()), modules)
-            run.begin_training()
+                training.pipeline.rows.shared = _shared_counts(list(self.meshes.values()), modules)
+            training.start()
             timeline.add(phase)
 
     def _use_gpu(self, tensor: Tensor, timeline: Timeline) -> None:
-        if tensor.is_cuda and self.run.joined is None and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if tensor.is_cuda and not self.training.joined and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             self.gpu = gpu = cuda_clock()
             if not gpu.captures:
                 gpu.follow(tensor.get_device())
-                self.run.pipeline.gpu, timeline.clock = gpu, gpu.mark
+                self.training.pipeline.gpu, timeline.clock = gpu, gpu.mark
 
     def _count_optimizers(self, count: int, is_new: bool) -> None:
         if is_new:
             self.failures.look()
-        self.run.timeline.note(ev.OPTIMIZERS, (count, is_new))
+        self.training.timeline.note(ev.OPTIMIZERS, (count, is_new))
+
+
+def _shared_counts(meshes: list[Any], modules: list[nn.Module]) -> set[str]:
+    """Return which of `samples` and `tokens` a lower rank counts for this one too."""
+    shared: set[str] = set()
+    for mesh in meshes:
+        places = zip(mesh.mesh_dim_names or (), mesh.get_coordinate() or (), strict=False)
+        for name in (name for name, place in places if place):
+            if _SPLITS_MODEL.fullmatch(name):
+                shared |= {"samples", "tokens"}
+            elif _SPLITS_SEQUENCE.fullmatch(name):
+                shared.add("samples")
+    # A mesh without names serves tensor parallelism, unless FSDP has sharded the parameters.
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    if meshes and not any(isinstance(x, fsdp) for module in modules for x in module.modules()):
+        for parameter in (p for module in modules for p in nn.Module.parameters(module)):
+            mesh = getattr(parameter, "device_mesh", None)
+            if mesh is not None and mesh.ndim == 1 and not mesh.mesh_dim_names:
+                is_split = any(placement.is_shard() for placement in parameter.placements)  # type: ignore[attr-defined]
+                if is_split and any(mesh.get_coordinate() or ()):
+                    return {"samples", "tokens"}
+    return shared

@@ -1,0 +1,165 @@
+"""The script's config: as its parser read it, and as other libraries give it or are given it."""
+
+import os
+import re
+import sys
+import weakref
+from collections.abc import Callable, Container, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from explog.logging_core.active.project import Project, is_library
+from explog.logging_core.guard import muted, say
+from explog.logging_core.masking import hidden, mask_command, secret_options, takes_secret
+from explog.logging_core.patching import FAILED, Around, Depth
+
+if TYPE_CHECKING:
+    from explog.logging_core.active.training import Training
+
+AddParsed = Callable[[dict[str, Any]], None]
+"""Takes the result of a parse of the command line, which it must mask by name."""
+
+
+class _Parsing(Depth):
+    command_line = False
+    """Whether the outermost parser at work was given the command line."""
+
+
+class Parsers:
+    def __init__(self, add_parsed: AddParsed, taken: Sequence[str]) -> None:
+        """`taken` are the options, such as `--name`, that explog took from after the script."""
+        self._add_parsed = add_parsed
+        self._taken = list(taken)
+        self._parsing = _Parsing()
+        self._left_over: list[str] | None = None
+        self._click_roots: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def argparse(self, parser: Any, /, args: Any = None, namespace: Any = None) -> Around:
+        parsing = self._parsing
+        if not parsing.depth:
+            parsing.command_line = self._is_command_line(args)
+        if parsing.command_line:
+            options = parser._option_string_actions
+            self._warn_of_clash(options)
+            with_value = {o: action for o, action in options.items() if action.nargs != 0}
+            _add_secrets([o for o, action in with_value.items() if takes_secret(action.dest)])
+        parsing.depth += 1  # A subcommand's values end up in the outermost result.
+        try:
+            result = yield
+        finally:
+            parsing.depth -= 1
+        if result is not FAILED and parsing.command_line and not parsing.depth:
+            self._left_over = result[1]
+            if not hasattr(result[0], "hydra_help"):  # Hydra's config comes with its job.
+                self._add_parsed(dict(vars(result[0])))
+
+    def click(self, command: Any, /, ctx: Any, args: Any) -> Around:
+        if ctx.parent is None and self._is_command_line(args):
+            self._click_roots.add(ctx)
+        if ctx.find_root() not in self._click_roots:
+            return
+        self._warn_of_clash([option for each in command.params for option in each.opts])
+        secret = {each.name: each for each in command.params if _is_secret(each)}
+        for parameter in secret.values():
+            _add_secrets([] if getattr(parameter, "is_flag", False) else parameter.opts)
+        if (yield) is not FAILED and ctx.params:
+            self._add_parsed({k: hidden(v) if k in secret else v for k, v in ctx.params.items()})
+
+    def _is_command_line(self, args: Any) -> bool:
+        """Tell the command line, or what an earlier parser left of it, from other words."""
+        if muted.depth:
+            return False
+        if not isinstance(args, list | tuple):
+            return args is None
+        words, given = list(args), sys.argv[1:]
+        if not words:
+            # Parsing nothing is also the way to ask a parser for its defaults.
+            return args is self._left_over or not (given or _called_by_library())
+        # Scripts put a file's options before the command line, or take a subcommand off it.
+        shared = min(len(words), len(given))
+        return words == self._left_over or (shared > 0 and words[-shared:] == given[-shared:])
+
+    def _warn_of_clash(self, options: Container[str]) -> None:
+        for option in [option for option in self._taken if option in options]:
+            self._taken.remove(option)
+            say(
+                f"{option} went to explog, but the script has that option too; to give it to "
+                f"the script, put it after --, as in: explog run SCRIPT -- {option} VALUE"
+            )
+
+
+class Configs:
+    """Each hook gets the result of a call, and then its arguments."""
+
+    def __init__(
+        self, training: Callable[[], "Training | None"], add_parsed: AddParsed, project: Project
+    ) -> None:
+        self._training, self._add_parsed, self._project = training, add_parsed, project
+
+    def hydra_start(self, _: Any, callbacks: Any, config: Any, **more: Any) -> None:
+        from explog.logging_core.log.values import plain_args
+
+        hydra = config.hydra
+        is_sweep = "num" in hydra.job  # Outside a multirun, `num` is a missing value.
+        overrides = list(hydra.overrides.task) if is_sweep else None
+        if training := self._training():
+            args = {key: value for key, value in plain_args(config).items() if key != "hydra"}
+            training.record.begin_job(training.run, args, overrides)
+
+    def hydra_end(self, _: Any, callbacks: Any, config: Any, job_return: Any, **more: Any) -> None:
+        """Hydra catches a job's exception, prints it and exits, so Python never sees it."""
+        has_failed = job_return.status.name == "FAILED"
+        if training := self._training():
+            training.record.end_job(job_return._return_value if has_failed else None)
+
+    def absl(self, _: Any, flags: Any, *rest: Any, **more: Any) -> None:
+        """Take the project's flags, and those of libraries that the command line has set."""
+        values: dict[str, Any] = {}
+        for module, defined in flags.flags_by_module_dict().items():
+            is_own = not is_library(getattr(sys.modules.get(module), "__file__", None) or "")
+            values |= {flag.name: flag.value for flag in defined if is_own or flag.present}
+        if values:
+            self._add_parsed(values)
+
+    def yaml(self, _: Any, stream: Any = None, *rest: Any, **more: Any) -> None:
+        """Hydra and OmegaConf read their files through this too."""
+        if isinstance(path := getattr(stream, "name", None), str | os.PathLike):
+            self._project.add_own(os.fspath(path))  # Also without a snapshot, for its secrets.
+
+    def wandb_init(self, run: Any, *rest: Any, **more: Any) -> None:
+        self._add("wandb", run.config.as_dict())
+
+    def wandb_update(self, _: Any, config: Any, *rest: Any, **more: Any) -> None:
+        self._add("wandb", config.as_dict())
+
+    def trainer(self, _: Any, handler: Any, args: Any, *rest: Any, **more: Any) -> None:
+        self._add("training_args", args)
+
+    def lightning(self, _: Any, module: Any, *rest: Any, **more: Any) -> None:
+        self._add("hparams", module.hparams)
+
+    def _add(self, source: str, config: Any) -> None:
+        from explog.logging_core.log.values import plain_config
+
+        if training := self._training():
+            training.record.add_config(training.run, source, plain_config(config))
+
+
+def _add_secrets(options: list[str]) -> None:
+    """Learn what these options are given before the parse, which may fail."""
+    if options:
+        secret_options.update(options)
+        mask_command(sys.argv)
+
+
+def _is_secret(parameter: Any) -> bool:
+    return getattr(parameter, "hide_input", False) or takes_secret(parameter.name or "")
+
+
+def _called_by_library() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and re.match(
+        r"(argparse|click|typer|explog)\b", frame.f_globals.get("__name__", "")
+    ):
+        frame = frame.f_back
+    return frame is not None and bool(re.search("(site|dist)-packages", frame.f_code.co_filename))

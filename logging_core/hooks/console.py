@@ -1,0 +1,238 @@
+"""Watches stdout, stderr and `logging`, at the moment that they are written to.
+
+The streams stay the objects and the files that they are.
+"""
+
+import functools
+import gc
+import io
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from explog.logging_core.active import output
+from explog.logging_core.active.columns import Columns, Report
+from explog.logging_core.console.reader import MAX_LINE_LENGTH, LineReader
+from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
+from explog.logging_core.guard import Guard, muted, say
+from explog.logging_core.patching import FAILED, Around, Depth, Function, Patches, Wrapper
+
+# Of one huge write only the end is read, since a step keeps the last value of each name anyway.
+MAX_WRITE_LENGTH = 4 * MAX_LINE_LENGTH
+# Room for a line about each of ImageNet's classes.
+MAX_COLUMNS = 1500
+
+Read = Callable[[str, bool], None]
+"""Takes a whole line, and whether it is a progress bar's."""
+Listener = Callable[[str], None]
+
+_say_once = functools.cache(say)
+
+
+class Console:
+    def __init__(
+        self,
+        report: Report | None,
+        patterns: Sequence[str] = (),
+        saw_error: Callable[[BaseException | None], None] = lambda _: None,
+    ) -> None:
+        """Both functions are called on the thread that writes.
+
+        Args:
+            report: Gets the `printed/...` values of each line.
+            saw_error: Gets the exception that the script writes about, or handles as it writes.
+        """
+        self._columns = report and Columns("printed", MAX_COLUMNS, report)
+        self._lines, self._saw_error = LineReader(patterns), saw_error
+        self._guard = Guard("printed metrics are no longer captured")
+        self._kept: output.Output | None = None
+        self._streams: _Streams | None = None
+        self._in_handler = Depth()
+        """A `logging` handler's record is read, and not its output."""
+        self._records: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def watch(self, patches: Patches, written: Mapping[Any, str], keeps_output: bool) -> None:
+        """`written` has text that a stream has already taken, and that is read first."""
+        if keeps_output:
+            self._kept = output.install(patches)
+        if keeps_output or self._columns:
+            self._streams = _Streams(self._listen, patches, written)
+            patches.on_undo(lambda: setattr(self, "_streams", None))
+
+    def follow(self) -> None:
+        """Watch a stdout or stderr that the script has replaced."""
+        if self._streams is not None:
+            self._streams.follow()
+
+    def handle(self, handler: Any, record: Any) -> Around:
+        self._in_handler.depth += 1
+        try:
+            emitted = yield
+        finally:
+            self._in_handler.depth -= 1
+        if not emitted or emitted is FAILED or self._guard.failed:
+            return
+        # A queue's listener handles copies of records that were read when they were put in.
+        if record in self._records or record.thread not in (None, threading.get_ident()):
+            return
+        self._records.add(record)
+        if not muted.depth and record.name != "experiment_logger":
+            self._saw_error(record.exc_info[1] if isinstance(record.exc_info, tuple) else None)
+            with self._guard:
+                for line in _end_of(_message(record)).splitlines():
+                    self._read(line, False)
+
+    def _listen(self) -> Listener:
+        line, kept, guard = _Line(), self._kept, self._guard
+
+        def listener(text: str) -> None:
+            if (error := sys.exc_info()[1]) is not None:
+                self._saw_error(error)
+            if kept and not kept.guard.failed:
+                with kept.guard:
+                    kept.add(line, text)
+            if self._columns and not (self._in_handler.depth or guard.failed):
+                with guard:
+                    line.add(text, self._read)
+
+        return listener
+
+    def _read(self, line: str, redrawn: bool) -> None:
+        if self._columns and line and (metrics := self._lines.read(line, redrawn)):
+            self._columns.report(metrics, line=metrics)
+        elif self._lines.left_out:
+            _say_once(f"a line of over {MAX_LINE_LENGTH:,} characters is not read for metrics")
+
+
+def as_part_of_logging(wrap: Wrapper) -> Wrapper:
+    """Handlers such as loguru's find the caller as the first frame outside `logging`'s own file."""
+
+    def disguise(original: Function, guard: Guard) -> Function:
+        wrapper = wrap(original, guard)
+        wrapper.__code__ = wrapper.__code__.replace(co_filename=original.__code__.co_filename)
+        return dynamo_skip_frame(wrapper)
+
+    return disguise
+
+
+class _Line(threading.local):
+    """The line that this thread is writing to one stream."""
+
+    text = ""
+    redrawn = False
+
+    def add(self, piece: str, read: Read) -> None:
+        if len(piece) > MAX_WRITE_LENGTH:
+            self.text, piece = "", _end_of(piece)
+        text, redrawn = self.text + piece, self.redrawn
+        if "\r" in piece:
+            text = text.replace("\r\n", "\n")
+            redrawn = redrawn or "\r" in text
+            text = text.replace("\r", "\n")
+        lines = text.split("\n")
+        rest = lines.pop()
+        self.text = rest[: MAX_LINE_LENGTH + 1]
+        for line in lines:
+            read(line, redrawn)
+        if redrawn:  # A bar's line ends only when the next is drawn, which is in a later step.
+            read(rest, redrawn)
+            wiped = lines and lines[-1].isspace() and not rest  # To make room for ordinary text.
+            self.redrawn = not (wiped or piece.endswith("\n"))
+
+
+class _Writes(threading.local):
+    count = 0
+
+
+class _Streams:
+    """Shadows `write` on each object that the script has as `sys.stdout` or `sys.stderr`."""
+
+    def __init__(
+        self, listen: Callable[[], Listener], patches: Patches, written: Mapping[Any, str]
+    ) -> None:
+        """`listen` makes a stream's listener, which first gets what is `written` to that stream."""
+        self._listen = listen
+        self._guard = Guard("stdout or stderr is not captured")
+        self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._writes = _Writes()
+        self._is_on = True
+        patches.on_undo(lambda: setattr(self, "_is_on", False))
+        for stream in (sys.stdout, sys.stderr):
+            with self._guard:
+                if stream is not None and stream not in self._watched:
+                    write = self._shadow(stream, stream.write, written.get(stream, ""))
+                    patches.set(stream, "write", functools.wraps(stream.write)(write))
+                    if isinstance(stream, io.TextIOWrapper):
+                        self._follow_wrappers(stream.buffer, patches)
+
+    def follow(self) -> None:
+        """Watch what the script has put in their place, unless that is to hide its output."""
+        for stream in (sys.stdout, sys.stderr):
+            # These errors say that it is closed, or can take no attribute of ours.
+            with self._guard, suppress(AttributeError, StopIteration, TypeError, ValueError):
+                is_new = stream not in self._watched and not isinstance(stream, io.StringIO)
+                if is_new and getattr(stream, "name", "") != os.devnull:
+                    self._watch(stream)
+
+    def _watch(self, stream: Any) -> None:
+        # A strong reference would put off a dropped file's closing until a garbage collection.
+        reference, attributes, kind = weakref.ref(stream), vars(stream), type(stream)
+        method = next(vars(base)["write"] for base in kind.__mro__ if "write" in vars(base))
+        bind = getattr(method, "__get__", lambda *_: method)  # It may be a class method.
+
+        @dynamo_skip_frame
+        def original(*args: Any, **kwargs: Any) -> Any:
+            return 0 if (alive := reference()) is None else bind(alive, kind)(*args, **kwargs)
+
+        attributes["write"] = self._shadow(stream, attributes.get("write", original))
+
+    def _shadow(self, stream: Any, original: Any, written: str = "") -> Callable[..., Any]:
+        listener, writes = self._listen(), self._writes
+        is_file, is_tee = type(stream) is io.TextIOWrapper, False
+        self._watched.add(stream)
+        listener(written)
+
+        @dynamo_skip_recursive
+        def write(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_tee
+            writes.count = count = writes.count + 1
+            result = original(*args, **kwargs)
+            # What a tee passes on is read in the stream that it passes it to.
+            is_tee = not is_file and (is_tee or writes.count != count)
+            if self._is_on and not (is_tee or muted.depth) and args and isinstance(args[0], str):
+                listener(args[0])
+            return result
+
+        return write
+
+    def _follow_wrappers(self, buffer: Any, patches: Patches) -> None:
+        """Watch an `io.TextIOWrapper(sys.stdout.buffer)` from its first line on."""
+        original = buffer.readable
+
+        @dynamo_skip_recursive
+        def readable() -> Any:  # A new wrapper asks this of the buffer that it already refers to.
+            with self._guard:
+                for each in gc.get_referrers(buffer):
+                    if type(each) is io.TextIOWrapper and each not in self._watched:
+                        self._watch(each)
+            return original()
+
+        patches.set(buffer, "readable", readable)
+
+
+def _end_of(text: str) -> str:
+    if len(text) <= MAX_WRITE_LENGTH:
+        return text
+    _say_once(f"of one write, only the last {MAX_WRITE_LENGTH:,} characters are read for metrics")
+    return "\n" + text[-MAX_WRITE_LENGTH:].partition("\n")[2]
+
+
+def _message(record: Any) -> str:
+    """Return a record's text, if possible without formatting its arguments a second time."""
+    with suppress(TypeError, ValueError, KeyError):  # `logging` has complained of these itself.
+        return str(getattr(record, "message", None) or record.getMessage())
+    return ""
