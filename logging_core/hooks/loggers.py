@@ -58,33 +58,37 @@ class Loggers:
     def lightning_step(self, _: Any, results: Any, key: str, *rest: Any, **more: Any) -> None:
         """Take training batches only. Those of a validation share a step, so their mean counts."""
         if results.training and (metric := results[key]).meta.on_step:
-            self._copy({_lightning_name(metric.meta, on_step=True): metric._forward_cache})
+            name = _lightning_name(metric.meta, on_step=True)
+            self._copy({name: metric._forward_cache}, is_read=False)
 
     def lightning_epoch(self, value: Any, metric: Any) -> None:
         self._copy({_lightning_name(metric.meta, on_step=False): value})
 
-    def _copy(self, values: Mapping[Any, Any], step: object = None) -> None:
+    def _copy(self, values: Mapping[Any, Any], step: object = None, is_read: bool = True) -> None:
+        """`is_read` says that the library reads them too, so reading one on MPS adds no wait."""
         if not self.repeating.depth:
-            self._columns.report(dict(_scalars(values)), number=_step_number(step))
+            self._columns.report(dict(_scalars(values, is_read)), number=_step_number(step))
 
 
-def _scalars(values: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+def _scalars(
+    values: Mapping[Any, Any], is_read: bool, path: tuple[str, ...] = ()
+) -> Iterator[tuple[str, Any]]:
     """Flatten `values`, and leave out text, images, tables and the like."""
     for name, value in values.items():
         if isinstance(value, Mapping):
             if len(path) < _MAX_NESTING:
-                yield from _scalars(value, (*path, str(name)))
-        elif (scalar := _scalar(value)) is not None:
+                yield from _scalars(value, is_read, (*path, str(name)))
+        elif (scalar := _scalar(value, is_read)) is not None:
             yield "/".join((*path, str(name))), scalar
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: Any, is_read: bool) -> Any:
     # These are imported late, so that a process which logs nothing starts quickly.
     import numbers
 
     from explog.logging_core.log.values import plain_number
 
-    if hasattr(type(value), "is_cpu") and not value.is_cpu:
+    if hasattr(type(value), "is_cpu") and not (value.is_cpu or (is_read and value.is_mps)):
         # Reading it would wait for the device, and the script may yet change it in place.
         return value.detach().clone() if value.numel() == 1 and not value.is_meta else None
     is_number = isinstance(value, numbers.Number) or hasattr(type(value), "item")

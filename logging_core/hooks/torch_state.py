@@ -142,12 +142,18 @@ class TorchState:
             self.training.timeline.note(ev.UPDATED, update)
 
     def read_loss(self, loss: Any) -> Scalar | None:
-        if self.gpu and self.gpu.captures and isinstance(loss, Tensor) and loss.numel() == 1:
-            return loss.detach()  # Each replay of the graph fills it anew.
+        timeline = self.training.timeline  # Another thread may be capturing a graph of its own.
+        is_captured = self.gpu and self.gpu.captures and timeline.append != timeline.events.append
+        if is_captured and isinstance(loss, Tensor) and loss.numel() == 1:
+            return loss.detach()  # It stays with the graph, each replay of which fills it anew.
         return self.read(loss)
 
     def read(self, value: Any) -> Scalar | None:
-        """Read a number or a tensor of one element, without waiting for a device."""
+        """Read a number or a tensor of one element, without waiting for the GPU that trains.
+
+        The result holds no tensor of a device, since explog's threads write rows too, and MPS
+        kills a process in which two threads use it.
+        """
         if not isinstance(value, Tensor):
             return value if isinstance(value, int | float) else None
         try:
@@ -174,10 +180,11 @@ class TorchState:
             self._use_gpu(value, self.training.timeline)
         if value.is_cuda and self.gpu is not None and self.training.pipeline.gpu is not None:
             return self.gpu.read(value)
-        if value.is_cuda and not (self.training.joined or cuda_clock().captures):
-            return value.detach().clone()  # type: ignore[no-any-return]
-        is_due = value.is_mps and not self._updates % _MPS_STEPS
-        return value.detach().clone() if is_due else None
+        if value.is_cuda:  # A stray one, beside a model on the CPU.
+            is_due = not (self.training.joined or cuda_clock().captures)
+        else:
+            is_due = value.is_mps and not self._updates % _MPS_STEPS
+        return float(value.item()) if is_due else None
 
     def _look_at_training(self, timeline: Timeline, loss: Any) -> None:
         """Find out where and how the models train, once a new one has been called."""
