@@ -8,6 +8,7 @@ import re
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any, Literal
 
 MASK = "***"
@@ -81,15 +82,22 @@ _VALUE_AFTER_NAME = rf"""(?x)
     (?: \\? (?P<quoted> [rb]?{_QUOTED} | [\[(] (?:\s*{_QUOTED},?){{1,99}} )
       | (?P<bare> \[[^\]\n]{{1,999}}\] | (?!\#) {_CHARACTER}{{1,999}} | (?=\r?\n) )
         (?P<more> (?: ;?\ (?![\#|]|\w+[:=]\ ) {_CHARACTER}{{1,999}} ){{0,20}} ) )"""
+# A word that is no option, with a short plain word after it, as in "token was", names no value.
+_IN_A_SENTENCE = r"(?<![\w-])[A-Za-z]+ (?!is\b)[A-Za-z]{1,19}(?!\S)"
 _WORD = r"[A-Za-z_]+(?:[.\[(]\D*)?"  # As in prose, or in a line of code.
 _YAML_LEAF = r"(?m)(?:^ *- (?!\w+:)|: +)([^\r\n]+)"
 # A shorter value would turn up by chance in unrelated text.
 _MIN_LENGTH = 6
+_MIN_TOKEN_LENGTH = 8
 # A shorter word or number may be part of another by chance.
 _UNIQUE_LENGTH = 12
 # A loop that prints a new token in each step must not make each line dearer than the last.
 _MAX_FROM_TEXT = 200
 _MAX_CACHED_LENGTH = 1000
+_TEXTS_AT_ONCE = 1000
+# In `key=key=key=...` each name's value holds all the later names. Past this many, a value is read
+# only a little beyond the next name, or the time would grow with the square of their number.
+_MAX_NAMES_IN_A_VALUE, _BEYOND_THE_NEXT_NAME = 8, 40
 _DIGITS_AS_ONE = bytes.maketrans(b"0123456789", b"1" * 10)
 
 known: set[str] = set()
@@ -106,11 +114,14 @@ def is_secret(name: str, value: str) -> bool:
     words = _words(name)
     if is_secret_name(name):
         return not (_matches(_PLACEHOLDER, value) or _words(value) == words)
-    if _matches(_TOKEN_NAME, words) and _matches(_TOKEN, value):
+    if len(value) < _MIN_TOKEN_LENGTH:
+        return False
+    if _matches(_TOKEN, value) and _matches(_TOKEN_NAME, words):
         return not _matches(_PLACEHOLDER, value)
     return may_name_secret(name) and not value.startswith(("/", "~")) and _matches(_RANDOM, value)
 
 
+@lru_cache(maxsize=1024)
 def is_secret_name(name: str) -> bool:
     """Tell whether a name says by itself, as `api_key` does, that it holds a secret."""
     return _matches(_SECRET_NAME, _words(name))
@@ -191,6 +202,20 @@ def scrub(text: str) -> str:
     learn_environment()
     is_plain = len(text) < _MAX_CACHED_LENGTH and _is_plain(_shape_of(text))
     return text if is_plain and not (known and has_known_secret(text)) else mask_source(text)[0]
+
+
+def scrub_each(texts: Sequence[str]) -> list[str]:
+    """Do as `scrub` for each of many texts, of which most have no secret."""
+    learn_environment()
+    masked: list[str] = []
+    count = len(known)
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        some = texts[start : start + _TEXTS_AT_ONCE]
+        shapes = b"\n".join(dict.fromkeys(map(_shape_of, some))).decode()
+        is_plain = not any(_found(shapes, "text")) and not has_known_secret("\n".join(some))
+        masked += some if is_plain else map(scrub, some)
+    # What a late text has shown to be a secret may stand in an early one too.
+    return scrub_each(masked) if len(known) > count else masked
 
 
 def mask_source(text: str, syntax: Syntax = "text") -> tuple[str, list[int]]:
@@ -275,7 +300,7 @@ def _hides(name: str, value: str) -> bool:
     return True
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=2048)
 def _is_plain(shape: bytes) -> bool:
     return not any(_found(shape.decode(), "text"))
 
@@ -288,13 +313,20 @@ def _shape_of(text: str) -> bytes:
 def _found(text: str, syntax: Syntax) -> Iterator[tuple[Span, str]]:
     """Yield the place of each secret that has a name or a shape, and the value to remember."""
     yield from _shapes(text)
-    for hint in _hints(text, _NAME_HINTS):
+    value_end = names_inside = 0
+    hints = _hints(text, _NAME_HINTS)
+    hints = [hint for hint in hints if not _compiled(_IN_A_SENTENCE).match(text, hint)]
+    for hint, following in pairwise([*hints, len(text)]):
+        names_inside = names_inside + 1 if hint < value_end else 0
+        is_nested = names_inside > _MAX_NAMES_IN_A_VALUE
+        stop = following + _BEYOND_THE_NEXT_NAME if is_nested else len(text)
         before = text[max(hint - 200, 0) : hint].rpartition("\n")[2]
         start = len(before.rstrip(_NAME_CHARACTERS))
         rest = text[hint : hint + 30]
         name = before[start:] + rest[: len(rest) - len(rest.lstrip(_NAME_CHARACTERS))]
         end = hint - len(before) + start + len(name)
-        if may_name_secret(name) and (after := _compiled(_VALUE_AFTER_NAME).match(text, end)):
+        if may_name_secret(name) and (after := _compiled(_VALUE_AFTER_NAME).match(text, end, stop)):
+            value_end = max(value_end, after.end("bare"))
             for span, secret in _values(text, before[:start], name, after, syntax):
                 if syntax != "python" or _is_literal(text, *span):
                     yield span, secret
@@ -315,15 +347,16 @@ def _values(
                 yield (quoted.start() + width, quoted.start() + width + len(value)), value
         return
     value, begin = after["bare"], after.start("bare")
-    is_field = after["colon"] and syntax != "python" and _matches(r"(.*([\"'{=]|, ))?[ -]*", before)
-    if is_field and is_secret_name(name) and _matches("([|>][+-]?)?", value):  # A block of YAML.
+    is_field = after["colon"] and syntax != "python" and is_secret_name(name)
+    is_field = is_field and _matches(r"(.*([\"'{=]|, ))?[ -]*", before)
+    if is_field and _matches("([|>][+-]?)?", value):  # A block of YAML.
         indented = rf"(?:\s*\n {{{len(before)}}}(?: +|- )[^\r\n]*)+"
         if (block := re.compile(indented).match(text, after.end())) and value:
             yield (begin, block.end()), block[0].replace(" ", "").strip()
         elif block:
             leaves = _compiled(_YAML_LEAF).finditer(text, *block.span())
             yield from ((leaf.span(1), leaf[1]) for leaf in leaves if is_secret(name, leaf[1]))
-    elif is_field and is_secret_name(name) and not _matches("(?i)none|null|true|false", value):
+    elif is_field and not _matches("(?i)none|null|true|false", value):
         if is_secret(name, value := value + after["more"]):  # As in HTTP, it may have spaces.
             yield (begin, after.end()), _worth_learning(value.split()[-1], syntax)
     elif is_secret(name, value):

@@ -22,7 +22,7 @@ from explog.logging_core.log import format as fmt
 from explog.logging_core.log.entries import Cells, Damage, Entry, Event, Rows
 from explog.logging_core.log.format import ELAPSED, STEP, TIME, Value, encodable
 from explog.logging_core.log.step_axis import metrics_among
-from explog.logging_core.masking import MASK, is_secret_name, scrub
+from explog.logging_core.masking import MASK, is_secret_name, scrub_each
 from explog.logging_core.names import is_held_out
 
 LINE = "\nline"
@@ -270,8 +270,8 @@ def _masked(cells: pl.Series) -> pl.Series:
     if is_secret_name(cells.name):
         return cells.set(cells.is_not_null(), MASK)
     texts = cells.drop_nulls().unique().to_list()
-    is_clean = scrub(joined := "\n".join(texts)) == joined  # Far quicker than cell by cell.
-    return cells if is_clean else cells.replace(texts, list(map(scrub, texts)))
+    masked = scrub_each(texts)
+    return cells if masked == texts else cells.replace(texts, masked)
 
 
 def _column(cells: dict[int, Value], height: int) -> pl.Series:

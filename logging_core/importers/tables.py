@@ -354,7 +354,12 @@ def _convert(log: ForeignLog, rows: pl.DataFrame) -> Imported:
 
 def _counter_of(rows: pl.DataFrame) -> str | None:
     """Return the column that counts the steps. One that never changes may be a planned total."""
-    names = sorted(_named(rows, *_COUNTERS), key=lambda name: rows[name].min() == rows[name].max())
+
+    def is_constant(name: str) -> bool:
+        cells = rows[name].drop_nulls()
+        return cells[:1].equals(cells[-1:]) and cells.min() == cells.max()
+
+    names = sorted(_named(rows, *_COUNTERS), key=is_constant)
     return next((name for name in names if _counts(rows, name)), None)
 
 
@@ -441,7 +446,10 @@ def _with_steps(rows: pl.DataFrame, counter: str | None, notes: list[str]) -> pl
 
 def _counts(rows: pl.DataFrame, name: str) -> bool:
     """Tell whether a column is whole numbers that mostly rise from one row to the next."""
-    cells = as_numbers(rows[name]).cast(pl.Float64)
+    cells = rows[name]
+    if cells.dtype == pl.Int64 and "step" in name.lower() and not cells.has_nulls():
+        return cells.is_between(0, EXACT_INTEGERS, closed="left").all()  # Most tables, quickly.
+    cells = as_numbers(cells).cast(pl.Float64)
     cells = cells.set(~cells.is_finite().fill_null(True), None)
     counts = cells.drop_nulls()
     is_whole = counts.is_between(0, EXACT_INTEGERS, closed="left") & (counts == counts.floor())

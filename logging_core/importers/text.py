@@ -12,9 +12,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
-from itertools import islice, pairwise
+from functools import cache, lru_cache, partial
+from itertools import groupby, islice, pairwise
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import polars as pl
 from charset_normalizer import from_bytes
@@ -36,13 +37,18 @@ HEAD_LINES = 200
 """A header is looked for in this many lines, below any titles and comments."""
 
 # Left to choose among all encodings, charset-normalizer picks exotic ones for tables of numbers.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp1252"]
+# Chinese is told by its common characters alone: in all of GBK, cp1252's `°C` is one too.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb2312", "cp1252"]
 _SAMPLE_BYTES = 2**20
 _CONTROL = re.compile("[\0-\x07\x0e-\x19\x1c-\x1f]")
 # A Markdown fence around a pasted file, and Excel's hint above a header.
-_WRAPPING = re.compile(r'(?m)^```\w*$|\A"?sep=."?$')
+_LONE_RETURN = re.compile(rb"\r(?!\n)")
+_ASCII_PAIR = re.compile("[ -~]{2}")
+_WRAPPING = re.compile(rb'(?m)^```\w*$|\A"?sep=."?$')
 # A quoted cell may hold line ends. A quote that stays open for longer than this is a stray one.
 _QUOTED_LINES = 100
+# Each call to polars has a fixed cost, so this many cells are parsed at a time.
+_BATCH_CELLS = 2**20
 
 _SEPARATORS = "\t;,|"
 # A spreadsheet may put a comment in quotes. Its errors, such as #DIV/0!, are cells.
@@ -62,15 +68,17 @@ _NUMBER = {
 
 def read_blocks(path: Path) -> Iterator[bytes]:
     """Yield a file in blocks of whole lines, as UTF-8. Only the last may lack its line end."""
-    with path.open(encoding=_encoding(path), errors="replace") as file:
+    with _open_as_utf8(path) as file:
         while block := file.read(BLOCK_SIZE) + file.readline():
-            for _ in range(_QUOTED_LINES if '"' in block and block.count('"') % 2 else 0):
+            for _ in range(_QUOTED_LINES if b'"' in block and block.count(b'"') % 2 else 0):
                 block += (line := file.readline())
-                if line.count('"') % 2:
+                if line.count(b'"') % 2:
                     break
-            if "`" in block or "sep=" in block[:5]:
-                block = _WRAPPING.sub("", block)
-            yield block.replace("\N{BYTE ORDER MARK}", "").encode()
+            if not block.isascii():
+                block = block.decode(errors="replace").replace("\N{BYTE ORDER MARK}", "").encode()
+            if b"\r" in block:
+                block = _LONE_RETURN.sub(b"\n", block).replace(b"\r", b"")
+            yield _WRAPPING.sub(b"", block) if b"`" in block or b"sep=" in block[:5] else block
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -80,20 +88,41 @@ def read_lines(path: Path) -> Iterator[str]:
         yield from lines if lines[-1] and not _ends_inside_a_number(lines) else lines[:-1]
 
 
-def _encoding(path: Path) -> str:
+def _open_as_utf8(path: Path) -> BinaryIO:
     with path.open("rb") as file:
         sample = file.read(_SAMPLE_BYTES)
-    # A last line may be cut inside a character. UTF-16 needs an even number of bytes.
-    end = sample.rfind(b"\n")
-    sample = sample[: end + end % 2] or sample
-    fits = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    # Its first choice is cp1252 or GBK for one UTF-8 file in 60, so UTF-8 wins wherever it fits.
-    encoding = max((fit.encoding for fit in fits), key="utf_8".__eq__, default="utf_8")
+    encoding = _encoding(sample)
     # A crash may leave NUL bytes after a line.
     start = re.sub("(?<=\n)\0+", "", sample[:4096].decode(encoding, errors="replace"))
     if len(_CONTROL.findall(start)) * 20 > len(start):
         raise LogError(f"{path} is a binary file, not a log; unpack it if it is an archive")
-    return encoding
+    if encoding == "utf_8":
+        return path.open("rb")
+    return io.BytesIO(path.read_bytes().decode(encoding, errors="replace").encode())
+
+
+@lru_cache(maxsize=1)
+def _encoding(sample: bytes) -> str:
+    # A last line may be cut inside a character. UTF-16 needs an even number of bytes.
+    end = sample.rfind(b"\n")
+    sample = sample[: end + end % 2] if end > 0 else sample
+    # The library judges prose. Here it only lists what fits, as a table of numbers has no language.
+    fits = from_bytes(
+        sample,
+        cp_isolation=_ENCODINGS,
+        threshold=99,
+        language_threshold=99,
+        preemptive_behaviour=False,
+    )
+
+    def rank(encoding: str) -> tuple[int, bool]:
+        """A log is the reading with the most ASCII text, and UTF-8 wherever that fits."""
+        start = sample[:4096].decode(encoding, errors="replace")
+        return len(_ASCII_PAIR.findall(start)), encoding == "utf_8" and encoding in fitting
+
+    fitting = [encoding for fit in fits for encoding in fit.could_be_from_charset]
+    best = max([*fitting, "utf_8"], key=rank)
+    return "gb18030" if best == "gb2312" else best
 
 
 def _ends_inside_a_number(lines: list[str]) -> bool:
@@ -147,6 +176,18 @@ class Body:
     notes: list[str] = field(default_factory=list)
 
 
+class _Part(NamedTuple):
+    """Plain rows under one header, with their line numbers."""
+
+    header: Header
+    data: bytes
+    lines: Sequence[int]
+
+
+def _batch_of(part: _Part) -> tuple[Header, int]:
+    return part.header, part.lines[0] * len(part.header) // _BATCH_CELLS
+
+
 class CsvFile:
     """A CSV file whose first lines are `texts`."""
 
@@ -176,7 +217,8 @@ class CsvFile:
         If the file `is_ours`, its text is already escaped, and `NA` is text like any other.
         """
         body = Body()
-        rows = stacked([self._parse(*part) for part in self._parts(meaning_of, body)])
+        batches = groupby(self._parts(meaning_of, body), _batch_of)
+        rows = stacked([self._parse(header, list(parts)) for (header, _), parts in batches])
         if rows.height:
             mark = self._decimal_mark(rows)
             rows = pl.DataFrame([_with_numbers(c, mark, () if is_ours else _MISSING) for c in rows])
@@ -188,15 +230,13 @@ class CsvFile:
             body.rows = rows.filter(has_value) if has_blanks else rows
         return body
 
-    def _parts(
-        self, meaning_of: Classifier, body: Body
-    ) -> Iterator[tuple[Header, bytes, pl.Series]]:
-        """Yield rows with their header and line numbers, and put all else into `body`."""
+    def _parts(self, meaning_of: Classifier, body: Body) -> Iterator[_Part]:
+        """Yield the rows, and put all else into `body`."""
         header, separator, above = Header(), self._separator, 0
         for block in read_blocks(self.path):
-            count = block.count(b"\n")
-            if header and (data := _only_numbers(block, separator.encode(), len(header))):
-                yield header, data, pl.int_range(above + 1, above + count + 1, eager=True)
+            data, count = _only_numbers(block, separator.encode(), len(header))
+            if count:
+                yield _Part(header, data, range(above + 1, above + count + 1))
                 above += count
                 continue
             texts, index = block.decode().split("\n"), 0
@@ -227,15 +267,18 @@ class CsvFile:
                         note = "The last line has no line end, so its last value may be cut short."
                         body.notes.append(note)
             for names, lines in rows.items():
-                yield names, "\n".join([*lines, ""]).encode(), pl.Series(numbers[names])
-            above += count
+                yield _Part(names, "\n".join([*lines, ""]).encode(), numbers[names])
+            above += len(texts) - 1
 
-    def _parse(self, header: Header, data: bytes, lines: pl.Series) -> pl.DataFrame:
+    def _parse(self, header: Header, parts: list[_Part]) -> pl.DataFrame:
         """Parse columns as the types that the first row has, or failing that as text."""
         separator, names = self._separator, list(map(column_name, header))
-        first = data[: data.index(b"\n")].split(separator.encode())
+        first = parts[0].data[: parts[0].data.index(b"\n")].split(separator.encode())
+        lines = pl.concat(pl.Series(part.lines, dtype=pl.Int64) for part in parts)
         # polars pads a short row, but takes the width from line 1.
-        data = separator.join("x" * len(names)).encode() + b"\n" + data
+        data = b"".join(
+            [separator.join("x" * len(names)).encode(), b"\n", *(p.data for p in parts)]
+        )
 
         def read(types: Sequence[type[pl.DataType]]) -> pl.DataFrame:
             schema = {f"column_{place}": kind for place, kind in enumerate(types, 1)}
@@ -369,16 +412,18 @@ def _split(
         return texts[start].split(separator), 1
 
 
-def _only_numbers(block: bytes, separator: bytes, width: int) -> bytes:
-    """Return a block if it is nothing but rows of numbers, which spares splitting it into lines."""
+def _only_numbers(block: bytes, separator: bytes, width: int) -> tuple[bytes, int]:
+    """Return a block of nothing but rows of numbers, and their count. It need not be split."""
     numerals = b"0123456789.,-+eE ".replace(separator, b"")
     first = block[: block.find(b"\n")].translate(None, numerals)
-    if first.strip(separator):
-        return b""
+    if first.strip(separator) or not width:
+        return b"", 0
     if padding := separator * (len(first) + 1 - width):
         block = block.replace(padding + b"\n", b"\n")  # A spreadsheet has added empty columns.
-    even = (separator * (width - 1) + b"\n") * block.count(b"\n")
-    return block if block.endswith(b"\n") and block.translate(None, numerals) == even else b""
+    marks = block.translate(None, numerals)
+    count = len(marks) // width
+    is_even = block.endswith(b"\n") and marks == (separator * (width - 1) + b"\n") * count
+    return (block, count) if is_even else (b"", 0)
 
 
 def _odd_lines(texts: list[str], separator: str, width: int) -> list[int]:

@@ -136,6 +136,17 @@ def test_secrets_that_overlap_or_begin_alike_are_masked_whole():
     assert masking.scrub("a DUMMY12345DUMMY b DUMMY123 DUMMY1-98") == "a *** b *** ***"
 
 
+def test_a_secret_is_found_behind_any_number_of_names():
+    masked = masking.scrub("key=" * 5000 + "password=hunter2-behind-names")
+    assert masked.endswith("password=***")
+
+
+def test_a_secret_that_one_of_many_texts_names_is_masked_in_all():
+    plain = [f"the token was number {number}" for number in range(2500)]
+    masked = masking.scrub_each(["got late-hunter2", *plain, "password=late-hunter2"])
+    assert masked == ["got ***", *plain, "password=***"]
+
+
 def test_harmless_arguments_stay():
     args = {"max_tokens": 512, "use_auth_token": True, "api_key": None, "tags": ["a=b", "--x", "1"]}
     args |= {"run": "hf_bert_base_uncased_finetune", "note": "sk-learn-baseline-experiment-1"}

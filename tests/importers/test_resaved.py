@@ -161,7 +161,13 @@ def test_a_count_that_a_spreadsheet_took_for_a_date_is_reported_with_its_line():
         ("损失", "utf-8"),
         ("训练损失", "gbk"),
         ("Größe", "cp1252"),
+        ("temp_°C", "cp1252"),
+        ("µs", "cp1252"),
+        ("élément", "cp1252"),
+        ("±", "utf-8"),
         ("шаг", "utf-16"),
+        ("x", "utf-16-le"),
+        ("损失", "utf-16-be"),
     ],
 )
 def test_a_name_survives_its_encoding(name, encoding):
