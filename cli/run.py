@@ -4,24 +4,21 @@ import os
 import shlex
 import signal
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
-from explog.cli.supervisor.alerts import KINDS, Alerts, parse_kinds
+from explog.cli.supervisor.alerts import KINDS, parse_kinds
 from explog.cli.supervisor.child import Child
-from explog.cli.supervisor.command_line import launch_command, launch_script
-from explog.cli.supervisor.logs import Logs, reserve
-from explog.cli.supervisor.preparing import prepare
-from explog.cli.supervisor.summaries import Summaries
+from explog.cli.supervisor.launch import launch_command, launch_script, prepare
+from explog.cli.supervisor.supervisor import Supervisor
 from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
-from explog.logging_core.guard import Guard, say
+from explog.logging_core.guard import say
 from explog.logging_core.log.format import printable
 from explog.logging_core.runs.endings import ending_of_status
-from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import STALL_AFTER, Settings
 
 
@@ -102,41 +99,24 @@ def command(
     kinds = parse_kinds(stop_on)
     options |= {"printed": not no_printed, "snapshot": not no_snapshot}
     settings = prepare(launch, name, log_dir, append, **options)
-    reservation = reserve(settings)
-    try:
-        status = _supervise(launch.command, settings, Logs(settings, specs, reservation), kinds)
-    finally:
-        reservation.release()
+    with closing(Supervisor(settings, specs, sys.stderr)) as supervisor:
+        status = _supervise(launch.command, supervisor, kinds)
     _end_as(status)
 
 
-def _supervise(words: list[str], settings: Settings, logs: Logs, stop_on: set[str]) -> int:
-    say(f"running {_shown(settings)}")
-    try:
-        settings.share_secrets()
-        child = Child(words, settings.environment())
-    except UsageError:
-        logs.close()
-        raise
-    with Guard("sinks start only when the script has ended"):
-        logs.watch(child.pid)
-    alerts = Alerts(settings, stop_on, child.pid)
-    summaries = Summaries(sys.stderr, alerts)
-    late_secrets = LateSecrets(settings)
-    status = alerts.wind_up(child.wait())
-    late_secrets.finish()
-    with suppress(KeyboardInterrupt), Guard("the run could not be wound up"):
+def _supervise(words: list[str], supervisor: Supervisor, stop_on: set[str]) -> int:
+    say(f"running {_shown(supervisor.settings)}")
+    supervisor.settings.share_secrets()
+    child = Child(words, supervisor.settings.environment())
+    supervisor.watch(child, stop_on)
+    status = supervisor.end(child.wait(), child.signalled)
+    with suppress(KeyboardInterrupt):
         try:
-            summaries.end_alerts()
-            why = {"stopped_on": alerts.stopped_on} if alerts.stopped_on else {}
-            paths = logs.end(status, child.signalled, **why)
             child.allow_interrupt()
-            logs.finish_sinks()
-            summaries.show(paths)
+            supervisor.finish()
         finally:
             child.forbid_interrupt()
-            summaries.close()
-    return status or int(alerts.has_failed_run)
+    return status
 
 
 def _shown(settings: Settings) -> str:

@@ -10,18 +10,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from explog.cli.supervisor.alerts import Alerts
-from explog.cli.supervisor.command_line import Launch
-from explog.cli.supervisor.logs import Logs, reserve
-from explog.cli.supervisor.preparing import prepare
-from explog.cli.supervisor.summaries import Summaries
+from explog.cli.supervisor.launch import Launch, prepare
+from explog.cli.supervisor.supervisor import Supervisor
 from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
-from explog.logging_core.guard import Guard, say
+from explog.logging_core.guard import say
 from explog.logging_core.hooks.start import Capture
 from explog.logging_core.runs import active
 from explog.logging_core.runs.endings import ending_of
-from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import VARIABLE, Settings
 
 # Blocks that are open at once, as on several threads, share one run. It ends with the last.
@@ -76,17 +72,14 @@ def _captured(name: str, sinks: list[str], log_dir: Path, append: bool) -> Itera
     settings = prepare(launch, name, log_dir.expanduser(), append)
     settings = replace(settings, supervisor_pid=os.getppid())  # Its child is "the script".
     with ExitStack() as stack:
-        stack.callback((reservation := reserve(settings)).release)
-        logs = Logs(settings, specs, reservation)
-        # Jupyter shows stderr as a warning.
-        summaries = Summaries(
-            sys.stdout if "ipykernel" in sys.modules else sys.stderr, Alerts(settings)
+        stream = (
+            sys.stdout if "ipykernel" in sys.modules else sys.stderr
         )
-        stack.callback(summaries.close)
-        logs.watch()
+        stack.callback((supervisor := Supervisor(settings, specs, stream)).close)
+        settings = supervisor.settings
+        supervisor.watch()
         pid, error = os.getpid(), None
         captured = Capture(asdict(settings), {})
-        late_secrets = LateSecrets(settings)
         try:
             captured.training()
             _pass_to_children(settings, captured)
@@ -98,12 +91,8 @@ def _captured(name: str, sinks: list[str], log_dir: Path, append: bool) -> Itera
         finally:
             captured.stop(error)
             if os.getpid() == pid:
-                with Guard("the run could not be wound up"):
-                    late_secrets.finish()
-                    summaries.end_alerts()
-                    paths = logs.end(_status(error))
-                    logs.finish_sinks()
-                    summaries.show(paths)
+                supervisor.end(_status(error))
+                supervisor.finish()
             else:  # A forked child has left the block. The run is its parent's to end.
                 stack.pop_all()
             del error  # Or this frame would keep the traceback's tensors alive.

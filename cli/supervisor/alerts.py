@@ -11,10 +11,8 @@ from typing import Any
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.log.format import printable
-from explog.logging_core.log.paths import claim, rank_path
+from explog.logging_core.log.paths import rank_path
 from explog.logging_core.log.writer import secondary_writer
-from explog.logging_core.runs.log_registry import read_claims
-from explog.logging_core.runs.settings import Settings
 from explog.logging_core.threads import start_hidden_thread
 
 KINDS = ("non_finite", "diverged", "stall", "memory_growth")
@@ -30,9 +28,11 @@ def parse_kinds(texts: Collection[str]) -> set[str]:
 
 
 class Alerts:
-    def __init__(self, settings: Settings, stop_on: Collection[str] = (), pid: int = 0) -> None:
+    def __init__(self, log: Path, stop_on: Collection[str] = (), pid: int = 0) -> None:
         """`pid` is the command's, to which SIGTERM goes at a finding of a kind in `stop_on`."""
-        self.settings, self.stop_on, self._pid = settings, stop_on, pid
+        self.stop_on, self._log, self._pid = stop_on, log, pid
+        self.writers: set[int] = set()
+        """The ids of the processes that write the run's logs."""
         self.stopped_on: str | None = None
         self.has_failed_run = False
         """Whether a finding in `stop_on` came, even if the command had ended by then."""
@@ -45,9 +45,9 @@ class Alerts:
         kind, path = finding["kind"], Path(log)
         with Guard(f"an alert could not be added to {path.name}"):
             secondary_writer(path).event("alert", **finding)
-        # The script's own process has usually printed the first stall already.
-        if kind != "stall" or claim(self.settings.folder / "stalled") or self._has_stalled:
-            is_first = rank_path(path, 0).name == rank_path(Path(self.settings.log), 0).name
+        # Rank 0 has said its first stall itself.
+        if kind != "stall" or finding.get("rank") or self._has_stalled:
+            is_first = rank_path(path, 0).name == rank_path(self._log, 0).name
             say(printable(finding["message"] if is_first else f"{path.name}: {finding['message']}"))
         self._has_stalled |= kind == "stall"
         if kind in self.stop_on and not self.has_failed_run:
@@ -71,10 +71,9 @@ class Alerts:
     def _stop(self, kind: str) -> None:
         import psutil
 
-        writers = {claim.pid for claim in read_claims(self.settings)}
         with suppress(psutil.Error):  # It may have just ended.
             command = psutil.Process(self._pid)
-            below = [each for each in command.children(recursive=True) if each.pid in writers]
+            below = [each for each in command.children(recursive=True) if each.pid in self.writers]
             self._processes, self._deadline = [command, *below], time.monotonic() + GRACE
             self.stopped_on = kind
             command.terminate()

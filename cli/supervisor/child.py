@@ -1,31 +1,29 @@
-"""Runs the command so that signals reach it exactly as they would without explog."""
+"""Runs the command so that signals and the terminal reach it as they would without explog."""
 
 import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from explog.cli.supervisor.job_control import JobControl
 from explog.logging_core.errors import UsageError
 from explog.logging_core.exiting import STOP_SIGNALS, Signalled
 
+PASSED_ON = {*STOP_SIGNALS, signal.SIGALRM, signal.SIGABRT}
+"""The signals that people, schedulers and watchdogs send to a job's first process."""
+WITNESS_WAIT = 0.2
+"""Long enough for a scheduler that signals the processes of a job one by one."""
 
-def _signals(names: str) -> set[int]:
-    return {getattr(signal, f"SIG{name}", 0) for name in names.split()} - {0}
-
-
-# A handler would return to the instruction that caused a real fault, and so repeat it for ever.
-_FAULTS = _signals("SEGV BUS FPE ILL")
-_HARMLESS = _signals("CHLD CONT URG WINCH INFO TSTP TTIN TTOU")
-# Python ignores these, and raises an error from the write that has caused one.
-_FAILED_WRITES = _signals("PIPE XFSZ")
-_FORWARDED = signal.valid_signals() - _FAULTS - _HARMLESS - _FAILED_WRITES - _signals("KILL STOP")
-# Long enough for a scheduler that signals the processes of a job one by one.
-_WITNESS_WAIT = 0.2
+_NOT_FATAL = ("CHLD", "CONT", "URG", "WINCH", "INFO", "TSTP", "TTIN", "TTOU")
+_LEFT_ALONE = {getattr(signal, f"SIG{name}", 0) for name in (*_NOT_FATAL, "KILL", "STOP")}
+# Sent to the whole group, these are the command's to deal with, and must not end explog.
+_OUTLASTED = signal.valid_signals() - PASSED_ON - _LEFT_ALONE
+# Nothing announces a change of group. Most commands make theirs at once, and many end soon.
+_FIRST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.05
 
 
 class Child:
@@ -34,9 +32,6 @@ class Child:
     Ctrl-C, `timeout` and schedulers signal the whole group, the command included, while `kill`
     signals explog alone. Only the second kind must be passed on, and a handler cannot tell them
     apart. So an idle shell stands by in the group: if it dies too, the command has its signal.
-
-    A command may leave the group. A second shell, outside it, then shows whether a signal went to
-    the group alone, or to every process as from `pkill`.
     """
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
@@ -44,21 +39,24 @@ class Child:
         self._early: list[int] = []
         self.signalled: Signalled | None = None
         """The latest stop signal that came here, and so reached the command."""
-        self._ignored = {s for s in _FORWARDED if signal.getsignal(s) == signal.SIG_IGN}
-        _handle(_FORWARDED, self._pass_on)
-        self._inside, self._outside = _Witness(command, True), _Witness(command, False)
+        self.went_beyond_group: Callable[[int], bool] = lambda number: False
+        """Tells whether a signal went to every process, as from `pkill`, and so also to a command
+        that has left the group."""
+        self._ignored = {s for s in PASSED_ON if signal.getsignal(s) == signal.SIG_IGN}
+        _handle(PASSED_ON, self._pass_on)
+        self._witness = _Witness(command)
         # The command inherits what is ignored here, as under nohup. It may set a handler all the
         # same, so these signals are passed on like any other.
         _handle(self._ignored, signal.SIG_IGN)
         try:
             self._process = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
-            self._dismiss_witnesses()
+            self._witness.dismiss()
             raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None
         self.pid = self._process.pid
-        self._job = JobControl(self.pid)
+        self._job = _JobControl(self.pid)
         _handle(self._ignored, self._pass_on)
-        _handle(_FAULTS, signal.SIG_IGN)
+        _handle(_OUTLASTED, signal.SIG_IGN)
         for early in self._early:
             os.kill(self.pid, early)
 
@@ -66,7 +64,7 @@ class Child:
         """Return the exit status, or minus the signal that killed the command."""
         assert self._process is not None
         self._process.returncode = status = self._job.wait()
-        self._dismiss_witnesses()
+        self._witness.dismiss()
         return status
 
     def allow_interrupt(self) -> None:
@@ -86,16 +84,10 @@ class Child:
             self._early.append(number)
             return
         with suppress(OSError):  # The command may have just ended.
-            if not self._inside.got(number):
+            if not self._witness.got(number):
                 os.kill(self.pid, number)
-            elif self._job.has_own_group() and not self._outside.got(number):
+            elif self._job.has_own_group() and not self.went_beyond_group(number):
                 os.killpg(os.getpgid(self.pid), number)
-            else:
-                self._outside.got(number, wait=0)
-
-    def _dismiss_witnesses(self) -> None:
-        self._inside.dismiss()
-        self._outside.dismiss()
 
 
 def _handle(numbers: Iterable[int], handler: Any) -> None:
@@ -107,14 +99,14 @@ def _handle(numbers: Iterable[int], handler: Any) -> None:
 class _Witness:
     """An idle shell that dies of any signal, and is then replaced."""
 
-    def __init__(self, command: Sequence[str], in_group: bool) -> None:
-        self._command, self._in_group = command, in_group
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command = command
         self._shell = self._start()
 
-    def got(self, number: int, wait: float = _WITNESS_WAIT) -> bool:
+    def got(self, number: int) -> bool:
         shell = self._shell
         with suppress(subprocess.TimeoutExpired):
-            shell.wait(wait)
+            shell.wait(WITNESS_WAIT)
         # The handler of a second signal may have replaced it meanwhile.
         if shell.returncode is not None and shell is self._shell:
             self._shell = self._start()
@@ -132,5 +124,66 @@ class _Witness:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            start_new_session=not self._in_group,
         )
+
+
+class _JobControl:
+    """Gives the terminal to a command that makes a process group of its own, as `timeout` does.
+
+    A shell makes each job the leader of a group, so without explog such a command would stay in
+    the foreground. Below explog it really leaves, and explog must act as its shell.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._terminal = -1
+        if os.getpgrp() == os.getpid():
+            with suppress(OSError):
+                self._terminal = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
+
+    def has_own_group(self) -> bool:
+        with suppress(OSError):
+            return os.getpgid(self._pid) != os.getpgrp()
+        return False
+
+    def wait(self) -> int:
+        """Return the command's exit status, or minus the signal that killed it."""
+        if self._terminal < 0:
+            return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        pause, group = _FIRST_PAUSE, 0
+        while True:
+            if not group and self.has_own_group():
+                group = self._pid
+            changed, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED)
+            if changed and not os.WIFSTOPPED(status):
+                self._pass_terminal(group, os.getpgrp())
+                return os.waitstatus_to_exitcode(status)
+            if group:
+                self._follow(group, os.WSTOPSIG(status) if changed else 0)
+            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+
+    def _follow(self, group: int, stopped_by: int) -> None:
+        """Keep the command's group in the foreground, stopped or running as the job is."""
+        if self._pass_terminal(os.getpgrp(), group):
+            _resume(group)  # It may have been stopped for using the terminal before it had it.
+        elif stopped_by in (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
+            os.killpg(0, stopped_by)  # The shell sees the job stop. This returns at `fg` or `bg`.
+            self._pass_terminal(os.getpgrp(), group)
+            _resume(group)
+
+    def _pass_terminal(self, owner: int, heir: int) -> bool:
+        # A process in the background is stopped for this, unless it blocks the signal.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+        try:
+            if is_owner := os.tcgetpgrp(self._terminal) == owner:
+                os.tcsetpgrp(self._terminal, heir)
+            return is_owner
+        except OSError:  # The terminal has hung up, or the command is in another session.
+            return False
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _resume(group: int) -> None:
+    with suppress(OSError):
+        os.killpg(group, signal.SIGCONT)

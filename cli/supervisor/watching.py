@@ -19,8 +19,6 @@ from explog.logging_core.log.format import STEP, TIME, encode_row
 from explog.logging_core.log.paths import LogTracker, rank_path
 from explog.logging_core.log.reader import RunReader
 from explog.logging_core.names import is_loss
-from explog.logging_core.runs.log_registry import read_claims
-from explog.logging_core.runs.settings import Settings
 
 # Of more ranks, the first and the last are followed. A pipeline has its loss on the last.
 _MOST_RANKS = 8
@@ -109,15 +107,13 @@ class WatchedRun:
 class Watch:
     """Follows the logs that the supervisor's own processes write."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, stall_after: float) -> None:
+        self._stall_after = stall_after
         self._runs: dict[Path, WatchedRun] = {}
         self._ended: set[Path] = set()
-        self._claim_count = 0
 
     def poll(self, is_last: bool = False) -> Iterator[dict[str, Any]]:
         """Yield each new alert, with the path of the log that it belongs in."""
-        self._find_logs()
         for name, run in list(self._runs.items()):
             first = run.logs[min(run.logs)]
             has_ended = bool(first.info.exit or first.info.end)
@@ -127,20 +123,12 @@ class Watch:
                 self._ended.add(name)  # The trials of a sweep must not pile up.
                 del self._runs[name]
 
-    def _find_logs(self) -> None:
-        # Listing the claims of a thousand ranks is cheap, but reading them is not.
-        if len(list(self._settings.folder.glob("*.claim"))) == self._claim_count:
-            return
-        claims = read_claims(self._settings)
-        self._claim_count = len(claims)
-        runs: dict[Path, dict[int, Path]] = {}
-        for claim in claims:
-            runs.setdefault(rank_path(Path(claim.log), 0), {})[claim.rank] = Path(claim.log)
-        for name in runs.keys() - self._ended:
-            run = self._runs.setdefault(name, WatchedRun(self._settings.stall_after))
-            ranks = sorted(runs[name])
-            chosen = {*ranks[: _MOST_RANKS // 2], *ranks[-_MOST_RANKS // 2 :]}
-            run.logs = {n: run.logs.get(n) or ThinnedLog(runs[name][n]) for n in chosen}
+    def add(self, log: Path, rank: int) -> None:
+        if (name := rank_path(log, 0)) not in self._ended:
+            logs = self._runs.setdefault(name, WatchedRun(self._stall_after)).logs
+            logs[rank] = logs.get(rank) or ThinnedLog(log)
+            if len(logs) > _MOST_RANKS:
+                del logs[sorted(logs)[_MOST_RANKS // 2]]
 
 
 class ThinnedLog:

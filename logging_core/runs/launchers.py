@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from explog.logging_core.log.locks import usual_path
+from explog.logging_core.log.locks import supervisor_folder, usual_path
 from explog.logging_core.runs.settings import Settings
 
 # The variables for the rank and the world size: of torchrun, SLURM, Open MPI, MPICH and MVAPICH.
@@ -60,7 +60,7 @@ def rank_in_run(settings: Settings) -> tuple[int, int]:
         return rank, world_size
     # A task takes its note away when it ends, so this one keeps what it has learned.
     others = set(own["others"])
-    for path in settings.folder.parent.glob(f"*/{_TASK_NOTE}"):
+    for path in supervisor_folder(Path(settings.log), "any").parent.glob(f"*/{_TASK_NOTE}"):
         with suppress(OSError, ValueError):
             task = json.loads(path.read_bytes())
             if task["job"] == own["job"] and task["rank"] != rank:

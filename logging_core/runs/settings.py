@@ -53,13 +53,15 @@ class Settings:
     snapshot: bool = True
     """Whether the sources and the console output are kept."""
     profile: bool = False
+    spare_folder: str | None = None
+    """Stands in for `folder` where this user cannot write to `.explog/`."""
     note_key: str = field(default_factory=lambda: os.urandom(16).hex())
     """Encrypts the note of secrets, which a kill leaves behind. It is never written to a file."""
 
     @property
     def folder(self) -> Path:
         """Where the supervisor and its children leave notes for each other."""
-        return supervisor_folder(Path(self.log), self.supervisor)
+        return Path(self.spare_folder or supervisor_folder(Path(self.log), self.supervisor))
 
     @property
     def command(self) -> list[str]:
@@ -126,6 +128,12 @@ class Settings:
             draft.touch(0o600)
             draft.write_text(json.dumps(value))
             draft.replace(self.folder / name)
+
+
+def spare_folder(supervisor: str) -> Path:
+    import tempfile
+
+    return Path(tempfile.gettempdir(), f"explog-{Path(supervisor).name}")
 
 
 def without_capture(environment: Mapping[str, str]) -> dict[str, str]:

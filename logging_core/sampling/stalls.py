@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.guard import say
-from explog.logging_core.log.paths import claim
 from explog.logging_core.log.writer import LogWriter, secondary_writer
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.sampling.heartbeat import beats, frozen_stack, start_sampler
@@ -14,6 +13,7 @@ from explog.logging_core.sampling.stacks import Place
 
 TRAINER = "trainer"
 """The kind of a training process's heartbeat."""
+_said: set[Path] = set()
 
 
 def record_stall(
@@ -21,7 +21,8 @@ def record_stall(
 ) -> None:
     """Write a `stall` event. The first of a run is also said on stderr."""
     writer.event("stall", **stall, location=place and location(place))
-    if claim(settings.folder / "stalled"):
+    if who in ("the script", "rank 0") and writer.path not in _said:
+        _said.add(writer.path)
         who = f"a loader's worker of {who}" if stall.get("in_worker") else who
         where = f"at {place[0]}:{place[1]} in {place[2]}" if place else "in C code"
         when = f"for {stall['seconds']:.0f} s at step {stall['step']}"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from explog.cli.supervisor.preparing import check_pattern
+from explog.cli.supervisor.launch import check_pattern
 from explog.logging_core.errors import UsageError
 from explog.logging_core.hooks.console import MAX_COLUMNS
 from support import TIMEOUT, write

@@ -253,12 +253,36 @@ def test_a_script_that_ignores_sigterm_is_killed(monkeypatch):
     monkeypatch.setattr(alerts, "GRACE", 0.1)
     with subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 100"]) as process:
         wait_for(lambda: psutil.Process(process.pid).name() == "sleep")
-        settings = SimpleNamespace(log="a.log", folder=Path())
         LiveRun()
-        alerts.Alerts(settings, {"stall"}, process.pid).take(
-            "a.log", {"kind": "stall", "message": ""}
-        )
+        stall = {"kind": "stall", "message": ""}
+        alerts.Alerts(Path("a.log"), {"stall"}, process.pid).take("a.log", stall)
         assert process.wait() == -signal.SIGKILL
+
+
+NAN_AFTER = """
+    import explog, os, shutil, time
+    explog.log(loss=1.0)
+    {}
+    for step in range(12000):
+        explog.log(loss=float("nan") if step > 5 else 0.5)
+        time.sleep(0.01)
+"""
+
+
+def test_stop_on_works_after_the_script_has_cleared_the_logs_folder():
+    script = write("t.py", NAN_AFTER.format('shutil.rmtree("out"); os.mkdir("out")'))
+    explog("run", "--name=a", "--log-dir=out", "--stop-on=non_finite", script, status=143)
+    assert "--stop-on non_finite" in summary("out/a.log")["ending"]
+
+
+def test_stop_on_works_where_the_state_folder_cannot_be_written(monkeypatch):
+    Path(".explog").touch()  # Unlike a teammate's folder, this also keeps root out.
+    Path("tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(Path("tmp").absolute()))
+    script = write("t.py", NAN_AFTER.format(""))
+    explog("run", "--name=a", "--stop-on=non_finite", script, status=143)
+    assert "--stop-on non_finite" in summary("a.log")["ending"]
+    assert not list(Path("tmp").iterdir())
 
 
 def test_an_unknown_kind_is_refused_before_anything_runs():
