@@ -22,6 +22,7 @@ from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.format import printable
 from explog.logging_core.log.paths import rank_path, record_folder
 from explog.logging_core.log.record import SOURCES, remove_unused_contents
+from explog.logging_core.runs.settings import spare_folder
 
 Starts = dict[Path, dict[str, Any]]
 """The fields of line 1, by log."""
@@ -107,6 +108,7 @@ def _side_files(going: Starts, staying: Starts) -> Iterator[Path]:
             is_own = folder.name in _values(own, "supervisor") or lock.holder().get("log") in names
             if is_own and folder.name not in _values(kept, "supervisor") and not lock.is_held():
                 yield folder
+        yield from map(spare_folder, _values(own, "supervisor") - _values(kept, "supervisor"))
 
 
 def _values(logs: Starts, key: str) -> set[str]:
@@ -119,6 +121,11 @@ def _positions(state: Path, ids: Collection[str]) -> Iterator[Path]:
         with suppress(OSError, ValueError, LookupError, TypeError):
             if json.loads(path.read_bytes())["experiment_id"] in spelled:
                 yield from (path, path.with_suffix(".lock"))
+    for path in state.glob("positions/*.wandb"):  # The W&B runs that a log has had.
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            runs = json.loads(path.read_bytes()).values()
+            if any(run.get("experiment_id", run["id"]) in ids for run in runs):
+                yield path
 
 
 def _reserved_ids(state: Path, own: Starts, ids: set[str], kept: set[str]) -> Iterator[Path]:
@@ -134,7 +141,7 @@ def _is_unreadable(path: str) -> bool:
     try:
         os.close(os.open(path, os.O_RDONLY))
     except OSError as error:
-        return isinstance(error, PermissionError)
+        return not isinstance(error, FileNotFoundError | NotADirectoryError)
     return False
 
 

@@ -31,8 +31,8 @@ class _Runs:
     shared one, `wandb sync` would add rows to it that it already has.
     """
 
-    def __init__(self, file: str | None) -> None:
-        self._file = file
+    def __init__(self, file: str | None, experiment_id: str) -> None:
+        self._file, self._experiment_id = file, experiment_id
         self.by_place: dict[str, dict[str, Any]] = {}
         """The run's `id`, and whether its last upload `is_whole`."""
         with suppress(OSError, ValueError):
@@ -40,7 +40,9 @@ class _Runs:
 
     def save(self, place: str, run: str, is_whole: bool) -> None:
         if self._file:
-            self.by_place = _Runs(self._file).by_place | {place: {"id": run, "is_whole": is_whole}}
+            # `explog rm` finds the file by the experiment id.
+            entry = {"id": run, "is_whole": is_whole, "experiment_id": self._experiment_id}
+            self.by_place = _Runs(self._file, self._experiment_id).by_place | {place: entry}
             draft = Path(f"{self._file}.{os.getpid()}")
             with suppress(OSError):  # The position cannot be saved either, which is said.
                 draft.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +62,8 @@ class _Client:
         import wandb
 
         self._options, self._config = options, config
-        self._runs, self._delivery = _Runs(history.get("file")), history.get("mode", "object")
+        self._runs = _Runs(history.get("file"), str(config["experiment_id"]))
+        self._delivery = history.get("mode", "object")
         again = self._delivery == "again"
         try:
             # A run that was deleted keeps its id, and asking for that may only time out.

@@ -67,10 +67,22 @@ def test_rm_leaves_nothing_of_a_run_and_all_of_another():
     write("t.py", LOGS)
     explog("run", "--name=other", "t.py", 1)
     before = files()
-    explog("run", "--name=e", "--sink=stdout", "t.py", 1)
-    explog("tag", "e", "--add=x")
+    write("u.py", LOGS + "  # A source that no other run has.")
+    sinks = ["--sink=stdout", "--sink=tensorboard", "--sink=wandb"]
+    explog("run", "--name=e é", "--tag=y", "--stop-on=stall", *sinks, "u.py", 1)
+    explog("tag", "e é", "--add=x")
+    assert list(Path(".explog").rglob("*.wandb"))
+    explog("rm", "--yes", "e é")
+    assert {path for path in files() if path.parts[0] not in ("runs", "wandb", "u.py")} == before
+
+
+def test_rm_keeps_the_sources_that_an_unreadable_list_may_name():
+    explog("run", "--name=e", write("t.py", LOGS), 1)
+    stored = list(Path(".explog/sources").iterdir())
+    Path(".explog/runs/theirs").mkdir()
+    Path(".explog/runs/theirs/sources.jsonl").symlink_to("sources.jsonl")  # Not even root reads it.
     explog("rm", "--yes", "e")
-    assert files() == before
+    assert list(Path(".explog/sources").iterdir()) == stored != []
 
 
 def test_a_run_on_another_node_is_live_until_its_lease_is_over():
