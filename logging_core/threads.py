@@ -1,17 +1,37 @@
-"""Threads that the script does not see."""
+"""Threads that the script does not see, and on which none of its code runs."""
 
+import gc
 import os
 import re
+import signal
 import sys
 import threading
 import warnings
-from _thread import start_new_thread
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib.machinery import BuiltinImporter, ModuleSpec
+from importlib.util import module_from_spec
 from typing import Any
 
+from explog.logging_core.guard import Guard
+
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+# The collector's threshold while a hidden thread works. No script would choose this very number.
+_DEFERRED = 10_007
+
+_usual_threshold = 0
+
+
+def _unpatched(name: str) -> Any:
+    """Return a new copy of a built-in module. gevent makes the usual one start greenlets."""
+    module = module_from_spec(ModuleSpec(name, BuiltinImporter))  # type: ignore[arg-type]
+    BuiltinImporter.exec_module(module)
+    return module
+
+
+_start_new_thread, _sleep = _unpatched("_thread").start_new_thread, _unpatched("time").sleep
 
 
 def start_hidden_thread(function: Callable[[], object]) -> None:
@@ -20,9 +40,53 @@ def start_hidden_thread(function: Callable[[], object]) -> None:
     Some scripts join every thread, or wait until theirs is the only one left. The function must
     not call `threading.current_thread`, as `logging` does, or the thread is listed after all.
     """
+
+    def run() -> None:
+        try:
+            function()
+        finally:
+            _allow_collection()
+
     if sys.version_info >= (3, 12):
         _hide_from_forks()
-    start_new_thread(function, ())
+    _start_new_thread(run, ())
+
+
+def start_sampler(look: Callable[[], bool], lost: str, own_signal: int = 0) -> None:
+    """Call `look` on a hidden thread while it returns True. `lost` is said if it raises."""
+
+    def loop() -> None:
+        # The kernel must not pick this thread for a signal that the script blocks, to wait for it.
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - _FAULTS - {own_signal})
+        with Guard(lost):
+            while look():
+                pass
+
+    with suppress(RuntimeError):  # The system allows no more threads.
+        start_hidden_thread(loop)
+
+
+def idle(seconds: float, wait: Callable[[float], Any] = _sleep) -> Any:
+    """Sleep, or `wait`, on a hidden thread. Until its next call, garbage is left to the script.
+
+    A collection runs on whichever thread allocates, and with it the script's finalizers. Those of
+    Tk, as under matplotlib, abort the process on any thread but their own.
+    """
+    global _usual_threshold
+    _allow_collection()
+    result = wait(seconds)
+    if 0 < (threshold := gc.get_threshold()[0]) < _DEFERRED:
+        _usual_threshold = threshold
+        gc.set_threshold(_DEFERRED)
+    return result
+
+
+def _allow_collection() -> None:
+    if _usual_threshold and gc.get_threshold()[0] == _DEFERRED:
+        gc.set_threshold(_usual_threshold)
+
+
+os.register_at_fork(after_in_child=_allow_collection)
 
 
 @cache

@@ -72,9 +72,7 @@ def _captured(name: str, sinks: list[str], log_dir: Path, append: bool) -> Itera
     settings = prepare(launch, name, log_dir.expanduser(), append)
     settings = replace(settings, supervisor_pid=os.getppid())  # Its child is "the script".
     with ExitStack() as stack:
-        stream = (
-            sys.stdout if "ipykernel" in sys.modules else sys.stderr
-        )
+        stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
         stack.callback((supervisor := Supervisor(settings, specs, stream)).close)
         settings = supervisor.settings
         supervisor.watch()

@@ -36,8 +36,8 @@ from explog.logging_core.runs.launchers import announce_task
 from explog.logging_core.runs.log_registry import Claim, move_ranks_aside, open_own_log, read_claims
 from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import BOOT_FOLDER, VARIABLE, Settings, spare_folder
-from explog.logging_core.sampling.stalls import watch_for_held_gil
-from explog.logging_core.threads import start_hidden_thread
+from explog.logging_core.sampling.heartbeat import watch_for_held_gil
+from explog.logging_core.threads import idle, start_hidden_thread
 
 if TYPE_CHECKING:
     from explog.logging_core.delivery.processes import Delivery
@@ -104,7 +104,7 @@ class Supervisor:
         if child is not None:
             self._pid, child.went_beyond_group = child.pid, self._monitor.got
             self._alerts = Alerts(self._log, stop_on, child.pid)
-            watch_for_held_gil(self.settings)
+            watch_for_held_gil(self.settings, self._alerts.writers.copy)
         with Guard("sinks start only when the script has ended"):
             start_hidden_thread(self._watch)
         self._late_secrets = LateSecrets(self.settings)
@@ -189,7 +189,7 @@ class Supervisor:
     def _watch(self) -> None:
         with self._watching, Guard("sinks start only when the script has ended"):
             for polls in itertools.count(1):
-                if self._done.wait(_POLL_INTERVAL):
+                if idle(_POLL_INTERVAL, self._done.wait):
                     return
                 self._read_claims()
                 if polls % _POLLS_PER_SEARCH == 0 and self._is_folder_lost():

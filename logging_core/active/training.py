@@ -20,9 +20,9 @@ from explog.logging_core.exiting import is_loader_worker, uncaught_error
 from explog.logging_core.guard import Guard
 from explog.logging_core.log.values import plain_number
 from explog.logging_core.provenance import host_facts
+from explog.logging_core.sampling.heartbeat import watch_worker
 from explog.logging_core.sampling.resources import gpu_memory
 from explog.logging_core.sampling.watcher import Watcher
-from explog.logging_core.sampling.workers import watch_worker
 from explog.logging_core.steps import events as ev
 from explog.logging_core.steps.events import Timeline
 from explog.logging_core.steps.phases import charge

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from explog.logging_core.hooks.batches import arrays, candidates
-from explog.logging_core.sampling.wrapped_models import unwrapped
+from explog.logging_core.sampling.stacks import unwrapped
 
 IGNORED = "ignored"
 

@@ -17,7 +17,7 @@ from torch import nn
 from explog.logging_core.guard import Guard
 from explog.logging_core.hooks.models import Models
 from explog.logging_core.patching import Function, Patches, Wrapper, after
-from explog.logging_core.sampling.wrapped_models import unwrapped
+from explog.logging_core.sampling.stacks import unwrapped
 from explog.logging_core.steps.events import Optimizer
 
 _OPTIMIZER_NAME = re.compile(r"Optimi[sz]er|Optim$|^(SGD|Adam\w*|RMS[pP]rop)$")

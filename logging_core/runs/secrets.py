@@ -20,7 +20,7 @@ from explog.logging_core.log.paths import LogTracker, located, rank_path, record
 from explog.logging_core.log.record import OUTPUT, mask_output, mask_sources
 from explog.logging_core.runs.log_registry import read_claims
 from explog.logging_core.runs.settings import Settings
-from explog.logging_core.threads import start_hidden_thread
+from explog.logging_core.threads import idle, start_hidden_thread
 
 _POLL_INTERVAL = 0.5
 # The fields of events that hold the user's text. A password may also spell a name or a folder.
@@ -49,7 +49,7 @@ class LateSecrets:
     def _watch(self) -> None:
         known_at: dict[Path, int] = {}
         with self._watching, self._guard:
-            while not self._done.wait(_POLL_INTERVAL):
+            while not idle(_POLL_INTERVAL, self._done.wait):
                 self._settings.share_secrets()
                 for log in self._logs():
                     if known_at.get(log) != len(masking.known):

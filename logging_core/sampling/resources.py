@@ -1,4 +1,4 @@
-"""What this process and its loader's workers use of the machine: the `sys/` columns."""
+"""What this process and the processes below it use of the machine: the `sys/` columns."""
 
 import functools
 import importlib.util
@@ -19,9 +19,12 @@ from explog.logging_core.provenance import initialized_cuda, physical_memory
 
 # The kernel counts CPU time in ticks of up to 10 ms, which would swamp a shorter interval.
 MIN_CPU_INTERVAL = 0.1
-# A worker's pages are first counted after so many seconds. Each count is followed by a pause that
-# is so many times as long as it took.
-_FIRST_WALK, _WALK_FACTOR = 10, 1000
+# The kernel takes about 10 ms to walk the pages of 1 GB. A process is first walked after a second
+# for each GB, and each walk is followed by a pause that is so many times as long as it took.
+_BYTES_PER_SECOND, _WALK_FACTOR = 1e9, 1000
+# A child's own children are looked for at one reading in so many.
+_READINGS_PER_SEARCH = 5
+_HAS_PROC = sys.platform == "linux"
 # The driver itself takes up to about so much of a GPU's memory.
 _DRIVERS_OWN_BYTES = 2**30
 _CGROUPS = "/sys/fs/cgroup"
@@ -36,17 +39,18 @@ class Resources:
     the child with a lock that nobody will release.
     """
 
-    def __init__(self, workers: Callable[[], tuple[float, int]] = lambda: (0, 0)) -> None:
-        """`workers` gives their CPU seconds since it was last called, and their memory."""
+    def __init__(self) -> None:
         self._probes: dict[str, Any] = {}
-        self._workers, self._workers_cpu = workers, 0.0
-        workers()
-        self._add("sys/cpu_percent", _percent(lambda: sum(os.times()[:2]) + self._workers_cpu))
-        scheduling = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
-        if scheduling.exists():
+        if not _HAS_PROC:
+            with suppress(ImportError):
+                importlib.import_module("psutil")
+        self._below = _Descendants()
+        self._add("sys/worker_bytes", self._below.read)  # First, as it also updates their CPU time.
+        self._add("sys/cpu_percent", _percent(lambda: sum(os.times()[:2]) + self._below.cpu))
+        scheduling = f"self/task/{threading.get_native_id()}/schedstat"
+        if _proc(scheduling):
             self._add("sys/cpu_wait_percent", _percent(lambda: _waited_for_cpu(scheduling)))
-        with Guard("memory use is not measured"):
-            self._add("sys/rss_bytes", _memory_probe())
+        self._add("sys/rss_bytes", _memory_probe())
         for column, statistic in _GPU_MEMORY.items():
             self._add(column, functools.partial(_gpu_memory, statistic))
         self.stream_looks: list[bool] | None = None
@@ -61,12 +65,9 @@ class Resources:
 
     def read(self) -> dict[str, float]:
         """Return the columns that can be measured now. This may be slow, and never raises."""
-        seconds, memory = self._workers()
-        self._workers_cpu += seconds
         values = {column: probe() for column, probe in self._probes.items()}
-        if memory and values.get("sys/rss_bytes"):
-            values["sys/rss_bytes"] += memory
-            values["sys/worker_bytes"] = memory
+        if values.get("sys/rss_bytes"):
+            values["sys/rss_bytes"] += values["sys/worker_bytes"] or 0
         return {column: value for column, value in values.items() if value is not None}
 
     def _add(self, column: str, probe: Any) -> None:
@@ -78,32 +79,106 @@ class Resources:
         return round(100 * sum(looks) / len(looks), 1) if percent is None and looks else percent
 
 
-class PrivateMemory:
-    """The bytes that no other process shares. A forked worker's RSS would count its parent's.
-
-    What it allocates shows in its RSS at once. The parent's pages that it copies show only when the
-    kernel walks all of them, which must stay a small part of the worker's time.
-    """
+class _Descendants:
+    """The processes that work for this one: a loader's workers, a pool, simulators."""
 
     def __init__(self) -> None:
-        self._shared, self._due = _anonymous_bytes(), time.monotonic() + _FIRST_WALK
+        self.cpu = 0.0
+        """The seconds that they have used since they were first read."""
+        self._known: dict[int, _Descendant] = {}
+        self._readings = 0
 
-    def read(self) -> int:
-        if time.monotonic() >= self._due:
+    def read(self) -> int | None:
+        """Return the bytes that are theirs alone."""
+        # `/proc` lists children by the thread that started them, and not in every kernel.
+        own, threads = os.getpid(), {thread.native_id for thread in threading.enumerate()}
+        children = {*multiprocessing_children(), *(c for t in threads for c in _children(own, t))}
+        before, self._known = self._known, {}
+        queue = [(pid, own) for pid in children]
+        for pid, parent in queue:
+            process = self._known[pid] = before.get(pid) or _Descendant(pid, parent)
+            if process.is_helper:
+                if pid not in before or self._readings % _READINGS_PER_SEARCH == 0:
+                    process.children = _children(pid, pid)
+                queue += [(child, pid) for child in process.children if child not in children]
+        helpers = [process for process in self._known.values() if process.is_helper]
+        seconds = sum(process.cpu_since_last() for process in helpers)
+        self.cpu += seconds if self._readings else 0
+        self._readings += 1
+        return sum(process.private_bytes() for process in helpers) or None
+
+
+class _Descendant:
+    """One process. A forked one's RSS would count the pages that it shares with its parent.
+
+    What it allocates shows in its RSS at once. The parent's pages that it copies show only when the
+    kernel walks all of them, which must stay a small part of its time.
+    """
+
+    def __init__(self, pid: int, parent: int) -> None:
+        self._pid, self._cpu = pid, 0.0
+        self.children: list[int] = []
+        command, size = _proc(f"{pid}/cmdline"), _anonymous_bytes(pid)
+        is_fork = command == _proc(f"{parent}/cmdline")
+        is_explogs = re.search(rb"import explog\.[\w.]+; explog\.[\w.]+\.main\(\)", command)
+        self.is_helper = not is_explogs and _local_rank(pid) in (None, _local_rank(parent))
+        """Not so explog's own processes, nor the ranks that Lightning's rank 0 starts."""
+        self._shared = min(size, _anonymous_bytes(parent)) if is_fork else 0
+        self._walk_due = time.monotonic() + size / _BYTES_PER_SECOND
+
+    def cpu_since_last(self) -> float:
+        before = self._cpu
+        if ticks := _proc(f"{self._pid}/stat").rpartition(b")")[2].split()[11:13]:
+            self._cpu = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        elif not _HAS_PROC and (psutil := sys.modules.get("psutil")):
+            with suppress(psutil.Error):
+                self._cpu = sum(psutil.Process(self._pid).cpu_times()[:2])
+        return max(self._cpu - before, 0)
+
+    def private_bytes(self) -> int:
+        size = _anonymous_bytes(self._pid)
+        if time.monotonic() >= self._walk_due:
             began = time.thread_time()
-            with suppress(OSError):
-                text = Path("/proc/self/smaps_rollup").read_bytes()
-                private = 1024 * sum(map(int, re.findall(rb"Private_Dirty: +(\d+)", text)))
-                self._shared = _anonymous_bytes() - private
-            self._due = time.monotonic() + _WALK_FACTOR * (time.thread_time() - began)
-        return max(_anonymous_bytes() - self._shared, 0)
+            if private := _bytes_of("Private_Dirty", _proc(f"{self._pid}/smaps_rollup")):
+                self._shared = size - private
+            self._walk_due = time.monotonic() + _WALK_FACTOR * (time.thread_time() - began)
+        return max(size - self._shared, 0) if size else 0
 
 
-def _anonymous_bytes() -> int:
+def multiprocessing_children() -> list[int]:
+    """Return their ids. `active_children` would also reap them, behind the script's back."""
+    processes = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
+    return [popen.pid for process in processes if (popen := process._popen)]
+
+
+def _proc(name: str) -> bytes:
+    """Read a file of `/proc`, if it is there, in few calls: each takes the GIL from training."""
     with suppress(OSError):
-        resident, of_files = map(int, Path("/proc/self/statm").read_bytes().split()[1:3])
-        return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
-    return 0
+        file = os.open(f"/proc/{name}", os.O_RDONLY)
+        try:
+            return os.read(file, 2**16)
+        finally:
+            os.close(file)
+    return b""
+
+
+def _children(pid: int, thread: int | None) -> list[int]:
+    return list(map(int, _proc(f"{pid}/task/{thread}/children").split()))
+
+
+def _local_rank(pid: int) -> bytes | None:
+    found = re.search(rb"(?:^|\0)LOCAL_RANK=(\d+)", _proc(f"{pid}/environ"))
+    return found[1] if found and found[1] != b"0" else None
+
+
+def _anonymous_bytes(pid: int) -> int:
+    resident, of_files = map(int, _proc(f"{pid}/statm").split()[1:3] or (0, 0))
+    return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _bytes_of(field: str, text: bytes) -> int:
+    found = re.search(rb"\n%b:\s+(\d+) kB" % field.encode(), text)
+    return 1024 * int(found[1]) if found else 0
 
 
 def memory_limit() -> int:
@@ -136,11 +211,10 @@ def _percent(seconds_so_far: Callable[[], float | None]) -> Callable[[], float |
     return probe
 
 
-def _waited_for_cpu(schedstat: Path) -> float | None:
+def _waited_for_cpu(schedstat: str) -> float | None:
     """Return the seconds for which a thread could have run, but no CPU was free."""
-    with suppress(OSError):  # The thread may have ended.
-        return int(schedstat.read_bytes().split()[1]) / 1e9
-    return None
+    fields = _proc(schedstat).split()  # The thread may have ended.
+    return int(fields[1]) / 1e9 if fields else None
 
 
 def gpu_memory() -> dict[str, int | None]:
@@ -189,14 +263,15 @@ def _gpu_percent_probe(nvml: Any) -> Callable[[], float | None]:
 
 
 def _memory_probe() -> Callable[[], int | None]:
-    """Ask psutil, or Linux itself where the script's environment lacks psutil."""
-    with suppress(ImportError):
-        import psutil
+    """Leave out mapped files, such as a data set: the kernel takes those pages back at need."""
 
-        process = psutil.Process()
-        return lambda: process.memory_info().rss
-    pages, size = Path("/proc/self/statm"), os.sysconf("SC_PAGE_SIZE")
-    return lambda: int(pages.read_bytes().split()[1]) * size if pages.exists() else None
+    def held() -> int | None:
+        status = _proc("self/status")
+        return _bytes_of("VmRSS", status) - _bytes_of("RssFile", status) or None
+
+    if not _HAS_PROC and (psutil := sys.modules.get("psutil")):
+        return lambda: psutil.Process().memory_info().rss
+    return held
 
 
 def _import_nvml() -> Any:

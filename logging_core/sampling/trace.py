@@ -1,4 +1,4 @@
-"""Adds up a profiler's trace by layer and by operator. It knows no torch.
+"""Adds up a profiler's trace by layer, by operator and in FLOPs. It knows no torch.
 
 Time is the GPU's if the trace has kernels, and otherwise the host's. Each moment is charged once:
 to the innermost operator and layer, or for a backward pass to the layer that made its node.
@@ -7,14 +7,14 @@ to the innermost operator and layer, or for a backward pass to the layer that ma
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from statistics import median
 from typing import Any, TypeVar
 
-from explog.logging_core.sampling import flops
-
 Key = TypeVar("Key")
+Shapes = list[list[int]]
 
 CLOCK_MARK = "explog: start"
 """An event whose time on the host's clock is known."""
@@ -30,6 +30,14 @@ _MICROSECONDS = 1e6
 # The figures go into one line of the log. The trace has the rest.
 _MOST_LAYERS = 50
 _MOST_OPERATORS = 20
+
+_UNCOUNTED = re.compile(
+    r"aten::.*(mm(_|$)|conv(\d|olution|_)|attention|rnn|lstm$|gru$|linear$|fft_|linalg_(?!.*norm))"
+    r"|(?!aten|c10d|_c10d|inductor|profiler|autograd|prim|torch|fsdp)\w+::\w+$"
+)
+"""Operators that may be such products, unless the operators inside them account for them."""
+
+_FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_\w+_attention(_for_cpu|_overrideable)?")
 
 
 def layer_mark(path: str, kind: str) -> str:
@@ -74,7 +82,7 @@ def read_spans(text: str) -> list[Span]:
             name, args = event["name"], event.get("args", {})
             times = float(event["ts"]), float(event["dur"])
             links = args.get("Sequence number"), args.get("correlation"), args.get("device")
-            work = flops.count(name, args)
+            work = count_flops(name, args)
             spans.append(Span(name, event["cat"], event["tid"], *times, *links, work))
         return None  # Kept as dicts, the events would take many times the memory.
 
@@ -206,8 +214,84 @@ def _uncounted(spans: Sequence[Span], on_gpu: bool) -> list[str]:
             names.add("any products that torch.compile has fused")
         elif "GraphLaunch" in span.name:
             names.add("CUDA graphs")
-        elif flops.UNCOUNTED.match(span.name) and span not in explained:
+        elif _UNCOUNTED.match(span.name) and span not in explained:
             names.add(span.operator)
         elif "LaunchKernel" in span.name and on_gpu and "::" not in span.operator:
             names.add(span.operator or "kernels launched outside an operator")
     return sorted(name for name in names if not name.startswith("triton_"))[:_MOST_OPERATORS]
+
+
+def count_flops(name: str, args: Mapping[str, Any]) -> int | None:
+    """Return the FLOPs of one call, or None if this operator or its inputs have no formula.
+
+    As in published figures of MFU, these are the products of matrices, two for each multiply-add.
+    """
+    is_backward = name.endswith("_backward")
+    is_attention = _FUSED_ATTENTION.fullmatch(name.removesuffix("_backward"))
+    shapes, values = args.get("Input Dims", []), args.get("Concrete Inputs", [])
+    try:
+        if is_attention:
+            return 2 * _attention(shapes[1:]) if is_backward else _attention(shapes)
+        if name in _FORMULAS and not _has_sparse_input(args):
+            return _FORMULAS[name](shapes, values)
+    except (ValueError, LookupError, TypeError):  # Nested tensors have no shapes, for example.
+        pass
+    return None
+
+
+def _product(left: list[int], right: list[int]) -> int:
+    """The left factor has any batch dimension, and the right one may be a vector."""
+    return 2 * left[-1] * prod(left[:-1]) * (right[-1] if len(right) > 1 else 1)
+
+
+def _attention(shapes: Shapes) -> int:
+    """A causal mask is not taken off, as in the usual formula of MFU."""
+    query, key, value = shapes[:3]
+    return 2 * prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def _convolution(shapes: Shapes, values: list[str]) -> int:
+    inputs, weight = shapes[:2]
+    if values[6] == "True":  # A transposed convolution applies its weight at each input position.
+        return _at_positions(inputs, weight)
+    # One number stands for all dimensions.
+    strides, paddings, dilations = (json.loads(text) * len(weight) for text in values[3:6])
+    sizes = zip(inputs[2:], weight[2:], strides, paddings, dilations, strict=False)
+    output = [(n + 2 * pad - gap * (k - 1) - 1) // stride + 1 for n, k, stride, pad, gap in sizes]
+    return _at_positions([*inputs[:2], *output], weight)
+
+
+def _convolution_backward(shapes: Shapes, values: list[str]) -> int:
+    output, inputs, weight = shapes[:3]
+    gradients = sum(json.loads(values[10].lower())[:2])  # Of the input and the weight, if needed.
+    return int(gradients * _at_positions(inputs if values[7] == "True" else output, weight))
+
+
+def _at_positions(image: list[int], weight: list[int]) -> int:
+    return 2 * image[0] * prod(image[2:]) * prod(weight)
+
+
+def _recurrent_layer(shapes: Shapes, _: list[str]) -> int:
+    return 2 * prod(shapes[0][:-1]) * (prod(shapes[1]) + prod(shapes[2]))
+
+
+def _has_sparse_input(args: Mapping[str, Any]) -> bool:
+    strides = zip(args.get("Input Dims", ()), args.get("Input Strides", ()), strict=False)
+    return any(shape and not stride for shape, stride in strides)
+
+
+_FORMULAS: dict[str, Callable[[Shapes, list[str]], int]] = {
+    **dict.fromkeys(
+        ("aten::mm", "aten::bmm", "aten::mv", "aten::_scaled_mm"),
+        lambda shapes, _: _product(*shapes[:2]),
+    ),
+    **dict.fromkeys(
+        ("aten::addmm", "aten::addmm_", "aten::baddbmm", "aten::baddbmm_", "aten::addbmm"),
+        lambda shapes, _: _product(*shapes[1:3]),
+    ),
+    "aten::addmv": lambda shapes, _: _product(*shapes[1:3]),
+    "aten::convolution": _convolution,
+    "aten::convolution_backward": _convolution_backward,
+    "aten::mkldnn_rnn_layer": _recurrent_layer,
+    "aten::mkldnn_rnn_layer_backward": lambda *call: 2 * _recurrent_layer(*call),
+}

@@ -2,19 +2,18 @@
 
 from contextlib import ExitStack
 from threading import get_ident
-from time import perf_counter_ns, sleep
-from typing import TYPE_CHECKING
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.exiting import is_loader_worker
 from explog.logging_core.guard import Guard
 from explog.logging_core.runs.launchers import find_rank
 from explog.logging_core.sampling import stacks
-from explog.logging_core.sampling.heartbeat import Heartbeat, start_sampler
-from explog.logging_core.sampling.places import Places, hotspots
+from explog.logging_core.sampling.heartbeat import DUMP_SIGNAL, Heartbeat, Workers, record_stall
 from explog.logging_core.sampling.resources import Resources, memory_limit
-from explog.logging_core.sampling.stalls import TRAINER, record_stall
-from explog.logging_core.sampling.workers import Workers
+from explog.logging_core.sampling.stacks import Places, hotspots
 from explog.logging_core.steps.events import STACK
+from explog.logging_core.threads import idle, start_sampler
 from explog.logging_core.timing.phases import NANOSECONDS
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ class Watcher:
         self._training = training
         self.sees_training = self._is_looking = self._stopped = False
         self._places = Places(training.settings.start_folder)
-        self._workers = Workers(training.settings.folder, self._places)
+        self._workers = Workers(training.settings, self._places)
         self._heartbeat: Heartbeat | None = None
         self._resources: Resources | None = None
         self._rows = training.pipeline.rows
@@ -51,20 +50,20 @@ class Watcher:
         if not (self._is_looking or is_loader_worker()):
             self._is_looking = True
             self._last = self._looked_at = perf_counter_ns()
-            start_sampler(self._wait_and_look, "stacks and stalls are not looked at")
+            start_sampler(self._wait_and_look, "stacks and stalls are not looked at", DUMP_SIGNAL)
 
     def start(self) -> None:
         """Call it on the training thread, once the log is open."""
         self.sees_training, self._began = True, perf_counter_ns()
         with Guard(lost := "resources are not sampled"):
-            self._places.add_enclosing(stacks.stack_of(stacks.frames_of(get_ident())))
-            self._heartbeat = Heartbeat(self._training.settings.folder, TRAINER)
+            self._places.add_enclosing(stacks.stack_of(get_ident()))
+            self._heartbeat = Heartbeat(self._training.settings)
             self._training.run.add_facts(memory_limit=memory_limit())
-            self._resources = probe = Resources(self._workers.usage)
+            self._resources = probe = Resources()
 
             def sample() -> bool:
                 self._training.pipeline.rows.resources = probe.read()
-                sleep(_RESOURCE_INTERVAL)
+                idle(_RESOURCE_INTERVAL)
                 return not self._stopped
 
             start_sampler(sample, lost)
@@ -78,10 +77,10 @@ class Watcher:
         if self.sees_training:
             stacks.wait_for_look(self._looks)
         else:
-            sleep(_EARLY_INTERVAL)
+            idle(_EARLY_INTERVAL)
         if self._stopped:
             if self._heartbeat is not None:
-                self._heartbeat.remove()
+                self._heartbeat.stop()
             return False
         self.look()
         return True
@@ -123,10 +122,9 @@ class Watcher:
 
     def _sample(self, now: int) -> None:
         timeline = self._training.pipeline.timeline
-        frames, span = stacks.frames_of(timeline.thread.ident), timeline.span
-        stack = stacks.stack_of(frames)
-        layer = stacks.layer_of(frames) if span == "forward" else None
-        del frames
+        modules: list[Any] = []
+        span = timeline.span
+        stack = stacks.stack_of(timeline.thread.ident, modules if span == "forward" else None)
         self._looks += 1
         functions = [function for _, _, function in stack]
         if "_engine_run_backward" in functions:
@@ -136,7 +134,7 @@ class Watcher:
         if span == "data" and "_get_data" in functions:  # It waits for the workers.
             sample = self._workers.sample()
         else:
-            sample = self._places.sample(stack)._replace(layer=layer, span=span)
+            sample = self._places.sample(stack)._replace(layer=stacks.layer_of(modules), span=span)
         if sample is not None:
             timeline.note(STACK, (now, sample))
 
@@ -193,10 +191,10 @@ class Watcher:
             "elapsed": run.elapsed(),
             "phase": "eval" if is_eval else timeline.phase,
         }
-        place = self._places.standing_at(stacks.stack_of(stacks.frames_of(timeline.thread.ident)))
+        place = self._places.standing_at(stacks.stack_of(timeline.thread.ident))
         if timeline.span == "data" and (in_worker := self._workers.standing_at()):
             place, stall["in_worker"] = in_worker, True
-        record_stall(training.settings, run.writer, self._who(), place, **stall)
+        record_stall(run.writer, self._who(), place, **stall)
 
     def _who(self) -> str:
         facts = self._training.run.open().info.facts

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from pytest import approx
 
-from explog.logging_core.sampling.places import Sample, hotspots
+from explog.logging_core.sampling.stacks import Sample, hotspots
 from support.synthetic import kinds, steps, summary_of
 
 WARP, DECODE = ("data.py", 7, "warp"), ("data.py", 3, "decode")

@@ -1,16 +1,16 @@
 """Stack samples find the right line, and the script does not notice them."""
 
+import gc
 import sys
 import threading
-import time
-from collections import Counter
 
 import pytest
 
 import explog as library
+from explog.logging_core import threads
 from explog.logging_core.sampling import stacks
-from explog.logging_core.sampling.places import Places, Sample
-from support import events, explog, write
+from explog.logging_core.sampling.stacks import Places, Sample
+from support import events, explog, wait_for, write
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It needs /proc.")
 
@@ -39,26 +39,82 @@ def test_the_call_that_starts_the_training_is_never_the_place(stack, sample):
     assert places.sample([*stack, MAIN]) == Sample(*sample)
 
 
-def test_python_code_is_not_blamed_on_the_call_that_next_releases_the_gil(monkeypatch):
-    monkeypatch.setattr(stacks, "_FIRST_INTERVAL", 0.0113)
-    seen, main, usual = Counter(), threading.get_ident(), sys.getswitchinterval()
+def test_the_gil_changes_hands_quickly_just_before_a_look_and_the_script_cannot_tell(monkeypatch):
+    """Or Python code would be blamed on the call that next releases the GIL."""
+    real, usual, now, sleeps = sys.getswitchinterval, sys.getswitchinterval(), [0.0], []
 
-    def sample():
-        for _ in range(60):
-            stacks.wait_for_look(0)
-            seen[any(f.f_code.co_name == "compute" for f in stacks.frames_of(main))] += 1
+    def sleep(seconds):
+        now[0] += seconds
+        sleeps.append((round(seconds, 3), real() < usual / 10, sys.getswitchinterval()))
 
-    def compute():
-        until = time.thread_time() + 0.003
-        while time.thread_time() < until:
-            assert sys.getswitchinterval() == usual
+    monkeypatch.setattr(stacks, "idle", sleep)
+    monkeypatch.setattr(stacks, "monotonic", lambda: now[0])
+    stacks.wait_for_look(0)
+    assert sleeps == [(0.047, False, usual), (0.006, True, usual)]
+    assert (sys.getswitchinterval, sys.getswitchinterval()) == (real, usual)
 
-    (sampler := threading.Thread(target=sample)).start()
-    while sampler.is_alive():
-        compute()
-        time.sleep(0)
-    assert seen[True] >= 20
-    assert (sys.getswitchinterval, sys.getswitchinterval()) == (stacks._get_interval, usual)
+
+def test_no_frame_is_held_at_a_moment_when_its_thread_could_run_on():
+    """A thread can lose the GIL between any two instructions, and at no other time."""
+    ready, done, counts = threading.Event(), threading.Event(), set()
+
+    def _wrapped_call_impl(self):
+        self.frame = sys._getframe()
+        ready.set()
+        done.wait()
+
+    def at_each_instruction(frame, event, _):
+        frame.f_trace_opcodes = True
+        counts.add(sys.getrefcount(thread.frame))
+        return at_each_instruction
+
+    thread, modules, tracer = threading.Thread(), [], sys.gettrace()
+    thread.run = lambda: _wrapped_call_impl(thread)
+    thread.start()
+    ready.wait()
+    sys.settrace(at_each_instruction)
+    try:
+        stack = stacks.stack_of(thread.ident, modules)
+    finally:
+        sys.settrace(tracer)
+        done.set()
+    assert "_wrapped_call_impl" in [function for _, _, function in stack]
+    assert [module() for module in modules] == [thread]
+    assert len(counts) == 1
+
+
+def test_garbage_is_not_collected_while_a_hidden_thread_works():
+    finalized, usual, seen = [], gc.get_threshold(), []
+
+    class Cycle:
+        def __del__(self):
+            finalized.append(threading.get_ident())
+
+    def work():
+        threads.idle(0)
+        cycle = Cycle()
+        cycle.itself = cycle
+        del cycle
+        seen.append([[] for _ in range(2 * usual[0])])
+
+    gc.collect()
+    threads.start_hidden_thread(work)
+    wait_for(lambda: seen and gc.get_threshold() == usual)
+    gc.collect()
+    assert finalized == [threading.get_ident()]
+
+
+def test_a_script_that_gevent_has_patched_keeps_its_signals():
+    source = """
+        from gevent import monkey; monkey.patch_all()
+        import explog, signal, time
+        for _ in range(3):
+            explog.step()
+            time.sleep(0.01)  # Any greenlet runs now.
+        print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+    """
+    command = f"{sys.executable} {write('t.py', source)}; true"
+    assert explog("run", "--", "sh", "-c", command).stdout == "set()\n"
 
 
 def test_a_layer_is_named_by_its_place_in_the_model():
@@ -66,7 +122,8 @@ def test_a_layer_is_named_by_its_place_in_the_model():
 
     class Probe(nn.Module):
         def forward(self, _):
-            return stacks.layer_of(stacks.frames_of(threading.get_ident()))
+            stacks.stack_of(threading.get_ident(), modules := [])
+            return stacks.layer_of(modules)
 
     class Net(nn.Module):
         def __init__(self):
@@ -130,7 +187,9 @@ def test_a_hang_that_holds_the_gil_is_named_and_no_call_or_signal_is_disturbed()
         def hang():
             while '"stall"' not in pathlib.Path("e.log").read_text():
                 assert ctypes.PyDLL(None).sleep(4) == 0
-        while not list(pathlib.Path(".explog").rglob("*.trainer")):
+        explog.step()
+        beats = [f for f in pathlib.Path("/proc/self/fd").iterdir() if "beat" in f.resolve().name]
+        while not any(b"limit" in fd.read_bytes() for fd in beats):
             explog.step()
             time.sleep(0.001)
         hang()
@@ -145,3 +204,29 @@ def test_a_hang_that_holds_the_gil_is_named_and_no_call_or_signal_is_disturbed()
     found = library.read("e.log").summary.findings[0]
     assert (found.kind, found.location.function) == ("stall", "hang")
     assert "holds the GIL" in found.evidence
+
+
+@linux_only
+def test_beside_a_script_are_three_processes_and_only_its_log_and_output_change():
+    write(
+        "t.py",
+        """
+        import explog, os, pathlib, psutil, time
+        def files():
+            paths = filter(pathlib.Path.is_file, pathlib.Path().rglob("*"))
+            return {path.name: path.read_bytes() for path in paths}
+        def train():
+            kept = files().get("output.txt")
+            while files().get("output.txt") == kept:
+                explog.step()
+                print("working", flush=True)
+                time.sleep(0.05)
+        train()
+        before = files()
+        train(), train()
+        changed = sorted(name for name, data in files().items() if before.get(name) != data)
+        print(len(psutil.Process(os.getppid()).children(recursive=True)), *changed)
+        """,
+    )
+    last = explog("run", "--name=e", "t.py").stdout.splitlines()[-1]
+    assert last == "3 e.log output.txt"  # The script, and two beside the supervisor.

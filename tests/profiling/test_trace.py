@@ -8,7 +8,7 @@ import pytest
 from explog.logging_core.analysis.loading import load
 from explog.logging_core.analysis.profile import profile_of
 from explog.logging_core.log.opening import open_log
-from explog.logging_core.sampling import flops, trace
+from explog.logging_core.sampling import trace
 
 MAIN, AUTOGRAD, STREAM = 100, 101, 7
 
@@ -131,4 +131,4 @@ def test_each_filter_of_a_grouped_convolution_sees_only_its_group():
     image, weight = [2, 8, 5, 5], [8, 1, 3, 3]
     values = [""] * 7 + ["False", "[0, 0]", "8", "[True, True, False]"]
     args = {"Input Dims": [image, image, weight], "Concrete Inputs": values}
-    assert flops.count("aten::convolution_backward", args) == 2 * 2 * (2 * 8 * 5 * 5) * 9
+    assert trace.count_flops("aten::convolution_backward", args) == 2 * 2 * (2 * 8 * 5 * 5) * 9

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from explog.logging_core.sampling.wrapped_models import unwrapped
+from explog.logging_core.sampling.stacks import unwrapped
 
 
 def module(**children):

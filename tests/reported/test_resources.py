@@ -1,7 +1,8 @@
+import mmap
+import subprocess
 import sys
 from types import SimpleNamespace
 
-import psutil
 import pynvml
 import pytest
 
@@ -44,7 +45,8 @@ def test_memory_follows_an_allocation():
 
 def test_cpu_use_is_left_out_until_there_is_an_interval_to_measure(monkeypatch):
     now = 0
-    monkeypatch.setattr(resources, "time", SimpleNamespace(monotonic=lambda: now))
+    clock = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: 0)
+    monkeypatch.setattr(resources, "time", clock)
     probe, now = Resources(), 0.001
     assert "sys/cpu_percent" not in probe.read()
     now = 1
@@ -79,19 +81,37 @@ def test_no_gpu_is_touched_before_torch_has_initialised_it(gpus, monkeypatch, ca
 
 
 def test_a_failing_probe_warns_once_and_spares_the_others(gpus, monkeypatch, capsys):
-    def refuse(process):
-        raise psutil.AccessDenied
-
-    monkeypatch.setattr(psutil.Process, "memory_info", refuse)
+    monkeypatch.setattr(resources, "_memory_probe", lambda: lambda: 1 / 0)
     probe = Resources()
     probe.read()
-    left = {column for column in probe.read() if "cpu" not in column}
+    left = {column for column in probe.read() if "cpu" not in column} - {"sys/worker_bytes"}
     assert left == {"sys/gpu_memory_bytes", "sys/gpu_percent"}
     assert capsys.readouterr().err.count("sys/rss_bytes is no longer measured") == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="It needs /proc.")
-def test_private_memory_follows_an_allocation_between_walks():
-    memory = resources.PrivateMemory()
-    block = b"x" * 2**26
-    assert memory.read() == pytest.approx(len(block), rel=0.2)
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It needs /proc.")
+HOLDS = "import sys; block = b'x' * 2**27; print(flush=True); sys.stdin.read()"
+
+
+@linux_only
+@pytest.mark.parametrize(("variables", "counted"), [("", 2**27), ("LOCAL_RANK=1", 0)])
+def test_memory_counts_every_process_below_but_another_rank(variables, counted):
+    probe = Resources()
+    before = probe.read()
+    command = ["sh", "-c", f'{variables} "$0" -c "$1"; true', sys.executable, HOLDS]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        after = probe.read()
+    for column in ("sys/rss_bytes", "sys/worker_bytes"):
+        assert after.get(column, 0) - before.get(column, 0) == pytest.approx(counted, abs=2**25)
+
+
+@linux_only
+def test_the_pages_of_a_mapped_file_are_not_counted():
+    probe = Resources()
+    before = probe.read()["sys/rss_bytes"]
+    with open("tokens.bin", "w+b") as file:
+        file.truncate(2**27)
+        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            assert data.find(b"x") == -1
+            assert probe.read()["sys/rss_bytes"] - before < 2**25
