@@ -39,6 +39,7 @@ _POLL_INTERVAL = 0.5
 # In the pipe of signals, this says that the monitor has begun to report them.
 _LISTENING = 0
 _START_WAIT = 5.0
+_LABEL_LENGTH = 2000
 _UNWATCHED = "there will be no more alerts"
 
 
@@ -69,6 +70,7 @@ class Monitor:
                 __name__,
                 os.environ,
                 awaited=True,
+                label=" ".join(command)[:_LABEL_LENGTH],  # So that `pkill -f train.py` hits it too.
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.DEVNULL,

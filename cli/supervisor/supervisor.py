@@ -31,9 +31,15 @@ from explog.logging_core.log.paths import (
     run_files,
 )
 from explog.logging_core.runs import endings
-from explog.logging_core.runs.helpers import adopt_values, adopted_args
+from explog.logging_core.runs.claims import (
+    Claim,
+    adopt_values,
+    adopted_args,
+    move_ranks_aside,
+    open_own_log,
+    read_claims,
+)
 from explog.logging_core.runs.launchers import announce_task
-from explog.logging_core.runs.log_registry import Claim, move_ranks_aside, open_own_log, read_claims
 from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import BOOT_FOLDER, VARIABLE, Settings, spare_folder
 from explog.logging_core.sampling.heartbeat import watch_for_held_gil

@@ -15,7 +15,7 @@ from explog.logging_core.guard import raise_if_signalled
 from explog.logging_core.log.record import PUBLIC, mode_for_copy
 from explog.logging_core.log.values import dotted, plain_args
 from explog.logging_core.masking import MASK, is_secret_name
-from explog.logging_core.runs.guessed_args import guess_args
+from explog.logging_core.runs.settings import guess_args
 
 # With more values than this, a file is a vocabulary or other data.
 _MAX_VALUES = 1000

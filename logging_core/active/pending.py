@@ -11,7 +11,7 @@ from explog.logging_core.active.rows import read_values
 from explog.logging_core.active.run import ActiveRun
 from explog.logging_core.exiting import is_multiprocessing_child, uncaught_error
 from explog.logging_core.log.writer import EMPTY
-from explog.logging_core.runs.helpers import leave_values
+from explog.logging_core.runs.claims import leave_values
 from explog.logging_core.runs.launchers import find_rank
 from explog.logging_core.timing.phases import NANOSECONDS, Times, in_seconds
 

@@ -36,8 +36,8 @@ from explog.logging_core.log.record import (
 )
 from explog.logging_core.log.writer import LogWriter
 from explog.logging_core.masking import mask_args, mask_own_command
+from explog.logging_core.runs.claims import open_own_log, read_claims
 from explog.logging_core.runs.endings import FINISHED, Ending, ending_of
-from explog.logging_core.runs.log_registry import open_own_log, read_claims
 from explog.logging_core.runs.settings import Settings
 
 _JOBS_WITHOUT_LOG = (

@@ -47,17 +47,21 @@ def borrowed_python() -> str | None:
 
 
 def start_child(
-    module: str, environment: Mapping[str, str], awaited: bool = False, **options: Any
+    module: str,
+    environment: Mapping[str, str],
+    awaited: bool = False,
+    label: str = "",
+    **options: Any,
 ) -> "subprocess.Popen[bytes]":
     """Run the `main` of `module` in a session of its own. It must call `outlast_job_signals`.
 
-    It gives way to the training, unless its result is `awaited`.
+    It gives way to the training, unless its result is `awaited`. `ps` shows the `label`.
     """
     python = borrowed_python()
     # Another Python must not see this one's libraries, only the script's folder.
     paths = [os.path.abspath(path) for path in (sys.path[:1] if python else sys.path)]
     code = f"{_BOOT}{'' if awaited else _GIVE_WAY}import {module}; {module}.main()"
-    command = [python or sys.executable, "-u", "-c", code, *paths]
+    command = [python or sys.executable, "-u", f"-Xexplog={label}", "-c", code, *paths]
     # The child inherits the mask, which protects it until it has handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
     try:

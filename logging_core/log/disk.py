@@ -29,7 +29,7 @@ from explog.logging_core.log.entries import (
 from explog.logging_core.log.format import encode_event
 from explog.logging_core.log.locks import Lock, side_file, writer_lock
 from explog.logging_core.log.paths import copy_back, is_deleted, located, path_of, spare_path
-from explog.logging_core.threads import start_hidden_thread
+from explog.logging_core.threads import idle, start_hidden_thread
 
 SYNC_INTERVAL = 2.0
 MAX_HELD_BYTES = 32 * 2**20
@@ -228,7 +228,7 @@ class Appender:
         # A signal that the script blocks, to wait for it, must not land on this thread.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         synced = -1
-        while not self._closing.wait(SYNC_INTERVAL):
+        while not idle(SYNC_INTERVAL, self._closing.wait):
             if has_moved := self._has_moved():
                 # A script that is clearing a folder, or making it anew, fails if a file appears.
                 self._closing.wait(SYNC_INTERVAL / 2 if is_deleted(self._fd) else 0)

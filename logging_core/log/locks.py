@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.guard import say
-from explog.logging_core.threads import start_hidden_thread
+from explog.logging_core.threads import idle, start_hidden_thread
 
 BEAT = 2.0
 """The seconds between two touches of a lock's file."""
@@ -223,7 +223,7 @@ class Lock:
         # A signal that the script blocks, to wait for it, must not land on this thread.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         was_lost = False
-        while not released.wait(BEAT):
+        while not idle(BEAT, released.wait):
             with self._changing, suppress(OSError):
                 if released.is_set():
                     return

@@ -18,7 +18,7 @@ from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.locks import writer_lock
 from explog.logging_core.log.paths import LogTracker, located, rank_path, record_folder
 from explog.logging_core.log.record import OUTPUT, mask_output, mask_sources
-from explog.logging_core.runs.log_registry import read_claims
+from explog.logging_core.runs.claims import read_claims
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.threads import idle, start_hidden_thread
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 
 from explog.logging_core import masking
 from explog.logging_core.log.locks import supervisor_folder
-from explog.logging_core.runs.guessed_args import guess_args
+from explog.logging_core.log.values import plain_args
 
 VARIABLE = "EXPLOG_RUN"
 STALL_AFTER = 15.0
@@ -21,6 +22,7 @@ BOOT_FOLDER = str(Path(__file__).parents[1] / "hooks" / "boot")
 _MAX_COMMAND_BYTES = 2000
 _COMMAND_NOTE = "command.json"
 _SECRETS_NOTE = "secrets"
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
 
 @dataclass(frozen=True)
@@ -143,3 +145,35 @@ def without_capture(environment: Mapping[str, str]) -> dict[str, str]:
     if kept := os.pathsep.join(path for path in paths if path != BOOT_FOLDER):
         clean["PYTHONPATH"] = kept
     return clean
+
+
+def guess_args(words: Sequence[str]) -> dict[str, Any]:
+    """Read `--key=value`, `--key value...`, `key=value` and `--flag` from a script's arguments."""
+    found: dict[str, list[str]] = {}
+    option = None
+    for word in words:
+        match = re.fullmatch(r"(--?|\+{0,2})([A-Za-z_][\w./-]*)(?:=(.*))?", word, re.DOTALL)
+        # A secret may look like anything, and must not end up as a name.
+        secret_due = (
+            option and masking.takes_secret(option) and not found[option] and word[:2] != "--"
+        )
+        if match and not secret_due and (match[1].startswith("-") or match[3] is not None):
+            name = match[2].replace("-", "_")
+            found[name] = [] if match[3] is None else [match[3]]
+            option = name if match[3] is None else None
+        elif word == "--":
+            option = None
+        elif option:
+            found[option].append(word)
+    return plain_args({name: _guess_value(texts) for name, texts in found.items()})
+
+
+def _guess_value(texts: list[str]) -> Any:
+    if len(texts) != 1:
+        return [_guess_value([text]) for text in texts] or True
+    text = texts[0]
+    if not re.match(r"0\d|.*_", text):  # `007` and `2024_01` are labels.
+        for kind in (int, float):
+            with suppress(ValueError):
+                return kind(text)
+    return _CONSTANTS.get(text.lower(), text)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from explog.logging_core.runs.guessed_args import guess_args
+from explog.logging_core.runs.settings import guess_args
 from support import python, write
 
 PRELUDE = """

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,7 +18,8 @@ from explog.logging_core.log.disk import exclusively
 from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.locks import is_written, usual_path, writer_lock
 from explog.logging_core.log.opening import Progress, move_aside, open_log, place_for
-from explog.logging_core.log.writer import LogWriter
+from explog.logging_core.log.values import plain_values
+from explog.logging_core.log.writer import EMPTY, LogWriter
 from explog.logging_core.provenance import host_facts
 from explog.logging_core.runs.launchers import find_rank, job_key, rank_in_run
 from explog.logging_core.runs.settings import Settings
@@ -225,3 +226,35 @@ def _agree(filename: str, facts: dict[str, Any], run: int) -> str:
 
 def _marker(settings: Settings, log: Path) -> Path:
     return settings.folder / f"{log.name}.claim"
+
+
+def leave_values(settings: Settings, values: Mapping[str, Any]) -> None:
+    """Keep what a process that claims no log has printed, in case nothing else logs anything.
+
+    It may be scoring a baseline before the training, or be all the training there is. Only the end
+    of the run tells which.
+    """
+    line = json.dumps([time.time() - settings.start_time, plain_values(values, lambda *_: None)])
+    with suppress(OSError), (settings.folder / f"{os.getpid()}.values").open("a") as file:
+        print(line, file=file)
+
+
+def adopted_args(settings: Settings) -> dict[str, Any]:
+    """Return what the helper that has left the most values had parsed, or else the guess."""
+    note = _longest_note(settings)
+    return dict(settings.read_note(f"{note.stem}.args", settings.args)) if note else settings.args
+
+
+def adopt_values(settings: Settings, writer: LogWriter) -> bool:
+    """Write the rows of the helper that has left the most. Tell whether there was one."""
+    if (note := _longest_note(settings)) is None:
+        return False
+    rows = map(json.loads, note.read_bytes().splitlines())
+    with writer.lock, suppress(ValueError):  # A kill may have cut the last line off.
+        for step, (elapsed, values) in enumerate(rows, 1):
+            writer.write((EMPTY, elapsed, EMPTY, EMPTY, step, EMPTY), values)
+    return True
+
+
+def _longest_note(settings: Settings) -> Path | None:
+    return max(settings.folder.glob("*.values"), key=os.path.getsize, default=None)
