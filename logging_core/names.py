@@ -164,6 +164,13 @@ def direction(name: str) -> int:
     return parse(name).direction
 
 
+def best_of(name: str, values: Iterable[float | None]) -> float | None:
+    """Return the best of a metric's finite values, unless it is not known which way is better."""
+    if not (way := direction(name)):
+        return None
+    return (max if way > 0 else min)((value for value in values if value is not None), default=None)
+
+
 def own_split(name: str) -> str:
     """Return the word in a name that says which data it is about, if it has one."""
     return parse(name).split_word

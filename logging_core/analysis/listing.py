@@ -24,15 +24,14 @@ from explog.logging_core.importers import (
     is_mlflow_run,
     run_files,
 )
-from explog.logging_core.log import format as fmt
 from explog.logging_core.log import step_axis
 from explog.logging_core.log.entries import Damage, Rows
-from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, is_metric
+from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, TIME, is_metric
 from explog.logging_core.log.locks import ignore_in_git, is_restarting, side_file, usual_path
 from explog.logging_core.log.paths import located, rank_path
 from explog.logging_core.log.reader import RunInfo, RunReader
 from explog.logging_core.log.record import mode_for_copy, restrict
-from explog.logging_core.names import direction, loss_column
+from explog.logging_core.names import best_of, loss_column
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.run import Run
@@ -55,7 +54,7 @@ EXPORT_START = re.compile(
 _OTHER_FILES = ("log.txt", "metrics.json", "result.json", "vis_data/scalars.json")
 
 # From about here on, polars is faster.
-_MOST_BYTES = 2**19
+_MOST_SKIMMED_BYTES = 2**19
 # A first row with this many times the samples of another may count work from before the log.
 _INHERITED_FACTOR = 5
 
@@ -199,25 +198,31 @@ def _by_run(paths: list[Path]) -> Iterator[list[Path]]:
 
 
 def _skimmed(files: list[Path]) -> ListedRun | None:
-    """List a short, plain log without loading it, which would take twenty times as long."""
+    """List a short, plain log without polars, which would take twenty times as long.
+
+    Return None for any log that needs the rules for damage, restarts or ranks.
+    """
     path = files[0]
-    log = skim(path) if len(files) == 1 and is_as_written(path) else None
-    if log is None or log.info.facts.get("world_size", 1) != 1 or log.info.facts.get("rank"):
+    if len(files) > 1 or path.stat().st_size > _MOST_SKIMMED_BYTES or not is_as_written(path):
+        return None
+    reader = RunReader(path)
+    columns, info = _plain_columns(reader), reader.info
+    is_alone = info.facts.get("world_size", 1) == 1 and not info.facts.get("rank")
+    if not (info.end and is_alone and columns and (totals := _totals(columns))):
         return None
     results = {}
-    for name in filter(is_metric, log.columns):
-        cells = log.columns[name]
-        if values := [cell for cell in cells if cell is not None]:
-            best = (max if way > 0 else min)(values) if (way := direction(name)) else None
-            step = None if best is None else log.columns[STEP][cells.index(best)]
+    for name in filter(is_metric, columns):
+        if values := [cell for cell in columns[name] if cell is not None]:
+            best = best_of(name, (min(values), max(values)))
+            step = None if best is None else columns[STEP][columns[name].index(best)]
             results[name] = MetricResult(last=values[-1], best=best, best_step=step)
     return ListedRun(
-        **_common_fields(path, log.info, results),
-        status=log.info.status(path),
+        **_common_fields(path, info, results),
+        status=info.status(path),
         stalled=False,
         world_size=1,
-        steps=log.steps,
-        inputs_per_sec=log.inputs_per_sec,
+        steps=totals[0],
+        inputs_per_sec=totals[1],
     )
 
 
@@ -243,40 +248,25 @@ def _common_fields(path: Path, info: RunInfo, results: dict[str, MetricResult]) 
     }
 
 
-@dataclass(frozen=True)
-class Skimmed:
-    info: RunInfo
-    steps: int
-    inputs_per_sec: float | None
-    columns: dict[str, tuple[Any, ...]]
-    """Each has a finite number or None for every row."""
-
-
-def skim(path: Path) -> Skimmed | None:
-    """Return the contents of a format 1 log that has ended, or None if it has to be loaded."""
-    if path.stat().st_size > _MOST_BYTES:
-        return None
-    reader, blocks = RunReader(path), []
+def _plain_columns(reader: RunReader) -> dict[str, tuple[Any, ...]] | None:
+    """Return a finite number or None for each cell, if the log is one segment of such rows."""
+    blocks = []
     for entry in reader.update():
         if isinstance(entry, Rows):
             blocks.append(entry)
         elif isinstance(entry, Damage) or entry.kind in step_axis.EVENTS:
             return None
-    if not reader.info.end or len({block.columns for block in blocks}) != 1:
+    headers = {block.columns for block in blocks}
+    if len(headers) != 1 or not set(names := headers.pop()) >= set(FIXED_COLUMNS):
         return None
-    names = blocks[0].columns
     rows = Rows(names, b"".join(block.data for block in blocks)).numbers()
-    if rows is None or not set(names) >= set(FIXED_COLUMNS):
-        return None
-    columns = dict(zip(names, zip(*rows, strict=True), strict=True))
-    totals = _totals(columns)
-    return Skimmed(reader.info, *totals, columns) if totals else None
+    return dict(zip(names, zip(*rows, strict=True), strict=True)) if rows else None
 
 
 def _totals(columns: dict[str, tuple[Any, ...]]) -> tuple[int, float | None] | None:
     """Return the steps and the samples a second, unless the steps or samples are irregular."""
-    rows = zip(columns[fmt.STEP], columns[fmt.TIME], columns[fmt.INPUTS], strict=True)
-    steps = columns[fmt.STEP]
+    rows = zip(columns[STEP], columns[TIME], columns[INPUTS], strict=True)
+    steps = columns[STEP]
     if set(map(type, steps)) != {int}:
         return None
     if not (timed := [row for row in rows if row[1] is not None]):

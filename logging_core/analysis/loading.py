@@ -141,7 +141,7 @@ class RankLoader:
         self._parse()
         rows, starts, notes = resolve_restarts(self._store.table(), self._step_events)
         path, info, (status, damage) = self._reader.path, self._reader.info, self._reader.outcome()
-        damage += self._damage
+        damage = self._damage + damage
         return RankLog(path, replace(info), status, damage, rows, by_step(rows), starts, notes)
 
     def _add_rows(self, rows: Rows) -> None:

@@ -22,7 +22,7 @@ from explog.logging_core.analysis.table import (
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.format import STEP
 from explog.logging_core.log.reader import RunInfo
-from explog.logging_core.names import direction
+from explog.logging_core.names import best_of
 
 PAUSES = ("eval", "checkpoint")
 
@@ -260,11 +260,10 @@ def metric(rows: Table, name: str) -> Metric | None:
             index = cells.is_not_null().arg_true()[index]
         return None if index is None else int(rows[STEP][index])
 
-    better = direction(name)
-    best_index = (usable.arg_max() if better > 0 else usable.arg_min()) if better else None
     variance = number(usable.var())
     exact = values if values.dtype.is_integer() else usable
     low, high = (end if isinstance(end, int) else number(end) for end in (exact.min(), exact.max()))
+    best = best_of(name, (low, high))
     means = (number(stretch.mean()) for stretch in windows(floats, CURVE_POINTS))
     return Metric(
         count=len(values),
@@ -275,8 +274,8 @@ def metric(rows: Table, name: str) -> Metric | None:
         mean=number(usable.mean()),
         variance=variance,
         stdev=None if variance is None else math.sqrt(variance),
-        best=None if best_index is None else values[best_index],
-        best_step=step_of(best_index),
+        best=best,
+        best_step=None if best is None else step_of((values == best).arg_max()),
         non_finite=usable.null_count(),
         first_non_finite_step=step_of(usable.is_null().arg_max() if usable.has_nulls() else None),
         curve=tuple(math.nan if mean is None else mean for mean in means),

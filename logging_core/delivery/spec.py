@@ -14,7 +14,6 @@ import os
 import re
 import shlex
 import sys
-import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -23,7 +22,7 @@ from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
 from subprocess import PIPE
-from types import ModuleType
+from types import ModuleType, SimpleNamespace, UnionType
 from typing import Any, Literal
 
 from explog.logging_core.delivery.children import (
@@ -284,7 +283,7 @@ def _option(parameter: inspect.Parameter, namespace: dict[str, Any], default: An
     hint: Any = str if default in (None, REQUIRED) else type(default)
     if parameter.annotation is not parameter.empty:
         # Each is resolved alone, because one may name a type that only a type checker imports.
-        holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
+        holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
         with suppress(NameError, AttributeError, TypeError, SyntaxError):
             hint = typing.get_type_hints(holder, namespace)["hint"]
     for kind in _alternatives(hint):
@@ -296,7 +295,7 @@ def _option(parameter: inspect.Parameter, namespace: dict[str, Any], default: An
 
 
 def _alternatives(hint: Any) -> tuple[Any, ...]:
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    is_union = typing.get_origin(hint) in (typing.Union, UnionType)
     kinds = typing.get_args(hint) if is_union else (hint,)
     kinds = tuple(Path if (typing.get_origin(k) or k) is os.PathLike else k for k in kinds)
     # Any text passes as a path or a str, so one of those goes last.

@@ -223,7 +223,7 @@ def _resume(path: Path, lock: Lock) -> tuple[LogWriter, Progress]:
                 names.update(dict.fromkeys(entry.columns))
                 ragged |= entry.columns is not scanner.columns
             else:
-                ragged = True
+                ragged |= entry.data is not scanner.tail
         progress = _progress(reader, elapsed)
         with path.open("rb") as file:
             first_line = file.readline(fmt.MAX_RECORD_BYTES)
