@@ -12,9 +12,8 @@ from weakref import WeakSet
 
 from explog.logging_core.active.run import ActiveRun
 from explog.logging_core.log import format as fmt
-from explog.logging_core.log.entries import Rows, scan
 from explog.logging_core.log.paths import rank_path
-from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.reader import RunReader
 from explog.logging_core.masking import scrub
 from explog.logging_core.runs.launchers import find_rank
 
@@ -73,7 +72,7 @@ class Checkpoints:
         if self._of_first_rank is None:
             first, self._of_first_rank = rank_path(run.writer.path, 0), []
             if run.opened_at.has_rows and run.info.facts["rank"] and first.exists():
-                self._of_first_rank += RunInfo.of(scan(first)).checkpoints.values()
+                self._of_first_rank += RunReader(first).skip_rows().checkpoints.values()
         return [*run.info.checkpoints.values(), *self._of_first_rank]
 
     def restored_step(self) -> int | None:
@@ -171,10 +170,7 @@ def _matches(path: str, known: list[Checkpoint]) -> Iterator[Checkpoint]:
 
 def _inputs_until(path: Path, step: int) -> int:
     """Return the total of samples in the last row that was written for a step up to `step`."""
-    inputs = 0
-    for rows in (entry for entry in scan(path) if isinstance(entry, Rows)):
-        for row in map(rows.decode_record, reversed(rows.records())):
-            if isinstance(row, dict) and fmt.TIME in row and int(row.get(fmt.STEP, 0)) <= step:
-                inputs = int(row.get(fmt.TOTAL_INPUTS, inputs))
-                break
-    return inputs
+    for row in RunReader(path).backwards():
+        if isinstance(row, dict) and fmt.TOTAL_INPUTS in row and int(row.get(fmt.STEP, 0)) <= step:
+            return int(row[fmt.TOTAL_INPUTS])
+    return 0

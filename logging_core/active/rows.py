@@ -9,16 +9,16 @@ from typing import Any
 
 from explog.logging_core.active.checkpoints import rounded
 from explog.logging_core.active.run import ActiveRun
-from explog.logging_core.log.entries import Cells, Event, Rows, scan
+from explog.logging_core.log.entries import Cells
 from explog.logging_core.log.format import (
     CAPTURED_LOSS,
     GPU_IDLE,
     GPU_LEAD,
     GPU_SYNC,
-    STEP,
     TIME,
     TOKENS,
 )
+from explog.logging_core.log.reader import RunReader
 from explog.logging_core.log.values import plain_number
 from explog.logging_core.log.writer import EMPTY, Count, Row
 from explog.logging_core.names import plain_name
@@ -213,17 +213,14 @@ def apart_from_captured(values: Mapping[Any, Any]) -> dict[Any, Any]:
 def _values_of_step(path: Path, step: int) -> Cells:
     """Return what a log has at a step from the job that trained it, and not from later ones."""
     own: Cells = {}
-    of_segment: Cells = {}
-    cell = b",%d," % step
-    for entry in scan(path):
-        if isinstance(entry, Event) and entry.kind == "segment":
-            of_segment = {}
-        elif isinstance(entry, Rows) and cell in entry.data:
-            for row in (entry.decode_record(each) for each in entry.records() if cell in each):
-                if isinstance(row, dict) and row.get(STEP) == step:
-                    of_segment.update(row)
-                    own = of_segment if TIME in row else own
-    return own
+    for item in RunReader(path).backwards(count=step):
+        if isinstance(item, dict):
+            own = item | own
+        elif item.kind == "segment":
+            if TIME in own:
+                break
+            own = {}
+    return own if TIME in own else {}
 
 
 def _is_same(logged: object, value: object) -> bool:

@@ -92,7 +92,7 @@ class ActiveRun:
         place, name = os.path.split(expname)
         folder = (path.parent if path else Path(place)).absolute()
         check_folder(folder)
-        experiment_id = new_experiment_id(name, folder)
+        experiment_id = new_experiment_id(name, folder, as_caffe2=folder == Path.cwd())
         facts = {
             "name": name,
             "experiment_id": experiment_id,

@@ -37,7 +37,8 @@ class ModelTrainerLog:
     """Logs throughput and values to a CSV file, and passes each row on to sinks.
 
     Args:
-        expname: The run's name. The log is `<expname>_<YYYYmmdd_HHMMSS>.log`.
+        expname: The run's name. The log is `<expname>_<YYYYmmdd_HHMMSS>.log`, with a random
+            ending if it is not in the current folder.
         runtime_args: A dict, a `Namespace` or a dataclass. Secrets in it are masked.
         external_loggers: Sink objects, which are called in line, and SPEC strings such as
             `"tensorboard:log_dir=runs"`, which run in processes of their own.

@@ -124,11 +124,11 @@ class Rows:
 
     def _decode_batch(self, records: list[bytes]) -> Iterable[Cells | Damage]:
         if (rows := Rows(self.columns, b"\n".join(records) + b"\n").numbers()) is None:
-            return map(self.decode_record, records)
+            return map(self._decode_record, records)
         named = (zip(self.columns, row, strict=True) for row in rows)
         return ({name: cell for name, cell in row if cell is not None} for row in named)
 
-    def decode_record(self, record: bytes) -> Cells | Damage:
+    def _decode_record(self, record: bytes) -> Cells | Damage:
         cells = fmt.split_cells(record)
         if len(cells) != len(self.columns):
             return Damage(f"{len(cells)} cells under {len(self.columns)} columns", record)

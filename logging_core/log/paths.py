@@ -57,9 +57,15 @@ def checked_tags(tags: Iterable[str]) -> list[str]:
     return tags
 
 
-def new_experiment_id(name: str, folder: Path) -> str:
-    """Reserve `<name>_<YYYYmmdd_HHMMSS>` among the logs of `folder`, numbered if it is taken."""
-    for candidate in numbered(f"{name}_{time.strftime('%Y%m%d_%H%M%S')}", "_"):
+def new_experiment_id(name: str, folder: Path, as_caffe2: bool = False) -> str:
+    """Reserve `<name>_<YYYYmmdd_HHMMSS>_<random>` among the logs of `folder`.
+
+    The id names the run in every sink, where jobs from other folders and machines arrive too.
+    Caffe2's has no random ending, and is numbered if it is taken.
+    """
+    # `random` would draw from the script's own sequence, and the same in each job with that seed.
+    ending = "" if as_caffe2 else f"_{os.urandom(3).hex()}"
+    for candidate in numbered(f"{name}_{time.strftime('%Y%m%d_%H%M%S')}{ending}", "_"):
         log = folder / f"{candidate}.log"
         marker = state_folder(log) / "ids" / candidate
         with suppress(OSError):

@@ -52,15 +52,6 @@ class RunInfo:
     checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The `path`, `step` and `bytes` of what was last saved under each path, the oldest first."""
 
-    @classmethod
-    def of(cls, entries: Iterable[Entry]) -> "RunInfo":
-        """Fold together the events among a log's entries."""
-        info = cls()
-        for entry in entries:
-            if isinstance(entry, Event):
-                info.add(entry)
-        return info
-
     def add(self, event: Event) -> None:
         fields = dict(event.fields)
         if isinstance(args := fields.pop("args", None), dict):

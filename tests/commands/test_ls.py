@@ -13,13 +13,12 @@ import explog
 from explog.cli.ls import command
 from explog.cli.summarize import print_summary
 from explog.logging_core.analysis import listing
-from explog.logging_core.analysis.listing import skim
 from explog.logging_core.analysis.loading import load
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.locks import writer_lock
 from support import explog as run_explog
-from support import synthetic
+from support import synthetic, with_import_path
 from support.synthetic import values_at, write_log
 
 FINISHED = fmt.encode_event({"event": "end", "status": "finished", "exit_code": 0})
@@ -254,9 +253,14 @@ def test_an_empty_folder_is_said_to_be_so():
     assert listed() == []
 
 
-def test_a_short_log_is_skimmed_with_or_without_timings():
-    assert skim(write("a.log", rows(upto(40)))).steps == 40
-    assert skim(write("b.log", rows([]) + b",1,,,7,,0.5\n")).columns["loss"] == (0.5,)
+def test_a_short_log_is_listed_without_polars_with_or_without_timings():
+    write("a.log", rows(upto(40)))
+    write("b.log", rows([]) + b",1,,,7,,0.5\n")
+    Path("polars.py").write_text("raise SystemExit('polars was imported')")
+    runs = json.loads(
+        run_explog("ls", "--json", "--sort=name", env=with_import_path(Path.cwd())).stdout
+    )
+    assert (runs[0]["steps"], runs[1]["loss"]) == (40, 0.5)
 
 
 def test_the_loss_is_not_read_under_an_earlier_header_of_the_same_width():

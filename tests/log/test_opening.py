@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from explog import ExplogError, ModelTrainerLog
+from explog import ExplogError, ModelTrainerLog, capture
+from explog import log as log_values
 from explog.logging_core.api import model_trainer_log
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.locks import is_live, writer_lock
@@ -35,6 +36,21 @@ def test_runs_that_start_in_the_same_second_share_nothing(monkeypatch):
         log.close()
     assert [log.experiment_id[17:] for log in logs] == ["", "_2", "_3"]
     assert [column("i", log.filename) for log in logs] == [[0], [1], [2]]
+
+
+def test_runs_of_one_name_and_second_in_different_folders_share_no_run_in_a_sink(monkeypatch):
+    monkeypatch.setattr(time, "strftime", lambda pattern: "20250101_000000")
+    for folder in "ab":
+        with ModelTrainerLog(f"{folder}/e", {}) as log:
+            log.log(1, 1)
+    for folder in map(Path, "cd"):
+        folder.mkdir()
+        with monkeypatch.context() as patch:
+            patch.chdir(folder)
+            with capture("e"):
+                log_values(loss=1)
+    explog("sync", *Path().glob("?/*.log"), "--sink", "tensorboard")
+    assert len(list(Path("runs").glob("e_20250101_000000_*"))) == 4
 
 
 def test_an_earlier_log_is_moved_aside_under_its_id(capsys):
