@@ -110,9 +110,9 @@ def grid(
         [Text(printable(cell)) if isinstance(cell, str) else cell for cell in column]
         for column in zip(heads, *rows, strict=True)
     )
-    widths = [max(1, *(cell.cell_len for cell in column)) for column in columns]
+    widths = [max(cell.cell_len for cell in column) for column in columns]
     rest = sum(widths) + 2 * len(widths)
-    room = min(max(1, *(name.cell_len for name in names)), max(width - rest, SHORTEST_NAME))
+    room = min(max(name.cell_len for name in names), max(width - rest, SHORTEST_NAME))
     names = [Text(shorten(name.plain.rstrip(), room), name.style) for name in names]
     table = Table.grid(padding=(0, 2))
     for index, size in enumerate([room, *widths]):

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 import explog as library
-from support import ROOT, explog
+from support import ROOT, explog, with_import_path
 from support.synthetic import kinds
 
 SCRIPT = ROOT / "tests/support/planted.py"
@@ -33,7 +33,7 @@ def summaries(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     shutil.copy(SCRIPT, folder / "train.py")
     words = [f"{fault}:{steps}" for fault, steps in STEPS.items()]
-    explog("run", "--name=e", "train.py", *words, cwd=folder)
+    explog("run", "--name=e", "train.py", *words, cwd=folder, env=with_import_path(ROOT / "tests"))
     logs = ["e.log", *(f"e-{number}.log" for number in range(2, len(STEPS) + 1))]
     return dict(zip(STEPS, (library.read(folder / log).summary for log in logs), strict=True))
 
@@ -44,8 +44,8 @@ def test_a_slow_loader_is_found_and_mending_it_gains_what_was_predicted(summarie
     has_spare_cpu = sys.platform != "linux" or len(os.sched_getaffinity(0)) > 1
     advice = "num_workers=0" if has_spare_cpu else "on 1 CPU"
     assert advice in faulty.findings[0].advice
-    real = healthy.steady_inputs_per_sec / faulty.steady_inputs_per_sec
-    assert faulty.findings[0].max_speedup == approx(real, rel=0.5)
+    real = healthy.inputs_per_sec / faulty.inputs_per_sec
+    assert faulty.findings[0].max_speedup == approx(real, rel=0.02)
 
 
 def test_a_tiny_healthy_model_raises_no_alarm(summaries):

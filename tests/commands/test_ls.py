@@ -248,6 +248,17 @@ def test_the_table_fits_80_columns_and_shows_names_as_plain_text():
     assert lines[3].split()[1:3] == ["finished", "2h"]
 
 
+def test_a_wide_terminal_shows_the_columns_that_80_leave_out(monkeypatch):
+    for number in range(2):
+        write(f"{number}.log", rows(upto(3)), args={f"option_{n}": number for n in range(10)})
+    assert "Also differing" in ls().stdout
+    for name, value in {"COLUMNS": "140", "FORCE_COLOR": "1", "NO_COLOR": "1"}.items():
+        monkeypatch.setenv(name, value)
+    heads, *lines = ls().stdout.splitlines()
+    assert heads.count("option_") == 10
+    assert [80 < len(line) <= 140 for line in lines] == [True, True]
+
+
 def test_an_empty_folder_is_said_to_be_so():
     assert "no runs in" in ls().stderr
     assert listed() == []

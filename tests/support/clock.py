@@ -13,4 +13,10 @@ def spend(milliseconds):
     _now += round(milliseconds * 1_000_000)
 
 
+def catch_up():
+    """Move on to the real time, so that what other threads stamp with it falls into this step."""
+    global _now
+    _now = max(_now, time.perf_counter_ns())
+
+
 events.perf_counter_ns = pipeline.perf_counter_ns = lambda: _now

@@ -1,8 +1,10 @@
 """Trains once for each `FAULT:STEPS` on the command line, with that fault planted.
 
 Each training is a forked child, so torch is imported once. `loader@1` strikes rank 1 of two.
+Times are milliseconds of the injected clock, so the machine's speed is in no row.
 """
 
+import multiprocessing
 import os
 import sys
 import time
@@ -12,16 +14,34 @@ import torch._dynamo  # Or each child's optimizer would import it.
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-DELAY = 0.04
-# Sleeping stands in for a device's work: unlike computing, it is the same on a busy machine.
-WORK = 0.02
+from support import clock
 
-fault, rank = None, 0
+DELAY, WORK = 200, 100
+# Python's own overhead, which is most of a tiny model's step.
+OVERHEAD, TINY_WORK = 1, 0.1
+FORKING = multiprocessing.get_context("fork")
+ARRIVALS, MEETING = FORKING.RawArray("d", 2), FORKING.Barrier(2)
+
+fault, rank, spent = None, 0, 0
 
 
-def plant(name, seconds=DELAY):
+def spend(milliseconds):
+    global spent
+    spent += milliseconds
+    clock.spend(milliseconds)
+
+
+def plant(name, milliseconds=DELAY):
     if fault in (name, f"{name}@{rank}"):
-        time.sleep(seconds)
+        spend(milliseconds)
+
+
+def wait_for_other_ranks():
+    if "@" in fault:
+        ARRIVALS[rank] = spent
+        MEETING.wait()
+        spend(max(ARRIVALS) - spent)
+        MEETING.wait()
 
 
 class Lines(Dataset):
@@ -33,6 +53,7 @@ class Lines(Dataset):
 
     def __getitem__(self, index):
         if index % 8 == 0:
+            spend(OVERHEAD)
             plant("loader")
         return self.inputs[index], self.inputs[index].sum(0, keepdim=True)
 
@@ -40,12 +61,12 @@ class Lines(Dataset):
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        # Its buffers make DDP's ranks wait for each other in forward as well.
         self.layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
 
     def forward(self, inputs):
-        if fault != "tiny":
-            time.sleep(WORK)
+        if self.training:
+            wait_for_other_ranks()  # As DDP does here, to send the buffers.
+        spend(TINY_WORK if fault in ("tiny", "get_batch") else WORK)
         return self.layers(inputs)
 
 
@@ -57,7 +78,9 @@ class State:
 
 def get_batch(batch):
     if fault == "get_batch":
-        time.sleep(DELAY)  # the slow line
+        # Stacks are sampled by the real clock. A slow machine only makes this take longer.
+        time.sleep(0.04)  # the slow line
+        clock.catch_up()
     return batch
 
 
@@ -75,7 +98,7 @@ def train(own_rank, ranks, steps):
     for step, batch in enumerate(DataLoader(Lines(steps), batch_size=8), 1):
         inputs, targets = get_batch(batch)
         if step > steps // 2:
-            plant("slowdown")
+            plant("slowdown", 5 * DELAY)
             if fault == "diverge":  # Climb for a while, and stop short of an overflow.
                 optimizer.param_groups[0]["lr"] = -0.02 if loss < 1000 else 0
             if fault == "nan":
@@ -84,9 +107,11 @@ def train(own_rank, ranks, steps):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        spend(OVERHEAD)
         plant("body")
         if fault == "leak":
             kept.append(torch.ones(250_000))
+            time.sleep(0.02)  # Memory is read once in a real second.
         if step % 10 == 0:
             model.eval()
             with torch.no_grad():
