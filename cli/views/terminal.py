@@ -114,13 +114,13 @@ def grid(
     rest = sum(widths) + 2 * len(widths)
     room = min(max(name.cell_len for name in names), max(width - rest, SHORTEST_NAME))
     names = [Text(shorten(name.plain.rstrip(), room), name.style) for name in names]
-    table = Table.grid(padding=(0, 2))
+    table = Table.grid(padding=(0, 2, 0, 0), collapse_padding=False, pad_edge=True)
     for index, size in enumerate([room, *widths]):
         justify: Literal["left", "right"] = "right" if index and index not in left else "left"
         table.add_column(width=size, justify=justify, no_wrap=True)
     # One tall cell for each column takes rich a quarter of the time of a cell for each figure.
     table.add_row(*map(Text("\n").join, (names, *columns)))
-    drawn = MEASURE.render_lines(table, MEASURE.options.update_width(room + rest))
+    drawn = MEASURE.render_lines(table, MEASURE.options.update_width(room + rest + 2))
     lines = [Text.assemble(*((part.text, part.style or "") for part in line)) for line in drawn]
     for line in lines:
         line.rstrip()
