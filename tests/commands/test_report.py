@@ -299,6 +299,12 @@ def test_curves_are_overlaid_zoom_together_and_answer_to_their_buttons(browser):
     assert browser.each(".chart .drawing", "node.layout.yaxis.type") == ["log", "linear", "linear"]
 
 
+def test_a_constant_can_be_read_off_its_axis(browser):
+    report(write_log("a.log", steps(200, values={"lr": 0.001})))
+    browser.open("r.html", height=2000)
+    assert "0.001" in browser.each(".chart .ytick")
+
+
 def test_text_from_a_log_stays_text_on_the_page_and_in_the_labels_of_charts(browser):
     first = steps(3, {LINK: 0.01}, lambda step: {"loss": step, MARKUP: math.nan, "a\0\ud800": 1})
     end = {"event": "end", "status": "failed", "error": MARKUP}

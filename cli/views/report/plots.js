@@ -1,4 +1,4 @@
-// What plotly is given: traces and layouts, from the points that plots.py chose.
+// What plotly is given: traces and layouts, from the points that data.py chose.
 
 const DOTTED_POINTS = 25; // A curve with no more than this shows each as a dot.
 const FEWEST_MEANS = 20; // Fewer would misdraw a curve's shape.
@@ -130,7 +130,9 @@ const owner = (run, part) => ({ name: literal(run.label), meta: run.index, uid: 
 function yScale(values, log) {
   const ends = sorted(log ? values.filter((value) => value > 0).map(Math.log10) : values);
   const span = ends.at(-1) - ends[0];
-  const range = (log || view.range) && span > 0 ? [ends[0] - span / 12, ends.at(-1) + span / 12] : undefined;
+  let range = (log || view.range) && span > 0 ? [ends[0] - span / 12, ends.at(-1) + span / 12] : undefined;
+  // Around a constant, plotly would take 1 on either side, or only the rounding errors of its means.
+  if (!log && span === 0 && ends[0]) range = sorted([0, 2 * ends[0]]);
   const dtick = span > 2 ? Math.ceil(span / 5) : "D2"; // D2 is 1, 2 and 5.
   return { type: log ? "log" : "linear", range, minorloglabels: "complete", ...(log && span > 0.8 && { dtick }) };
 }
