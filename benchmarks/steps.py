@@ -80,6 +80,25 @@ def other_loop(loop, work, block):
     return row
 
 
+def printed_line(options):
+    """What explog adds to `print`: reading the line, keeping it, and writing its three columns."""
+    variants = {
+        f"{tool.__name__} {shape}": tool("tiny", f"--prints={shape}")
+        for tool in (python, explog_run)
+        for shape in ("none", "seen", "new")
+    }
+    del variants["python new"]
+    seconds = take_turns(variants, Plan(block=200, samples=2, launches=3), options)
+    bare = minus(seconds["python seen"], seconds["python none"])
+    seen, new = (
+        minus(minus(seconds[f"explog_run {shape}"], seconds["explog_run none"]), bare)
+        for shape in ("seen", "new")
+    )
+    figures = {"python": bare, "+ explog": seen, "+ explog, by the full rules": new}
+    target = Target("of the full rules", [t / median(new) for t in seen], 1 / 4, "x")
+    return Result("A printed line of three metrics", figures, [target])
+
+
 def _against(peers, seconds):
     # Not pair by pair: noise can bring one sample of a difference close to zero.
     return [

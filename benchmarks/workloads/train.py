@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import random
 import threading
 import time
 from contextlib import nullcontext
@@ -112,12 +113,22 @@ def no_backward(model, loader, tracer):
 LOOPS = {loop.__name__: loop for loop in (plain, unbatched, accumulation, gan, no_backward)}
 
 
+def printing(steps, shape):
+    """Print a line after each step. A `new` shape has a word that no line had before."""
+    words = map("".join, itertools.product("bjqvxz", repeat=8))
+    for step, (_, word) in enumerate(zip(steps, words, strict=False)):
+        loss, accuracy, word = random.random(), random.random(), word if shape == "new" else "b" * 8
+        line = f"[{word}] step {step}: loss {loss:.4f}, acc {accuracy:.3f}, lr {loss / 100:.2e}"
+        yield shape == "none" or print(line)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--loop", choices=LOOPS, default="plain")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--tracer", choices=("write", "bare", "traceml"))
+    parser.add_argument("--prints", choices=("none", "seen", "new"))
     args = parser.parse_args()
     # Real training has threads. Until the first starts, glibc skips its locks, which saves 1.5%.
     threading.Thread(target=threading.Event().wait, daemon=True).start()
@@ -137,6 +148,7 @@ def main():
 
     data = TensorDataset(torch.randn(4096, WIDTH), torch.randn(4096, WIDTH))
     steps = LOOPS[args.loop](model, DataLoader(data, BATCH_SIZE), tracer)
+    steps = printing(steps, args.prints) if args.prints else steps
     if args.steps is None:
         serve(steps.__next__)
     for _ in range(args.steps or 0):

@@ -6,6 +6,7 @@ from typing import Any
 
 from explog.logging_core.console.lines import Metrics
 from explog.logging_core.guard import say
+from explog.logging_core.names import is_headline
 
 Report = Callable[["Values"], None]
 
@@ -49,8 +50,6 @@ class Columns:
             self._report(row)
 
     def _open(self, name: str) -> str | None:
-        from explog.logging_core.names import is_headline
-
         if len(name) > MAX_NAME_LENGTH:
             self._say_once(
                 f"names of over {MAX_NAME_LENGTH} characters get no {self._prefix}/ column"

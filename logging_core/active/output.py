@@ -22,6 +22,7 @@ CUT = "[explog: output is left out here]\n"
 _MAX_ROW_LENGTH = 10_000
 # Nested progress bars move the cursor up to draw again, but not by more rows than this.
 _HEIGHT = 24
+_MAX_WAITING = 100
 
 # What a terminal acts on without showing it: also hyperlinks, titles and pictures.
 _CONTROL = r"""(?x) ( \n | \r | \x08+ | \x1b\[ [0-?]* [ -/]* [@-~]
@@ -86,6 +87,7 @@ class Output:
 
     def _begin(self, file: BinaryIO) -> None:
         self._file, self._size = file, file.seek(0, os.SEEK_END)
+        self._descriptor = None if isinstance(file, io.BytesIO) else file.fileno()
         self._rows = [""]
         """The last rows, which may still be drawn over."""
         self._starts = [self._size]
@@ -100,10 +102,14 @@ class Output:
 
     def add(self, stream: object, text: str) -> None:
         """Take text from any thread, or from a signal handler that has interrupted this call."""
-        self._queue.append((stream, text))
-        while self._queue and self._lock.acquire(blocking=False):
+        queue = self._queue
+        queue.append((stream, text))
+        may_wait = text not in ("", "\n") and not self._is_redrawn and len(queue) < _MAX_WAITING
+        if may_wait and _is_plain(text):
+            return  # The start of a line, which is not written until the line ends.
+        while queue and self._lock.acquire(False):
             try:
-                if self._queue and self._draw(*self._queue.popleft()):
+                if queue and not self._append_line() and self._draw(*queue.popleft()):
                     self._write()
             finally:
                 self._lock.release()
@@ -137,6 +143,30 @@ class Output:
                 self._write()
             finally:
                 self._lock.release()
+
+    def _append_line(self) -> bool:
+        """Do as `_draw` and `_write`, but quickly, if what waits is a plain line below all rows."""
+        queue, rows, starts = self._queue, self._rows, self._starts
+        is_below_all = self._row + 1 == len(rows) == len(starts) and not rows[-1]
+        if not is_below_all or self._descriptor is None or self._unfinished:
+            return False
+        waiting, stream, text = tuple(queue), queue[0][0], ""
+        for writer, piece in waiting:
+            if writer is not stream:
+                return False
+            text += piece
+        if text[-1:] != "\n" or len(text) > _MAX_ROW_LENGTH or not _is_plain(line := text[:-1]):
+            return False
+        for _ in waiting:
+            queue.popleft()
+        data = masking.scrub(line).encode() + b"\n"
+        self._size += os.pwrite(self._descriptor, data, self._size)
+        rows.insert(-1, line)
+        starts.append(self._size)
+        self._row += 1
+        self._stream, self._is_redrawn, self._overwrites = stream, False, True
+        self._tidy()
+        return True
 
     def _draw(self, stream: object, text: str) -> bool:
         """Put text on the rows, and tell whether they are due to be written."""
@@ -177,7 +207,7 @@ class Output:
     def _write(self) -> None:
         """Write the rows from the first that has changed."""
         file, starts, rows = self._file, self._starts, self._rows
-        first, is_on_disk = len(starts) - 1, type(file) is not io.BytesIO
+        first, is_on_disk = len(starts) - 1, self._descriptor is not None
         # Secrets are masked on the way to the disk, by when the arguments have shown some.
         texts = map(masking.scrub, rows[first:]) if is_on_disk else rows[first:]
         lines = [text.encode(errors="replace") for text in texts]
@@ -189,6 +219,12 @@ class Output:
         if size < self._size:
             file.truncate(size)
         self._size = size
+        self._tidy()
+
+    def _tidy(self) -> None:
+        """After a write, keep the rows and the file within their limits, and free of secrets."""
+        rows, starts, size = self._rows, self._starts, self._size
+        is_on_disk = self._descriptor is not None
         if (gone := self._row - _HEIGHT) > _HEIGHT or (gone > 0 and size > MAX_BYTES):
             del rows[:gone], starts[:gone]
             self._row -= gone
@@ -222,3 +258,7 @@ class Output:
         file.write(CUT.encode() + end)
         self._size = file.truncate()
         self._starts = [place + self._size - len(data) for place in self._starts]
+
+
+def _is_plain(text: str) -> bool:
+    return text.isprintable() or text.replace("\t", "").isprintable()

@@ -6,8 +6,9 @@ and further lines of that shape only fill in their numbers.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
+from typing import cast
 
 from explog.logging_core import names
 from explog.logging_core.names import LIKELY, SPLIT, SURE
@@ -123,6 +124,8 @@ class _Template:
     """
 
     def __init__(self) -> None:
+        self.rewrite: Callable[[str], str] = str.lower
+        """Turns the line into the text to which all places refer."""
         self.numbers: dict[str, slice] = {}
         self.totals: dict[str, slice] = {}
         """The 50 of `accuracy: 45/50`."""
@@ -133,75 +136,96 @@ class _Template:
         """How sure the line is to be a report."""
         self.proofs: list[slice] = []
         """Numbers that make a likely report a sure one, if they look measured."""
-        self.names_split = self.can_be_reworded = False
+        self.shape, self.names_split = "", False
 
-    def fits(self, text: str) -> bool:
-        return all(text.startswith(name, place) for place, name in self.fixed)
-
-    def fill(self, text: str) -> Metrics:
-        metrics = Metrics()
-        if self.certainty == SURE or any(_is_measured(text[place]) for place in self.proofs):
-            for name, place in self.numbers.items():
-                metrics[name] = float(text[place].replace(",", ""))
-            for name, place in self.totals.items():
-                if metrics[name] <= (total := float(text[place])) and total:
-                    metrics[name] /= total
-                else:
-                    del metrics[name]
-            if self.means:
-                metrics.means = {n: float(text[p].replace(",", "")) for n, p in self.means.items()}
-            metrics.names_split = self.names_split
+    def fill(self, line: str) -> Metrics | None:
+        """Return the metrics of a line of this shape, or None if it has other names."""
+        metrics, text = Metrics(), self.rewrite(line)
+        for start, name in self.fixed:
+            if not text.startswith(name, start):
+                return None
+        if self.certainty != SURE and not (self.proofs and self._is_proven(text)):
+            return metrics
+        for name, place in self.numbers.items():
+            metrics[name] = float(text[place].replace(",", ""))
+        for name, place in self.totals.items():
+            if metrics[name] <= (total := float(text[place])) and total:
+                metrics[name] /= total
+            else:
+                del metrics[name]
+        if self.means:
+            metrics.means = {n: float(text[p].replace(",", "")) for n, p in self.means.items()}
+        metrics.shape, metrics.names_split = self.shape, self.names_split
         return metrics
 
+    def _is_proven(self, text: str) -> bool:
+        return any(compiled(_MEASURED).fullmatch(text[place]) for place in self.proofs)
 
-_templates: dict[tuple[bytes, str], list[_Template]] = {}
+
+_templates: dict[tuple[bytes, str], tuple[_Template, ...]] = {}
 
 
 def parse(line: str, split: str = "") -> Metrics:
     """Read a line that is free of terminal codes. `split` holds until the line names its own."""
-    if "Warning: " in line:  # It may have been written onto the end of an unfinished line.
-        line = compiled(_WARNING).sub("", line)
-    shape, is_rewritten = outline(line)
-    if not shape:
-        return Metrics()
-    text = line.replace("INFO", "|").lower()
-    if is_rewritten:
-        text = _rewritten(text)
-    template = _template_for(text, split)
-    if template.can_be_reworded:
-        template = _template_for(text := _reworded(text), split)
-    metrics = template.fill(text)
-    metrics.shape = shape
-    return metrics
+    marked = line.encode("utf-8", "replace")
+    if ".95" in line:  # `mAP@0.5:0.95` is a name, and `mAP@0.5:0.75` a name and its number.
+        marked = marked.replace(b":0.95", b"\xff").replace(b":.95", b"\xfe")
+    key = marked.translate(_DIGITS_AS_ZERO), split
+    for template in (known := _templates.get(key, ())):
+        if (metrics := template.fill(line)) is not None:
+            return metrics
+    template = _template_of(line, split)
+    if len(_templates) >= _MAX_SHAPES:
+        _templates.clear()
+    if len(line) <= _MAX_SHAPE_LENGTH:
+        _templates[key] = (template, *known[: _MAX_TEMPLATES - 1])
+    return cast(Metrics, template.fill(line))
 
 
-def outline(line: str) -> tuple[str, bool]:
-    """Return a line's words if it may have metrics, and whether it must be `_rewritten` first."""
-    # Neither depends on the digits, so a line that is printed in each step is looked at once.
+def _template_of(line: str, split: str) -> _Template:
+    if not (shape := outline(_without_warning(line))):
+        return _Template()
+    template = _apply_rules(text := _rewritten(line), split)
+    if template.certainty < LIKELY and (reworded := _reworded(line)) != text:
+        template = _apply_rules(reworded, split)
+        template.rewrite = _reworded
+    elif text != line.lower():
+        template.rewrite = _rewritten
+    template.shape = shape
+    return template
+
+
+def outline(line: str) -> str:
+    """Return a line's words if it may have metrics. They do not depend on its digits."""
     zeroed = line.encode("utf-8", "replace").translate(_DIGITS_AS_ZERO)
     return _outline(zeroed) if len(line) <= _MAX_SHAPE_LENGTH else _outline.__wrapped__(zeroed)
 
 
 @lru_cache(maxsize=_MAX_SHAPES)
-def _outline(zeroed: bytes) -> tuple[str, bool]:
+def _outline(zeroed: bytes) -> str:
     line = zeroed.decode()
     words = compiled("[a-z]+").findall(text := line.lower())
     is_hinted = any(map(names.is_hint, words)) or "correct" in words
     if not (is_hinted or ("epoch" in words and compiled(_NAMELESS).search(text))):
-        return "", False
+        return ""
     if compiled(_NOT_A_REPORT).search(line) or len(compiled(_HYPERPARAMETER).findall(text)) > 1:
-        return "", False
+        return ""
     if not compiled(_NOT_PROSE).search(text) and len(compiled(_PROSE_WORD).findall(text)) > 1:
-        return "", False
-    shape = " ".join(word for word in words if len(word) > 2) + "."
-    return shape, _rewritten(text) != text or "top 0" in text
+        return ""
+    return " ".join(word for word in words if len(word) > 2) + "."
 
 
-def _rewritten(text: str) -> str:
+def _without_warning(line: str) -> str:
+    """A warning may have been written onto the end of an unfinished line."""
+    return compiled(_WARNING).sub("", line) if "Warning: " in line else line
+
+
+def _rewritten(line: str) -> str:
     """Make one word of a name such as `top 5`, and put each split before its name."""
+    text = _without_warning(line).replace("INFO", "|").lower()
     if "top " in text or " @" in text or "'s " in text:
-        text = compiled(r"(?<=top) (?=[15]\b)|'s ").sub("-", compiled(" ?@ ?").sub("@", text))
-    if ")" in text and split_of(text):
+        text = compiled(r"(?<=\btop) (?=\d\b)|'s ").sub("-", compiled(" ?@ ?").sub("@", text))
+    if ")" in text:
         text = compiled(_SPLIT_AFTER).sub(r"| \4 \1: \3", text)
     if "train/" in text or "train /" in text:
         text = compiled(_TWO_SPLITS).sub(_one_pair_each, text)
@@ -214,9 +238,9 @@ def _one_pair_each(found: re.Match[str]) -> str:
     return f"| train {name}: {first} | {split} {name}: {second}"
 
 
-def _reworded(text: str) -> str:
+def _reworded(line: str) -> str:
     """Put each name before its number in `91.5% correct` and in `loss, acc: 0.5, 0.9`."""
-    if listed := compiled(_LISTS).search(text):
+    if listed := compiled(_LISTS).search(text := _rewritten(line)):
         keys, numbers = (re.split(r" ?[,/] ?| +", part) for part in listed.groups())
         if len(keys) == len(numbers):
             pairs = map(": ".join, zip(keys, numbers, strict=True))
@@ -227,22 +251,6 @@ def _reworded(text: str) -> str:
 def split_of(text: str) -> str:
     """Return the last word of a line that says which data it is about, such as `test`."""
     return "".join(compiled(_SPLIT_WORD).findall(text)[-1:])
-
-
-def _template_for(text: str, split: str) -> _Template:
-    """Apply the rules once for each shape of line, as they cost far more than filling in."""
-    # `mAP@0.5:0.95` is a name, and `mAP@0.5:0.75` a name and its number.
-    marked = text.encode("utf-8", "replace").replace(b":0.95", b"\xff").replace(b":.95", b"\xfe")
-    key = marked.translate(_DIGITS_AS_ZERO), split
-    for template in (known := _templates.get(key, [])):
-        if not template.fixed or template.fits(text):
-            return template
-    template = _apply_rules(text, split)
-    if len(_templates) >= _MAX_SHAPES:
-        _templates.clear()
-    if len(text) <= _MAX_SHAPE_LENGTH:
-        _templates[key] = [template, *known[: _MAX_TEMPLATES - 1]]
-    return template
 
 
 def _apply_rules(text: str, split: str) -> _Template:
@@ -281,7 +289,6 @@ def _apply_rules(text: str, split: str) -> _Template:
                 template.means[name] = slice(*pair.span("mean"))
         template.certainty, previous = max(template.certainty, level), name
     template.names_split = bool(split) or any(map(names.own_split, numbers))
-    template.can_be_reworded = template.certainty < LIKELY and _reworded(text) != text
     if template.certainty == LIKELY and compiled(PROGRESS).search(text):
         template.certainty = SURE
     # One batch of an evaluation means little, so its meter counts by the mean so far.
@@ -389,7 +396,3 @@ def _may_be_measured(pair: re.Match[str], name: str) -> bool:
     """Tell whether a number with many digits would show that a likely name is a metric."""
     is_plain = name in ("error", "cost", "score", "return")
     return "." in pair["number"] and not (is_plain or compiled(SPLIT).fullmatch(pair["name"]))
-
-
-def _is_measured(number: str) -> bool:
-    return bool(compiled(_MEASURED).fullmatch(number))

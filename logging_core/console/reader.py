@@ -130,7 +130,7 @@ class Tables:
 
     def read_rest(self, line: str) -> dict[str, float]:
         """Read a line in which no name stands beside its number: a header or a row, perhaps."""
-        may_be_header = bool(outline(line)[0])
+        may_be_header = bool(outline(line))
         if not (may_be_header or any(reach >= self._line for _, reach in self._headers.values())):
             return {}
         if ":" in line or "%" in line:

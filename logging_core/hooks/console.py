@@ -87,17 +87,21 @@ class Console:
                     self._read(line, False)
 
     def _listen(self) -> Listener:
-        line, kept, guard = _Line(), self._kept, self._guard
+        line, kept, guard, read = _Line(), self._kept, self._guard, self._read
 
         def listener(text: str) -> None:
-            if (error := sys.exc_info()[1]) is not None:
-                self._saw_error(error)
+            if (handled := sys.exc_info()[1]) is not None:
+                self._saw_error(handled)
             if kept and not kept.guard.failed:
-                with kept.guard:
+                try:
                     kept.add(line, text)
+                except Exception as error:  # noqa: BLE001
+                    kept.guard.contain(error)
             if self._columns and not (self._in_handler.depth or guard.failed):
-                with guard:
-                    line.add(text, self._read)
+                try:
+                    line.add(text, read)
+                except Exception as error:  # noqa: BLE001
+                    guard.contain(error)
 
         return listener
 
@@ -126,6 +130,14 @@ class _Line(threading.local):
     redrawn = False
 
     def add(self, piece: str, read: Read) -> None:
+        if not self.redrawn:  # These two spare what `print` writes the general way below.
+            if piece == "\n":
+                line, self.text = self.text, ""
+                read(line, False)
+                return
+            if "\n" not in piece and "\r" not in piece:
+                self.text = (self.text + piece)[: MAX_LINE_LENGTH + 1]
+                return
         if len(piece) > MAX_WRITE_LENGTH:
             self.text, piece = "", _end_of(piece)
         text, redrawn = self.text + piece, self.redrawn

@@ -1,5 +1,6 @@
 """The console output that a run keeps."""
 
+import random
 import signal
 import threading
 from pathlib import Path
@@ -43,6 +44,22 @@ def test_the_file_has_what_a_terminal_shows(kept, pieces, expected):
     for piece in pieces:
         kept.add(None, piece)
     assert FILE.read_text() == expected
+
+
+def test_plain_lines_are_kept_as_those_with_terminal_codes_are():
+    """A code that resets the colour shows nothing, but takes its line off the quick way."""
+    pieces = ["loss 1", "\t2", "é", "\n", "\n", "a\n", "\rbar", "\x1b[A", " pwd=abcd1234 ", ""]
+    for seed in range(100):
+        chance, files = random.Random(seed), []
+        writes = [(chance.choice("oooe"), chance.choice(pieces)) for _ in range(80)]
+        for code in ("", "\x1b[0m"):
+            kept = output.Output()
+            kept.move_to(path := Path(f"{seed}-{len(code)}.txt"))
+            for stream, piece in writes:
+                kept.add(stream, piece and piece + code)
+            kept.close()
+            files.append(path.read_text())
+        assert files[0] == files[1], seed
 
 
 def test_nested_bars_and_lines_between_them(kept):
