@@ -1,4 +1,4 @@
-"""Applies the rule for steps, `logfile.step_axis`, to a whole table at the speed of polars."""
+"""Applies the rule for steps, `log.step_axis`, to a whole table at the speed of polars."""
 
 import math
 from bisect import bisect_right

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from explog.sinks.row_budget import RowBudget
+from explog.sinks.wandb import RowBudget
 
 
 def thinned(rows, per_minute):
