@@ -276,6 +276,7 @@ def ends_ahead_of_the_gpu(how):
             loss.item()
             time.sleep(PAUSE)
         if step == 17 and how == "cuda_error":
+            kernel(3)  # Even a busy host queues all the steps before the error comes.
             fail_a_kernel()
     if how == "cuda_error":
         loss.item()
