@@ -33,7 +33,8 @@ _MAX_SUMMARIES = 3
 # A job must not keep its machines for the sake of a summary.
 _PATIENCE = 300
 # The seconds to wait for the alerts of the last rows; longer if the exit status depends on them.
-_LAST_LOOK = 1.0
+# A fault in those rows may be the first reason to import the rules.
+_LAST_LOOK = 5.0
 _DECIDING_LOOK = 20.0
 _POLL_INTERVAL = 0.5
 # In the pipe of signals, this says that the monitor has begun to report them.
@@ -44,7 +45,7 @@ _UNWATCHED = "there will be no more alerts"
 
 
 class Monitor:
-    """The supervisor's end. Start it with the script, so that its imports are done in time."""
+    """The supervisor's end. Start it with the script."""
 
     def __init__(self, stream: TextIO | None, on_alert: Callable[..., None]) -> None:
         """`stream` takes the summaries, and `on_alert` each alert's `log` and `finding`."""
@@ -147,9 +148,9 @@ def main() -> None:
     _report_signals(signals_pipe)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.stderr = sys.stdout  # The real stderr is discarded, with whatever a crash prints there.
-    from explog.cli.summarize import print_summary
-
     _watch(stall_after, alerts_pipe)
+    from explog.cli.summarize import print_summary  # Only now, since it loads polars.
+
     paths = [Path(os.path.relpath(path)) for path in _receive() or ()]
     if len(paths) > _MAX_SUMMARIES:
         with Guard("could not list the runs"):

@@ -1,24 +1,29 @@
-"""Applies the summary's rules to a run while it goes on."""
+"""Applies the summary's rules to a run while it goes on.
+
+The rules need polars, which takes more memory than all the rest of explog. So they are imported
+only once a run no longer `looks_healthy`.
+"""
 
 import math
 import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import TYPE_CHECKING, Any
 
 from explog.cli.supervisor.alerts import KINDS
-from explog.logging_core.analysis.findings import Finding
-from explog.logging_core.analysis.loading import RankLoader, combine
-from explog.logging_core.analysis.run import RankLog
-from explog.logging_core.analysis.stats import PAUSES
-from explog.logging_core.analysis.summary import as_json, summarize
 from explog.logging_core.log.entries import Cells, Event, Rows
 from explog.logging_core.log.format import STEP, TIME, encode_row
 from explog.logging_core.log.paths import LogTracker, rank_path
 from explog.logging_core.log.reader import RunReader
-from explog.logging_core.names import is_loss
+from explog.logging_core.names import is_held_out, is_loss, loss_column
+
+if TYPE_CHECKING:
+    from explog.logging_core.analysis.findings import Finding
+    from explog.logging_core.analysis.run import RankLog
 
 # Of more ranks, the first and the last are followed. A pipeline has its loss on the last.
 _MOST_RANKS = 8
@@ -38,6 +43,12 @@ _MOST_PINNED = 8 * _LATEST_ROWS
 # NaN, a number and NaN again are what tells a placeholder from a fault.
 _MOST_CHANGES = 3
 
+# What a healthy run stays within. Each is less than the least that a rule takes for a fault.
+_HEALTHY_JUMP, _HEALTHY_RISE, _HEALTHY_NOISE = 0.4, 1.1, 3
+_HEALTHY_BYTES, _HEALTHY_GROWTH = 40e6, 0.08
+_MEMORY = ("sys/rss_bytes", "sys/gpu_memory_bytes")
+_STRETCHES, _SHORTEST_STRETCH, _SETTLING = 20, 5, 0.2
+
 
 class WatchedRun:
     """Gives each kind of finding once, when it has lasted. A stall is given each time."""
@@ -51,7 +62,7 @@ class WatchedRun:
         self._due = 0.0
         self._has_seen_end = False
 
-    def poll(self, now: float, is_last: bool = False) -> list[Finding]:
+    def poll(self, now: float, is_last: bool = False) -> "list[Finding]":
         logs = dict(sorted(self.logs.items()))
         for log in logs.values():
             log.poll()
@@ -62,6 +73,14 @@ class WatchedRun:
         is_due = is_last or now >= self._due or any(log.is_urgent for log in logs.values())
         if not (has_news and is_due):
             return []
+        began = time.process_time()
+        # The mean of several ranks has less noise than any of them, and so shows a smaller rise.
+        if len(logs) == 1 and not self._since and logs[min(logs)].looks_healthy():
+            self._due = now + (time.process_time() - began) / _CPU_SHARE
+            return []
+        from explog.logging_core.analysis.loading import combine
+        from explog.logging_core.analysis.summary import summarize
+
         began = time.process_time()
         ranks = ((number, log.log(has_ended=is_last)) for number, log in logs.items())
         summary = summarize(combine(ranks, len(logs) == 1))
@@ -80,7 +99,9 @@ class WatchedRun:
                 lasting.append(self._with_caveat(finding))
         return lasting
 
-    def _has_lasted(self, finding: Finding, first_step: int, step: int, seconds: float) -> bool:
+    def _has_lasted(self, finding: "Finding", first_step: int, step: int, seconds: float) -> bool:
+        from explog.logging_core.analysis.stats import PAUSES
+
         if finding.kind == "stall":
             # A slow start, evaluation, checkpoint or profile is no stall once it has ended.
             at = finding.step or 0
@@ -95,7 +116,7 @@ class WatchedRun:
         first, last = self.logs[min(self.logs)].info.facts.get("profiled_steps") or (1, -1)
         return bool(first <= step <= last + 1)
 
-    def _with_caveat(self, finding: Finding) -> Finding:
+    def _with_caveat(self, finding: "Finding") -> "Finding":
         stride = max(log.stride for log in self.logs.values())
         if stride == 1 or finding.kind == "stall":
             return finding
@@ -118,6 +139,8 @@ class Watch:
             first = run.logs[min(run.logs)]
             has_ended = bool(first.info.exit or first.info.end)
             for finding in run.poll(time.monotonic(), is_last or has_ended):
+                from explog.logging_core.analysis.summary import as_json
+
                 yield {"log": str(first.reader.path), "finding": as_json(finding)}
             if has_ended and len(self._runs) > 1:
                 self._ended.add(name)  # The trials of a sweep must not pile up.
@@ -156,12 +179,29 @@ class ThinnedLog:
                     if isinstance(row, dict):
                         self._add(row)
 
-    def log(self, has_ended: bool = False) -> RankLog:
-        self.has_news = self.is_urgent = False
-        rows = [row for row, _ in (*self._older, *self._latest)]
+    def looks_healthy(self) -> bool:
+        """Tell whether no rule could find a fault. In doubt the answer is no."""
+        rows = self._look()
+        if self._changes or self.info.stalls:
+            return False
+        names = dict.fromkeys(name for row in rows for name in row)
+        loss = loss_column(name for name in names if not is_held_out(name))
+        settled = _SETTLING * max((_step(row) for row in rows if TIME in row), default=0)
+        later = [row for row in rows if _step(row) >= settled]
+        has_grown = any(_has_grown(_numbers(later, name)) for name in _MEMORY)
+        return not (has_grown or _has_risen(_numbers(rows, loss)))
+
+    def log(self, has_ended: bool = False) -> "RankLog":
+        from explog.logging_core.analysis.loading import RankLoader
+
+        rows = self._look()
         names = tuple(dict.fromkeys(name for row in rows for name in row))
         log = RankLoader(self.reader).add(Rows(names, encode_row(map(r.get, names))) for r in rows)
         return replace(log, status="incomplete" if has_ended else "running")
+
+    def _look(self) -> list[Cells]:
+        self.has_news = self.is_urgent = False
+        return [row for row, _ in (*self._older, *self._latest)]
 
     def _begin_segment(self) -> None:
         self.stride, self._pinned = 1, 0
@@ -215,4 +255,31 @@ class ThinnedLog:
             last |= row if TIME in row or TIME not in last else row | {STEP: last.get(STEP, 0)}
 
     def _bucket(self, row: Cells) -> float:
-        return abs(float(row.get(STEP) or 0)) // self.stride
+        return abs(_step(row)) // self.stride
+
+
+def _step(row: Cells) -> float:
+    return float(row.get(STEP) or 0)
+
+
+def _numbers(rows: list[Cells], name: str | None) -> list[float]:
+    return [cell for row in rows if isinstance(cell := row.get(name or ""), int | float)]
+
+
+def _has_grown(memory: list[float]) -> bool:
+    least = min(memory, default=0)
+    return len(memory) > 2 and max(memory) - least > max(_HEALTHY_BYTES, _HEALTHY_GROWTH * least)
+
+
+def _has_risen(losses: list[float]) -> bool:
+    """Tell whether a loss was ever far above its start, or now lies above its best level."""
+    if len(losses) < 2:
+        return False
+    if max(losses) - losses[0] > _HEALTHY_JUMP * abs(losses[0]):
+        return True
+    size = len(losses)
+    count = min(_STRETCHES, size // _SHORTEST_STRETCH) if size >= 2 * _SHORTEST_STRETCH else size
+    levels = [median(losses[size * i // count : size * (i + 1) // count]) for i in range(count)]
+    end, best = levels[-1], min(levels)
+    noise = median(abs(later - earlier) for earlier, later in pairwise(losses))
+    return end > _HEALTHY_RISE * best and end - best > _HEALTHY_NOISE * noise

@@ -1,6 +1,7 @@
 """Alerts while a run is live, and `--stop-on`."""
 
 import math
+import random
 import signal
 import subprocess
 from pathlib import Path
@@ -13,6 +14,7 @@ from explog.cli.supervisor import alerts
 from explog.cli.supervisor.watching import ThinnedLog, WatchedRun
 from explog.logging_core.log.opening import open_log
 from support import EXPLOG, events, explog, python, summary, wait_for, write
+from support.synthetic import steps, write_log
 
 NAN = math.nan
 
@@ -162,6 +164,39 @@ def test_a_long_checkpoint_is_given_more_time_than_a_stall():
     run.train(50)
     run.writers[0].event("stall", step=101, seconds=60, phase="data")
     assert [found.step for found in run.train(0, seconds=0)] == [101]
+
+
+def test_a_run_in_which_the_rules_find_a_fault_never_looks_healthy():
+    rng, faults, quiet = random.Random(0), 0, 0
+    for _ in range(200):
+        count, noise = rng.choice([6, 30, 300]), rng.choice([0, 0.02, 0.2])
+        turn, length = rng.randrange(count), rng.choice([1, 4, count])
+        factor, fall = rng.choice([1, 1.3, 1.6, 2.2, 6, 1e4]), rng.choice([0, 1, 20])
+        leak, shift = rng.choice([0, 0, 7e7, 4e8]), rng.choice([0, 0, 0, -3])
+        rows = steps(count)
+        for n, row in enumerate(rows):
+            level = 2 / (1 + fall * n / count) * rng.lognormvariate(0, noise)
+            row["loss"] = shift + level * (factor if turn <= n < turn + length else 1)
+            row["sys/rss_bytes"] = 3e8 + leak * n / count
+        log = ThinnedLog(write_log("e.log", rows))
+        log.poll()
+        is_faulty = any(finding["kind"] in alerts.KINDS for finding in summary("e.log")["findings"])
+        assert not (is_faulty and log.looks_healthy()), rows
+        faults, quiet = faults + is_faulty, quiet + log.looks_healthy()
+    assert min(faults, quiet) > 20
+
+
+def test_a_healthy_run_is_watched_without_polars():
+    script = """
+        import explog, psutil, time
+        for step in range(1, 61):
+            explog.step(samples=1)
+            explog.log(loss=1 / step)
+            time.sleep(0.05)
+        others = psutil.Process().parent().children()
+        print(len(others) > 1, any("polars" in m.path for p in others for m in p.memory_maps()))
+    """
+    assert explog("run", write("a.py", script)).stdout == "True False\n"
 
 
 def test_the_rules_wait_in_proportion_to_their_cost():
