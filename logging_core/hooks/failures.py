@@ -10,7 +10,7 @@ from explog.logging_core.active.training import Training
 from explog.logging_core.hooks import sites
 from explog.logging_core.runs.endings import ending_of
 from explog.logging_core.steps import events as ev
-from explog.logging_core.steps.nesting import innermost, is_in, loops_of
+from explog.logging_core.steps.loops import innermost, is_in, loops_of
 
 
 class Failures:

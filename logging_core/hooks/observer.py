@@ -16,8 +16,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, is_grad_enabled, nn
-from torch.compiler import is_compiling
+from torch import Tensor, compiler, is_grad_enabled, nn
 
 from explog.logging_core.dynamo import dynamo_skip_recursive, is_interruption
 from explog.logging_core.guard import muted
@@ -38,7 +37,7 @@ _MAX_CLIPS = 10_000
 # A process that has no optimizer and has never trained may only infer. It keeps so little.
 _MAX_IDLE_EVENTS, _MAX_IDLE_CALLS = 8192, 1024
 
-_is_tracing = torch._C._get_tracing_state
+_is_jit_tracing = torch._C._get_tracing_state
 _graph_task = torch._C._current_graph_task_id
 _graphs: "weakref.WeakKeyDictionary[Any, list[ev.Event]]" = weakref.WeakKeyDictionary()
 """The events of each CUDA graph that has been captured."""
@@ -119,9 +118,10 @@ class Observer:
             if self._looking_into and is_sequence_layer(module):
                 self._look_into(module, args[1:])
             return
-        is_logged = timeline is self.training.timeline
+        if compiler._is_compiling_flag or _is_jit_tracing() or muted.depth:
+            return
         # On a GPU, a backward pass recomputes its activations on a thread of its own.
-        if is_compiling() or _is_tracing() or muted.depth or not (is_logged or _graph_task() == -1):
+        if not (is_logged := timeline is self.training.timeline) and _graph_task() != -1:
             return
         role = self._models.roles.get(id(module)) or self._models.add(module, args)
         if role is IGNORED:
@@ -155,7 +155,7 @@ class Observer:
 
     def begin_backward(self, args: Args, kwargs: Kwargs) -> None:
         timeline, state, losses = self.timeline, self.state, args[0]
-        if is_compiling() or muted.depth:
+        if compiler._is_compiling_flag or muted.depth:
             return
         if timeline is not self.training.timeline and _graph_task() != -1:
             return

@@ -12,11 +12,8 @@ from typing import Any
 from explog.logging_core.steps import events as ev
 from explog.logging_core.steps import windows
 from explog.logging_core.steps.events import Backward, Batch, Call, Event, Site, Update
-from explog.logging_core.steps.loops import ANY_LOOP, Loops
-from explog.logging_core.steps.nesting import innermost
-from explog.logging_core.steps.records import History, Step
-from explog.logging_core.steps.trials import next_run_begins
-from explog.logging_core.steps.windows import Window
+from explog.logging_core.steps.loops import ANY_LOOP, Loops, innermost, next_run_begins
+from explog.logging_core.steps.records import History, Step, Window
 
 
 @dataclass(slots=True)
@@ -52,8 +49,8 @@ class StepTracker:
     def add(self, events: Iterable[Event]) -> None:
         for event in events:
             self._tail.events.append(event)
-            if event[3] is not None and event[2] in _HANDLERS:
-                _HANDLERS[event[2]](self, event[3])
+            if (fact := event[3]) is not None and event[2] in _HANDLERS:
+                _HANDLERS[event[2]](self, fact)
         if len(self._tail.events) > ev.MAX_EVENTS:
             self._shorten_tail()
 
@@ -260,8 +257,11 @@ class StepTracker:
         return not (window.updates or window.is_setup or window.declared) and self._are_new(calls)
 
     def _are_new(self, calls: Sequence[Call]) -> bool:
-        known = {model for model, _ in self.history.trained}
-        return bool(calls) and not any(call.model in known for call in calls)
+        trained = self.history.trained
+        for call in calls:
+            if (call.model, True) in trained or (call.model, False) in trained:
+                return False
+        return bool(calls)
 
     def _first_trained(self, calls: Sequence[Call]) -> int:
         kinds, events = (ev.CALL,) if calls else (ev.BACKWARD, ev.UPDATED), self._tail.events
@@ -280,8 +280,8 @@ class StepTracker:
             window.has_inference = True
             windows.learn(tail.events, self.history)
         # A new model may begin another run, and a pass with no site may be of the same turn.
-        is_open = self._are_new(calls) or (site is None and self._optimizers > 1)
-        if is_open and window.updates and not (window.unapplied or window.is_setup):
+        has_ended = window.updates and not (window.unapplied or window.is_setup)
+        if has_ended and ((site is None and self._optimizers > 1) or self._are_new(calls)):
             loop, window.has_inference = None, True
         self._cut(self._first_trained(calls), loop)
         self._window.has_inference = True

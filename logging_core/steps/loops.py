@@ -1,19 +1,13 @@
-"""Tells from places in the script whether its training loop has gone round.
+"""Tells from places in the script whether its training loop has gone round, or another has begun.
 
 With several optimizers, the order of their updates cannot tell an update that is sometimes left
 out (TD3) from an inner loop of updates (WGAN). The loops around each update can.
 """
 
-from explog.logging_core.steps.events import CALL, Batch, Site, Update
-from explog.logging_core.steps.nesting import (
-    crossed,
-    innermost,
-    is_nested,
-    is_over_batches,
-    loops_of,
-    shared,
-)
-from explog.logging_core.steps.windows import Window
+from functools import lru_cache
+
+from explog.logging_core.steps.events import CALL, FAILURE, OPTIMIZERS, Batch, Site, Update
+from explog.logging_core.steps.records import History, Window
 
 ANY_LOOP: Site = ()
 """Stands for the loop that went round, where a step is over whatever the loops are."""
@@ -22,6 +16,8 @@ ANY_LOOP: Site = ()
 _MAX_INNER_UPDATES = 32
 # How many updates wait for an optimizer that has made none yet, and may end their loop.
 _MAX_UNDECIDED = 10
+# A `for` fetches with the instruction that begins its loop, or with the one after a prefix.
+_LOOP_HEAD_BYTES = 2
 
 
 class Loops:
@@ -102,3 +98,68 @@ class Loops:
     def _make_main(self, loop: Site) -> None:
         self.inner.discard(loop)
         self.main.add(loop)
+
+
+def next_run_begins(
+    update: Update, last: Window, first: Window, history: History, loops: Loops
+) -> int | None:
+    """Return the index in `last.gap` at which a new fold or trial begins, if one does.
+
+    `update` is an optimizer's first, and ends the window `first`. That optimizer must have been
+    made since the window `last`, for models that have nothing to do with those trained so far.
+    """
+    optimizer = update.optimizer
+    made = [index for index, e in enumerate(last.gap) if e[2] == OPTIMIZERS and e[3][1]]
+    if not made or optimizer.related or not optimizer.models:
+        return None
+    calls = [fact for _, _, kind, fact in last.gap[made[-1] :] + first.events if kind == CALL]
+    own = {*optimizer.models, *(call.model for call in calls if call.trained)}
+    earlier = {model for model, _ in history.trained} - own
+    uses_earlier = any(call.model in earlier for call in calls)
+    takes_turns = any(loops.will_return_to(key, update.site or ()) for key in optimizer.others)
+    takes_turns &= not any(event[2] == FAILURE for event in last.gap)
+    return made[-1] if earlier and not (uses_earlier or takes_turns) else None
+
+
+@lru_cache(maxsize=1024)
+def crossed(before: Site, after: Site) -> Site | None:
+    """Return the loop that has gone round between two places, or was left for another loop.
+
+    None means that the script has gone straight on, within one turn of the loops around both.
+    """
+    common = shared(before, after)
+    depth = len(common)
+    if depth < min(len(before), len(after)):
+        (function, offset, _), (next_function, next_offset, _) = before[depth], after[depth]
+        if function == next_function and offset < next_offset:
+            left = loops_of(before, depth)
+            return left[0] if left and loops_of(after, depth) else None
+    return innermost(common)
+
+
+def is_over_batches(loop: Site, fetch: Site) -> bool:
+    """Tell whether a fetch is the loop's own, as in `for batch in loader:`, or comes after it."""
+    if not loop or not is_in(fetch, loop):
+        return True
+    return fetch[len(loop)][1] - loop[-1][1] <= _LOOP_HEAD_BYTES
+
+
+def is_in(site: Site, loop: Site) -> bool:
+    return site[: len(loop)] == loop
+
+
+def innermost(site: Site) -> Site:
+    return max(loops_of(site, 0), key=len, default=())
+
+
+def is_nested(loop: Site) -> bool:
+    return bool(innermost(loop[:-1]))
+
+
+def loops_of(site: Site, depth: int) -> list[Site]:
+    return [site[: index + 1] for index in range(depth, len(site)) if site[index][2]]
+
+
+def shared(one: Site, other: Site) -> Site:
+    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return one[: next(differing, len(other))]

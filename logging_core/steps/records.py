@@ -1,4 +1,4 @@
-"""What the step logic gives out, and what it remembers from one step to the next."""
+"""What the step logic collects, gives out, and remembers from one step to the next."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from explog.logging_core.steps.events import (
     Loader,
     Optimizer,
     Scalar,
+    Site,
     Source,
     Update,
 )
@@ -23,6 +24,31 @@ Loss = tuple[int, Update | None, list[Scalar], float]
 
 # More batches than any loop fetches ahead of training on them.
 _MAX_WAITING = 4096
+
+
+@dataclass(slots=True)
+class Window:
+    """The events from the training that began a step to its last backward pass or update."""
+
+    events: list[Event] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
+    unapplied: bool = False
+    """Whether it has gradients that no update has used."""
+    cleared: bool = False
+    """Whether those gradients have been dropped."""
+    has_batch: bool = False
+    has_inference: bool = False
+    """Whether a call or a fetch in it, or after it, may be evaluation."""
+    is_setup: bool = False
+    """Whether it is no step, unless an update still follows."""
+    declared: tuple[int | None, int | None] | None = None
+
+    # These are set once training has been seen again.
+    gap: list[Event] = field(default_factory=list)
+    """The events between its last action and that training."""
+    end: int = 0
+    loop: Site | None = None
+    """The loop that went round in the gap. None if only the next update can tell."""
 
 
 @dataclass(slots=True, eq=False)

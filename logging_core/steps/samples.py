@@ -14,7 +14,7 @@ from explog.logging_core.steps.events import (
     Source,
     with_facts,
 )
-from explog.logging_core.steps.nesting import innermost, is_in
+from explog.logging_core.steps.loops import innermost, is_in
 from explog.logging_core.steps.records import History, Queue, Step
 
 _OVERRIDE = "`explog.step(samples=N)` sets the count."

@@ -1,6 +1,5 @@
-"""The events of one step while they are being collected, and how they become a `Step`."""
+"""Makes a `Step` of the events that have been collected for it."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from explog.logging_core.steps.evaluation import mark_evaluation, next_step_begins
@@ -12,37 +11,10 @@ from explog.logging_core.steps.events import (
     UPDATED,
     Batch,
     Event,
-    Site,
-    Update,
 )
 from explog.logging_core.steps.losses import find_losses
-from explog.logging_core.steps.records import History, Step
+from explog.logging_core.steps.records import History, Step, Window
 from explog.logging_core.steps.samples import count_samples, remember_batch
-
-
-@dataclass(slots=True)
-class Window:
-    """The events from the training that began a step to its last backward pass or update."""
-
-    events: list[Event] = field(default_factory=list)
-    updates: list[Update] = field(default_factory=list)
-    unapplied: bool = False
-    """Whether it has gradients that no update has used."""
-    cleared: bool = False
-    """Whether those gradients have been dropped."""
-    has_batch: bool = False
-    has_inference: bool = False
-    """Whether a call or a fetch in it, or after it, may be evaluation."""
-    is_setup: bool = False
-    """Whether it is no step, unless an update still follows."""
-    declared: tuple[int | None, int | None] | None = None
-
-    # These are set once training has been seen again.
-    gap: list[Event] = field(default_factory=list)
-    """The events between its last action and that training."""
-    end: int = 0
-    loop: Site | None = None
-    """The loop that went round in the gap. None if only the next update can tell."""
 
 
 def close(window: Window, following: Window, history: History) -> Step:
