@@ -1,1 +1,1 @@
-"""From events to steps. Nothing here knows torch or a clock. docs/capture.md has the rules."""
+"""From events to steps. Nothing here knows torch or a clock. docs/capture.md defines the terms."""

@@ -1,4 +1,15 @@
-"""Finds the evaluation among a step's events, and where the next step's work begins."""
+"""Finds the evaluation among a step's events, and where the next step's work begins.
+
+A call that no loss depends on is, by the first rule that fits:
+
+1. `eval` if it uses a batch of its own, which is never trained on;
+2. `forward` if it stands between a training batch's fetch and its backward pass, as a teacher does;
+3. `eval` if it has gradients on between the steps of a loop over a loader, as a preview does;
+4. `forward` if it acts on one sample, as a policy does;
+5. `eval` if it is the trained model in evaluation mode;
+6. `forward` if it lies inside a step, or the same module led up to the first step, as roll-outs do;
+7. `eval` otherwise.
+"""
 
 from explog.logging_core.steps.events import (
     BACKWARD,

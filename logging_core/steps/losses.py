@@ -1,4 +1,9 @@
-"""Gives each update of a step its loss, and each optimizer its `loss` and `lr` columns."""
+"""Gives each update of a step its loss, and each optimizer its `loss` and `lr` columns.
+
+A loss belongs to the next update. If several updates follow with no backward pass between them, it
+goes to the optimizer of the model in which its forward pass began. The loss's last operation shows
+whether the script has divided it by the number of micro-batches.
+"""
 
 import itertools
 import math
