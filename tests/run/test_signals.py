@@ -18,14 +18,25 @@ import pytest
 
 from support import EXPLOG, TIMEOUT, events, rows, wait_for, write
 
-HANDLES = """
-    import explog, pathlib, signal, sys, time
-    calls = []
-    signal.signal(int(sys.argv[1]), lambda *_: calls.append(1))
+# A signal that goes through explog and comes back shows that it has dealt with those before.
+ROUND_TRIP = """
+    import os, signal, time
+    def round_trip(number):
+        back = []
+        signal.signal(number, lambda *_: back.append(1))
+        for count in (1, 2):  # The first may interrupt explog's handling of an earlier signal.
+            os.kill(os.getppid(), number)
+            while len(back) < count:
+                time.sleep(0.01)
+"""
+HANDLES = f"""{ROUND_TRIP}
+    import explog, pathlib, sys
+    calls, number = [], int(sys.argv[1])
+    signal.signal(number, lambda *_: calls.append(1))
     pathlib.Path("ready").touch()
     while not calls:
         time.sleep(0.01)
-    time.sleep(1)
+    round_trip(signal.SIGABRT if number == signal.SIGALRM else signal.SIGALRM)
     explog.log(calls=len(calls))
 """
 WAITS = """
@@ -62,7 +73,7 @@ def are_gone(processes):
 @pytest.mark.parametrize(
     ("name", "send"),
     [(name, os.kill) for name in ("TERM", "HUP", "USR1", "USR2", "INT", "ALRM")]
-    + [(name, os.killpg) for name in ("TERM", "XCPU", "ABRT", "SEGV")],
+    + [(name, os.killpg) for name in ("TERM", "XCPU", "ABRT", "SEGV", "VTALRM")],
 )
 def test_the_scripts_handler_runs_once(name, send):
     number = signal.Signals[f"SIG{name}"]
@@ -87,7 +98,16 @@ def signal_each_process(pid, number):
         process.send_signal(number)
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg, signal_each_process])
+def signal_those_that_name_the_script(pid, number):
+    """As `pkill -f t.py` would, within this job."""
+    for process in [top := psutil.Process(pid), *top.children(recursive=True)]:
+        if "t.py" in " ".join(process.cmdline()):
+            process.send_signal(number)
+
+
+@pytest.mark.parametrize(
+    "send", [os.kill, os.killpg, signal_each_process, signal_those_that_name_the_script]
+)
 def test_a_script_in_a_group_of_its_own_gets_each_signal_once(send):
     with running("\n    import os; os.setpgrp()" + HANDLES, str(signal.SIGTERM.value)) as process:
         send(process.pid, signal.SIGTERM)
@@ -107,9 +127,9 @@ def test_without_a_handler_the_signal_ends_everything():
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_nohup_still_holds(send):
-    with running(WAITS, launcher=["nohup"]) as process:
+    source = f"{ROUND_TRIP}{WAITS}    round_trip(signal.SIGALRM)"
+    with running(source, launcher=["nohup"]) as process:
         send(process.pid, signal.SIGHUP)
-        time.sleep(0.5)  # Time for explog to pass it on.
         Path("go").touch()
         assert process.wait(TIMEOUT) == 0
 
@@ -155,14 +175,14 @@ class Terminal:
 
 
 def test_ctrl_c_interrupts_once_and_the_summary_follows():
-    terminal = Terminal("""
-        import explog, time
-        try:
-            print("training")
-            time.sleep(100)
-        except KeyboardInterrupt:
-            time.sleep(1)
-            explog.log(saved=1)
+    terminal = Terminal(f"""{ROUND_TRIP}
+    import explog
+    try:
+        print("training")
+        time.sleep(100)
+    except KeyboardInterrupt:
+        round_trip(signal.SIGALRM)
+        explog.log(saved=1)
     """)
     terminal.type_after("training", "\x03")
     assert terminal.finish() == 0
