@@ -113,14 +113,12 @@ class Supervisor:
             watch_for_held_gil(self.settings, self._alerts.writers.copy)
         with Guard("sinks start only when the script has ended"):
             start_hidden_thread(self._watch)
-        self._late_secrets = LateSecrets(self.settings)
+        self._late_secrets = LateSecrets(self.settings, self._paths)
 
     def end(self, status: int, signalled: Signalled | None = None) -> int:
         """End the logs, given the command's status and last signal. Return the run's status."""
         status = self._alerts.wind_up(status)
         self._done.set()
-        if self._late_secrets is not None:
-            self._late_secrets.finish()
         with Guard("the run could not be wound up"):
             noted = self.settings.read_note(endings.SIGNAL_NOTE, None)
             self._signalled = Signalled(*noted) if noted else signalled
@@ -129,6 +127,8 @@ class Supervisor:
                 self._read_claims()
             if not self._claims or self._is_folder_lost():
                 self._find_unclaimed()
+            if self._late_secrets is not None:
+                self._late_secrets.finish()
             self._monitor.end_alerts(is_deciding=self._awaits_alert())
             self._to_summarize = self._end_logs(status)
         self._remove_notes()
@@ -150,7 +150,11 @@ class Supervisor:
     def _remove_notes(self) -> None:
         folder = self._settings_now().folder
         self._lock.release()
-        shutil.rmtree(folder, ignore_errors=True)
+        for each in {folder, self.settings.folder}:
+            shutil.rmtree(each, ignore_errors=True)
+
+    def _paths(self) -> list[Path]:
+        return [tracker.path for tracker in list(self._trackers.values())]
 
     def _end_logs(self, status: int) -> list[Path]:
         """Return the logs that are worth a summary."""

@@ -7,6 +7,7 @@ never waits for it.
 import json
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,8 @@ from explog.logging_core.guard import Guard
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.locks import writer_lock
-from explog.logging_core.log.paths import LogTracker, located, rank_path, record_folder
+from explog.logging_core.log.paths import rank_path, record_folder
 from explog.logging_core.log.record import OUTPUT, mask_output, mask_sources
-from explog.logging_core.runs.claims import read_claims
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.threads import idle, start_hidden_thread
 
@@ -31,8 +31,8 @@ _COMMAND_FIELDS = ("command", "job_command")
 class LateSecrets:
     """Masks a run's files whenever it has learned a secret, and once more at its end."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, logs: Callable[[], list[Path]]) -> None:
+        self._settings, self._known_logs = settings, logs
         self._done, self._watching = threading.Event(), threading.Lock()
         self._guard = Guard("a secret that became known late may be left in the log or its record")
         with self._guard:
@@ -57,8 +57,7 @@ class LateSecrets:
                         _mask_files(log)
 
     def _logs(self) -> list[Path]:
-        claims = read_claims(self._settings) if masking.known else []
-        return [LogTracker(located(Path(claim.log)), hold=False).path for claim in claims]
+        return self._known_logs() if masking.known else []
 
 
 def mask_log(path: Path) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -88,6 +89,9 @@ class Settings:
         if new := list(masking.known - shared):
             data = self._crypt(salt := os.urandom(16), json.dumps(new).encode())
             with suppress(OSError):
+                # The script may have cleared the folder. While it does, no thread may refill it.
+                if threading.get_ident() == threading.main_thread().ident:
+                    self.folder.mkdir(parents=os.path.isdir(Path(self.log).parent), exist_ok=True)
                 path.touch(0o600)
                 with path.open("a") as file:
                     file.write(f"{salt.hex()} {data.hex()}\n")

@@ -209,7 +209,9 @@ def test_a_leak_in_the_workers_is_said_to_be_there():
         workers = {"sys/worker_bytes": 1e7 * step} if step < 100 else {}
         return {"sys/rss_bytes": 1e9 + sum(workers.values())} | workers
 
-    assert "in the loader's workers" in summary_of(steps(100, values=values)).verdict
+    rows = list(steps(100, values=values))
+    assert "in the loader's workers" in summary_of(rows, loader={"num_workers": 2}).verdict
+    assert "in the script's child processes" in summary_of(rows).verdict
 
 
 @pytest.mark.parametrize("count", [3, 50])

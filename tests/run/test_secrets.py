@@ -136,6 +136,20 @@ def test_what_was_written_before_a_secret_was_known_is_masked_afterwards(end):
     )
 
 
+def test_a_secret_is_masked_though_the_script_has_deleted_the_state_folder():
+    script = """
+        import argparse, shutil, explog
+        explog.log(loss=1)
+        shutil.rmtree("../.explog")
+        parser = argparse.ArgumentParser()
+        parser.add_argument("-p", "--password")
+        parser.parse_args()
+    """
+    write("project/t.py", script)
+    run_project("t.py", "-p", "DUMMY123")
+    assert files_with("DUMMY") == []
+
+
 def test_a_log_that_the_script_has_renamed_is_masked_too():
     script = """
         import os, sys, explog

@@ -60,7 +60,11 @@ def memory_growth(run: Run) -> Iterator[Finding]:
         whose = f" on rank {rank.number}" if len(run.ranks) > 1 else ""
         advice = "Look for tensors kept across steps, such as a list of losses without .item()."
         workers = _growth(rank, WORKER_BYTES) if name == HOST_BYTES else None
-        if workers and workers[0] > grown / 2:
+        is_below = bool(workers and workers[0] > grown / 2)
+        if is_below and not run.loader_workers:
+            whose = f" in the script's child processes{whose}"
+            advice = "Look for what they keep from each task, or for processes that never end."
+        elif is_below:
             whose = f" in the loader's workers{whose}"
             advice = (
                 "Look for what the data set keeps from each sample. Workers also come to copy "
