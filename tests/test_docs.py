@@ -44,7 +44,7 @@ done; done
 # The runs that a transcript may name without making them.
 RUNS = {"exp1": "", "exp2": "--lr 0.01", "base": "--batch-size 128", "bigger": ""}
 
-FIGURE = re.compile(r"[-+]?\d[\d,.]*(e[-+]\d+)?( ?([nµm]?s|min|m|h|[kMGT]?(B|FLOP))\b)?")
+FIGURE = re.compile(r"\d{8}_\w+|[-+]?\d[\d,.]*(e[-+]\d+)?( ?([nµm]?s|min|m|h|[kMGT]?(B|FLOP))\b)?")
 BARS = re.compile("[\u2581-\u258f]")
 # Lines, and the items of a labelled list, may come in any order, since the slowest comes first.
 PIECES = re.compile(r"\n| · |  (?=.* · )|\.\.\.")
