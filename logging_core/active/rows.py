@@ -15,6 +15,7 @@ from explog.logging_core.log.format import (
     GPU_IDLE,
     GPU_LEAD,
     GPU_SYNC,
+    STEP,
     TIME,
     TOKENS,
 )
@@ -213,9 +214,9 @@ def apart_from_captured(values: Mapping[Any, Any]) -> dict[Any, Any]:
 def _values_of_step(path: Path, step: int) -> Cells:
     """Return what a log has at a step from the job that trained it, and not from later ones."""
     own: Cells = {}
-    for item in RunReader(path).backwards(count=step):
+    for item in RunReader(path).backwards(lambda rows: rows.at_count(step)):
         if isinstance(item, dict):
-            own = item | own
+            own = item | own if item.get(STEP) == step else own
         elif item.kind == "segment":
             if TIME in own:
                 break

@@ -19,6 +19,7 @@ _KINDS = {b"0123456789": b"0", b",-\n": b",", b".+einfa": b"."}
 _SHAPE = b"".join(next((v for k, v in _KINDS.items() if byte in k), b"?") for byte in range(256))
 _LONG_INTEGER = b"," + b"0" * 19  # orjson would round it.
 _BATCH_ROWS = 64
+_UNTIMED_COUNT = re.compile(rb"\n,[^,\n]*,,,(\d{1,18}),")
 
 # Small enough for the allocator to reuse one buffer, where a larger one costs page faults.
 CHUNK_BYTES = 2**19
@@ -80,6 +81,20 @@ class Rows:
     def last(self, count: int) -> "Rows":
         """Return the last `count` rows, of which there must be at least one."""
         return Rows(self.columns, b"\n".join([*filter(None, self.records())][-count:]) + b"\n")
+
+    def at_count(self, count: int) -> "Rows":
+        """Leave out, without decoding them, rows that cannot have this step count."""
+        cell = b",%d," % count
+        found = [each for each in self.records() if cell in each] if cell in self.data else []
+        return Rows(self.columns, b"\n".join(found) + b"\n")
+
+    def furthest(self) -> "Rows":
+        """If all rows only carry values, leave the one with the highest step count and the last."""
+        counts = _UNTIMED_COUNT.findall(b"\n" + self.data)
+        if len(counts) != self.data.count(b"\n") or b'"' in self.data:
+            return self
+        records, highest = self.records(), counts.index(max(counts, key=int))
+        return Rows(self.columns, b"%b\n%b\n" % (records[highest], records[-1]))
 
     def decode(self, backwards: bool = False) -> Iterator[Cells | Damage]:
         """Give each row's cells by column name, without the empty ones, as far as they are read."""

@@ -242,7 +242,7 @@ def _progress(reader: RunReader, elapsed: float) -> Progress:
     A row that only carries values may be for an earlier step, so the last of those says nothing.
     """
     progress = Progress(reader.info, elapsed)
-    for item in reader.backwards():
+    for item in reader.backwards(Rows.furthest):
         if isinstance(item, dict):
             progress.has_rows = True
             progress.elapsed = max(progress.elapsed, float(item.get(fmt.ELAPSED, 0.0)))

@@ -7,7 +7,7 @@ import os
 import shlex
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +24,7 @@ from explog.logging_core.log.entries import (
     read_comment,
     start_of,
 )
-from explog.logging_core.log.format import SIGNATURE, STEP
+from explog.logging_core.log.format import SIGNATURE
 from explog.logging_core.log.locks import is_live, is_restarting
 from explog.logging_core.log.paths import LogTracker
 
@@ -177,20 +177,19 @@ class RunReader:
         deque(self.update(), maxlen=0)
         return self.info
 
-    def backwards(self, count: int | None = None) -> Iterator[Event | Cells]:
+    def backwards(self, needed: Callable[[Rows], Rows] | None = None) -> Iterator[Event | Cells]:
         """Yield the events and whole rows from the last to the first. Stop once you have enough.
 
-        With `count`, leave out the rows that were written with another step count.
+        `needed` may thin each block of rows before it is decoded, which is most of the cost.
         """
         self.skip_rows()
         with self.path.open("rb") as file:
             for entry in self.scanner.read_back(file):
                 if isinstance(entry, Event):
                     yield entry
-                elif isinstance(entry, Rows) and (count is None or b",%d," % count in entry.data):
-                    for row in entry.decode(backwards=True):
-                        if isinstance(row, dict) and count in (None, row.get(STEP)):
-                            yield row
+                elif isinstance(entry, Rows):
+                    rows = (needed(entry) if needed else entry).decode(backwards=True)
+                    yield from (row for row in rows if isinstance(row, dict))
 
     def outcome(self) -> tuple[str, Counter[str]]:
         """Return the status as of what has been read, and the damaged lines by reason."""
