@@ -42,7 +42,6 @@ from explog.logging_core.runs.claims import (
 from explog.logging_core.runs.launchers import announce_task
 from explog.logging_core.runs.secrets import LateSecrets
 from explog.logging_core.runs.settings import BOOT_FOLDER, VARIABLE, Settings, spare_folder
-from explog.logging_core.sampling.heartbeat import watch_for_held_gil
 from explog.logging_core.threads import idle, start_hidden_thread
 
 if TYPE_CHECKING:
@@ -108,6 +107,9 @@ class Supervisor:
         with Guard("there will be no alerts and no summary"):
             self._monitor.start(self.settings.stall_after, self.settings.words if child else [])
         if child is not None:
+            # Imported once the command has started, which should wait for as little as possible.
+            from explog.logging_core.sampling.heartbeat import watch_for_held_gil
+
             self._pid, child.went_beyond_group = child.pid, self._monitor.got
             self._alerts = Alerts(self._log, stop_on, child.pid)
             watch_for_held_gil(self.settings, self._alerts.writers.copy)
