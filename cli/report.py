@@ -54,4 +54,4 @@ def _condensed(path: Path, runs: int) -> ReportedRun:
     run = load_with_progress(path)
     summary = summarize(run)
     figures = listed(path, run, summary.metrics)
-    return ReportedRun(figures, summary, run.info.facts, plots_of(run, summary, runs))
+    return ReportedRun(figures, summary, dict(run.info.facts), plots_of(run, summary, runs))

@@ -134,4 +134,4 @@ def _end_as(status: int) -> NoReturn:
     if status == -signal.SIGINT:  # A shell ends its loop only if the command has died of Ctrl-C.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
-    os._exit(ending_of_status(status)["exit_code"])
+    os._exit(ending_of_status(status)["exit_code"] or 0)

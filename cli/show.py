@@ -15,7 +15,6 @@ from rich.text import Text
 from explog.cli.log_path import LOG, json_option, load_with_progress
 from explog.cli.views.summary import headline, metric_table
 from explog.cli.views.terminal import console_for, fill, grid, labelled, sections, shorten, show
-from explog.logging_core.analysis.fields import mapping
 from explog.logging_core.analysis.listing import listed
 from explog.logging_core.analysis.record import (
     Record,
@@ -177,7 +176,10 @@ def _from_here(path: str) -> str:
 
 
 def _pairs(values: object) -> list[str]:
-    return [f"{key}={value_text(value)}" for key, value in dotted(mapping(values)).items()]
+    return [
+        f"{key}={value_text(value)}"
+        for key, value in dotted(values if isinstance(values, dict) else {}).items()
+    ]
 
 
 def _print_output(log: Path, record: Record) -> None:

@@ -20,12 +20,12 @@ from explog.cli.summarize import print_summary
 from explog.cli.views.live import Frame, live_lines
 from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis import stats
-from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.loading import RankLoader, combine
 from explog.logging_core.analysis.run import RankLog
 from explog.logging_core.analysis.stats import timings_of
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.table import Table
+from explog.logging_core.analysis.units import number
 from explog.logging_core.guard import say
 from explog.logging_core.importers import is_as_written
 from explog.logging_core.log import format as fmt

@@ -21,6 +21,7 @@ from explog.logging_core.exiting import Signalled
 from explog.logging_core.guard import Guard, say
 from explog.logging_core.log import locks
 from explog.logging_core.log.entries import read_start
+from explog.logging_core.log.events import Ending
 from explog.logging_core.log.format import printable
 from explog.logging_core.log.opening import check_ours, give_way, in_use, take_over
 from explog.logging_core.log.paths import (
@@ -271,7 +272,7 @@ class Supervisor:
                 if delivery := self._deliveries.pop(claim.log, None):
                     delivery.finish()
 
-    def _end(self, claim: Claim, command: endings.Ending, is_trial: bool, **more: Any) -> None:
+    def _end(self, claim: Claim, command: Ending, is_trial: bool, **more: Any) -> None:
         if claim.log in self._ended:
             return
         tracker = self._trackers[claim.log]

@@ -12,13 +12,11 @@ from weakref import WeakSet
 
 from explog.logging_core.active.run import ActiveRun
 from explog.logging_core.log import format as fmt
+from explog.logging_core.log.events import Checkpoint
 from explog.logging_core.log.paths import rank_path
 from explog.logging_core.log.reader import RunReader
 from explog.logging_core.masking import scrub
 from explog.logging_core.runs.launchers import find_rank
-
-Checkpoint = dict[str, Any]
-"""The fields of a `checkpoint` event."""
 
 # torch's files end with the checksums of all their parts, so the end is enough to identify one.
 _END_BYTES = 65_536
@@ -39,8 +37,8 @@ class Checkpoints:
 
     def saved(self, path: str, step: int, fingerprints: Iterable[float]) -> None:
         if found := _identify(path):
-            found["fingerprints"] = sorted(fingerprints)
-            self._run.open().event("checkpoint", path=scrub(path), step=step, **found)
+            saved = Checkpoint(path=scrub(path), step=step, fingerprints=sorted(fingerprints))
+            self._run.open().event("checkpoint", **saved | found)
 
     def moved(self, source: str, target: str, is_copy: bool) -> None:
         """Follow a file, or a folder with checkpoints in it, to a new name."""

@@ -20,6 +20,7 @@ from explog.logging_core.active.project import Project, file_of
 from explog.logging_core.active.run import ActiveRun, moment_of
 from explog.logging_core.exiting import is_multiprocessing_child, is_pool_worker, parent_pid
 from explog.logging_core.guard import Guard
+from explog.logging_core.log.events import Ending
 from explog.logging_core.log.locks import supervisor_lock
 from explog.logging_core.log.opening import Progress
 from explog.logging_core.log.paths import record_folder
@@ -37,7 +38,7 @@ from explog.logging_core.log.record import (
 from explog.logging_core.log.writer import LogWriter
 from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.runs.claims import open_own_log, read_claims
-from explog.logging_core.runs.endings import FINISHED, Ending, ending_of
+from explog.logging_core.runs.endings import FINISHED, ending_of
 from explog.logging_core.runs.settings import Settings
 
 _JOBS_WITHOUT_LOG = (
@@ -60,7 +61,7 @@ class Job:
     args: dict[str, Any] = field(default_factory=dict)
     overrides: list[str] | None = None
     """What sets a job of a multirun apart."""
-    ending: dict[str, Any] | None = None
+    ending: Ending | None = None
     """The fields of its `exit` event, once Hydra has told how it ended."""
     has_log: bool = False
     parsed: dict[str, Any] = field(default_factory=dict)

@@ -25,6 +25,7 @@ from explog.logging_core.exiting import (
 )
 from explog.logging_core.guard import Guard, muted
 from explog.logging_core.log.entries import Event
+from explog.logging_core.log.events import Ending, Facts
 from explog.logging_core.log.opening import Progress, check_folder, open_log
 from explog.logging_core.log.paths import new_experiment_id
 from explog.logging_core.log.reader import RunInfo
@@ -32,11 +33,13 @@ from explog.logging_core.log.writer import EMPTY, Counts, LogWriter, secondary_w
 from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.names import TIMER_PREFIX
 from explog.logging_core.provenance import git_state, host_facts
-from explog.logging_core.runs.endings import Ending, after_signal
+from explog.logging_core.runs.endings import after_signal
 from explog.logging_core.timing.clocks import gpu_in_use
 from explog.logging_core.timing.phases import NANOSECONDS, PhaseTotals, Times
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from explog.logging_core.active.record import Record
     from explog.logging_core.active.training import Training
     from explog.logging_core.steps.events import Timeline
@@ -202,7 +205,7 @@ class ActiveRun:
             with self.writer.lock:  # A checkpoint may be saved on another thread.
                 self._sink_steps.tell(event, self.sinks)
 
-    def add_facts(self, **facts: Any) -> None:
+    def add_facts(self, **facts: "Unpack[Facts]") -> None:
         """Write those facts about the run that are new, at once or when the log opens."""
         if new := {key: value for key, value in facts.items() if self._facts.get(key) != value}:
             self._facts.update(new)

@@ -180,7 +180,7 @@ class Training:
         evaluated, saved = self.pipeline.rows.evaluated, self.pipeline.checkpoints.known()
         found = {}
         for fingerprint in fingerprints:
-            steps = {each["step"] for each in saved if fingerprint in each.get("fingerprints", ())}
+            steps = {c.get("step") for c in saved if fingerprint in c.get("fingerprints", ())}
             steps.update([evaluated[fingerprint]] if fingerprint in evaluated else [])
             if len(steps) == 1 and (step := steps.pop()) is not None:
                 found[fingerprint] = step

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from explog.logging_core.analysis.fields import number, text
 from explog.logging_core.errors import LogError
 from explog.logging_core.importers import (
     COMMON_FILES,
@@ -234,11 +233,11 @@ def _loaded(path: Path) -> ListedRun:
 
 def _common_fields(path: Path, info: RunInfo, results: dict[str, MetricResult]) -> dict[str, Any]:
     """Return the fields that come from a log's events and results."""
-    start, loss_name = number(info.facts.get("start_time")), loss_column(results)
+    start, loss_name = info.facts.get("start_time"), loss_column(results)
     return {
         "path": str(path),
         "name": str(info.facts.get("name") or path.stem),
-        "source": text(info.facts.get("source")),
+        "source": info.facts.get("source"),
         "start_time": path.stat().st_mtime if start is None else start,
         "loss_name": loss_name,
         "loss": results[loss_name]["last"] if loss_name else None,

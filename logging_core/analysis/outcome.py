@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from explog.logging_core.analysis.fields import number, sequence
 from explog.logging_core.analysis.profile import is_mostly_compiling
 from explog.logging_core.analysis.run import Rank, Run
-from explog.logging_core.analysis.units import counted, size, some_of
+from explog.logging_core.analysis.units import counted, number, size, some_of
+from explog.logging_core.log.events import Ending
 from explog.logging_core.log.format import ELAPSED, GPU_MEMORY, INPUTS, TOKENS
 
 # Where ranks disagree, the first of these stands for the run.
@@ -27,15 +27,15 @@ def is_stalled(run: Run) -> bool:
         if info.stalls:
             # A stall of an earlier segment lies before the time at which this one began.
             times = (info.facts.get("elapsed"), run.timings.rows.numbers(ELAPSED).max())
-            if (number(info.stalls[-1].get("elapsed")) or 0) > max(number(t) or 0 for t in times):
+            if (info.stalls[-1].get("elapsed") or 0) > max(number(t) or 0 for t in times):
                 return True
     return False
 
 
-def ending(run: Run) -> dict[str, object]:
+def ending(run: Run) -> Ending:
     """Return the `exit_code`, `signal` and `error` of the run, as far as they are known."""
     overall = status(run)
-    fields = next((rank.ending for rank in run.ranks if rank.status == overall), {})
+    fields = next((rank.ending for rank in run.ranks if rank.status == overall), Ending())
     error = None if overall == "finished" else first_to_stop(run).ending.get("error")
     return fields | {"error": error or fields.get("error")}
 
@@ -62,15 +62,15 @@ def first_to_stop(run: Run) -> Rank:
 
     def earliness(rank: Rank) -> tuple[float, int, bool]:
         # With no order, as between nodes, a rank that was killed precedes those that it failed.
-        return number(rank.ending.get("order")) or 0, rank.steps, rank.info.exit is not None
+        return rank.ending.get("order") or 0, rank.steps, rank.info.exit is not None
 
     return min(stopped or run.ranks, key=earliness)
 
 
 def notes(run: Run) -> Iterator[str]:
-    yield from map(str, sequence(run.info.facts.get("notes")))
-    if isinstance(survived := ending(run).get("survived"), dict):
-        step = number(survived.get("step")) or 0
+    yield from run.info.facts.get("notes", [])
+    if survived := ending(run).get("survived"):
+        step = survived.get("step") or 0
         yield f"The script handled {survived.get('signal')} after step {step:,.0f}, and trained on."
     yield from _capture_notes(run)
     yield from _rank_notes(run)
@@ -120,8 +120,8 @@ def _capture_notes(run: Run) -> Iterator[str]:
             "Other processes, or its own workers, stretch every time here."
         )
     for rank in run.ranks:
-        if isinstance(held := rank.info.facts.get("out_of_memory"), dict):
-            allocated, reserved, peak = (size(number(held.get(c)) or 0) for c in GPU_MEMORY)
+        if held := rank.info.facts.get("out_of_memory"):
+            allocated, reserved, peak = (size(held.get(c) or 0) for c in GPU_MEMORY)
             yield (
                 f"The GPU ran out of memory in step {rank.steps + 1:,}, with {allocated} "
                 f"allocated, {reserved} reserved and a peak of {peak}."

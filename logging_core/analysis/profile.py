@@ -8,13 +8,13 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from explog.logging_core.analysis.fields import integer, mapping, number, sequence, text
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.table import ratio
+from explog.logging_core.analysis.units import number
+from explog.logging_core.log.events import Place, Samples
 from explog.logging_core.log.reader import RunInfo
 
 # A line is named if it has this share of a phase's samples, beyond their noise.
@@ -78,12 +78,11 @@ class Location:
         return f"{file}:{self.line} in {self.function}"
 
 
-def location_of(fields: object) -> Location | None:
+def location_of(place: Place | None) -> Location | None:
     """Return the place that an event names, if it names one."""
-    place = mapping(fields)
-    if not place.get("file"):
+    if not (place and place.get("file")):
         return None
-    return Location(str(place["file"]), integer(place.get("line")) or 0, str(place.get("function")))
+    return Location(place["file"], place.get("line", 0), str(place.get("function")))
 
 
 @dataclass(frozen=True)
@@ -102,16 +101,16 @@ def hotspot(info: RunInfo, phase: str, by_function: bool = False) -> Hotspot | N
     """Return the line with most of a phase's time, or the busiest line of such a function."""
     seen: Counter[Any] = Counter()
     tops: dict[Any, tuple[Location, Any]] = {}
-    for place in _listed(info, phase, "places"):
+    for place in _phase(info, phase).get("places", []):
         if location := location_of(place):
             key = (location.file, location.function) if by_function else location
-            seen[key] += integer(place.get("samples")) or 0
+            seen[key] += place.get("samples", 0)
             tops.setdefault(key, (location, place.get("inside")))
     for key, count in seen.most_common(1):
         total = max(sample_count(info, phase), count, 1)
         if at_least(count) >= _HOT_SHARE * total:
             location, inside = tops[key]
-            return Hotspot(location, count / total, text(inside))
+            return Hotspot(location, count / total, inside)
     return None
 
 
@@ -120,16 +119,16 @@ def busiest_lines(info: RunInfo, phase: str) -> list[str]:
     total = max(sample_count(info, phase), 1)
     return [
         f"{location} ({seen / total:.0%})"
-        for place in _listed(info, phase, "places")[:3]
+        for place in _phase(info, phase).get("places", [])[:3]
         if (location := location_of(place))
-        and at_least(seen := number(place.get("samples")) or 0) >= _HOT_SHARE / 2 * total
+        and at_least(seen := place.get("samples", 0)) >= _HOT_SHARE / 2 * total
     ]
 
 
 def is_mostly_compiling(info: RunInfo, phase: str) -> bool:
     compiling = (
-        integer(place.get("samples")) or 0
-        for place in _listed(info, phase, "places")
+        place.get("samples", 0)
+        for place in _phase(info, phase).get("places", [])
         if _COMPILER.search(f"{place.get('file')} {place.get('inside')}")
     )
     return sum(compiling) > max(sample_count(info, phase), 0) / 2
@@ -138,19 +137,19 @@ def is_mostly_compiling(info: RunInfo, phase: str) -> bool:
 def layers(info: RunInfo) -> list[tuple[str, str, float]]:
     """Return the names, classes and samples of the layers that were seen most in `forward`."""
     return [
-        (str(layer.get("name")), str(layer.get("type")), number(layer.get("samples")) or 0)
-        for layer in _listed(info, "forward", "layers")
+        (str(layer.get("name")), str(layer.get("type")), layer.get("samples", 0))
+        for layer in _phase(info, "forward").get("layers", [])
     ]
 
 
 def timers_within(info: RunInfo) -> dict[str, str]:
     """Return the phase inside which each `explog.timer` ran, if any."""
-    timers = mapping(mapping(info.hotspots).get("timers"))
-    return {timer: str(phase) for timer, phase in timers.items() if phase}
+    timers = info.hotspots.get("timers", {})
+    return {timer: phase for timer, phase in timers.items() if phase}
 
 
 def sample_count(info: RunInfo, phase: str) -> float:
-    return number(_phase(info, phase).get("samples")) or 0.0
+    return _phase(info, phase).get("samples", 0)
 
 
 def at_least(count: float) -> float:
@@ -158,13 +157,8 @@ def at_least(count: float) -> float:
     return count - math.sqrt(max(count, 0))
 
 
-def _phase(info: RunInfo, phase: str) -> Mapping[str, Any]:
-    event = mapping(info.hotspots)
-    return event if phase == "other" else mapping(mapping(event.get("phases")).get(phase))
-
-
-def _listed(info: RunInfo, phase: str, key: str) -> list[Mapping[str, Any]]:
-    return list(map(mapping, sequence(_phase(info, phase).get(key))))
+def _phase(info: RunInfo, phase: str) -> Samples:
+    return info.hotspots if phase == "other" else info.hotspots.get("phases", {}).get(phase, {})
 
 
 @dataclass(frozen=True)
@@ -248,4 +242,4 @@ def _peak(run: Run, fields: dict[str, Any]) -> float | None:
     words = re.split(r"[ -]+", "" if on_cpu else (fields.get("gpu") or "").upper())
     name = " ".join(word for word in words if not _FILLER.fullmatch(word))
     tflops = number(fields.get("peak_tflops")) or _PEAKS.get(name)
-    return tflops and tflops * 1e12 * max(run.model_gpus, integer(fields.get("gpus")) or 1)
+    return tflops and tflops * 1e12 * max(run.model_gpus, int(number(fields.get("gpus")) or 1))

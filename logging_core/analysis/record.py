@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.analysis.fields import mapping, number, sequence, text
 from explog.logging_core.importers import open_reader, run_files
 from explog.logging_core.log.paths import record_folder
 from explog.logging_core.log.reader import RunInfo
@@ -47,23 +46,23 @@ def record_of(log: Path, info: RunInfo | None = None) -> Record:
     if info is None:
         info = open_reader(log, keep_frames=True).skip_rows()
     facts = info.facts
-    store = record_folder(log.resolve(), text(facts.get("experiment_id")) or "none")
+    store = record_folder(log.resolve(), facts.get("experiment_id") or "none")
     listed = read_sources(store)
     sources = {source.path: source for source in listed}
     return Record(
         log=log,
         store=store,
         args=info.args,
-        note=text(facts.get("note")),
-        command=list(map(str, sequence(facts.get("job_command") or facts.get("command")))),
-        folder=text(facts.get("folder")),
-        import_path=list(map(str, sequence(facts.get("import_path")))),
-        host=text(facts.get("host")),
-        start_time=number(facts.get("start_time")),
-        git=mapping(facts.get("git")),
-        optimizers=[each for each in sequence(facts.get("optimizers")) if isinstance(each, dict)],
-        models=[each for each in sequence(facts.get("models")) if isinstance(each, dict)],
-        versions=mapping(facts.get("versions")),
+        note=facts.get("note") or None,
+        command=facts.get("job_command") or facts.get("command", []),
+        folder=facts.get("folder"),
+        import_path=facts.get("import_path") or [],
+        host=facts.get("host"),
+        start_time=facts.get("start_time"),
+        git=facts.get("git") or {},
+        optimizers=facts.get("optimizers", []),
+        models=facts.get("models", []),
+        versions=facts.get("versions", {}),
         packages=read_packages(store),
         sources=dict(sorted(sources.items())),
         changed_sources=sorted({s.path for s in listed if s.digest != sources[s.path].digest}),

@@ -18,7 +18,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from explog.logging_core.analysis import fields
+from explog.logging_core.analysis import units
 from explog.logging_core.analysis.listing import ListedRun
 from explog.logging_core.analysis.units import some_of
 from explog.logging_core.errors import UsageError
@@ -353,7 +353,7 @@ def _partition(by: Sequence[Column], runs: Iterable[int]) -> list[list[int]]:
 
 
 def _finite(column: Column, runs: Iterable[int]) -> dict[int, float]:
-    numbers = ((index, fields.number(as_number(column.values[index]))) for index in runs)
+    numbers = ((index, units.number(as_number(column.values[index]))) for index in runs)
     return {index: value for index, value in numbers if value is not None}
 
 

@@ -5,15 +5,15 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
 from explog.logging_core.analysis import stats
-from explog.logging_core.analysis.fields import integer, mapping, number, sequence, text
 from explog.logging_core.analysis.stats import StepTimings, timings_of
 from explog.logging_core.analysis.table import Table, mean, windows
+from explog.logging_core.analysis.units import number
 from explog.logging_core.log import format as fmt
+from explog.logging_core.log.events import Ending
 from explog.logging_core.log.format import COUNTS
 from explog.logging_core.log.reader import RunInfo
 from explog.logging_core.names import RESOURCE_PREFIX, TIMER_PREFIX
@@ -66,12 +66,12 @@ class Rank:
 
     @property
     def host(self) -> str | None:
-        return text(self.info.facts.get("host"))
+        return self.info.facts.get("host")
 
     @property
-    def ending(self) -> dict[str, Any]:
+    def ending(self) -> Ending:
         """The fields of the last `exit` and `end` events."""
-        return (self.info.exit or {}) | (self.info.end or {})
+        return (self.info.exit or Ending()) | (self.info.end or Ending())
 
 
 def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
@@ -82,7 +82,7 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
     is_timed = timed.any() and "source" not in log.info.facts
     numbers = steps[fmt.STEP].filter(timed) if is_timed else steps[fmt.STEP]
     times = [(event or {}).get("elapsed") for event in (log.info.exit, log.info.end)]
-    times.append(steps.numbers(fmt.ELAPSED).max())
+    times.append(number(steps.numbers(fmt.ELAPSED).max()))
     resources = [name for name in steps.names if name.startswith(RESOURCE_PREFIX)]
     gauges = [] if alone else [*resources, *(n for n in steps.names if n.startswith(TIMER_PREFIX))]
     timings = None if alone else timings_of(steps, log.info)
@@ -161,7 +161,7 @@ class Run:
 
     @property
     def world_size(self) -> int:
-        declared = (integer(rank.info.facts.get("world_size")) or 1 for rank in self.ranks)
+        declared = (rank.info.facts.get("world_size") or 1 for rank in self.ranks)
         return max(*declared, self.ranks[-1].number + 1)
 
     @property
@@ -179,31 +179,27 @@ class Run:
     @property
     def model_gpus(self) -> int:
         """The number of GPUs that hold one process's models."""
-        return integer(self.info.facts.get("model_gpus")) or 0
+        return self.info.facts.get("model_gpus") or 0
 
     @property
     def loader_workers(self) -> int | None:
         """The `num_workers` of the DataLoader that was trained on, if there was one."""
-        return integer(self.fact("loader").get("num_workers"))
+        return self.info.facts.get("loader", {}).get("num_workers")
 
     @property
     def cpu_wait(self) -> float:
         """The percentage of the time in which the training could have run, but had no CPU."""
         return mean(self.steady.rows.numbers(CPU_WAIT))
 
-    def fact(self, name: str) -> dict[str, Any]:
-        """Return the fields of a fact that has some, such as `loader` or `hardware`."""
-        return mapping(self.info.facts.get(name))
-
     def is_partial(self, count: str) -> bool:
         """Tell whether some steps lack their `samples` or `tokens`, so that there is no total."""
-        return any(count in sequence(rank.info.facts.get("partial")) for rank in self.counted)
+        return any(count in (rank.info.facts.get("partial") or ()) for rank in self.counted)
 
     @property
     def checkpoints(self) -> tuple[Checkpoint, ...]:
         """What any rank has saved, by step."""
         saved = {
-            path: Checkpoint(path, integer(fields.get("step")), integer(fields.get("bytes")))
+            path: Checkpoint(path, fields.get("step"), fields.get("bytes"))
             for rank in reversed(self.ranks)
             for path, fields in rank.info.checkpoints.items()
         }

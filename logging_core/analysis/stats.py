@@ -7,7 +7,6 @@ from functools import cached_property
 
 import polars as pl
 
-from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.table import (
     Table,
     as_floats,
@@ -19,6 +18,7 @@ from explog.logging_core.analysis.table import (
     windows,
     zeroed,
 )
+from explog.logging_core.analysis.units import number
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.format import STEP
 from explog.logging_core.log.reader import RunInfo

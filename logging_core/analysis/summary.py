@@ -10,7 +10,6 @@ from itertools import combinations
 from typing import Any
 
 from explog.logging_core.analysis import outcome, stats
-from explog.logging_core.analysis.fields import integer, text
 from explog.logging_core.analysis.findings import Finding
 from explog.logging_core.analysis.findings.bottlenecks import bottlenecks
 from explog.logging_core.analysis.findings.delays import slowdown, stalls, stragglers, waits
@@ -107,16 +106,16 @@ def summarize(run: Run) -> Summary:
     findings = _findings(run, metrics)
     return Summary(
         name=run.name,
-        experiment_id=text(facts.get("experiment_id")),
-        source=text(facts.get("source")),
+        experiment_id=facts.get("experiment_id"),
+        source=facts.get("source"),
         args=dict(run.info.args),
         tags=tuple(run.ranks[0].info.tags),
         status=outcome.status(run),
         stalled=outcome.is_stalled(run),
-        exit_code=integer(ending.get("exit_code")),
-        signal=text(ending.get("signal")),
-        error=text(ending.get("error")),
-        traceback=text(outcome.first_to_stop(run).ending.get("traceback")),
+        exit_code=ending.get("exit_code"),
+        signal=ending.get("signal"),
+        error=ending.get("error"),
+        traceback=outcome.first_to_stop(run).ending.get("traceback"),
         ending=outcome.sentence(run),
         verdict=findings[0].message if findings else _all_clear(run, phases),
         steps=run.last_step,
@@ -125,10 +124,10 @@ def summarize(run: Run) -> Summary:
         wall_time=max((r.elapsed for r in run.ranks if r.elapsed is not None), default=None),
         startup_time=_startup_time(run),
         world_size=run.world_size,
-        steps_by=text(facts.get("steps_by")),
-        samples_by=text(facts.get("samples_by")),
-        tokens_by=text(facts.get("tokens_by")),
-        clock=text(facts.get("clock")),
+        steps_by=facts.get("steps_by"),
+        samples_by=facts.get("samples_by"),
+        tokens_by=facts.get("tokens_by"),
+        clock=facts.get("clock"),
         losses=_losses(run, metrics),
         inputs_per_sec=timings.rate(fmt.INPUTS, timings.seconds()),
         steady_inputs_per_sec=steady.rate(fmt.INPUTS, steady.training_seconds()),
@@ -173,7 +172,9 @@ def _startup_time(run: Run) -> float | None:
 
 def _losses(run: Run, metrics: Mapping[str, Metric]) -> dict[str, str]:
     """Of optimizers that share a backward pass, only the first has a loss."""
-    models = {name: model for name, model in run.fact("losses").items() if name in metrics}
+    models = {
+        name: model for name, model in run.info.facts.get("losses", {}).items() if name in metrics
+    }
     return {name: str(model) for name, model in models.items() if model and len(models) > 1}
 
 

@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 import polars as pl
 
-from explog.logging_core.analysis.fields import number
+from explog.logging_core.analysis.units import number
 from explog.logging_core.importers.frames import EXACT_INTEGERS
 
 # A million rows of 16 columns stay in memory. A larger log goes to a temporary file.

@@ -1,6 +1,7 @@
 """Numbers as people read them. Each function gives a dash for what is unknown."""
 
 import math
+import sys
 from collections.abc import Sequence
 
 UNKNOWN = "-"
@@ -66,3 +67,10 @@ def _three_digits(value: float) -> str:
     if abs(value) < 0.9995:
         return f"{value:.3g}"
     return f"{value:.{2 if abs(value) < 9.995 else 1 if abs(value) < 99.95 else 0}f}"
+
+
+def number(value: object) -> float | None:
+    """Return a finite number as a float, and anything else as None."""
+    if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+        return float(value)
+    return None

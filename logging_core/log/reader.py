@@ -24,6 +24,16 @@ from explog.logging_core.log.entries import (
     read_comment,
     start_of,
 )
+from explog.logging_core.log.events import (
+    Checkpoint,
+    Ending,
+    Facts,
+    Hotspots,
+    Lost,
+    Resume,
+    Stall,
+    checked,
+)
 from explog.logging_core.log.format import SIGNATURE
 from explog.logging_core.log.locks import is_live, is_restarting
 from explog.logging_core.log.paths import LogTracker
@@ -38,60 +48,53 @@ _NO_BOOKMARK = (-1, 0, b"")
 class RunInfo:
     """The events of a log so far, folded together. Later ones override earlier ones."""
 
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
     """The fields of line 1 and of `segment` and `facts` events, except the arguments."""
     args: dict[str, Any] = field(default_factory=dict)
     segments: int = 1
-    exit: dict[str, Any] | None = None
+    exit: Ending | None = None
     """The last segment's `exit` event: its process shut down in order, perhaps on an error."""
-    end: dict[str, Any] | None = None
+    end: Ending | None = None
     """The last segment's `end` event."""
     lost_rows: int = 0
-    stalls: list[dict[str, Any]] = field(default_factory=list)
-    hotspots: dict[str, Any] | None = None
-    checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The `path`, `step` and `bytes` of what was last saved under each path, the oldest first."""
+    stalls: list[Stall] = field(default_factory=list)
+    hotspots: Hotspots = field(default_factory=Hotspots)
+    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    """What was last saved under each path, the oldest first."""
 
     def add(self, event: Event) -> None:
-        fields = dict(event.fields)
-        if isinstance(args := fields.pop("args", None), dict):
-            self.args.update(args)
         match event.kind:
-            case "start" | "facts":
-                if isinstance(changes := fields.pop("tag_changes", None), dict):
+            case "start" | "segment" | "facts" | "args":
+                facts = checked(Facts, event.fields)
+                self.args.update(facts.pop("args", {}))
+                if "tag_changes" in facts:
                     # Its `tags` lack those that another job was adding at the same moment.
-                    fields["tags"] = self.tags_after(changes)
-                self.facts.update(fields)
-            case "segment":
-                self.facts.update(fields)
-                self.segments += 1
-                self.exit = self.end = None
+                    facts["tags"] = self.tags_after(facts.pop("tag_changes"))
+                self.facts.update(facts)
+                if event.kind == "segment":
+                    self.segments += 1
+                    self.exit = self.end = None
             case "exit":
-                self.exit = fields
+                self.exit = checked(Ending, event.fields)
             case "end":
-                self.end = fields
+                self.end = checked(Ending, event.fields)
             case "lost":
-                self.lost_rows += fields.get("rows", 0)
+                self.lost_rows += checked(Lost, event.fields).get("rows", 0)
             case "stall":
-                self.stalls.append(fields)
+                self.stalls.append(checked(Stall, event.fields))
             case "hotspots":
-                self.hotspots = fields
-            case "checkpoint":
-                path = str(fields.get("path"))
-                for replaced in (path, str(fields.get("renamed_from", path))):
+                self.hotspots = checked(Hotspots, event.fields)
+            case "checkpoint" if path := (saved := checked(Checkpoint, event.fields)).get("path"):
+                for replaced in (path, saved.get("renamed_from", path)):
                     self.checkpoints.pop(replaced, None)
-                self.checkpoints[path] = fields
-            case "resume" if isinstance(step := fields.get("step"), int):
-                self.checkpoints = {
-                    path: saved
-                    for path, saved in self.checkpoints.items()
-                    if not (isinstance(saved.get("step"), int) and saved["step"] > step)
-                }
+                self.checkpoints[path] = saved
+            case "resume" if (step := checked(Resume, event.fields).get("step")) is not None:
+                known = self.checkpoints.items()
+                self.checkpoints = {p: each for p, each in known if each.get("step", 0) <= step}
 
     @property
     def tags(self) -> list[str]:
-        tags = self.facts.get("tags")
-        return list(map(str, tags)) if isinstance(tags, list) else []
+        return self.facts.get("tags", [])
 
     def tags_after(self, changes: Mapping[str, object]) -> list[str]:
         """Return the tags, with those that `changes` maps to True and without its others."""
@@ -107,17 +110,17 @@ class RunInfo:
 
     def wall_time(self, elapsed: float) -> float:
         """Return the Unix time of a row of the latest segment, from its cumulative time."""
-        return float(self.facts.get("start_time", 0.0) + elapsed - self.facts.get("elapsed", 0.0))
+        return self.facts.get("start_time", 0.0) + elapsed - self.facts.get("elapsed", 0.0)
 
     def sink_args(self) -> dict[str, Any]:
         """Return the runtime arguments as a sink gets them, with what tells the run apart."""
         identity = {"experiment_id": "experiment_id", "hostname": "host"}
         args = self.args | {name: self.facts.get(fact) for name, fact in identity.items()}
-        if isinstance(command := self.facts.get("job_command") or self.facts.get("command"), list):
-            args["run_command"] = shlex.join(map(str, command))
+        if command := self.facts.get("job_command") or self.facts.get("command"):
+            args["run_command"] = shlex.join(command)
         if "tags" in self.facts:
             args["run_tags"] = self.tags
-        if isinstance(git := self.facts.get("git"), dict):
+        if git := self.facts.get("git"):
             args |= {"git_commit": git.get("commit"), "git_dirty": git.get("dirty")}
         return args
 

@@ -6,18 +6,15 @@ made the script leave. An ending is the fields of an `exit` or `end` event.
 
 import re
 import signal
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from explog.logging_core.exiting import system_exit
 from explog.logging_core.guard import Guard, describe
+from explog.logging_core.log.events import Ending
 from explog.logging_core.log.format import ELAPSED, STEP
 from explog.logging_core.log.reader import RunReader
 from explog.logging_core.masking import scrub
-
-Ending = dict[str, Any]
 
 FINISHED: Ending = {"status": "finished", "exit_code": None}
 INCOMPLETE: Ending = {"status": "incomplete", "exit_code": None}
@@ -45,7 +42,7 @@ def ending_of(error: BaseException | None) -> Ending:
         message = describe(SystemExit(error.code)).removeprefix("SystemExit: ")
         return ending_of_status(1) | {"error": message}
     ending = ending_of_status(-signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
-    return ending | {"error": describe(error), **_traceback(error)}
+    return ending | {"error": describe(error)} | _traceback(error)
 
 
 def ending_of_status(status: int) -> Ending:
@@ -70,13 +67,11 @@ def after_signal(ending: Ending, log: Path, name: str, elapsed: float) -> Ending
         is_soon = last - before <= _LITTLE_MORE * before and later[last] <= _NOTICE_SECONDS
         if not is_soon or "traceback" in ending:
             # A signal before the first step may have been meant for an earlier trial.
-            return ending | ({"survived": {"signal": name, "step": before}} if before else {})
+            return ending | {"survived": {"signal": name, "step": before}} if before else ending
     return ending | {"status": "killed", "signal": name}
 
 
-def final_ending(
-    command: Ending, own: Mapping[str, Any], is_trial: bool, is_direct: bool
-) -> Ending:
+def final_ending(command: Ending, own: Ending, is_trial: bool, is_direct: bool) -> Ending:
     """Join the ending of the supervisor's command with the one that the log's process gave.
 
     Args:
@@ -88,8 +83,9 @@ def final_ending(
     if not own:
         return INCOMPLETE if is_well and (is_trial or not is_direct) else command
     if is_trial:
-        return dict(own)
-    ending = {key: value for key, value in own.items() if key != "elapsed"}
+        return own
+    ending = own.copy()
+    ending.pop("elapsed", None)
     if own["status"] == "finished" or command["status"] == "killed":
         return ending | command
     # The script may have caught its error, or a wrapper turned its status into 0.
@@ -110,7 +106,7 @@ def _steps_around(log: Path, elapsed: float) -> tuple[int, dict[int, float]]:
     return before, {step: seconds for step, seconds in later.items() if step > before}
 
 
-def _traceback(error: BaseException) -> dict[str, str]:
+def _traceback(error: BaseException) -> Ending:
     """Return what Python prints for an exception, masked, with the middle of a long one cut out."""
     with Guard("the traceback is not kept"):
         import traceback

@@ -23,15 +23,19 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.guard import say
+from explog.logging_core.log.events import Stall
 from explog.logging_core.log.writer import LogWriter, secondary_writer
 from explog.logging_core.runs.settings import Settings
 from explog.logging_core.sampling import stacks
 from explog.logging_core.sampling.resources import multiprocessing_children
 from explog.logging_core.sampling.stacks import Place, Places, Sample
 from explog.logging_core.threads import idle, start_sampler
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Beat = dict[str, Any]
 
@@ -185,7 +189,9 @@ def _unescaped(text: str) -> str:
     return codecs.unicode_escape_decode(text)[0]
 
 
-def record_stall(writer: LogWriter, who: str, place: Place | None, **stall: Any) -> None:
+def record_stall(
+    writer: LogWriter, who: str, place: Place | None, **stall: "Unpack[Stall]"
+) -> None:
     """Write a `stall` event. Rank 0 also says its first at once; others are left to the alerts."""
     writer.event("stall", **stall, location=place and stacks.location(place))
     if who in ("the script", "rank 0") and writer.path not in _said:
@@ -212,9 +218,9 @@ def watch_for_held_gil(settings: Settings, pids: Callable[[], Iterable[int]]) ->
             if stack := beats.frozen_stack(beat):
                 longest[pid], recorded[pid] = pause, beat["time"]
                 place = Places(settings.start_folder).standing_at(stack)
-                stall = {"step": beat["step"], "seconds": pause, "elapsed": beat["elapsed"] + pause}
+                stall = Stall(step=beat["step"], seconds=pause, elapsed=beat["elapsed"] + pause)
                 writer = secondary_writer(Path(beat["log"]))
-                record_stall(writer, beat["who"], place, **stall, holds_gil=True)
+                record_stall(writer, beat["who"], place, **stall | {"holds_gil": True})
         return True
 
     start_sampler(look, "a script that hangs with the GIL held is not noticed")

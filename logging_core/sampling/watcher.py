@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.exiting import is_loader_worker
 from explog.logging_core.guard import Guard
+from explog.logging_core.log.events import Stall
 from explog.logging_core.runs.launchers import find_rank
 from explog.logging_core.sampling import stacks
 from explog.logging_core.sampling.heartbeat import DUMP_SIGNAL, Heartbeat, Workers, record_stall
@@ -185,7 +186,7 @@ class Watcher:
         timeline, run = training.pipeline.timeline, training.run.open()
         # Compiling a model for evaluation can take minutes, and is no stall.
         is_eval = timeline.phase == "forward" and training.pipeline.tracker.is_inferring()
-        stall = {
+        stall: Stall = {
             "step": max(training.step_in_progress(), training.run.opened_at.step + 1),
             "seconds": pause / NANOSECONDS,
             "elapsed": run.elapsed(),

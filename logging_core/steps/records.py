@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from explog.logging_core.log.events import Ending
 from explog.logging_core.steps.events import (
     Batch,
     Event,
@@ -75,7 +76,7 @@ class Step:
     """Whether it is a part of that step, so that its values belong there too."""
     is_last: bool = False
     """Whether no step of its run follows."""
-    failure: dict[str, Any] | None = None
+    failure: Ending | None = None
     """The ending of its run, if that is the last step and a caught exception left the loop."""
     ends_run: bool = False
     """Whether the process goes on to train an unrelated model."""
@@ -134,7 +135,7 @@ class History:
     """The column number of each optimizer, by its key."""
     optimizers: dict[int, Optimizer] = field(default_factory=dict)
     """The latest optimizer of each column number."""
-    record: dict[str, list[Any]] = field(default_factory=dict)
+    record: dict[str, Any] = field(default_factory=dict)
     """The `optimizers`, `models` and `rl_signs` that have been seen, as the log describes them."""
     reports: Reports = field(default_factory=Reports)
     notes: dict[str, str] = field(default_factory=dict)

@@ -10,7 +10,6 @@ from typing import Any
 import polars as pl
 
 from explog.cli.views.listing import cells, long_head
-from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.results import (
     ARGUMENT,
     RUN,
@@ -24,7 +23,7 @@ from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.stats import StepTimings
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.table import as_floats, extremes, finite, means, windows, zeroed
-from explog.logging_core.analysis.units import figure
+from explog.logging_core.analysis.units import figure, number
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.format import printable
 from explog.logging_core.names import (

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from explog.logging_core.analysis import profile
-from explog.logging_core.analysis.fields import integer, number
 from explog.logging_core.analysis.findings import SMALL_FLOOR, Finding, matters, speedup
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.stats import PAUSES
 from explog.logging_core.analysis.table import median, zeroed
-from explog.logging_core.analysis.units import counted, duration
+from explog.logging_core.analysis.units import counted, duration, number
 from explog.logging_core.log.format import GPU_IDLE, GPU_LEAD, GPU_SYNC, GRAPH_PHASE, PHASES, STEP
 
 # The share of the run from which a phase is worth mending. Saving can be all but free, while
@@ -154,12 +153,12 @@ def _pause(run: Run, cost: _Cost, subject: str, verb: str, how: str) -> Finding:
 
 
 def _loader_advice(run: Run, cost: _Cost) -> str:
-    loader, workers, rows = run.fact("loader"), run.loader_workers, run.steady.rows
+    loader, workers, rows = run.info.facts.get("loader", {}), run.loader_workers, run.steady.rows
     if GPU_IDLE in rows.names and float(rows.numbers(GPU_IDLE).sum()) < cost.seconds / 2:
         return "The GPU is busy meanwhile, with work that the loader queues. Make that cheaper."
     if workers is None:
         return "Load batches ahead of the step, as a DataLoader with num_workers=4 does."
-    cpus = integer(run.fact("hardware").get("cpus")) or 1000
+    cpus = run.info.facts.get("hardware", {}).get("cpus") or 1000
     if workers == 0 and cpus > 1:
         more = f"num_workers={min(_USUAL_WORKERS, cpus)}"
         return f"The DataLoader has num_workers=0, so it loads between steps; try {more}."

@@ -8,7 +8,6 @@ from itertools import accumulate
 
 import polars as pl
 
-from explog.logging_core.analysis.fields import integer, number
 from explog.logging_core.analysis.findings import (
     SHORTEST,
     STRETCHES,
@@ -286,12 +285,12 @@ def stalls(run: Run) -> Iterator[Finding]:
 
 def _stalls_of(run: Run, rank: Rank) -> Iterator[_Stall]:
     for event in rank.info.stalls:
-        step, phase = integer(event.get("step")) or 0, str(event.get("phase") or "other")
+        step, phase = event.get("step") or 0, str(event.get("phase") or "other")
         location = location_of(event.get("location"))
         in_worker, holds_gil = bool(event.get("in_worker")), bool(event.get("holds_gil"))
         if holds_gil:  # It was seen from outside, where the step is not known as well as the time.
             rows = run.timings.rows
-            ended = rows[STEP].filter(rows.numbers(ELAPSED) <= (number(event.get("elapsed")) or 0))
+            ended = rows[STEP].filter(rows.numbers(ELAPSED) <= (event.get("elapsed") or 0))
             step = max(step, ended[-1] + 1 if len(ended) else 0)
-        seconds = number(event.get("seconds"))
+        seconds = event.get("seconds")
         yield _Stall(rank, step, phase, seconds, location, in_worker, holds_gil)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from explog.logging_core.analysis import outcome
-from explog.logging_core.analysis.fields import number
 from explog.logging_core.analysis.findings import Finding
 from explog.logging_core.analysis.run import Rank, Run
 from explog.logging_core.analysis.units import size
@@ -37,7 +36,7 @@ def out_of_memory(run: Run) -> Iterator[Finding]:
     first = outcome.first_to_stop(run)
     readings = [_readings(rank, HOST_BYTES) for rank in run.ranks if rank.host == first.host]
     used = sum(each[-1][1] for each in readings if each)
-    limit = number(first.info.facts.get("memory_limit") or run.fact("hardware").get("memory"))
+    limit = first.info.facts.get("memory_limit") or run.info.facts.get("hardware", {}).get("memory")
     if limit and used >= _NEAR_THE_LIMIT * limit:
         fewer = "fewer loader workers, " if run.loader_workers else ""
         yield Finding(
