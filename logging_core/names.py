@@ -33,6 +33,7 @@ _QUANTITIES = (
     (LOWER, LIKELY, "cer eer fid lpips mape=smape=wmape epe mpjpe brier ece msle=rmsle nmse=nrmse"),
     (LOWER, LIKELY, "hausdorff=hd_95 chamfer crps mase rmsd abs_rel=sq_rel minade minfde niqe"),
     (LOWER, LIKELY, "l_pix=l_total=l_g=l_d"),  # BasicSR's losses.
+    (LOWER, NONE, "rse=rrse rae"),
     (LOWER, NONE, "distance=dist divergence=kl_div deviance hinge huber=log_cosh l_1=l_2 regret"),
     (LOWER, NONE, "bits_per_byte=bits_per_char=bits_per_character=bits_per_dim ade fde assd=asd"),
     (LOWER, NONE, "fpr=false_positive_rate=fall_out fnr=false_negative_rate=miss_rate min_dcf"),
@@ -43,7 +44,8 @@ _QUANTITIES = (
     (HIGHER, LIKELY, "rewards=rew=return=returns=ep_ret=rewmean success accuracies=accs"),
     (HIGHER, LIKELY, "top_#=rank_1_$=rank_5_$ precision=prec=p_@ recall=r_@=sensitivity"),
     (HIGHER, LIKELY, "specificity f_score=f_measure=f_beta=fb_1 exact_match=exact=em pass_@"),
-    (HIGHER, LIKELY, "map=ap=aps=apm=apl=maps=mapm=mapl ar aupr=auprc hit_rate=hit=hits=hr mrr"),
+    (HIGHER, LIKELY, "map=ap=aps=apm=apl=maps=mapm=mapl ar aupr=auprc hit_rate=hit=hits=hr"),
+    (HIGHER, LIKELY, "mrr=reciprocal_rank"),
     (HIGHER, LIKELY, "dice=dsc=mdice iou=jaccard=mean_iu pck meteor cider chrf nmi ari r_2"),
     (HIGHER, LIKELY, "correlation=corr=corrcoef=pearson=pearsonr=spearman=spearmanr mcc=matthews"),
     (HIGHER, LIKELY, "plcc=srcc=srocc=krcc=krocc kappa=qwk likelihood pesq stoi=estoi"),

@@ -1,8 +1,8 @@
 """Finds the metrics in one line of a script's output. A false metric is worse than a missed one.
 
-A metric is a name that holds a known quantity, followed by a number that stands alone. A script
-prints the same few statements over and over, so the rules make a template for each shape of line,
-and further lines of that shape only fill in their numbers.
+A metric is a name that holds a known quantity or is about held-out data, followed by a number that
+stands alone. A script prints the same few statements over and over, so the rules make a template
+for each shape of line, and further lines of that shape only fill in their numbers.
 """
 
 import re
@@ -71,6 +71,14 @@ _MAY_BE_SETTING = (
     r"|(mixed|half)(?=_prec)|cache|(std|standard)(?=_err))_"
     r"|_(w|(?<!hit_)ratio|target|goal|dim|idx|index|id|s|code|temp(erature)?|gain|bonus|prob)\d*$"
 )
+# Of held-out data, these give the amount or the speed. Any other measured number is a result.
+_NO_RESULT = (
+    rf"(^|_)({COUNTER}|splits?|frac(tion)?|ratio|portion|percent(age)?|pct|sizes?|len(gth)?|num"
+    r"|count|samples|examples|images|data(set)?|set|(run)?time|took|takes|taken|elapsed|duration"
+    r"|eta|cost|latency|speed|throughput|fps|per|s|ms|secs?|seconds|mem(ory)?|[kmg]i?b|version"
+    r"|interval|every|freq|thr(es|esh|eshold)?|seed|eps(ilon)?|std|min|max|lr|wd|weights?|scale"
+    rf"|{_FILLER})\d*(_|$)"
+)
 # One of these may be part of a progress line. Two make it a dump of settings.
 _HYPERPARAMETER = (
     r"(?:seed|batch_size|epochs|workers|weight_decay|momentum|dropout|optimizer|_dir|_path)"
@@ -94,7 +102,10 @@ _TWO_SPLITS = (
     rf"({NUMBER}%?) ?/ ?({NUMBER}%?)(?![\d.]| ?/)"
 )
 _WORDS_BEFORE = r"(?<![\w./%'-])(?:[a-z][\w-]*\.? )+$"
-_SPLIT_WORD = rf"(?<![\w/.=-])((?:{SPLIT})(?: \(ema\))?)(?![\w/=-]|\.\w| time|:? *\d+(?:\.| ?m?s))"
+_SPLIT_WORD = (
+    rf"(?<![\w/.=-])((?:{SPLIT})(?: \(ema\))?)"
+    r"(?![\w/=]|-(?!set\b|data\b|[^\0-\x7f])|\.\w| time|:? *\d+(?:\.| ?m?s))"
+)
 PROGRESS = rf"(?<![a-z])(?:{COUNTER}|ep|it)\W{{0,4}}\d|\d ?/ *\d"
 _BATCH_OF_MANY = r"^(?:epoch\W*\d+ ?/ *\d+|(?!epoch\W*\d+ ?/).)*?(?<!\d)\d+ ?/ *\d"
 # Settings are round numbers. Measurements are printed with three digits or more.
@@ -206,6 +217,7 @@ def _outline(zeroed: bytes) -> str:
     line = zeroed.decode()
     words = compiled("[a-z]+").findall(text := line.lower())
     is_hinted = any(map(names.is_hint, words)) or "correct" in words
+    is_hinted = is_hinted or ("0.00" in text and any(map(names.is_held_out, words)))
     if not (is_hinted or ("epoch" in words and compiled(_NAMELESS).search(text))):
         return ""
     if compiled(_NOT_A_REPORT).search(line) or len(compiled(_HYPERPARAMETER).findall(text)) > 1:
@@ -225,6 +237,8 @@ def _rewritten(line: str) -> str:
     text = _without_warning(line).replace("INFO", "|").lower()
     if "top " in text or " @" in text or "'s " in text:
         text = compiled(r"(?<=\btop) (?=\d\b)|'s ").sub("-", compiled(" ?@ ?").sub("@", text))
+    if "', " in text:  # A dict's items, as in `[('acc', 0.5)]`.
+        text = compiled(r"\(('[^']+'), (?=[-\d]|np\.|tensor|array)").sub(r"(\1: ", text)
     if ")" in text:
         text = compiled(_SPLIT_AFTER).sub(r"| \4 \1: \3", text)
     if "train/" in text or "train /" in text:
@@ -267,6 +281,8 @@ def _apply_rules(text: str, split: str) -> _Template:
         if compiled(r"\d").search(name):
             place = pair.start() - len(_words_before(before))
             template.fixed.append((place, text[place : pair.start("number")]))
+        if not level and _is_marked_result(pair, name, split):
+            level = LIKELY
         if not (level and _is_value(pair, name) and (level := _weigh(pair, name, level))):
             continue
         if name == "cost" and (template.certainty == SURE or template.proofs):
@@ -363,6 +379,19 @@ def _read_phrase(phrase: str) -> tuple[str, str]:
     if split := compiled(rf"\b(?:{SPLIT})(?![a-z])").search(phrase):
         return split[0], ""
     return "", "" if compiled(COUNTER).search(phrase) else phrase.partition(" ")[2]
+
+
+def _is_marked_result(pair: re.Match[str], name: str, split: str) -> bool:
+    """Tell whether a name that no list knows is given a measured number about held-out data."""
+    found, decimals = names.parse(name), pair["number"].partition(".")[2]
+    words = [word for word in found.words if not names.own_split(word)]
+    if not words or found.quantity or compiled(_NO_RESULT).search("_".join(words)):
+        return False
+    if compiled(_MAY_BE_SETTING).search(name) or compiled(r"[a-z]\.[a-z]").search(name):
+        return False
+    if found.split:
+        return names.is_held_out(name) and len(decimals) >= (2 if pair["percent"] else 3)
+    return names.is_held_out(split) and bool(pair["sign"]) and len(decimals) >= 3
 
 
 def _is_value(pair: re.Match[str], name: str) -> bool:

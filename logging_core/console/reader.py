@@ -34,6 +34,11 @@ _TERMINAL_CODE = r"\x1b\[[0-?]*[ -/]*[@-~]|\x08+"
 _SHORT_REACH = 3
 _MAX_HEADERS = 8
 
+# A line with no other words than these and a split, as `Results on the test set:`, is a heading.
+_HEADING_WORD = (
+    rf"{SPLIT}|{COUNTER}|results?|metrics?|scores?|performance|stats|summary|set|data(?:set)?|split"
+    r"|phase|model|final|run(?:ning)?|start(?:ing)?|begin|on|the|of|for|at|after|info"
+)
 _BORDER = r"[|│┃║]"
 _PROGRESS_BAR = r"(?:: *| )\d{1,3}%(?:\|| *[━─]).*"
 _LOG_PREFIX = r"^.*(?:INFO\W* |\d\d:\d\d:\d\d\S* (?:- )?(?=.* .* ))"
@@ -57,7 +62,13 @@ class LineReader:
         self.left_out = False
         """Whether a line with metrics was too long to be read."""
         self._patterns = [re.compile(pattern) for pattern in patterns]
+        self._above = ""
+        """The last line that was not indented."""
         self._heading = ""
+        """The split of the heading that holds."""
+        self._below_heading: set[str] = set()
+        self._without_heading: set[str] = set()
+        """The shapes of the lines that have stood under that heading, and under none."""
         self._on_screen: dict[str, str] = {}
 
     def read(self, line: str, redrawn: bool = False) -> Metrics:
@@ -80,7 +91,8 @@ class LineReader:
 
     def _read_by_rules(self, line: str) -> Metrics:
         if (values := self.tables.read(line)) is None:
-            if metrics := parse(line, self._split_above(line)):
+            split = self._split_above(line)
+            if metrics := self._under_heading(line, parse(line, split), split):
                 return metrics
             values = self.tables.read_rest(line)
         metrics = Metrics(values)
@@ -90,9 +102,28 @@ class LineReader:
     def _split_above(self, line: str) -> str:
         """Return the split of the line under which this one is indented or listed."""
         if line[0] in " \t*-" and not compiled(PROGRESS).search(line.lower()):
-            return split_of(self._heading.lower())
-        self._heading = line
+            return split_of(self._above.lower())
+        self._above = line
         return ""
+
+    def _under_heading(self, line: str, metrics: Metrics, split: str) -> Metrics:
+        """Give a heading's split to the lines right below it, until one may be the training's."""
+        if self._heading and not (split or metrics.names_split):
+            named = parse(line, self._heading)
+            is_known = named.shape in self._below_heading or named.shape in self._without_heading
+            if named and not (is_known or compiled(PROGRESS).search(line.lower())):
+                self._below_heading.add(named.shape)
+                return named
+        if metrics:
+            self._heading = ""
+            if not metrics.names_split and len(self._without_heading) < _MAX_ON_SCREEN:
+                self._without_heading.add(metrics.shape)
+        elif "%|" not in line and (words := compiled("[a-z]+").findall(line[:200].lower())):
+            is_heading = all(map(compiled(_HEADING_WORD).fullmatch, words))
+            splits = list(filter(compiled(SPLIT).fullmatch, words)) if is_heading else []
+            self._heading = "".join(filter(names.is_held_out, splits[-1:]))
+            self._below_heading.clear()
+        return metrics
 
     def _drop_unchanged(self, metrics: Metrics) -> None:
         """Drop what a progress bar merely shows again, such as the last epoch's validation loss."""

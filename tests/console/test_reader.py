@@ -114,7 +114,7 @@ def test_an_indented_line_is_about_the_data_of_its_heading():
           batch 100 loss: 0.25
         Validating
         loss: 0.125
-    """) == [{"test_loss": 0.5}, {"test_acc@1": 70}, {"loss": 0.25}, {"loss": 0.125}]
+    """) == [{"test_loss": 0.5}, {"test_acc@1": 70}, {"loss": 0.25}, {"val_loss": 0.125}]
 
 
 WORDS = [
@@ -138,3 +138,42 @@ WORDS = [
 def test_no_jumble_raises(pieces):
     found = read("epoch  loss\n" + "".join(pieces))
     assert all(isinstance(value, float) for line in found for value in line.values())
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "Validation:\nHits@10: 0.3000\nMRR: 0.125\n== Results on the test set ==\nHits@10: 0.9",
+            [{"val_hits@10": 0.3}, {"val_mrr": 0.125}, {"test_hits@10": 0.9}],
+        ),
+        ("Testing...\n 50%|█| 1/2\n-----\nacc: 0.125", [{"test_acc": 0.125}]),
+        ("loss 2.5\nTesting...\nloss 1.5", [{"loss": 2.5}, {"loss": 1.5}]),
+        ("Testing...\nstep 1 loss 1.5", [{"loss": 1.5}]),
+        ("Testing...\nacc 0.5\nacc 0.25", [{"test_acc": 0.5}, {"acc": 0.25}]),
+        ("Testing...\ntest acc 0.5\nloss 1.5", [{"test_acc": 0.5}, {"loss": 1.5}]),
+        ("Loading the test data\nloss 1.5", [{"loss": 1.5}]),
+    ],
+)
+def test_a_heading_names_the_split_until_a_line_may_be_the_trainings(text, expected):
+    assert read(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("epoch 3 | train zorp 0.5000 | val zorp 0.6250", {"val_zorp": 0.625}),
+        ("validation edge overlap: 0.375", {"validation_edge_overlap": 0.375}),
+        ("Test set: zorp=0.125, time=1.234", {"test_zorp": 0.125}),
+        (
+            "test: [('ndcg@5', np.float64(0.375)), ('f1', 0.5)]",
+            {"test_ndcg@5": 0.375, "test_f1": 0.5},
+        ),
+        ("test-set: loss 0.25", {"test_loss": 0.25}),
+        ("val_split 0.125, test_size=0.333, eval_runtime: 1.234, val_zorp: 0.5", None),
+        ("Evaluation took 12.345, eval_samples_per_second = 812.125", None),
+        ("Test: [3/9] Time 0.123 Data 0.001", None),
+    ],
+)
+def test_a_measured_number_about_held_out_data_is_a_metric_whatever_its_name(line, expected):
+    assert read(line) == ([expected] if expected else [])
