@@ -1,26 +1,28 @@
-"""The settings in the YAML, JSON and TOML files that a command line names."""
+"""The settings in the YAML, JSON and TOML files that the script opens or is given."""
 
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
+from itertools import combinations, islice
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.active.project import CONFIGS, Project
+from explog.logging_core.active.project import CONFIGS, MAX_CONFIG_BYTES, Project
 from explog.logging_core.guard import raise_if_signalled
 from explog.logging_core.log.record import PUBLIC, mode_for_copy
 from explog.logging_core.log.values import dotted, plain_args
-from explog.logging_core.masking import MASK, is_secret_name
+from explog.logging_core.masking import MASK
 from explog.logging_core.runs.settings import guess_args
 
-# With more values than this, a file is a vocabulary or other data.
 _MAX_VALUES = 1000
-_NOT_SETTINGS = r"""(?ix) (?!.*(?:conf|cfg|param)) (?:.*[^a-z])?
-    (?: out(?:put)?|save|results?|metrics|log|vocab|labels?|ann(?:s?|o\w*) )(?![a-z])"""
+# In a file with more values than that, a longer entry is a vocabulary or other data.
+_MAX_IN_ENTRY = 200
+_TOO_LARGE = "The config leaves out {}, since a file may have at most {}."
+_BASE = r"(?i)(?<![a-z])(base|defaults?|common)(?![a-z])"
 _FLOAT = r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"
 
 
@@ -29,6 +31,8 @@ class ConfigFiles:
         """`words` are this process's arguments, with their secrets masked."""
         self._project, self._words = project, words
         self._paths: dict[str, None] = {}
+        self.notes: list[str] = []
+        """What had to be left out."""
         self._access: dict[str, tuple[set[str], int]] = {}
         """The keys of each config file, and the mode of a copy."""
         self._folder = project.folder
@@ -38,10 +42,10 @@ class ConfigFiles:
 
     def read(self, args: Mapping[str, Any]) -> None:
         """Read the files that these arguments name. A parser also knows of the default ones."""
-        for word, path in self._named(args):
-            self._project.add(path, word)
-            if not is_secret_name(os.path.basename(path).partition(".")[0]):
-                self._paths[path] = None
+        for name, value in args.items():
+            for word in value if isinstance(value, list) else [value]:
+                if isinstance(word, str) and word.endswith(CONFIGS):
+                    self._read_file(name, word)
 
     def mode_for_log(self, args: Mapping[str, Any], folder: Path) -> int:
         """Return the mode of a log in `folder`, if it has settings from files that few may read."""
@@ -59,19 +63,29 @@ class ConfigFiles:
         """Return the arguments with the files' settings, as the command line overrides them."""
         if not self._paths:
             self._read_command_line()
-        settings: dict[str, Any] = {}
+        in_files = self._opened_settings()
         for path in self._paths:
-            settings = _merged(settings, _settings_in(path, self._project.files.get(path)))
-        if not settings:
+            in_files = _merged(in_files, self._settings_in(path))
+        if not in_files:
             return args
         # yacs takes its overrides as `KEY VALUE`.
-        words, keys = list(self._words), dotted(settings)
+        words, keys = list(self._words), dotted(in_files)
         for index in reversed(range(len(words) - 1)):
             if words[index] in keys and words[index].isupper():
                 words[index : index + 2] = ["=".join(words[index : index + 2])]
-        settings = _overridden(settings, guess_args(words))
+        # What an option means, its parser knows better than a guess.
+        options = {key: args.get(key, value) for key, value in guess_args(words).items()}
+        overrides = guess_args([word for word in words if word[:1] != "-"])
+        settings = _overridden(in_files, options | overrides)
         flat = dotted(settings)
-        args = {k: v for k, v in args.items() if not (k in flat and v in (None, flat[k]))}
+        # A parser may have its defaults from the file, and then they are overridden too.
+        args = {
+            key: value
+            for key, value in args.items()
+            if not (key in flat and value in (None, flat[key]))
+            and value != in_files.get(key, ...)
+            and value != settings.get(key, ...)
+        }
         # Only the script knows whether its parser's default or the file wins, so both are kept.
         disputed = {key: value for key, value in settings.items() if args.get(key) is not None}
         settled = {key: value for key, value in settings.items() if key not in disputed}
@@ -83,23 +97,62 @@ class ConfigFiles:
             name, equals, value = word.rpartition("=")
             self.read({name if equals else option if option[:1] == "-" else "": value})
 
-    def _named(self, args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-        for name, value in args.items():
-            for word in value if isinstance(value, list) else [value]:
-                if isinstance(word, str) and word.endswith(CONFIGS):
-                    path = os.path.join(self._folder, os.path.expanduser(word))
-                    if os.path.isfile(path) and not re.match(_NOT_SETTINGS, name):
-                        yield word, self._project.place_of(path) or os.path.realpath(path)
+    def _read_file(self, option: str, word: str) -> None:
+        if os.path.isfile(path := os.path.join(self._folder, os.path.expanduser(word))):
+            path = self._project.place_of(path) or os.path.realpath(path)
+            if self._project.add_config(path, option, word):
+                self._paths[path] = None
+            elif path not in self._project.files:
+                self._paths.pop(path, None)
+
+    def _opened_settings(self) -> dict[str, Any]:
+        """Merge the files that no argument names. If they disagree, each goes under its name."""
+        paths = [path for path in list(self._project.configs) if path not in self._paths]
+        files = {Path(path).stem: self._settings_in(path) for path in paths}
+        bases = [files.pop(name) for name in list(files) if re.search(_BASE, name)]
+        pairs = combinations(map(dotted, files.values()), 2)
+        disagree = any(one | other != other | one for one, other in pairs)
+        settings: dict[str, Any] = {}
+        for later in [*bases, *([files] if disagree else files.values())]:
+            settings = _merged(settings, later)
+        return settings
+
+    def _settings_in(self, path: str) -> dict[str, Any]:
+        name = os.path.basename(path)
+        if (content := self._project.files.get(path, b"")) is None:
+            self.notes.append(_TOO_LARGE.format(name, f"{MAX_CONFIG_BYTES // 1000} kB"))
+            return {}
+        try:
+            settings = _parsed(path, content.decode("utf-8-sig"))
+        except Exception as error:  # noqa: BLE001 - each parser has its own; the script will say it
+            raise_if_signalled(error)
+            return {}
+        if not isinstance(settings, dict):
+            return {}
+        if _size(settings, _MAX_VALUES) > _MAX_VALUES:
+            whole, settings = settings, _short_entries(settings)
+            others = [str(key) for key in whole if key not in settings]
+            which = ", ".join(others[:3]) + " and more" * (len(others) > 3)
+            self.notes.append(_TOO_LARGE.format(f"{which} in {name}", f"{_MAX_VALUES:,} values"))
+        return plain_args(settings)
 
 
-def _settings_in(path: str, content: bytes | None) -> dict[str, Any]:
-    try:
-        settings = _parsed(path, (content or b"").decode("utf-8-sig"))
-    except Exception as error:  # noqa: BLE001 - each parser has its own, and the script will say it
-        raise_if_signalled(error)
-        return {}
-    settings = plain_args(settings) if isinstance(settings, dict) else {}
-    return settings if len(dotted(settings)) <= _MAX_VALUES else {}
+def _size(value: Any, limit: int) -> int:
+    """Count the values within one, but stop past a limit: YAML's aliases can stand for billions."""
+    count, waiting = -1, [value]
+    while waiting and count <= limit:
+        count, item = count + 1, waiting.pop()
+        if isinstance(item, dict | list):
+            waiting += islice(item.values() if isinstance(item, dict) else item, limit + 1)
+    return count
+
+
+def _short_entries(settings: dict[Any, Any]) -> dict[Any, Any]:
+    kept, room = {}, _MAX_VALUES
+    for key, value in islice(settings.items(), _MAX_VALUES):
+        if (size := _size(value, _MAX_IN_ENTRY) + 1) <= min(room, _MAX_IN_ENTRY):
+            kept[key], room = value, room - size
+    return kept
 
 
 def _parsed(path: str, text: str) -> Any:

@@ -45,11 +45,6 @@ _JOBS_WITHOUT_LOG = (
     "{} of Hydra's {} jobs began no training of their own. What they logged, if anything, is in "
     "another job's log."
 )
-# Code that is run without an import, and config files that are opened for reading.
-_READ_BY_NAME = rb"""(?x)
-    \( (?: (?<=open\() | (?<=load\() | (?<=read\() | (?<=run_path\() | (?<=config_file\()
-         | (?<=Path\() (?=[^()\n]*\)\.read_) )
-    \s* ["'] ( [\w./-]+ \.(?:py|json|ya?ml|toml|ini|cfg|gin) ) ["'] (?!,\s*(?:mode=)?["'][wax])"""
 _RULES_CHANGED = os.stat(masking.__file__).st_mtime
 
 _searched: set[str] = set()
@@ -175,6 +170,8 @@ class Record:
         facts, project = run.info.facts, self._project
         run.add_facts(pool_worker=is_pool_worker() or None)
         self._keep_output(run)
+        for note in self._config_files.notes if self._config_files else ():
+            run.add_note(masking.scrub(note))
         with project.guard:
             if facts["rank"] == 0:
                 folder = record_folder(run.writer.path, facts["experiment_id"])
@@ -217,7 +214,6 @@ class Record:
         masking.learn_environment()
         self.settings.share_secrets()
         with self._project.guard:
-            _add_read_by_name(self._project)
             for path in list(self._project.files):
                 _copy_of(self._project, record_folder(Path(self.settings.log), "any"), path)
 
@@ -267,14 +263,6 @@ def _installed_packages() -> dict[str, str]:
                     name, version, *_ = entry.rpartition(".")[0].split("-")
                     packages.setdefault(re.sub("[_.]+", "-", name).lower(), version)
     return packages
-
-
-def _add_read_by_name(project: Project) -> None:
-    """Add the files that the code names, as in `open("config.json")`. No hook sees these."""
-    for path, content in list(project.files.items()):
-        if content and path.endswith(".py"):
-            for name in re.findall(_READ_BY_NAME, content):
-                project.add_own(os.path.join(project.folder, name.decode()))
 
 
 def _store_files(project: Project, record: Path, paths: Iterable[str]) -> None:

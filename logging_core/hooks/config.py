@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from explog.logging_core.active.project import Project, is_library
+from explog.logging_core.active.project import CODE, CONFIGS, Project, is_library
 from explog.logging_core.guard import muted, say
 from explog.logging_core.masking import hidden, mask_command, secret_options, takes_secret
 from explog.logging_core.patching import FAILED, Around, Depth
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 AddParsed = Callable[[dict[str, Any]], None]
 """Takes the result of a parse of the command line, which it must mask by name."""
+
+# They open a file in order to read it for their caller. `shutil`, which only copies it, does not.
+_OPENERS = "pathlib|codecs|runpy|configparser|omegaconf|toml|gin"
 
 
 class _Parsing(Depth):
@@ -121,10 +124,12 @@ class Configs:
         if values:
             self._add_parsed(values)
 
-    def yaml(self, _: Any, stream: Any = None, *rest: Any, **more: Any) -> None:
-        """Hydra and OmegaConf read their files through this too."""
-        if isinstance(path := getattr(stream, "name", None), str | os.PathLike):
-            self._project.add_own(os.fspath(path))  # Also without a snapshot, for its secrets.
+    def will_open(self, file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> None:
+        path = os.fspath(file) if isinstance(file, str | os.PathLike) else None
+        is_source = isinstance(path, str) and path.endswith(CONFIGS + CODE)
+        if path and is_source and mode in ("r", "rb", "rt") and not muted.depth:
+            with self._project.guard:  # Also without a snapshot, for its settings and secrets.
+                self._project.add_opened(path, not is_library(_caller(_OPENERS)))
 
     def wandb_init(self, run: Any, *rest: Any, **more: Any) -> None:
         self._add("wandb", run.config.as_dict())
@@ -157,9 +162,15 @@ def _is_secret(parameter: Any) -> bool:
 
 
 def _called_by_library() -> bool:
+    return bool(re.search("(site|dist)-packages", _caller("argparse|click|typer")))
+
+
+def _caller(packages: str) -> str:
+    """Return the file of the innermost frame that is neither explog's nor of these packages."""
     frame: FrameType | None = sys._getframe()
-    while frame and re.match(
-        r"(argparse|click|typer|explog)\b", frame.f_globals.get("__name__", "")
+    while frame and (
+        re.match(rf"(explog|{packages})\b", frame.f_globals.get("__name__") or "")
+        or "_explog" in frame.f_code.co_varnames  # A function that was wrapped in place.
     ):
         frame = frame.f_back
-    return frame is not None and bool(re.search("(site|dist)-packages", frame.f_code.co_filename))
+    return frame.f_code.co_filename if frame else ""

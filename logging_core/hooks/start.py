@@ -50,11 +50,15 @@ class Capture:
             if fields["snapshot"]:
                 project.add_imported()
                 patches.apply(table.of_sources(project))
+        configs = Configs(self._drained, self._add_parsed, project)
+        will_open = [configs.will_open]
         if (own := OwnLogFile(fields["log"])).stem != fields["experiment_id"]:  # No script's name.
             patches.apply(table.of_own_log_file(own))
+            will_open.append(own.will_open)
+        patches.apply(table.of_opened_files(will_open))
         taken = fields["taken"] if os.getppid() == fields["supervisor_pid"] else ()
         patches.apply(table.of_parsers(Parsers(self._add_parsed, taken)))
-        patches.apply(table.of_configs(Configs(self._drained, self._add_parsed, project)))
+        patches.apply(table.of_configs(configs))
         patches.apply(table.of_loggers(Loggers(self._report)))
         report = self._report if fields["printed"] else None
         self._console = Console(report, fields["patterns"], self._saw_error)

@@ -5,6 +5,7 @@ off that group alone. Hooks on modules would be pickled with them, and torch.com
 them, so the functions themselves are wrapped.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -212,7 +213,6 @@ def of_configs(configs: Configs) -> Table:
             "hydra._internal.callbacks:Callbacks.on_job_end": after(configs.hydra_end),
         },
         "absl": {"absl.flags._flagvalues:FlagValues.__call__": after(configs.absl)},
-        "YAML files": {"yaml:load": after(configs.yaml)},
         "W&B": {
             "wandb:init": after(configs.wandb_init),
             "wandb.sdk.wandb_config:Config.update": after(configs.wandb_update),
@@ -237,11 +237,19 @@ def of_sources(project: "Project") -> Table:
     return {"sources that are imported are not kept": {stats: before(project.will_import)}}
 
 
+def of_opened_files(hooks: Sequence[Function]) -> Table:
+    def will_open(*args: Any, **kwargs: Any) -> None:
+        for hook in hooks:
+            hook(*args, **kwargs)
+
+    # In Python 3.10, pathlib has its own reference to `open`.
+    targets = ("io:open", "builtins:open", "io:open_code", "pathlib:Path.open")
+    return {"files that the script opens are not seen": dict.fromkeys(targets, before(will_open))}
+
+
 def of_own_log_file(own: OwnLogFile) -> Table:
     return {
         "the log may not make way for a file of the script's with its name": {
-            "io:open": before(own.will_open),
-            "builtins:open": before(own.will_open),
             "os:system": before(own.will_run),
             "subprocess:Popen._execute_child": before(own.will_spawn),
         }

@@ -30,6 +30,7 @@ _MAX_INT_BITS = 1023
 _MAX_ITEMS = 200
 _REFERENCE = r"\$\{[\w.-]+\}"
 _MAX_REFERENCES = 8
+_ADDRESS = r" at 0x[0-9a-fA-F]{6,}"
 
 _args_guard = Guard("a runtime argument cannot be read, and is logged as ?")
 _warn_once = cache(say)
@@ -150,9 +151,9 @@ def _brief(value: Any, depth: int) -> Any:
     if depth < MAX_NESTING and (fields := _fields(value)) is not None:
         if len(fields) <= _MAX_ITEMS:
             return {key: _brief(item, depth + 1) for key, item in fields.items()}
-    elif isinstance(value, list | tuple | set) or type(value).__name__ == "ListConfig":
+    elif isinstance(value, list | tuple | set | frozenset) or type(value).__name__ == "ListConfig":
         if depth < MAX_NESTING and len(items := _unresolved(value)) <= _MAX_ITEMS:
-            return [_brief(item, depth + 1) for item in items]
+            return _like(value, [_brief(item, depth + 1) for item in items])
     elif (
         isinstance(value, str | Number | enum.Enum | os.PathLike | None)
         or hasattr(value, "__qualname__")
@@ -223,9 +224,17 @@ def _converted(value: Any, parents: tuple[int, ...]) -> Any:
     if (fields := _fields(value)) is not None:
         return {str(key): _jsonable(item, parents) for key, item in fields.items()}
     if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | range):
-        return [_jsonable(item, parents) for item in _unresolved(value)]
+        return _like(value, [_jsonable(item, parents) for item in _unresolved(value)])
     if not isinstance(value, str) and (number := plain_number(value)) is not None:
         return number if math.isfinite(number) else str(number)
     if hasattr(value, "__qualname__"):  # A class or function, whose repr changes with every run.
         return str(value.__qualname__)
-    return str(value)[:MAX_TEXT_LENGTH]
+    text = str(value)[:MAX_TEXT_LENGTH]
+    return text if isinstance(value, str) else re.sub(_ADDRESS, "", text)
+
+
+def _like(collection: Any, items: list[Any]) -> list[Any]:
+    """Sort the items of a set, whose order changes with every run."""
+    if isinstance(collection, set | frozenset):
+        items.sort(key=lambda item: (item, "") if type(item) in (int, float) else (0, str(item)))
+    return items

@@ -1,5 +1,6 @@
 """A run's arguments are the configuration that the script really had."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -10,8 +11,8 @@ from omegaconf import OmegaConf
 from explog.logging_core.active.config_files import ConfigFiles
 from explog.logging_core.active.project import Project
 from explog.logging_core.analysis.record import record_of
-from explog.logging_core.log.values import plain_args
-from support import events, explog, write
+from explog.logging_core.log.values import plain_args, plain_config
+from support import events, explog, summary, write
 
 FILES = {
     "c.yaml": "\ufeffoptim:\r\n  lr: 2e-1\r\n  betas: !!python/tuple [1, 2]\r\napi_key: DUMMY\r\n",
@@ -62,6 +63,96 @@ def test_results_data_secrets_and_broken_files_are_no_config():
     write("broken.yaml", "a: [")
     os.mkfifo("pipe.yaml")
     assert merged("--output old.json secrets.yaml words.json broken.yaml pipe.yaml no.toml") == {}
+
+
+PEOPLE = '{"p1": {"steps": 9, "finding": "PRIVATE"}, "p2": {"steps": 4, "finding": "PRIVATE"}}'
+
+
+def test_data_that_is_named_or_opened_is_kept_nowhere():
+    source = """
+        import argparse, glob, explog, yaml
+        parser = argparse.ArgumentParser()
+        for name in ("first", "--data", "--patients"):
+            parser.add_argument(name)
+        parser.add_argument("--val-file", default="d.yaml")
+        parser.parse_args()
+        for name in glob.glob("*.json") + glob.glob("*.yaml"):
+            yaml.safe_load(open(name))
+        explog.log(loss=1)
+    """
+    for name in ("a.json", "b.yaml", "c.json", "d.yaml", "e.json"):
+        write(name, PEOPLE)
+    explog("run", "--name=e", write("t.py", source), "a.json", "--data=b.yaml", "--patients=c.json")
+    assert list(record_of(Path("e.log")).args) == ["first", "data", "patients", "val_file"]
+    assert "PRIVATE" not in all_kept_text()
+
+
+def test_files_that_the_script_opens_give_settings_but_those_that_it_copies_do_not():
+    source = """
+        import json, pathlib, runpy, shutil, explog, yaml
+        folder = pathlib.Path(__file__).parent / "configs"
+        shutil.copytree(folder, "backup")
+        for name in ("small", "base"):
+            yaml.safe_load((folder / f"{name}.yaml").read_text())
+        json.load(open("run" + ".json"))
+        runpy.run_path("more" + ".py")
+        explog.log(loss=1)
+    """
+    write("configs/base.yaml", "width: 1\ndepth: 2\npassword: DUMMY123")
+    write("configs/small.yaml", "width: 3")
+    write("configs/unused.yaml", "width: 4")
+    write("run.json", '{"lr": 0.5}')
+    write("more.py", "")
+    explog("run", write("t.py", source))
+    record = record_of(next(Path().glob("*.log")))
+    assert record.args == {"width": 3, "depth": 2, "password": "***", "lr": 0.5}
+    assert {"configs/base.yaml", "run.json", "more.py"} <= set(record.sources)
+    assert "DUMMY" not in all_kept_text()
+
+
+def test_opened_files_that_disagree_are_kept_under_their_names():
+    project = Project(os.getcwd())
+    for name, lr in (("gen", 1), ("critic", 2)):
+        project.add_opened(write(f"{name}.yaml", f"lr: {lr}"), by_project=True)
+    assert ConfigFiles(project, []).merged_with({}) == {"gen": {"lr": 1}, "critic": {"lr": 2}}
+
+
+def test_overrides_also_replace_the_defaults_that_a_parser_has_from_the_file():
+    write("a.yaml", "{batch_size: 16, amp: true, optim: {lr: 1, wd: 2}}")
+    parsed = {"batch_size": 16, "amp": True, "optim": {"lr": 1, "wd": 2}}
+    expected = {"batch_size": 2, "amp": True, "optim": {"lr": 5, "wd": 2}}
+    assert merged("--amp a.yaml optim.lr=5 batch_size=2", parsed) == expected
+
+
+def test_what_is_past_the_limits_is_left_out_with_a_note():
+    write("a.json", json.dumps({"lr": 0.1, "id2label": dict.fromkeys(range(1000), "cat")}))
+    write("b.json", json.dumps({"text": "x" * 10**5}))
+    lines = [f"n{i}: &n{i} [{', '.join([f'*n{i - 1}'] * 300)}]" for i in range(1, 6)]
+    write("c.yaml", "\n".join(["n0: &n0 1", *lines, "loop: &loop [*loop]"]))
+    options = ["--config=a.json", "--cfg=b.json", "--params=c.yaml"]
+    explog("run", "--name=e", write("t.py", "import explog; explog.log(loss=1)"), *options)
+    found = summary("e.log")
+    assert found["args"] == {"config": "a.json", "cfg": "b.json", "params": "c.yaml"} | {
+        "lr": 0.1,
+        "n0": 1,
+    }
+    assert [note for note in found["notes"] if "config" in note] == [
+        "The config leaves out id2label in a.json, since a file may have at most 1,000 values.",
+        "The config leaves out b.json, since a file may have at most 100 kB.",
+        "The config leaves out n1, n2, n3 and more in c.yaml, since a file may have at most "
+        "1,000 values.",
+    ]
+
+
+def test_equal_settings_are_written_alike():
+    class Jitter:
+        pass
+
+    given = {"layers": {"v", "q", "k", "gate"}, "steps": frozenset([16, 8, 100]), "f": Jitter()}
+    expected = {"layers": ["gate", "k", "q", "v"], "steps": [8, 16, 100]}
+    assert plain_config(given) == expected | {"f": "Jitter"}
+    assert plain_args(given) == expected | {"f": plain_args({"f": Jitter()})["f"]}
+    assert plain_args(given)["f"].endswith("Jitter object>")
 
 
 def test_omegaconf_keeps_missing_values_and_calls_no_resolver():
