@@ -19,7 +19,6 @@ from explog.logging_core.importers.frames import (
     ForeignLog,
     Imported,
     frame_of,
-    names_that_fit,
     seconds_of_dates,
 )
 from explog.logging_core.log.format import ELAPSED, STEP
@@ -27,7 +26,7 @@ from explog.logging_core.log.step_axis import merged_row
 from explog.logging_core.names import SPLIT, in_split, is_held_out
 
 _BEFORE_COUNT = r"['\"]?[\s:=#\[(|]*"
-_WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,15})(?![\d.]*[a-z]|\.\d)"
+_WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,15})(?![\d.]*[a-z%]|\.\d)"
 _SHORTENED = r"(?<!batch.)(?<!batch..)\d{1,6}(?:\.\d+)?[km]\b(?! \d+s)"  # `3k`, but not `3m 20s`.
 _EPOCH = re.compile(
     rf"(?<![a-z_])(?:epoch(?:\(train\))?|ep|train:){_BEFORE_COUNT}({_WHOLE})(?: ?/ *\d+)?"
@@ -110,9 +109,7 @@ def read(path: Path, texts: Iterable[str]) -> Imported | None:
             row.setdefault(ELAPSED, time)
     if has_repeats:
         log.notes.append(f"Where several lines give {main} for one step, the last is kept.")
-    filled = Counter(name for row in rows for name in row if name not in (STEP, ELAPSED))
-    kept = {STEP, ELAPSED, *names_that_fit(filled, len(rows), log.notes)}
-    return log.convert(frame_of([{n: v for n, v in row.items() if n in kept} for row in rows]))
+    return log.convert(frame_of(rows, log.notes))
 
 
 def metric_lines(texts: Iterable[str], notes: list[str]) -> Iterator[Line]:

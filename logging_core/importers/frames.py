@@ -29,8 +29,10 @@ LINE = "\nline"
 """The column of each row's line number in the file. No header can have this name."""
 EXACT_INTEGERS = 2**53
 """From here on a float cannot hold every integer."""
-# This leaves room for a score for each of ImageNet's 1,000 classes or LVIS' 1,203.
-_MAX_NAMES = 2000
+MAX_NAMES = 2000
+"""It leaves room for a score for each of ImageNet's 1,000 classes or LVIS' 1,203."""
+# A name with this many values is a curve, and is read however many others there are.
+_CURVE_VALUES = 3
 # An empty cell takes eight bytes like any other, so this many take a gigabyte.
 _MAX_EMPTY_CELLS = 2**27
 _NUMBER_LIKE = r"^-?(?:\d[\d.,]*%|\d+(?:[.,]\d+){2,})$"
@@ -127,17 +129,18 @@ def as_entries(converted: Iterable[Entry | pl.DataFrame]) -> Iterator[Entry]:
             yield item
 
 
-def frame_of(rows: Sequence[Mapping[str, Value]]) -> pl.DataFrame:
-    """Return rows of plain values as a frame."""
+def frame_of(rows: Sequence[Mapping[str, Value]], notes: list[str]) -> pl.DataFrame:
+    """Return rows of plain values as a frame, with a note if they have too many names for one."""
     columns: dict[str, dict[int, Value]] = defaultdict(dict)
     for place, row in enumerate(rows):
         for name, value in row.items():
             columns[name][place] = value
-    return pl.DataFrame({column_name(name): _column(c, len(rows)) for name, c in columns.items()})
+    kept = _names_that_fit({name: len(cells) for name, cells in columns.items()}, len(rows), notes)
+    return pl.DataFrame({column_name(name): _column(columns[name], len(rows)) for name in kept})
 
 
 def pivoted(
-    rows: pl.DataFrame, names: pl.Series, values: pl.Series, key: list[str]
+    rows: pl.DataFrame, names: pl.Series, values: pl.Series, key: list[str], notes: list[str]
 ) -> pl.DataFrame:
     """Give each of the `names` a column of its `values`, where each of the `rows` has one of both.
 
@@ -152,6 +155,9 @@ def pivoted(
         cells = cells.sort("group", "repeat", maintain_order=True)
         cells = cells.with_columns(group=pl.struct("group", "repeat").rle_id())
     rows = rows[cells["row"].filter(cells["group"].is_last_distinct())]
+    counts = dict(cells.group_by("name", maintain_order=True).len().iter_rows())
+    if len(kept := _names_that_fit(counts, rows.height, notes)) < len(counts):
+        cells = cells.filter(cells["name"].is_in(kept))
     return rows.hstack(
         [
             spread(part["value"], part["group"], rows.height).alias(column_name(part["name"][0]))
@@ -160,22 +166,26 @@ def pivoted(
     )
 
 
-def names_that_fit(counts: Mapping[str, int], height: int, notes: list[str]) -> set[str]:
+def _names_that_fit(counts: Mapping[str, int], height: int, notes: list[str]) -> list[str]:
     """Return the names that get a column, and say in a note if that is not all of them.
 
     `counts` says in how many of the `height` rows each name has a value. Names of a long series,
     such as `acc_17`, go first, and then the rare ones.
     """
+    if len(counts) <= MAX_NAMES and len(counts) * height <= _MAX_EMPTY_CELLS:
+        return list(counts)
     series = {name: re.sub(r"\d+", "0", name) for name in counts}
     sizes = Counter(series.values())
     ranked = sorted(counts, key=lambda name: (sizes[series[name]], -counts[name], len(name)))
-    empty = accumulate(height - counts[name] for name in ranked[:_MAX_NAMES])
-    kept = sum(cells <= _MAX_EMPTY_CELLS for cells in empty)
-    if kept < len(ranked):
+    wanted = ranked[:MAX_NAMES] + [n for n in ranked[MAX_NAMES:] if counts[n] >= _CURVE_VALUES]
+    empty = accumulate(height - counts[name] for name in wanted)
+    kept = set(wanted[: sum(cells <= _MAX_EMPTY_CELLS for cells in empty)])
+    if others := [name for name in ranked if name not in kept]:
         notes.append(
-            f"Only {kept:,} of {len(ranked):,} names are read; {ranked[kept]} is among the others."
+            f"Only {len(kept):,} of {len(ranked):,} names are read; "
+            f"{others[0]} is among the others."
         )
-    return set(ranked[:kept])
+    return [name for name in counts if name in kept]
 
 
 def seconds_of_dates(texts: pl.Series, notes: list[str]) -> pl.Series:

@@ -22,6 +22,7 @@ from explog.logging_core.importers import console
 from explog.logging_core.importers.frames import (
     EXACT_INTEGERS,
     LINE,
+    MAX_NAMES,
     ForeignLog,
     Imported,
     as_numbers,
@@ -30,7 +31,6 @@ from explog.logging_core.importers.frames import (
     count_of,
     escaped,
     frame_of,
-    names_that_fit,
     narrowed,
     pivoted,
     seconds_of_dates,
@@ -61,6 +61,9 @@ _TOTALS = ("total", "sum", "mean", "average", "avg")
 _COCO = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 _TRIPLE = ("Wall time", "Step", "Value")
 _PLAIN_TYPES = (pl.Int64, pl.Float64, pl.String, pl.Boolean, pl.Null)
+# polars takes quadratic time for ever new keys. A sample of a block with this many gives them away.
+_JSON_KEY, _SAMPLE_BYTES, _NEW_KEYS = re.compile(rb'"([^"]*)":'), 8192, 50
+_MAX_HEADERS = 200
 
 Record = dict[str, Any]
 
@@ -120,7 +123,7 @@ _TOOLS = (
 
 def read_csv(file: CsvFile) -> Imported:
     header = _find_header(file)
-    body = file.read(partial(_meaning, file, header), is_ours=False)
+    body = file.read(partial(_meaning, file, header, set()), is_ours=False)
     if body.rows.is_empty():
         damage = next((e for e in body.others.values() if isinstance(e, Damage)), None)
         reason = f": {damage.reason}" if damage else ""
@@ -180,7 +183,7 @@ def _find_header(file: CsvFile) -> Line:
     raise LogError(f"{file.path} has no header; put a line of column names above its rows")
 
 
-def _meaning(file: CsvFile, first: Line, line: Line, header: Header) -> Meaning:
+def _meaning(file: CsvFile, first: Line, seen: set[Header], line: Line, header: Header) -> Meaning:
     if line.number == first.number:
         return _names(first)
     is_above = line.number < first.number
@@ -192,7 +195,12 @@ def _meaning(file: CsvFile, first: Line, line: Line, header: Header) -> Meaning:
         return file.cells_under(header, line)
     if _is_header(line, header):
         known = {column_key(name): name for name in header}
-        names = _names(line)
+        seen.add(names := _names(line))
+        if len(seen) > _MAX_HEADERS:
+            raise LogError(
+                f"{file.path} has over {_MAX_HEADERS} different headers; "
+                "save it under one, or with the columns name and value"
+            )
         respelt = Header(known.get(column_key(name), name) for name in names)
         return respelt if len(set(respelt)) == len(names) else names
     return file.damage(line.number, "a row without a number", line.text)
@@ -231,12 +239,19 @@ def json_record(line: str) -> Record | None:
 
 def read_json_lines(path: Path, first: Record) -> Imported:
     log, frames, above = ForeignLog(path, "JSON Lines"), [], 0
-    left_out: set[str] = set()
+    left_out, names = set[str](), set[str]()
     for block in read_blocks(path):
-        if (rows := _flat_rows(block, above)) is None:
-            rows = _rows_of(_records(block, above, log.others), left_out)
+        sampled = set(_JSON_KEY.findall(block[-_SAMPLE_BYTES:]))
+        if len(sampled) > len(first) + _NEW_KEYS or (rows := _flat_rows(block, above)) is None:
+            rows = _rows_of(_records(block, above, log.others), left_out, log.notes)
         frames.append(rows)
         above += block.count(b"\n")
+        names.update(rows.columns)
+        if len(names) > len(first) + MAX_NAMES or (log.notes and len(frames) > 1):
+            # Only the whole file can tell which of so many names to keep.
+            log, whole = ForeignLog(path, log.source), b"".join(read_blocks(path))
+            frames = [_rows_of(_records(whole, 0, log.others), left_out, log.notes)]
+            break
     return _convert_json(log, stacked(frames), first, left_out)
 
 
@@ -246,12 +261,13 @@ def read_json_list(path: Path, items: list[Any]) -> Imported:
         dict(zip(_TRIPLE, item, strict=True)) if isinstance(item, list) and len(item) == 3 else item
         for item in items
     ]
-    left_out: set[str] = set()
-    rows = _rows_of(((n, r) for n, r in enumerate(records, 1) if isinstance(r, dict)), left_out)
+    log, left_out = ForeignLog(path, "JSON Lines"), set[str]()
+    numbered = ((n, record) for n, record in enumerate(records, 1) if isinstance(record, dict))
+    rows = _rows_of(numbered, left_out, log.notes)
     if not _counter_of(rows) and f"user/{STEP}" not in rows:
         raise LogError(f"{path} is JSON, but no log: it has no log_history and no records of steps")
     first = records[0] if isinstance(records[0], dict) else {}
-    return _convert_json(ForeignLog(path, "JSON Lines"), rows, first, left_out)
+    return _convert_json(log, rows, first, left_out)
 
 
 def _convert_json(
@@ -280,10 +296,12 @@ def _convert_json(
     return _convert(log, rows)
 
 
-def _rows_of(records: Iterable[tuple[int, Record]], left_out: set[str]) -> pl.DataFrame:
+def _rows_of(
+    records: Iterable[tuple[int, Record]], left_out: set[str], notes: list[str]
+) -> pl.DataFrame:
     """Return numbered records as a frame, with nested names joined by a slash."""
     rows = ((line, _cells(record, left_out)) for line, record in records)
-    return frame_of([cells | {LINE: line} for line, cells in rows if cells])
+    return frame_of([cells | {LINE: line} for line, cells in rows if cells], notes)
 
 
 def _flat_rows(block: bytes, above: int) -> pl.DataFrame | None:
@@ -391,13 +409,9 @@ def _names_apart(rows: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
     rows = rows.filter(rows[column].is_not_null())
     others = [name for name in rows.columns if name not in (column, values[0], LINE)]
     key = [name for name in others if name not in _named(rows, *_CLOCKS)]
-    height = rows.select(pl.struct(*key).rle_id().n_unique()).item() if key else 1
-    counts = rows.group_by(column, maintain_order=True).agg(pl.len().alias(LINE))
-    kept = names_that_fit(dict(counts.iter_rows()), height, notes)
-    rows = rows.filter(rows[column].is_in(kept))
-    taken = {name: f"user/{name}" for name in kept if name in others or is_builtin(name)}
+    taken = {n: f"user/{n}" for n in rows[column].unique() if n in others or is_builtin(n)}
     names = rows[column].replace(taken) if taken else rows[column]
-    return pivoted(rows.drop(column, values[0]), names, as_numbers(rows[values[0]]), key)
+    return pivoted(rows.drop(column, values[0]), names, as_numbers(rows[values[0]]), key, notes)
 
 
 def _splits_apart(rows: pl.DataFrame) -> pl.DataFrame:

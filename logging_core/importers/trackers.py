@@ -83,7 +83,7 @@ def read_tensorboard(path: Path) -> Imported:
         run.notes.append(f"Tags that are not scalars are left out ({tags}).")
     if others:
         run.notes.append(f"Folders inside, such as {others[0].parent.name}, are runs of their own.")
-    return run.convert(_rows_of(_in_running_time(run)))
+    return run.convert(_rows_of(_in_running_time(run), run.notes))
 
 
 def _read_if_grouped(file: Path, folder: str, run: _TensorBoardRun) -> bool:
@@ -173,9 +173,9 @@ def _hparams(content: bytes) -> dict[str, Any]:
     }
 
 
-def _rows_of(scalars: pl.DataFrame) -> pl.DataFrame:
+def _rows_of(scalars: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
     """Join single values, in the order of time, into rows."""
-    rows = pivoted(scalars.select(STEP, ELAPSED), scalars["name"], scalars["value"], [STEP])
+    rows = pivoted(scalars.select(STEP, ELAPSED), scalars["name"], scalars["value"], [STEP], notes)
     if rows.height > 1 and rows[STEP].n_unique() == 1:  # The script gave no steps.
         return rows.with_columns(pl.int_range(1, rows.height + 1).alias(STEP))
     return rows
@@ -204,7 +204,8 @@ def read_mlflow(path: Path) -> Imported:
     log.start = {"args": plain_args(params), "start_time": start}
     if (title := path / "tags" / "mlflow.runName").is_file():
         log.start["name"] = _text(title)
-    return log.convert(_rows_of(scalars.with_columns((pl.col(ELAPSED) - start).round(3))))
+    scalars = scalars.with_columns((pl.col(ELAPSED) - start).round(3))
+    return log.convert(_rows_of(scalars, log.notes))
 
 
 def _mlflow_meta(path: Path) -> dict[str, Any]:
@@ -274,4 +275,6 @@ def read_trainer_state(path: Path, state: dict[str, Any]) -> Imported:
     log.notes += (f"{key} is left out: {reason}." for key, reason in left_out.items())
     if isinstance(runtime, int | float):
         log.others.append(Event("end", {"status": "finished", "elapsed": runtime}))
-    return log.convert(frame_of(rows))
+    elif state.get("max_steps") and state.get("global_step") == state["max_steps"]:
+        log.others.append(Event("end", {"status": "finished"}))  # The checkpoint of the last step.
+    return log.convert(frame_of(rows, log.notes))
