@@ -4,7 +4,7 @@
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -16,14 +16,17 @@ import polars as pl
 from explog.logging_core.console.lines import Metrics
 from explog.logging_core.console.reader import MAX_LINE_LENGTH, LineReader, without_codes
 from explog.logging_core.importers.frames import (
+    CURVE_VALUES,
     ForeignLog,
     Imported,
     frame_of,
     seconds_of_dates,
 )
+from explog.logging_core.log.entries import Event
 from explog.logging_core.log.format import ELAPSED, STEP
 from explog.logging_core.log.step_axis import merged_row
-from explog.logging_core.names import SPLIT, in_split, is_held_out
+from explog.logging_core.masking import scrub
+from explog.logging_core.names import SPLIT, in_split, is_about_weights, is_held_out
 
 _BEFORE_COUNT = r"['\"]?[\s:=#\[(|]*"
 _WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,15})(?![\d.]*[a-z%]|\.\d)"
@@ -56,6 +59,13 @@ _HEADING = re.compile(
 _HEADING_REACH = 3
 # People print every 10, 50 or 200 steps. Samples rise by multiples of a batch, such as 640.
 _BATCH_MULTIPLE = 16
+_TERM = re.compile(r"(?<![\w./-])([a-z][\w/]{0,40}) ?[:=] *(-?\d+\.\d+(?:e[-+]?\d+)?)(?![\w.:/])")
+_TIMING = re.compile(r"time|(?<![a-z])(?:data|eta|elapsed|took|speed|mem(?:ory)?|s|secs?)(?![a-z])")
+# How Python and Slurm say that a job has died.
+_TRACEBACK = "Traceback (most recent call last):"
+_EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrupt)(?:: .*|$))")
+_CANCELLED = re.compile(r"\*\*\* ((?:JOB|STEP) \S+ ON \S+ CANCELLED AT .*?) \*\*\*")
+_LAST_LINES = 500
 
 
 @dataclass(slots=True)
@@ -79,14 +89,23 @@ class Line:
     """Whether neither a word nor a progress bar says what is counted, as in `[10/500]`."""
     is_rounded: bool = False
     """Whether the count is shortened, as in `step 3k`."""
+    is_guess: bool = False
+    """Whether its names are of no known quantity."""
+
+    @property
+    def is_training(self) -> bool:
+        is_counted = self.count is not None or self.names_epoch
+        return is_counted and not all(map(is_held_out, self.metrics))
 
 
 def read(path: Path, texts: Iterable[str]) -> Imported | None:
     """Return the run that these lines print, or None if none of them has a metric."""
     log = ForeignLog(path, "console output")
-    lines = _merge_ranks(list(metric_lines(texts, log.notes)), log.notes)
-    if not lines:
+    below: deque[str] = deque(maxlen=_LAST_LINES)
+    lines = _settled(list(_metric_lines(texts, log.notes, below)), log.notes)
+    if not (lines := _merge_ranks(lines, log.notes)):
         return None
+    log.others += _ending(below)
     _apply_headings(lines)
     printed = Counter(name for line in lines for name in line.metrics)
     counted = Counter(name for line in lines if line.count is not None for name in line.metrics)
@@ -112,8 +131,16 @@ def read(path: Path, texts: Iterable[str]) -> Imported | None:
     return log.convert(frame_of(rows, log.notes))
 
 
-def metric_lines(texts: Iterable[str], notes: list[str]) -> Iterator[Line]:
-    reader, epoch = LineReader(), None
+def count_metric_lines(texts: Iterable[str]) -> int:
+    return sum(not line.is_guess for line in _metric_lines(texts, [], deque(maxlen=0)))
+
+
+def _metric_lines(texts: Iterable[str], notes: list[str], below: deque[str]) -> Iterator[Line]:
+    """Yield the lines with metrics, and leave those after the last of them in `below`.
+
+    Until the training prints a known metric, guess at others too.
+    """
+    reader, epoch, is_guessing = LineReader(), None, True
     heading, heading_at, too_long = "", 0, 0
     for number, text in enumerate(filter(str.strip, texts)):
         if len(text) > MAX_LINE_LENGTH:
@@ -124,6 +151,12 @@ def metric_lines(texts: Iterable[str], notes: list[str]) -> Iterator[Line]:
         metrics = reader.read(text, redrawn=is_bar)
         if not metrics and _ANY_SPLIT.search(lower) and (found := _HEADING.search(lower)):
             heading, heading_at = found[1], number
+        if is_guess := is_guessing and not metrics and not is_bar:
+            metrics = _terms(lower)
+        if metrics:
+            below.clear()
+        elif not is_bar:
+            below.append(text)
         if not metrics and "epoch" not in lower:
             continue
         counts = " ".join(map(" ".join, reader.tables.counts.items())) or lower
@@ -133,10 +166,51 @@ def metric_lines(texts: Iterable[str], notes: list[str]) -> Iterator[Line]:
             heading = heading if number - heading_at <= _HEADING_REACH + 1 else ""
             line = Line(metrics, epoch, bool(named), heading, is_bar, _date(text), _rank(lower))
             _read_count(line, counts)
+            line.is_guess = is_guess
+            is_guessing = is_guessing and (is_guess or not line.is_training)
             yield line
-            heading = ""
+            heading = heading if is_guess else ""
     if too_long:
         notes.append(f"Lines of over {MAX_LINE_LENGTH:,} characters are not read ({too_long:,}).")
+
+
+def _ending(texts: Iterable[str]) -> list[Event]:
+    """Return an `end` event if the lines after the last metric show that the job died."""
+    is_in_traceback, above = False, ""
+    for text in texts:
+        if _TRACEBACK in text:  # One in a destructor or another thread ends nothing.
+            is_in_traceback = not re.search("Exception (ignored|in thread)", above)
+        elif found := _CANCELLED.search(text) or (is_in_traceback and _EXCEPTION.match(text)):
+            is_stopped = found.re is _CANCELLED or found[1] == "KeyboardInterrupt"
+            status = "killed" if is_stopped else "failed"
+            return [Event("end", {"status": status, "error": scrub(found[1])})]
+        above = text
+    return []
+
+
+def _terms(text: str) -> Metrics:
+    """Return the named decimals of a line that counts steps or epochs, other than its timings."""
+    pairs = _TERM.findall(text) if _STEP.search(text) or _EPOCH.search(text) else []
+    terms = Metrics({name: float(value) for name, value in pairs if not _TIMING.search(name)})
+    terms.shape = " ".join(terms)
+    return terms
+
+
+def _settled(lines: list[Line], notes: list[str]) -> list[Line]:
+    """Keep the guesses that change as a curve does, if the training prints no known metric."""
+    known = [line for line in lines if not line.is_guess]
+    if any(line.is_training for line in known):
+        return known
+    guesses = {pair for line in lines if line.is_guess for pair in line.metrics.items()}
+    values = Counter(name for name, _ in guesses)
+    curves = {name for name in values if values[name] >= CURVE_VALUES}
+    if not any(map(is_about_weights, curves)):
+        return known
+    for line in lines:
+        for name in line.metrics.keys() - curves if line.is_guess else ():
+            del line.metrics[name]
+    notes.append(f"No step has a known metric, so numbers that change are read, as {min(curves)}.")
+    return [line for line in lines if line.metrics]
 
 
 def _read_count(line: Line, text: str) -> None:
@@ -217,7 +291,9 @@ def _steps(lines: list[Line], main: str, notes: list[str]) -> list[int]:
     """Return each line's step, by what the lines of the `main` metric count."""
     own = [line for line in lines if main in line.metrics]
     counted = [line for line in own if line.count is not None]
-    if 2 * len(counted) >= len(own) and len({line.count for line in counted}) >= min(len(own), 2):
+    # A bar that shows its values only when it is full counts nothing, whatever its length.
+    places = {None if line.count == line.total else line.count for line in counted}
+    if 2 * len(counted) >= len(own) and len(places) >= min(len(own), 2):
         example = f"The count in [{counted[-1].count}/{counted[-1].total}]"
         if not _counts_samples(counted):
             notes += [f"{example} is taken for the step."] * counted[-1].is_bare

@@ -31,8 +31,10 @@ EXACT_INTEGERS = 2**53
 """From here on a float cannot hold every integer."""
 MAX_NAMES = 2000
 """It leaves room for a score for each of ImageNet's 1,000 classes or LVIS' 1,203."""
-# A name with this many values is a curve, and is read however many others there are.
-_CURVE_VALUES = 3
+# A log with more, and as many rows, has a new name in every line. A sample of those will do.
+_SAMPLE_NAMES = 200
+CURVE_VALUES = 3
+"""A name with this many values is a curve, and is read however many others there are."""
 # An empty cell takes eight bytes like any other, so this many take a gigabyte.
 _MAX_EMPTY_CELLS = 2**27
 _NUMBER_LIKE = r"^-?(?:\d[\d.,]*%|\d+(?:[.,]\d+){2,})$"
@@ -135,8 +137,10 @@ def frame_of(rows: Sequence[Mapping[str, Value]], notes: list[str]) -> pl.DataFr
     for place, row in enumerate(rows):
         for name, value in row.items():
             columns[name][place] = value
-    kept = _names_that_fit({name: len(cells) for name, cells in columns.items()}, len(rows), notes)
-    return pl.DataFrame({column_name(name): _column(columns[name], len(rows)) for name in kept})
+    counts = {name: len(columns[name]) for name in columns if name not in (STEP, ELAPSED, LINE)}
+    for name in counts.keys() - _names_that_fit(counts, len(rows), notes):
+        del columns[name]
+    return pl.DataFrame({column_name(name): _column(c, len(rows)) for name, c in columns.items()})
 
 
 def pivoted(
@@ -166,18 +170,19 @@ def pivoted(
     )
 
 
-def _names_that_fit(counts: Mapping[str, int], height: int, notes: list[str]) -> list[str]:
+def _names_that_fit(counts: Mapping[str, int], height: int, notes: list[str]) -> set[str]:
     """Return the names that get a column, and say in a note if that is not all of them.
 
     `counts` says in how many of the `height` rows each name has a value. Names of a long series,
     such as `acc_17`, go first, and then the rare ones.
     """
     if len(counts) <= MAX_NAMES and len(counts) * height <= _MAX_EMPTY_CELLS:
-        return list(counts)
+        return set(counts)
     series = {name: re.sub(r"\d+", "0", name) for name in counts}
     sizes = Counter(series.values())
     ranked = sorted(counts, key=lambda name: (sizes[series[name]], -counts[name], len(name)))
-    wanted = ranked[:MAX_NAMES] + [n for n in ranked[MAX_NAMES:] if counts[n] >= _CURVE_VALUES]
+    room = _SAMPLE_NAMES if height > MAX_NAMES else MAX_NAMES
+    wanted = ranked[:room] + [name for name in ranked[room:] if counts[name] >= CURVE_VALUES]
     empty = accumulate(height - counts[name] for name in wanted)
     kept = set(wanted[: sum(cells <= _MAX_EMPTY_CELLS for cells in empty)])
     if others := [name for name in ranked if name not in kept]:
@@ -185,7 +190,7 @@ def _names_that_fit(counts: Mapping[str, int], height: int, notes: list[str]) ->
             f"Only {len(kept):,} of {len(ranked):,} names are read; "
             f"{others[0]} is among the others."
         )
-    return [name for name in counts if name in kept]
+    return kept
 
 
 def seconds_of_dates(texts: pl.Series, notes: list[str]) -> pl.Series:

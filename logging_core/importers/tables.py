@@ -100,6 +100,8 @@ class _Tool:
     clock: str = ""
     own: str = "(?!)"
     """Matches the columns that are the tool's bookkeeping, and no metrics."""
+    result: str = "(?!)"
+    """Matches the scores by which the tool judges a run. The last of them counts."""
 
 
 _RAY_OWN = (
@@ -107,17 +109,26 @@ _RAY_OWN = (
     r"|experiment_(id|tag)|should_checkpoint|checkpoint_dir_name|warmup_time|config/.*"
 )
 _FASTAI = _Tool("fastai history", ("epoch", "train_loss", "valid_loss", "time"), "time")
+_MMENGINE = _Tool(
+    "MMEngine scalars",
+    ("step", "loss", "data_time", "time"),
+    result=r"mIoU|accuracy/top1|coco/(bbox_mAP|segm_mAP|AP)",
+)
 _TOOLS = (
     _Tool("Stable-Baselines3 progress", ("time_total_timesteps",)),
     _Tool("Stable-Baselines3 monitor", ("r", "l", "t"), "t"),
-    _Tool("YOLO results", ("epoch", "train_box_loss"), "time"),
-    _Tool("YOLO classification results", ("epoch", "metrics_accuracy_top1"), "time"),
+    _Tool("YOLO results", ("epoch", "train_box_loss"), "time", result=r"metrics/mAP.*95.*"),
+    _Tool(
+        "YOLO classification results", ("epoch", "metrics_accuracy_top1"), "time", result=".*top1"
+    ),
     _Tool("timm summary", ("epoch", "train_loss", "eval_top1")),
     _Tool("Ray results", ("training_iteration", "time_total_s"), own=_RAY_OWN),
     _Tool("TensorBoard download", ("wall_time", "step", "value")),
     _Tool("W&B history", ("step", "runtime", "timestamp"), "runtime", own=r"_.*"),
     _Tool("Detectron2 metrics", ("iteration", "eta_seconds"), own="eta_seconds"),
+    _Tool("DETR or DeiT log", ("epoch", "n_parameters"), result=r"test_(acc1|coco_eval_\w+/AP)"),
     _FASTAI,
+    _MMENGINE,
 )
 
 
@@ -151,7 +162,7 @@ def _is_console_output(body: Body, file: CsvFile) -> bool:
     others = [e.data.decode() if isinstance(e, Damage) else e.fields["text"] for e in entries]
     misfits = len(others) - sum(line.comment is not None for line in file.head)
     is_unclean = misfits > max(1, _MISFITS_PER_ROW * body.rows.height)
-    return is_unclean or len(list(console.metric_lines(others, []))) > 1
+    return is_unclean or console.count_metric_lines(others) > 1
 
 
 def _find_header(file: CsvFile) -> Line:
@@ -247,7 +258,7 @@ def read_json_lines(path: Path, first: Record) -> Imported:
         frames.append(rows)
         above += block.count(b"\n")
         names.update(rows.columns)
-        if len(names) > len(first) + MAX_NAMES or (log.notes and len(frames) > 1):
+        if log.notes or len(names) > len(first) + MAX_NAMES:
             # Only the whole file can tell which of so many names to keep.
             log, whole = ForeignLog(path, log.source), b"".join(read_blocks(path))
             frames = [_rows_of(_records(whole, 0, log.others), left_out, log.notes)]
@@ -353,6 +364,10 @@ def _convert(log: ForeignLog, rows: pl.DataFrame) -> Imported:
     keys = set(map(column_key, rows.columns))
     tool = next((tool for tool in _TOOLS if keys.issuperset(tool.marks)), _Tool(log.source, ()))
     log.source = tool.source
+    if results := [name for name in rows.columns if re.fullmatch(tool.result, name)]:
+        log.start["monitor"] = results[-1]
+    if tool is _MMENGINE and "loss" in rows and rows["loss"].has_nulls():
+        rows = _with_split_by_loss(rows, log)
     # A file downloaded from TensorBoard has its metric's name in its own: run-a-tag-loss.csv.
     if "Value" in rows and (tag := log.path.stem.partition("-tag-")[2]) and tag not in rows:
         rows = rows.rename({"Value": tag})
@@ -412,6 +427,13 @@ def _names_apart(rows: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
     taken = {n: f"user/{n}" for n in rows[column].unique() if n in others or is_builtin(n)}
     names = rows[column].replace(taken) if taken else rows[column]
     return pivoted(rows.drop(column, values[0]), names, as_numbers(rows[values[0]]), key, notes)
+
+
+def _with_split_by_loss(rows: pl.DataFrame, log: ForeignLog) -> pl.DataFrame:
+    """Mark the rows without a loss as validation, since nothing in their names says so."""
+    trains = rows["loss"].is_not_null()
+    log.start["after_eval"] = [cells.name for cells in rows.filter(trains) if not cells.count()]
+    return rows.with_columns(split=pl.when(trains).then(pl.lit("train")).otherwise(pl.lit("val")))
 
 
 def _splits_apart(rows: pl.DataFrame) -> pl.DataFrame:

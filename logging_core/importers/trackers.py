@@ -277,4 +277,15 @@ def read_trainer_state(path: Path, state: dict[str, Any]) -> Imported:
         log.others.append(Event("end", {"status": "finished", "elapsed": runtime}))
     elif state.get("max_steps") and state.get("global_step") == state["max_steps"]:
         log.others.append(Event("end", {"status": "finished"}))  # The checkpoint of the last step.
+    log.start |= _goal_of(rows, state.get("best_metric"))
     return log.convert(frame_of(rows, log.notes))
+
+
+def _goal_of(rows: list[Cells], best: object) -> dict[str, Any]:
+    """Trainer keeps the best value of `metric_for_best_model`, but not its name or direction."""
+    for name in (n for row in rows for n in row if n.startswith("eval_") and row[n] == best):
+        values = [value for row in rows if isinstance(value := row.get(name), int | float)]
+        goals = [end.__name__ for end in (min, max) if end(values, default=None) == best]
+        if goals:
+            return {"monitor": name} | ({} if goals[1:] else {"goals": {name: goals[0]}})
+    return {}

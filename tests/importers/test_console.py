@@ -4,6 +4,7 @@ import pytest
 
 from explog.logging_core.errors import LogError
 from explog.logging_core.log.format import ELAPSED, STEP
+from support import summary, write
 from support.reading import read
 
 
@@ -178,3 +179,56 @@ def test_a_character_that_two_writers_have_torn_spoils_nothing():
     bars = (f"{n}0%|█▏ | {n}/10 [00:01, loss={n}.5]\n".encode() for n in (1, 2, 3))
     log = read("nohup.out", b"\xe2\x96\n".join(bars))
     assert log.column("loss") == [1.5, 2.5, 3.5]
+
+
+def test_a_bars_percentage_is_no_count():
+    lines = [f"Iteration: {n // 4}%|█| {n}/400 [00:01<00:02, loss={1 / n}]" for n in (100, 200)]
+    assert curve(["Epoch:  50%|█| 1/2 [00:09<00:09]", *lines]) == [(100, 0.01), (200, 0.005)]
+
+
+def test_full_bars_of_two_lengths_count_no_steps():
+    sizes = enumerate((40, 40, 44, 44), 1)
+    lines = [f"100%|█| {size}/{size} [00:09<00:00]INFO train loss: {n}.5" for n, size in sizes]
+    assert curve(lines, "train_loss") == [(1, 1.5), (2, 2.5), (3, 3.5), (4, 4.5)]
+
+
+TERMS = [f"(step {n}0, time: 0.{n}) critic: {n}.25 beta: 0.50" for n in (1, 2, 3)]
+
+
+def test_without_a_known_metric_the_numbers_that_change_with_the_steps_are_the_curves():
+    rows, notes = read_rows(["width: 1.5", *TERMS, "val acc 0.75"])
+    assert rows == [
+        {STEP: 10, "critic": 1.25},
+        {STEP: 20, "critic": 2.25},
+        {STEP: 30, "critic": 3.25, "val_acc": 0.75},
+    ]
+    assert "numbers that change are read, as critic" in notes[0]
+
+
+def test_beside_a_known_metric_no_other_number_is_guessed_at():
+    assert read_rows([*TERMS, "step 40 loss 0.5"]) == ([{STEP: 40, "loss": 0.5}], [])
+
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9\n    step()\n'
+CANCELLED = "JOB 7 ON n1 CANCELLED AT 2024-05-01T10:00:00 DUE TO TIME LIMIT"
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "error"),
+    [
+        (f"{TRACEBACK}torch.OutOfMemoryError: full", "failed", "torch.OutOfMemoryError: full"),
+        (f"{TRACEBACK}KeyboardInterrupt", "killed", "KeyboardInterrupt"),
+        (f"slurmstepd: error: *** {CANCELLED} ***", "killed", CANCELLED),
+        (f"{TRACEBACK}OSError: retrying\nstep 3 loss 0.25", "incomplete", None),
+        (f"Exception ignored in: <function f>\n{TRACEBACK}OSError: closed", "incomplete", None),
+        ("ValueError: only quoted", "incomplete", None),
+    ],
+)
+def test_what_follows_the_last_metric_tells_how_the_job_died(text, status, error):
+    found = summary(write("nohup.out", f"step 1 loss 2.5\nstep 2 loss 1.5\n{text}\n"))
+    assert (found["status"], found["error"]) == (status, error)
+
+
+def test_a_secret_in_the_error_is_masked():
+    write("nohup.out", f"step 1 loss 2.5\n{TRACEBACK}OSError: https://me:hunter2abc@host/x\n")
+    assert summary("nohup.out")["error"] == "OSError: https://***@host/x"

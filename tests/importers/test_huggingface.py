@@ -2,8 +2,11 @@ import json
 import math
 from pathlib import Path
 
+import pytest
+
 from explog.logging_core.importers import open_reader
 from explog.logging_core.log.entries import Rows
+from support import summary, write
 from support.reading import read
 
 HISTORY = [
@@ -55,3 +58,9 @@ def test_a_new_key_in_each_entry_is_read_without_filling_the_other_columns():
     assert found.rows[700] == {"cumulative_batch_count": 701, "loss": 0.5, "k701": 701}
     blocks = [e for e in open_reader(Path("trainer_state.json")).update() if isinstance(e, Rows)]
     assert sum(len(block.data) for block in blocks) < 40 * len(history)
+
+
+@pytest.mark.parametrize(("step", "status"), [(10, "incomplete"), (20, "finished")])
+def test_only_the_checkpoint_of_the_last_step_is_finished(step, status):
+    fields = {"log_history": HISTORY[:1], "global_step": step, "max_steps": 20}
+    assert summary(write("trainer_state.json", json.dumps(fields)))["status"] == status

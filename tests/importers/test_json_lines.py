@@ -79,3 +79,28 @@ def test_a_json_list_of_records_reads_as_its_lines_would():
 def test_console_output_that_begins_with_json_is_console_output():
     log = records({"lr": 0.1}, "step 1 loss 0.5", "step 2 loss 0.25")
     assert (log.start["source"], log.column("loss")) == ("console output", [0.5, 0.25])
+
+
+@pytest.mark.parametrize("block_bytes", [2**12, 2**20])
+def test_a_new_name_in_every_line_leaves_the_curves_and_the_result_whole(monkeypatch, block_bytes):
+    monkeypatch.setattr("explog.logging_core.importers.text.BLOCK_SIZE", block_bytes)
+    rows = ({"step": n, "loss": n, f"sample_{n}/score": 0.5} for n in range(1, 2501))
+    log = records(*rows, {"step": 2500, "test_acc": 0.75})
+    assert (log.column("loss"), log.column("test_acc")) == (list(range(1, 2501)), [0.75])
+    assert len({name for row in log.rows for name in row}) == 200
+    assert log.notes.count("names are read") == 1
+
+
+def test_any_number_of_curves_is_read():
+    log = records(*({"step": n} | {f"norm_{i}": n for i in range(2100)} for n in (1, 2, 3)))
+    assert (len(log.rows[0]), log.column("norm_2099")) == (2101, [1, 2, 3])
+
+
+def test_the_validation_of_mmengine_stands_at_the_training_step_and_has_its_own_times():
+    rows = []
+    for epoch in (1, 2, 3):
+        rows.append({"loss": 1 / epoch, "data_time": 1, "time": 2, "step": 40 * epoch})
+        rows.append({"mIoU": 10 * epoch, "data_time": 3, "time": 4, "step": epoch})
+    log = records(*rows)
+    assert [row["cumulative_batch_count"] for row in log.rows if "mIoU" in row] == [40, 80, 120]
+    assert (log.column("time"), log.column("val/time")) == ([2, 2, 2], [4, 4, 4])

@@ -188,3 +188,19 @@ def test_a_rank_that_was_saved_again_stays_with_the_others(saved, change):
     assert explog.runs(".")["loss"].to_list() == [0.5]
     run_explog("sync", "e.rank1.log", "--sink", spec())
     assert received("loss") == [0.5] * 3
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+def test_an_export_reads_back_as_the_same_run(ending):
+    with ModelTrainerLog("a", {}, filename="a.log") as log:
+        for step in (50, 100, 150):
+            log.log(8 * step, step, {"loss": 50 / step} | ({"val_acc": 0.5} if step == 100 else {}))
+    explog("export", "a.log", "-o", f"copy.{ending}")
+    run, copy = summary("a.log"), summary(f"copy.{ending}")
+    assert (copy["steps"], copy["inputs"]) == (150, 1200)
+    assert (copy["metrics"], copy["inputs_per_sec"]) == (run["metrics"], run["inputs_per_sec"])
+
+
+def test_a_file_that_is_cut_inside_a_character_keeps_its_names():
+    text = "step,précision,note\n1,0.25,é\n2,0.5,é"
+    assert read("cut.csv", text.encode()[:-1]).column("précision") == [0.25, 0.5]

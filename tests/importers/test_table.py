@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 import pytest
 
 import explog
+from explog.logging_core.errors import LogError
 from support.reading import read
 
 
@@ -351,3 +352,8 @@ def test_printed_lines_in_the_export_of_a_log_viewer_are_console_output():
     lines = (f"2031-03-04 10:00:0{n},step {n}0 loss {n}.5" for n in (3, 2, 1))
     log = table("timestamp,message,pid", *(f"{line},7" for line in lines))
     assert (log.steps, log.column("loss")) == ([10, 20, 30], [1.5, 2.5, 3.5])
+
+
+def test_a_new_header_above_every_row_is_refused():
+    with pytest.raises(LogError, match="over 200 different headers"):
+        table(*(f"step,loss,score_{n}\n{n},0.5,1" for n in range(300)))

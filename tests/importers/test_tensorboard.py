@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
@@ -140,3 +140,18 @@ def test_reading_loads_no_framework():
         "print({'torch', 'tensorflow'} & set(sys.modules))"
     )
     assert python("-c", code).stdout == "set()\n"
+
+
+def test_a_purge_mark_discards_the_earlier_attempt_from_its_step_on():
+    write("run", 0, *losses((1, 1, 9), (2, 2, 8), (3, 3, 7), (4, 4, 6)))
+    mark = Event(wall_time=START + 5, step=3, session_log=SessionLog(status=SessionLog.START))
+    with write("run", 5).open("ab") as file:
+        RecordWriter(file).write(mark.SerializeToString())
+    assert read("run").column("loss") == [9, 8]
+
+
+def test_a_new_tag_at_every_step_leaves_the_curves_whole():
+    events = [(n, n, old_style(tag, n)) for n in range(1, 2101) for tag in ("loss", f"image_{n}")]
+    log = read(write("run", 0, *events))
+    assert log.column("loss") == list(range(1, 2101))
+    assert "Only 200 of 2,101 names are read" in log.notes
