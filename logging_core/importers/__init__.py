@@ -113,9 +113,9 @@ def is_mlflow_run(folder: Path) -> bool:
     )
 
 
-def _is_event_file(path: Path) -> bool:
+def _first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
-        return "tfevents" in path.name or b"\x1a\rbrain.Event:" in file.read(64)
+        return file.read(64)
 
 
 def _import(path: Path) -> "Imported":
@@ -128,8 +128,10 @@ def _import(path: Path) -> "Imported":
         raise LogError(f"{path} is a pipe or a device; save the log to a file first")
     if is_mlflow_run(path):
         return trackers.read_mlflow(path)
-    if path.is_dir() or _is_event_file(path):
+    if path.is_dir() or "tfevents" in path.name or b"\x1a\rbrain.Event:" in _first_bytes(path):
         return trackers.read_tensorboard(path)
+    if _first_bytes(path).startswith(b"PAR1"):
+        return resaved.read_parquet(path)
     start = next(text.read_blocks(path), b"").decode()
     if not start.strip():
         raise LogError(f"{path} is empty; nothing has been logged to it")

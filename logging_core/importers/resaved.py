@@ -1,4 +1,4 @@
-"""Reads CSV files that have explog's six fixed columns, but that explog did not write as they are.
+"""Reads files that have explog's six fixed columns, but that explog did not write as they are.
 
 These are its own logs after a spreadsheet or an editor has saved them, its exports, and the logs of
 Caffe2's `ModelTrainerLog`, from which the columns come.
@@ -9,6 +9,7 @@ import re
 import time
 import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -20,8 +21,11 @@ from explog.logging_core.importers.frames import (
     Imported,
     as_numbers,
     column_key,
+    column_name,
     count_of,
+    escaped,
     narrowed,
+    stacked,
     text_among_numbers,
 )
 from explog.logging_core.importers.text import (
@@ -36,6 +40,8 @@ from explog.logging_core.importers.text import (
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.entries import CUT_OFF, Damage, Entry, Event, read_comment
 from explog.logging_core.log.values import plain_args
+
+EXPORT = "table with explog's columns"
 
 _START = fmt.SIGNATURE[2:].decode()
 # A JSON key, and a string in a list, whose quotes a spreadsheet has removed.
@@ -73,8 +79,7 @@ def read_ours(file: CsvFile) -> Imported:
 
     body = _read_counted(file, meaning_of)
     if start_line is None and _header_of(file.head[0]):
-        source = "table with explog's columns"
-        return ForeignLog(file.path, source, [*body.others.values()], body.notes).entries(body.rows)
+        return ForeignLog(file.path, EXPORT, [*body.others.values()], body.notes).entries(body.rows)
     start = ({"notes": body.notes} if body.notes else {}) | _start(file, start_line)
     entries: Imported = [Event("start", start)]
     # Events such as `segment` say something about the rows after them, and so keep their place.
@@ -84,6 +89,20 @@ def read_ours(file: CsvFile) -> Imported:
         entries += [rows[done:place], entry]
         done = place
     return [*entries, rows[done:]]
+
+
+def read_parquet(path: Path) -> Imported:
+    """Read what `explog export` has written as Parquet."""
+    try:
+        with path.open("rb") as file:  # polars would take a path for a pattern.
+            rows = pl.read_parquet(file)
+    except pl.exceptions.PolarsError as error:
+        raise LogError(f"{path} is no whole Parquet file ({error}); export it again") from None
+    is_plain = all(kind.is_numeric() or kind in (pl.String, pl.Null) for kind in rows.dtypes)
+    if not (is_plain and fmt.STEP in rows):
+        raise LogError(f"{path} is Parquet, but no export of explog; save it as CSV")
+    rows = pl.DataFrame([escaped(cells).alias(column_name(cells.name)) for cells in rows])
+    return ForeignLog(path, EXPORT).entries(stacked([rows]))
 
 
 def _read_counted(file: CsvFile, meaning_of: Classifier) -> Body:

@@ -37,7 +37,7 @@ from explog.logging_core.importers.frames import (
     stacked,
     text_among_numbers,
 )
-from explog.logging_core.importers.resaved import arguments_above
+from explog.logging_core.importers.resaved import EXPORT, arguments_above
 from explog.logging_core.importers.text import (
     Body,
     CsvFile,
@@ -289,7 +289,7 @@ def _convert_json(
         own = {
             name: name[5:] for name in rows.columns if name[5:] in first and is_builtin(name[5:])
         }
-        log.source = "table with explog's columns"
+        log.source = EXPORT
         return log.entries(rows.rename(own))
     args = first["config"] if isinstance(first.get("config"), dict) else {}
     # A first record that has no step, and names of its own, holds the settings.

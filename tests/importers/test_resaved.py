@@ -11,6 +11,7 @@ import explog
 from explog.logging_core.importers import is_as_written, open_reader
 from explog.logging_core.log.entries import scan
 from support import explog as run_explog
+from support import summary
 from support.reading import read
 from support.sinks import received, spec
 from support.synthetic import steps, write_rank
@@ -190,12 +191,12 @@ def test_a_rank_that_was_saved_again_stays_with_the_others(saved, change):
     assert received("loss") == [0.5] * 3
 
 
-@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+@pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet"])
 def test_an_export_reads_back_as_the_same_run(ending):
-    with ModelTrainerLog("a", {}, filename="a.log") as log:
+    with explog.ModelTrainerLog("a", {}, filename="a.log") as log:
         for step in (50, 100, 150):
             log.log(8 * step, step, {"loss": 50 / step} | ({"val_acc": 0.5} if step == 100 else {}))
-    explog("export", "a.log", "-o", f"copy.{ending}")
+    run_explog("export", "a.log", "-o", f"copy.{ending}")
     run, copy = summary("a.log"), summary(f"copy.{ending}")
     assert (copy["steps"], copy["inputs"]) == (150, 1200)
     assert (copy["metrics"], copy["inputs_per_sec"]) == (run["metrics"], run["inputs_per_sec"])

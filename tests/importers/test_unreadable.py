@@ -1,7 +1,9 @@
 import gzip
+import io
 import os
 from pathlib import Path
 
+import polars as pl
 import pytest
 
 from explog.logging_core.errors import LogError
@@ -57,3 +59,10 @@ def test_a_pipe_is_refused_without_waiting_for_it():
     os.mkfifo(Path("pipe.log"))
     with pytest.raises(LogError, match="is a pipe"):
         read("pipe.log")
+
+
+@pytest.mark.parametrize(("kept", "reason"), [(None, "no export of explog"), (40, "no whole")])
+def test_parquet_that_is_not_a_whole_export_is_refused(kept, reason):
+    pl.DataFrame({"pixel": [1, 2]}).write_parquet(data := io.BytesIO())
+    with pytest.raises(LogError, match=reason):
+        read("data.parquet", data.getvalue()[:kept])
