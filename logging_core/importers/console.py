@@ -177,7 +177,7 @@ def _metric_lines(texts: Iterable[str], notes: list[str], below: deque[str]) -> 
 def _ending(texts: Iterable[str]) -> list[Event]:
     """Return an `end` event if the lines after the last metric show that the job died."""
     is_in_traceback, above = False, ""
-    for text in texts:
+    for text in (" ".join(text.split()) for text in texts):
         if _TRACEBACK in text:  # One in a destructor or another thread ends nothing.
             is_in_traceback = not re.search("Exception (ignored|in thread)", above)
         elif found := _CANCELLED.search(text) or (is_in_traceback and _EXCEPTION.match(text)):

@@ -217,7 +217,8 @@ def seconds_of_dates(texts: pl.Series, notes: list[str]) -> pl.Series:
 
 def stacked(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
     """Return frames one below the other, without the columns that have no value."""
-    rows = pl.concat(frames, how="diagonal_relaxed") if frames else pl.DataFrame()
+    is_alike = all(frame.schema == frames[0].schema for frame in frames)  # Then none is copied.
+    rows = pl.concat(frames or [pl.DataFrame()], how="vertical" if is_alike else "diagonal_relaxed")
     return pl.DataFrame([column for column in rows if column.count()])
 
 

@@ -41,9 +41,9 @@ HEAD_LINES = 200
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb2312", "cp1252"]
 _SAMPLE_BYTES = 2**20
 _CONTROL = re.compile("[\0-\x07\x0e-\x19\x1c-\x1f]")
-# A Markdown fence around a pasted file, and Excel's hint above a header.
 _LONE_RETURN = re.compile(rb"\r(?!\n)")
 _ASCII_PAIR = re.compile("[ -~]{2}")
+# A Markdown fence around a pasted file, and Excel's hint above a header.
 _WRAPPING = re.compile(rb'(?m)^```\w*$|\A"?sep=."?$')
 # A quoted cell may hold line ends. A quote that stays open for longer than this is a stray one.
 _QUOTED_LINES = 100
@@ -69,7 +69,7 @@ _NUMBER = {
 def read_blocks(path: Path) -> Iterator[bytes]:
     """Yield a file in blocks of whole lines, as UTF-8. Only the last may lack its line end."""
     with _open_as_utf8(path) as file:
-        while block := file.read(BLOCK_SIZE) + file.readline():
+        while block := _whole_lines(file):
             for _ in range(_QUOTED_LINES if b'"' in block and block.count(b'"') % 2 else 0):
                 block += (line := file.readline())
                 if line.count(b'"') % 2:
@@ -79,6 +79,15 @@ def read_blocks(path: Path) -> Iterator[bytes]:
             if b"\r" in block:
                 block = _LONE_RETURN.sub(b"\n", block).replace(b"\r", b"")
             yield _WRAPPING.sub(b"", block) if b"`" in block or b"sep=" in block[:5] else block
+
+
+def _whole_lines(file: BinaryIO) -> bytes:
+    """Find the block's end first, since adding the rest of its last line would copy it."""
+    start = file.tell()
+    file.seek(start + BLOCK_SIZE)
+    size = BLOCK_SIZE + len(file.readline())
+    file.seek(start)
+    return file.read(size)
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -64,3 +64,13 @@ def test_a_new_key_in_each_entry_is_read_without_filling_the_other_columns():
 def test_only_the_checkpoint_of_the_last_step_is_finished(step, status):
     fields = {"log_history": HISTORY[:1], "global_step": step, "max_steps": 20}
     assert summary(write("trainer_state.json", json.dumps(fields)))["status"] == status
+
+
+@pytest.mark.parametrize(
+    ("best", "name", "goal"), [(0.25, "eval_loss", "min"), (0.875, "eval_zorp", "max")]
+)
+def test_the_best_value_tells_the_deciding_metric_and_its_direction(best, name, goal):
+    scores = [(10, 0.5, 0.875), (20, 0.25, 0.75)]
+    history = [{"step": n, "eval_loss": loss, "eval_zorp": zorp} for n, loss, zorp in scores]
+    start = read("state.json", json.dumps({"log_history": history, "best_metric": best})).start
+    assert (start["monitor"], start["goals"]) == (name, {name: goal})

@@ -104,3 +104,18 @@ def test_the_validation_of_mmengine_stands_at_the_training_step_and_has_its_own_
     log = records(*rows)
     assert [row["cumulative_batch_count"] for row in log.rows if "mIoU" in row] == [40, 80, 120]
     assert (log.column("time"), log.column("val/time")) == ([2, 2, 2], [4, 4, 4])
+
+
+@pytest.mark.parametrize(
+    ("row", "result"),
+    [
+        (
+            {"train/box_loss": 1, "metrics/mAP50(B)": 1, "metrics/mAP50-95(B)": 1},
+            "metrics/mAP50-95(B)",
+        ),
+        ({"n_parameters": 9, "test_coco_eval_bbox": [0.5] * 12}, "test_coco_eval_bbox/AP"),
+        ({"step": 1, "loss": 1, "data_time": 1, "time": 1, "aAcc": 1, "mIoU": 1}, "mIoU"),
+    ],
+)
+def test_a_tools_own_score_decides(row, result):
+    assert records({"epoch": 1} | row).start["monitor"] == result
