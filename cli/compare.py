@@ -98,6 +98,10 @@ def _rows(
     for name in section("Phase per step", phases, "", *heads):
         times = (_time_and_change(name, *pair) for pair in zip(runs[1:], changes, strict=True))
         rows.append([name, duration(runs[0].phases.get(name)), *times])
+    summaries = [run.summary for run in runs]
+    for name in section("Result", [each.result for each in summaries if each.result]):
+        bests = (each.metrics[name].best if name in each.metrics else None for each in summaries)
+        rows.append([name, *map(figure, bests)])
     lasts = [{name: metric.last for name, metric in run.summary.metrics.items()} for run in runs]
     metrics = [name for last in lasts for name in last if is_metric(name)]
     metrics.sort(key=lambda name: sum(name not in last for last in lasts))

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -33,7 +34,9 @@ from explog.logging_core.log.format import printable
     default=".",
     type=click.Path(path_type=Path, exists=True, file_okay=False),
 )
-@click.option("--sort", metavar="KEY", help="Put the best or lowest first.  [default: age]")
+@click.option(
+    "--sort", metavar="KEY[:min|:max]", help="Put the best or lowest first.  [default: age]"
+)
 @click.option("-r", "--reverse", is_flag=True, help="Turn the order around.")
 @click.option(
     "--where",
@@ -69,9 +72,11 @@ def command(
     for problem in problems:
         say(f"left out: {printable(problem)}")
     whole = Results(runs)
+    shows_others = bool(keys or conditions or json_output)
+    whole, first = whole.sorted_by("age" if sort is None or not runs else sort, shows_others)
     # Keys are looked up among all runs, so that a filter does not change what they mean.
     tests = [matching(whole, condition) for condition in conditions if runs]
-    wanted = [whole.column(key) for key in (sort, *keys) if key is not None and runs]
+    wanted = [whole.column(key) for key in keys if runs]
     by = [whole.column(key, whole.arguments) for key in grouping if runs]
     kept = [index for index in range(len(runs)) if all(index in held for _, held in tests)]
     table = whole.of(kept) if tests else whole
@@ -85,10 +90,13 @@ def command(
             say(f"no runs in {where}; name another folder, or start with explog run")
         return
     wanted, by = ([table.column(c.qualified) for c in columns] for columns in (wanted, by))
+    own = table.column(first.qualified)
+    first = own if own.direction == first.direction else replace(own, direction=first.direction)
+    wanted = wanted if sort is None else [first, *wanted]
     if by:
         _print_groups(table, by, wanted, sort is not None, reverse, folder, json_output)
         return
-    order = in_order(table, table.basics["age"] if sort is None else wanted[0], reverse)
+    order = in_order(table, first, reverse)
     if json_output:
         ages = table.basics["age"].values
         click.echo(_strict([vars(table.runs[index]) | {"age": ages[index]} for index in order]))
@@ -109,8 +117,9 @@ def _print_groups(
     json_output: bool,
 ) -> None:
     """Print a table for the result, or for each figure that was asked for."""
-    figures = [column for column in wanted if column not in by] or [table.result]
-    order = in_order(table, wanted[0]) if is_sorted and wanted[0] in by else None
+    grouped = [column.qualified for column in by]
+    figures = [column for column in wanted if column.qualified not in grouped] or [table.result]
+    order = in_order(table, wanted[0]) if is_sorted and wanted[0].qualified in grouped else None
     console, tables = console_for(sys.stdout), []
     records: list[object] = []
     for figure in figures:

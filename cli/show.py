@@ -36,7 +36,7 @@ from explog.logging_core.names import result_column
 
 _OF_THE_SUMMARY = (
     *("name", "experiment_id", "tags", "status", "exit_code", "signal", "error", "traceback"),
-    *("steps", "checkpoints"),
+    *("steps", "result", "checkpoints"),
 )
 
 _LABEL_WIDTH = 11
@@ -151,7 +151,7 @@ def _checkpoints(summary: Summary, width: int) -> list[Text]:
     """Show the last few, and the one nearest the best step among those that still exist."""
     if not (saved := summary.checkpoints):
         return []
-    name = result_column(summary.metrics)
+    name = summary.result or result_column(summary.metrics)
     best = summary.metrics[name].best_step if name else None
     present = [each for each in saved if os.path.exists(each.path)]
     nearest = None

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Collection, Iterable
 
 TIMER_PREFIX, RESOURCE_PREFIX = "timer/", "sys/"
 SOURCE_PREFIXES = ("logged/", "printed/")
@@ -104,6 +104,7 @@ _GLUED_ENDS = _set(
 _PROGRESS = _set("epoch epochs step steps time runtime second seconds")
 _PARTS = _set("class classes category label labels layer layers")
 _SECONDARY = _set("best step batch min max 5")
+_MEANS = _set("mean avg average running moving rewmean")
 _WHOLE_LOSS = _set("printed train training total loss")
 _LONGEST_SPELLING = 3
 _MAX_REMEMBERED = 16_384
@@ -166,13 +167,6 @@ def direction(name: str) -> int:
     return parse(name).direction
 
 
-def best_of(name: str, values: Iterable[float | None]) -> float | None:
-    """Return the best of a metric's finite values, unless it is not known which way is better."""
-    if not (way := direction(name)):
-        return None
-    return (max if way > 0 else min)((value for value in values if value is not None), default=None)
-
-
 def own_split(name: str) -> str:
     """Return the word in a name that says which data it is about, if it has one."""
     return parse(name).split_word
@@ -204,6 +198,12 @@ def is_result(name: str) -> bool:
     return bool(found.direction) and (is_final or is_held_out(name))
 
 
+def may_be_score(name: str) -> bool:
+    """Tell whether a name without a split is a score. An epoch's loss may be the training's."""
+    found = parse(name)
+    return is_headline(name) and not found.split and found.quantity not in ("loss", "cross_entropy")
+
+
 def is_headline(name: str) -> bool:
     """Tell whether a value judges the whole model, and not one of many classes or layers."""
     is_numbered = any(part[:1].isdigit() for part in _split_at(name, "_/. ")[1:])
@@ -225,16 +225,39 @@ def is_hint(letters: str) -> bool:
 def result_column(names: Iterable[str]) -> str | None:
     """Return the metric by which a run is best judged: a validation score, if it has one."""
     names = list(filter(direction, names))
+    results = list(filter(is_result, names))
+    return most_telling(results) or loss_column(names) or next(iter(names), None)
+
+
+def most_telling(results: Collection[str], declared: Collection[str] = ()) -> str | None:
+    """Return the first of some results: validation before test, and a score before a loss."""
+
+    def kind(name: str) -> str:
+        return "reward" if is_reward(name) else parse(name).quantity
+
+    # `after_eval_acc` may be an epoch's training average, and `reward` one episode's.
+    marked = {name for name in results if is_held_out(name) and "after" not in parse(name).words}
+    marked_kinds = set(map(kind, marked))
 
     def rank(name: str) -> tuple[int, ...]:
         found = parse(name)
+        is_doubtful = name not in marked and (
+            bool(marked) if is_held_out(name) else kind(name) in marked_kinds
+        )
         is_half_a_score = found.quantity in ("precision", "recall") and "1" not in found.words
-        is_secondary = is_half_a_score or not _SECONDARY.isdisjoint(found.words)
-        is_test, is_a_loss = found.split == "test", found.quantity == "loss"
-        return is_test, is_a_loss, not is_held_out(name), is_secondary, len(name)
+        is_one_episode = is_reward(name) and _MEANS.isdisjoint(found.words)
+        return (
+            is_doubtful,
+            found.split == "test",
+            name not in declared,
+            found.quantity == "loss",
+            not is_held_out(name),
+            is_half_a_score or not _SECONDARY.isdisjoint(found.words),
+            is_one_episode,
+            len(name),
+        )
 
-    results = filter(is_result, names)
-    return min(results, key=rank, default=None) or loss_column(names) or next(iter(names), None)
+    return min(results, key=rank, default=None)
 
 
 def loss_column(names: Iterable[str]) -> str | None:

@@ -15,7 +15,7 @@ from explog.cli.views.summary import headline, summary_lines
 from explog.cli.views.terminal import WIDTH
 from explog.logging_core.analysis.listing import list_runs
 from explog.logging_core.analysis.loading import load
-from explog.logging_core.analysis.results import Results, spelled
+from explog.logging_core.analysis.results import METRIC, Results, spelled
 from explog.logging_core.analysis.run import step_frame
 from explog.logging_core.analysis.summary import Summary, summarize
 from explog.logging_core.guard import say
@@ -66,8 +66,9 @@ def runs(folder: str | os.PathLike[str] = ".") -> pl.DataFrame:
     columns = {name: [getattr(run, name) for run in found] for name in _RUN_FIELDS}
     for column in (*table.arguments, *table.metrics):
         name = column.qualified if column.name in {*columns, "tags"} else column.name
-        columns[name] = column.values
-        for part in ("last", "best_step") if column.has_best else ():
+        has_best = column.kind == METRIC and column.direction
+        columns[name] = table.parts(column.name, "best") if has_best else column.values
+        for part in ("last", "best_step") if has_best else ():
             columns[f"{name}.{part}"] = table.parts(column.name, part)
     tags = [list(map(encodable, run.tags)) for run in found]
     frame = pl.DataFrame({encodable(name): _series(values) for name, values in columns.items()})

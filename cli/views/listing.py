@@ -20,7 +20,7 @@ from explog.logging_core.analysis.results import (
 )
 from explog.logging_core.analysis.units import UNKNOWN, figure, quantity, some_of
 from explog.logging_core.log.format import printable
-from explog.logging_core.names import plain_name
+from explog.logging_core.names import is_held_out, most_telling, parse, plain_name
 
 # Longer ones are cut in the middle, as far as the width needs it.
 _LONGEST_LOG = 28
@@ -102,6 +102,11 @@ def group_lines(
         rows.append([values, count, *figures, best])
     heads = [", ".join(groups[0].args), "runs", "mean", "stdev", "min", "max", "best run"]
     lines = [*paragraph(title, width, style="bold"), *grid(heads, rows, width, left=[6])]
+    if unfinished := [_relative(path, folder) for group in groups for path in group.unfinished]:
+        names = printable(some_of(unfinished, _MOST_NAMED))
+        lines += paragraph(
+            f"Not finished, but pooled: {names} (see --where status=finished)", width
+        )
     if shares := [f"{name} {share:.0%}" for name, share in influences.items()]:
         lines += paragraph(f"Variance explained by {' · '.join(shares)}", width, style="dim")
     return lines
@@ -111,9 +116,9 @@ def head(table: Results, column: Column) -> str:
     """Return a short name, without leading parts that tell the column from no other."""
     name = column.name
     if column.kind == METRIC:
-        is_unique = sum(plain_name(c.name) == plain_name(name) for c in table.metrics) == 1
-        short = plain_name(name) if is_unique else name
-        name = f"best {short}" if column.has_best else f"last {short}"
+        alike = [c.name for c in table.metrics if plain_name(c.name) == plain_name(name)]
+        short = plain_name(name) if name == min(alike, key=len) else name
+        name = f"{column.part} {short}".lstrip()
     elif column.kind == ARGUMENT:
         others = [f".{other.name}" for other in table.differing if other is not column]
         others += (f".{basic}" for basic in table.basics)
@@ -153,10 +158,22 @@ def _usual(table: Results) -> Iterator[Column]:
     if any(basics["tag"].values):
         yield basics["tag"]
     yield from (column for column in table.differing if not column.is_label)
+    yield from _beside_the_result(table)
     yield from (basics[name] for name in ("age", "steps", "loss", "throughput"))
     if any(run.world_size > 1 for run in table.runs):
         yield basics["ranks"]
     yield from table.differing
+
+
+def _beside_the_result(table: Results) -> Iterator[Column]:
+    """Yield the test score, and in want of a result a validation metric that has no direction."""
+    tests = {c.name: c for c in table.metrics if c.direction and parse(c.name).split == "test"}
+    quantity = parse(table.result.name).quantity
+    alike = [name for name in tests if parse(name).quantity == quantity != "loss"]
+    if name := most_telling(alike or tests):
+        yield tests[name]
+    elif table.result.kind != METRIC:
+        yield from [column for column in table.metrics if is_held_out(column.name)][:1]
 
 
 def _argument(value: object) -> str:

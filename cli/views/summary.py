@@ -38,7 +38,7 @@ from explog.logging_core.analysis.units import (
     size,
 )
 from explog.logging_core.log.format import GPU_IDLE, GPU_LEAD, is_metric, printable
-from explog.logging_core.names import TIMER_PREFIX, direction, is_result, loss_column, result_column
+from explog.logging_core.names import TIMER_PREFIX, is_result, loss_column
 
 _LONGEST_ENDING = 400
 # The share of a run from which its start-up is worth a line.
@@ -242,11 +242,11 @@ def metric_table(summary: Summary, width: int, everything: bool) -> list[Text]:
     names = [
         n for n in filter(is_metric, summary.metrics) if everything or n not in summary.repeats
     ]
-    leading = result_column(names), loss_column(names)
-    names.sort(key=lambda name: (not direction(name), not is_result(name), name not in leading))
+    loss, directed = loss_column(names), {n for n in names if summary.metrics[n].direction}
+    names.sort(key=lambda n: (n not in directed, n != summary.result, not is_result(n), n != loss))
     hidden = _hidden(len(names), everything)
     rows: list[Sequence[str | Text]] = []
-    for has_best, group in groupby(names[: len(names) - hidden], lambda n: bool(direction(n))):
+    for has_best, group in groupby(names[: len(names) - hidden], directed.__contains__):
         heads = ["first", "last", *(("best", "at step") if has_best else ("min", "max")), ""]
         rows.append([Text(head, "dim") for head in ("" if rows else "Metric", *heads)])
         for name in group:

@@ -38,6 +38,9 @@ class Columns:
         self._say_once = functools.cache(say)
         self._is_full = False
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
     def report(
         self, values: Mapping[str, Any], line: Metrics | None = None, number: int | None = None
     ) -> None:

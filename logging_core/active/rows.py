@@ -190,7 +190,7 @@ class StepRows:
         self.run.add_facts(partial=[name for name, lacks in lacking if len(set(lacks)) > 1] or None)
         for note in history.notes.values():
             self.run.add_note(note)
-        self.run.add_facts(**history.record)
+        self.run.add_facts(**history.record, after_eval=history.reports.after_eval or None)
         if len(optimizers := history.optimizers) > 1:
             self.run.add_facts(
                 losses={f"loss{_suffix(n)}": each.name for n, each in optimizers.items()}

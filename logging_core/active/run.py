@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from explog.logging_core.steps.events import Timeline
 
 # The facts that a process's next run has too.
-_PROCESS_FACTS = ("clock", "device", "model_gpus", "versions", "hardware")
+_PROCESS_FACTS = ("clock", "device", "model_gpus", "versions", "hardware", "goals", "monitor")
 
 
 class _OpenTimers(threading.local):

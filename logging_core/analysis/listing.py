@@ -9,12 +9,13 @@ import operator
 import os
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from explog.logging_core.analysis.judging import Choice, Curve, Judge
 from explog.logging_core.errors import LogError
 from explog.logging_core.importers import (
     COMMON_FILES,
@@ -30,7 +31,7 @@ from explog.logging_core.log.locks import ignore_in_git, is_restarting, side_fil
 from explog.logging_core.log.paths import located, rank_path
 from explog.logging_core.log.reader import RunInfo, RunReader
 from explog.logging_core.log.record import mode_for_copy, restrict
-from explog.logging_core.names import best_of, loss_column
+from explog.logging_core.names import loss_column
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.run import Run
@@ -87,6 +88,11 @@ class ListedRun:
     args: dict[str, Any]
     tags: list[str]
     metrics: dict[str, MetricResult]
+    directions: dict[str, int]
+    """1 or -1, for each metric of which higher or lower values are known to be better."""
+    result: str | None
+    at_best: dict[str, float]
+    """The other validation and test metrics, at the best step of `result`."""
 
 
 def list_runs(
@@ -107,17 +113,40 @@ def list_runs(
     return runs, problems
 
 
-def listed(path: Path, run: "Run", metrics: "Mapping[str, Metric] | None" = None) -> ListedRun:
+def judged_by(choice: Choice, run: ListedRun, shows_others: bool) -> ListedRun:
+    """Return a run's figures if the user's choice decides. Its log is read only if need be."""
+    if choice.column not in run.metrics:
+        return run
+    if run.directions.get(choice.column) == choice.direction:
+        judge = Judge({}, choice)
+        if choice.column == run.result or judge.deciding(run.metrics) != choice.column:
+            return run
+        if not shows_others and all(map(judge.has_own_best, run.at_best)):
+            return replace(run, result=choice.column, at_best={})
+    return _skimmed([Path(run.path)], choice) or _loaded(Path(run.path), choice)
+
+
+def listed(
+    path: Path,
+    run: "Run",
+    metrics: "Mapping[str, Metric] | None" = None,
+    choice: Choice | None = None,
+) -> ListedRun:
     """Return a loaded run's figures. `metrics` are those of its summary, if that has been made."""
     # Imported late: polars takes longer to load than a thousand cached runs take to list.
     from explog.logging_core.analysis import outcome, stats
 
+    judge = Judge(run.info.facts, choice)
     results = {
         name: MetricResult(last=m.last, best=m.best, best_step=m.best_step)
         for name in filter(is_metric, run.values.names)
-        if (m := metrics.get(name) if metrics else stats.metric(run.values, name))
+        if (
+            m := metrics.get(name)
+            if metrics
+            else stats.metric(run.values, name, judge.direction(name))
+        )
     }
-    fields = _common_fields(path, run.info, results)
+    fields = _common_fields(path, run.info, results, judge, run.curve)
     fields.update(name=run.name, tags=run.ranks[0].info.tags)
     return ListedRun(
         **fields,
@@ -196,7 +225,7 @@ def _by_run(paths: list[Path]) -> Iterator[list[Path]]:
         paths = [path for path in paths if path not in files]
 
 
-def _skimmed(files: list[Path]) -> ListedRun | None:
+def _skimmed(files: list[Path], choice: Choice | None = None) -> ListedRun | None:
     """List a short, plain log without polars, which would take twenty times as long.
 
     Return None for any log that needs the rules for damage, restarts or ranks.
@@ -209,14 +238,19 @@ def _skimmed(files: list[Path]) -> ListedRun | None:
     is_alone = info.facts.get("world_size", 1) == 1 and not info.facts.get("rank")
     if not (info.end and is_alone and columns and (totals := _totals(columns))):
         return None
-    results = {}
+
+    def curve(name: str) -> Curve:
+        known = [row for row, cell in enumerate(columns[name]) if cell is not None]
+        return [columns[STEP][row] for row in known], [columns[name][row] for row in known]
+
+    results, judge = {}, Judge(info.facts, choice)
     for name in filter(is_metric, columns):
         if values := [cell for cell in columns[name] if cell is not None]:
-            best = best_of(name, (min(values), max(values)))
+            best = (max if way > 0 else min)(values) if (way := judge.direction(name)) else None
             step = None if best is None else columns[STEP][columns[name].index(best)]
             results[name] = MetricResult(last=values[-1], best=best, best_step=step)
     return ListedRun(
-        **_common_fields(path, info, results),
+        **_common_fields(path, info, results, judge, curve),
         status=info.status(path),
         stalled=False,
         world_size=1,
@@ -225,15 +259,26 @@ def _skimmed(files: list[Path]) -> ListedRun | None:
     )
 
 
-def _loaded(path: Path) -> ListedRun:
+def _loaded(path: Path, choice: Choice | None = None) -> ListedRun:
     from explog.logging_core.analysis.loading import load  # Late, as in `listed`.
 
-    return listed(path, load(path))
+    return listed(path, load(path), choice=choice)
 
 
-def _common_fields(path: Path, info: RunInfo, results: dict[str, MetricResult]) -> dict[str, Any]:
+def _common_fields(
+    path: Path,
+    info: RunInfo,
+    results: dict[str, MetricResult],
+    judge: Judge,
+    curve: Callable[[str], Curve],
+) -> dict[str, Any]:
     """Return the fields that come from a log's events and results."""
     start, loss_name = info.facts.get("start_time"), loss_column(results)
+    directions = {name: way for name in results if (way := judge.direction(name))}
+    at_best = judge.at_best({name: each["best_step"] for name, each in results.items()}, curve)
+    for name, (step, value) in at_best.items():
+        if name in directions and not judge.has_own_best(name):
+            results[name].update({"best": value, "best_step": step})
     return {
         "path": str(path),
         "name": str(info.facts.get("name") or path.stem),
@@ -244,6 +289,9 @@ def _common_fields(path: Path, info: RunInfo, results: dict[str, MetricResult]) 
         "args": dict(info.args),
         "tags": info.tags,
         "metrics": results,
+        "directions": directions,
+        "result": judge.deciding(results),
+        "at_best": {name: value for name, (_, value) in at_best.items()},
     }
 
 

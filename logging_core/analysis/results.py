@@ -19,12 +19,13 @@ from itertools import chain
 from typing import Any
 
 from explog.logging_core.analysis import units
-from explog.logging_core.analysis.listing import ListedRun
+from explog.logging_core.analysis.judging import WAYS, Choice
+from explog.logging_core.analysis.listing import ListedRun, judged_by
 from explog.logging_core.analysis.units import some_of
 from explog.logging_core.errors import UsageError
 from explog.logging_core.log.format import printable
 from explog.logging_core.log.values import dotted
-from explog.logging_core.names import direction, is_result, plain_name, result_column
+from explog.logging_core.names import direction, is_held_out, most_telling, parse, plain_name
 
 RUN, ARGUMENT, METRIC = "run", "args", "metrics"
 _MOST_CANDIDATES = 20
@@ -43,17 +44,15 @@ class Column:
     kind: str
     name: str
     values: list[Any]
-    """One for each run, or None. Of a metric the best one, or the last if none is the best."""
+    """One for each run, or None."""
     direction: int = 0
     """1 if higher values are better, -1 if lower ones are, or 0."""
+    part: str = ""
+    """A metric's `best` or `last` value. With neither, it is the one at the run's best step."""
 
     @property
     def qualified(self) -> str:
         return self.name if self.kind == RUN else f"{self.kind}.{self.name}"
-
-    @property
-    def has_best(self) -> bool:
-        return self.kind == METRIC and self.direction != 0
 
     @property
     def is_label(self) -> bool:
@@ -93,10 +92,16 @@ class Results:
     @cached_property
     def metrics(self) -> list[Column]:
         names = dict.fromkeys(chain.from_iterable(run.metrics for run in self.runs))
-        return [
-            Column(METRIC, n, self.parts(n, "best" if direction(n) else "last"), direction(n))
-            for n in names
-        ]
+        return list(map(self._metric, names))
+
+    def _metric(self, name: str) -> Column:
+        ways = Counter(run.directions[name] for run in self.runs if name in run.directions)
+        way = max(ways, key=ways.__getitem__, default=direction(name))
+        if parse(name).split == "test" or (is_held_out(name) and name != self._deciding and way):
+            known = zip(self.runs, self.parts(name, "best"), strict=True)
+            return Column(METRIC, name, [run.at_best.get(name, best) for run, best in known], way)
+        part = "best" if way else "last"
+        return Column(METRIC, name, self.parts(name, part), way, part)
 
     @cached_property
     def differing(self) -> list[Column]:
@@ -112,22 +117,39 @@ class Results:
     @cached_property
     def result(self) -> Column:
         """The validation metric that judges most runs, or else the training loss."""
-        kinds = Counter(tuple(run.metrics) for run in self.runs)
-        votes = Counter[str]()
-        for names, count in kinds.items():
-            if (name := result_column(names)) and is_result(name):
-                votes[name] += count
-        chosen = result_column(name for name in votes if votes[name] == max(votes.values()))
-        return next((c for c in self.metrics if c.name == chosen), self.basics["loss"])
+        return next((c for c in self.metrics if c.name == self._deciding), self.basics["loss"])
+
+    @cached_property
+    def _deciding(self) -> str | None:
+        votes = Counter(run.result for run in self.runs if run.result)
+        return most_telling([name for name in votes if votes[name] == max(votes.values())])
+
+    def sorted_by(self, key: str, shows_others: bool) -> tuple["Results", Column]:
+        """Parse `KEY`, `KEY:min` or `KEY:max`. Return the table that it judges, and its column."""
+        name, _, goal = key.rpartition(":")
+        column = self.column(name if goal in WAYS else key)
+        way = WAYS.get(goal, column.direction)
+        if column.kind != METRIC:
+            return self, replace(column, direction=way)
+        if not way:
+            raise UsageError(
+                f"neither the script nor the name says which way {key!r} is better; "
+                f"give --sort {printable(key)}:min or --sort {printable(key)}:max"
+            )
+        runs = [judged_by(Choice(column.name, way), run, shows_others) for run in self.runs]
+        table = Results(runs, self._now)
+        table._deciding = (
+            column.name if any(r.result == column.name for r in runs) else self._deciding
+        )
+        return table, table.column(column.qualified)
 
     def of(self, indices: Sequence[int]) -> "Results":
         """Return the table of some runs, with every column of this one."""
-
-        def part(columns: list[Column]) -> list[Column]:
-            return [replace(c, values=[c.values[index] for index in indices]) for c in columns]
-
         table = Results([self.runs[index] for index in indices], self._now)
-        table.arguments, table.metrics = part(self.arguments), part(self.metrics)
+        table.arguments = [
+            replace(c, values=[c.values[i] for i in indices]) for c in self.arguments
+        ]
+        table.metrics = [table._metric(column.name) for column in self.metrics]
         return table
 
     def parts(self, metric: str, part: str) -> list[Any]:
@@ -141,6 +163,9 @@ class Results:
         )
         fits = {column: fit for column in columns if (fit := _fit(key, column)) is not None}
         closest = [column for column, fit in fits.items() if fit == min(fits.values())]
+        # What was both logged and printed is one metric, which printing has rounded.
+        copies = {f"printed/{plain_name(c.name)}" for c in closest if c.name.startswith("logged/")}
+        closest = [column for column in closest if column.name not in copies]
         if len(closest) == 1:
             return closest[0]
         if closest:
@@ -232,6 +257,8 @@ class Group:
     min: float | None
     max: float | None
     best_run: str | None
+    unfinished: list[str]
+    """The runs whose figure counts though they crashed, were stopped or are still going."""
 
 
 def matching(table: Results, condition: str) -> tuple[Column, set[int]]:
@@ -307,11 +334,17 @@ def groups(
                 min=min(values, default=None),
                 max=max(values, default=None),
                 best_run=None if best is None else table.runs[best].path,
+                unfinished=[table.runs[i].path for i in known if _is_unfinished(table.runs[i])],
             )
         )
     if order is None:
         found.sort(key=lambda group: math.inf if group.mean is None else sign * group.mean)
     return found
+
+
+def _is_unfinished(run: ListedRun) -> bool:
+    """Another tool's log may not say how its run ended."""
+    return run.status != "finished" and not (run.source and run.status == "incomplete")
 
 
 def influences(table: Results, figure: Column) -> dict[str, float]:

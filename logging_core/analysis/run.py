@@ -9,6 +9,7 @@ from pathlib import Path
 import polars as pl
 
 from explog.logging_core.analysis import stats
+from explog.logging_core.analysis.judging import Curve, Judge
 from explog.logging_core.analysis.stats import StepTimings, timings_of
 from explog.logging_core.analysis.table import Table, mean, windows
 from explog.logging_core.analysis.units import number
@@ -158,6 +159,15 @@ class Run:
     @property
     def name(self) -> str:
         return str(self.info.facts.get("name") or self.counted[0].path.stem)
+
+    @property
+    def judge(self) -> Judge:
+        return Judge(self.info.facts)
+
+    def curve(self, name: str) -> Curve:
+        cells = self.values.numbers(name)
+        steps = self.values[fmt.STEP].filter(cells.is_not_null())
+        return steps.to_list(), cells.drop_nulls().to_list()
 
     @property
     def world_size(self) -> int:

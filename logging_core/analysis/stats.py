@@ -22,7 +22,6 @@ from explog.logging_core.analysis.units import number
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.format import STEP
 from explog.logging_core.log.reader import RunInfo
-from explog.logging_core.names import best_of
 
 PAUSES = ("eval", "checkpoint")
 
@@ -212,6 +211,8 @@ class Metric:
     best: float | None
     """`min` or `max`, or None where the name does not tell which way is better."""
     best_step: int | None
+    direction: int = field(repr=False)
+    """1 if higher values are better, -1 if lower ones are, or 0."""
     non_finite: int
     first_non_finite_step: int | None
     curve: tuple[float, ...] = field(repr=False)
@@ -245,7 +246,7 @@ def phases(timings: StepTimings) -> dict[str, Phase]:
     return {name: replace(p, share=ratio(p.total, whole) or 0.0) for name, p in found.items()}
 
 
-def metric(rows: Table, name: str) -> Metric | None:
+def metric(rows: Table, name: str, direction: int = 0) -> Metric | None:
     """Return the statistics of a column, or None if it holds no number."""
     column = rows[name]
     cells = column if column.dtype.is_numeric() else as_floats(column)
@@ -263,7 +264,7 @@ def metric(rows: Table, name: str) -> Metric | None:
     variance = number(usable.var())
     exact = values if values.dtype.is_integer() else usable
     low, high = (end if isinstance(end, int) else number(end) for end in (exact.min(), exact.max()))
-    best = best_of(name, (low, high))
+    best = high if direction > 0 else low if direction else None
     means = (number(stretch.mean()) for stretch in windows(floats, CURVE_POINTS))
     return Metric(
         count=len(values),
@@ -276,6 +277,7 @@ def metric(rows: Table, name: str) -> Metric | None:
         stdev=None if variance is None else math.sqrt(variance),
         best=best,
         best_step=None if best is None else step_of((values == best).arg_max()),
+        direction=direction,
         non_finite=usable.null_count(),
         first_non_finite_step=step_of(usable.is_null().arg_max() if usable.has_nulls() else None),
         curve=tuple(math.nan if mean is None else mean for mean in means),

@@ -79,6 +79,8 @@ class Summary:
     steady_tokens_per_sec: float | None
     step_time: StepTime
     phases: dict[str, Phase]
+    result: str | None
+    """The metric that judges the run, unless it has only those of its training."""
     metrics: dict[str, Metric]
     repeats: frozenset[str] = field(repr=False)
     """The metrics that only repeat another, as `printed/loss` may repeat `loss`."""
@@ -135,13 +137,14 @@ def summarize(run: Run) -> Summary:
         steady_tokens_per_sec=steady.rate(fmt.TOKENS, steady.training_seconds()),
         step_time=stats.step_time(timings.unprofiled(run.ranks[0].info)),
         phases=phases,
-        metrics=metrics,
+        result=run.judge.deciding(filter(fmt.is_metric, metrics)),
+        metrics=metrics | _test_scores(run, metrics),
         repeats=_repeats(run, metrics),
         checkpoints=run.checkpoints,
         ranks=_ranks(run, phases),
         profile=profile_of(run),
         findings=findings,
-        notes=tuple(outcome.notes(run)),
+        notes=(*outcome.notes(run), *run.judge.notes()),
     )
 
 
@@ -183,9 +186,21 @@ def _metrics(run: Run) -> dict[str, Metric]:
     for name in run.values.names:
         if gauges := [rank.gauges[name] for rank in run.counted if name in rank.gauges]:
             metrics[name] = stats.pooled(gauges)
-        elif not fmt.is_builtin(name) and (metric := stats.metric(run.values, name)):
-            metrics[name] = metric
+        elif not fmt.is_builtin(name):
+            direction = run.judge.direction(name) if fmt.is_metric(name) else 0
+            if metric := stats.metric(run.values, name, direction):
+                metrics[name] = metric
     return metrics
+
+
+def _test_scores(run: Run, metrics: Mapping[str, Metric]) -> dict[str, Metric]:
+    """Return the test scores, with their values at the run's best step for their own best."""
+    best_steps = {name: metrics[name].best_step for name in filter(fmt.is_metric, metrics)}
+    return {
+        name: dataclasses.replace(metrics[name], best=value, best_step=step)
+        for name, (step, value) in run.judge.at_best(best_steps, run.curve).items()
+        if metrics[name].direction and not run.judge.has_own_best(name)
+    }
 
 
 def _repeats(run: Run, names: Collection[str]) -> frozenset[str]:

@@ -24,6 +24,7 @@ class Loggers:
         """Counts the methods under way that pass values on again, or log a sanity check's."""
         self._columns = Columns("logged", MAX_COLUMNS, report)
         self._writers = _SummaryWriters()
+        self._summary_names: dict[str, str] = {}
 
     def opened_writer(self, _: Any, writer: Any, /, *rest: Any, **more: Any) -> None:
         if not self.repeating.depth:
@@ -51,6 +52,20 @@ class Loggers:
         self, _: Any, run: Any, /, data: Any, step: Any = None, *rest: Any, **more: Any
     ) -> None:
         self._copy(data, step)
+
+    def wandb_summary(self, _: Any, summary: Any, /, d: Any) -> None:
+        """A final figure under the name of a curve is kept apart from that curve."""
+        if not self.repeating.depth:
+            names, values = self._summary_names, dict(_scalars(d, is_read=True))
+            for name in values.keys() - names.keys():
+                names[name] = f"summary/{name}" if name in self._columns else name
+            self._copy({names[name]: value for name, value in values.items()})
+
+    def predicted(
+        self, _: Any, handler: Any, args: Any, state: Any, control: Any, metrics: Any, **more: Any
+    ) -> None:
+        """The Trainer's `predict` is about test data, also under a prefix that does not say so."""
+        self._copy({k if own_split(k) else f"test/{k}": value for k, value in metrics.items()})
 
     def trainer_log(self, _: Any, trainer: Any, /, logs: Any, *rest: Any, **more: Any) -> None:
         self._copy(logs)

@@ -18,6 +18,7 @@ from explog.logging_core.guard import Guard
 from explog.logging_core.hooks import exits, table
 from explog.logging_core.hooks.config import Configs, Parsers
 from explog.logging_core.hooks.console import Console
+from explog.logging_core.hooks.goals import Declarations
 from explog.logging_core.hooks.loggers import Loggers
 from explog.logging_core.hooks.own_log_file import OwnLogFile
 from explog.logging_core.imports import forget, when_imported
@@ -40,6 +41,7 @@ class Capture:
         self._torch: TorchState | None = None
         self._parsed: list[dict[str, Any]] = []
         self._project = project = Project(fields["start_folder"])
+        self._declarations = Declarations(self._drained)
         self._lock = threading.RLock()
         self._guard = Guard("this process is not captured")
         masking.listeners.append(self._share_secrets)
@@ -60,6 +62,7 @@ class Capture:
         patches.apply(table.of_parsers(Parsers(self._add_parsed, taken)))
         patches.apply(table.of_configs(configs))
         patches.apply(table.of_loggers(Loggers(self._report)))
+        patches.apply(table.of_goals(self._declarations))
         report = self._report if fields["printed"] else None
         self._console = Console(report, fields["patterns"], self._saw_error)
         self._console.watch(patches, written, keeps_output=fields["snapshot"])
@@ -145,6 +148,8 @@ class Capture:
                 training.record.add_parsed(training.run, plain_args(self._parsed.pop(0)))
 
     def _report(self, values: Values) -> None:
+        if plateau := self._declarations.plateau:
+            plateau.see(values)
         if training := self._training or self.training():
             training.report(values)
 

@@ -13,6 +13,7 @@ from explog.logging_core.guard import Guard, muted
 from explog.logging_core.hooks import exits
 from explog.logging_core.hooks.config import Configs, Parsers
 from explog.logging_core.hooks.console import Console, as_part_of_logging
+from explog.logging_core.hooks.goals import Declarations
 from explog.logging_core.hooks.loggers import Loggers
 from explog.logging_core.hooks.own_log_file import OwnLogFile
 from explog.logging_core.patching import (
@@ -164,8 +165,12 @@ def of_loggers(loggers: Loggers) -> Table:
             "wandb.sdk.wandb_run:Run.log": after(loggers.wandb_log),
             "wandb.sdk.lib.noop_run:NoopRun.log": after(loggers.wandb_log),  # W&B is disabled.
         },
+        "values given to wandb.summary are no longer captured": {
+            "wandb.sdk.wandb_summary:SummaryDict.update": after(loggers.wandb_summary),
+        },
         "values given to the Trainer's log are no longer captured": {
             "transformers.trainer:Trainer.log": after(loggers.trainer_log),
+            "transformers.trainer_callback:CallbackHandler.on_predict": after(loggers.predicted),
             f"{hugging_face}:TensorBoardCallback.on_log": repeats,
             f"{hugging_face}:WandbCallback.on_log": repeats,
         },
@@ -182,6 +187,32 @@ def of_loggers(loggers: Loggers) -> Table:
                 "loggers.tensorboard:TensorBoardLogger.log_hyperparams": repeats,
             }.items()
         },
+    }
+
+
+def of_goals(declarations: Declarations) -> Table:
+    plateau = "torch.optim.lr_scheduler:ReduceLROnPlateau"
+    libraries = {
+        "the Trainer": {
+            "transformers.trainer_callback:CallbackHandler.on_evaluate": (
+                after(declarations.trainer_evaluated)
+            )
+        },
+        "Lightning": {
+            f"{package}.loops.fit_loop:_FitLoop.on_run_start": after(declarations.lightning_fit)
+            for package in _LIGHTNING
+        },
+        "W&B": {
+            "wandb.sdk.wandb_run:Run.define_metric": after(declarations.wandb_metric),
+            "wandb.sdk.lib.noop_run:NoopRun.define_metric": after(declarations.wandb_metric),
+        },
+        "a scheduler": {
+            f"{plateau}.__init__": after(declarations.made_plateau),
+            f"{plateau}.step": after(declarations.plateau_step),
+        },
+    }
+    return {
+        f"the metric that {name} watches is not noted": rows for name, rows in libraries.items()
     }
 
 

@@ -76,6 +76,12 @@ class Facts(TypedDict, total=False):
     partial: list[str] | None
     """Those of `samples` and `tokens` that only some steps have."""
     rl_signs: list[str]
+    goals: dict[str, str]
+    """`min` or `max`, for each metric of which the script has said which way is better."""
+    monitor: str
+    """The metric by which the script keeps its best weights."""
+    after_eval: list[str] | None
+    """The columns of scores that name no split, and only ever follow an evaluation."""
     joined: bool
     """Whether a `ModelTrainerLog` writes the rows."""
     notes: list[str]

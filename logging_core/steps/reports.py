@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from explog.logging_core.console.lines import Metrics
-from explog.logging_core.names import in_split, is_about_weights
+from explog.logging_core.names import in_split, is_about_weights, may_be_score
 
 Report = tuple[Mapping[str, Any], str, bool]
 """The values of a line or a call, the phase it came in, and whether the step had evaluated by then.
@@ -17,6 +17,7 @@ The values may have the attributes of `reported.columns.Values`.
 
 # More kinds of line than a training loop prints.
 _MAX_SHAPES = 1000
+_MAX_SCORES = 32
 
 
 @dataclass(slots=True)
@@ -28,6 +29,8 @@ class Reports:
     training_columns: set[str] = field(default_factory=set)
     columns: set[str] = field(default_factory=set)
     """Those of all steps that have ended."""
+    after_eval: list[str] = field(default_factory=list)
+    """The scores that name no split, and have only ever been reported after an evaluation."""
     scores: dict[int, dict[str, Any]] = field(default_factory=dict)
     """The scores of earlier weights, by their step, for the caller to take."""
     curves: dict[str, list[tuple[int | None, Any]]] = field(default_factory=dict)
@@ -46,6 +49,8 @@ class Reports:
             elif line and not evaluated and len(self.training_shapes) < _MAX_SHAPES:
                 self.training_shapes.add(line.shape)
                 self.training_columns.update(report)
+            if evaluated or self.after_eval:
+                self._note_scores(report, evaluated and not (line and line.names_split), values)
             if curves:
                 report = {name: value for name, value in report.items() if name not in curves}
             if step is not None:
@@ -55,6 +60,16 @@ class Reports:
         self.curves.update(curves)
         self.columns.update(values)
         return values
+
+    def _note_scores(
+        self, report: Mapping[str, Any], is_after_eval: bool, earlier: Mapping[str, Any]
+    ) -> None:
+        """The list is replaced and never changed, since the log compares it with the last one."""
+        if not is_after_eval:
+            if not report.keys().isdisjoint(self.after_eval):
+                self.after_eval = [name for name in self.after_eval if name not in report]
+        elif new := [n for n in report if n not in self.columns and n not in earlier]:
+            self.after_eval = [*self.after_eval, *filter(may_be_score, new)][:_MAX_SCORES]
 
     def _apart_from_training(
         self, report: Mapping[str, Any], line: Metrics, times: int

@@ -15,14 +15,11 @@ from explog.logging_core.analysis.table import as_floats, median, quantile, wind
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.log.format import STEP, TOKENS
 from explog.logging_core.names import (
-    direction,
     is_held_out,
     is_loss,
-    is_result,
     is_reward,
     loss_column,
     parse,
-    result_column,
 )
 
 Metrics = Mapping[str, Metric]
@@ -299,8 +296,8 @@ def _onset(loss: _Loss) -> int:
 
 def _score(run: Run, metrics: Metrics) -> pl.Series:
     """Return the values of the run's result, signed so that higher is better."""
-    name = result_column(filter(is_result, metrics))
-    return _curve(run, name)[1] * direction(name) if name else pl.Series(dtype=pl.Float64)
+    name = run.judge.deciding(metrics)
+    return _curve(run, name)[1] * metrics[name].direction if name else pl.Series(dtype=pl.Float64)
 
 
 def _improves(score: pl.Series) -> bool:
@@ -311,16 +308,16 @@ def _improves(score: pl.Series) -> bool:
 
 
 def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
-    held_out = [name for name in metrics if is_held_out(name) and is_result(name)]
+    held_out = [name for name in metrics if is_held_out(name) and metrics[name].direction]
     training = _training_loss(metrics)
-    for name in dict.fromkeys((result_column(held_out), loss_column(held_out))):
+    for name in dict.fromkeys((run.judge.deciding(held_out), loss_column(held_out))):
         if not (training and name) or (step := metrics[name].best_step) is None:
             continue
         best, (steps, values) = metrics[name].best or 0.0, _curve(run, name)
         later = values.filter(steps > step)
         recent = later[-max(len(later) // 4, _LATER_VALUES) :]
-        worse = (best - recent) * direction(name)
-        share = _WORSE_LOSS if direction(name) < 0 else _WORSE_SCORE
+        worse = (best - recent) * metrics[name].direction
+        share = _WORSE_LOSS if metrics[name].direction < 0 else _WORSE_SCORE
         # The best of many noisy values is better than the rest by luck alone. A steady rise is no
         # noise, so that is taken from how the changes differ.
         least = max(share * abs(best), _NOISE_FACTOR * _noise(values.diff()))
@@ -348,7 +345,7 @@ def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
 
 def _still_improves(run: Run, metrics: Metrics, step: int) -> bool:
     """Tell whether the run's result reached its best long after `step`."""
-    name = result_column(filter(is_result, metrics))
+    name = run.judge.deciding(metrics)
     best_step = metrics[name].best_step if name and metrics[name].count > 1 else None
     return best_step is not None and best_step > (step + run.last_step) / 2
 

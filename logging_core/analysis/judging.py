@@ -1,0 +1,102 @@
+"""Which metric judges a run, which way is better, and what the other scores were at its best.
+
+The user's choice comes first, then what the script has declared, and then what the names say.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from explog.logging_core import names
+from explog.logging_core.log.events import Facts
+
+WAYS = {"min": names.LOWER, "max": names.HIGHER}
+
+Curve = tuple[Sequence[int], Sequence[float]]
+"""A metric's finite values, and before them their steps."""
+
+
+class Choice(NamedTuple):
+    """The column by which a user ranks runs, and which way is better."""
+
+    column: str
+    direction: int
+
+
+@dataclass(frozen=True)
+class Judge:
+    facts: Facts
+    choice: Choice | None = None
+
+    def direction(self, column: str) -> int:
+        """Return 1 if higher values are better, -1 if lower ones are, or 0 if nothing tells."""
+        if self.choice and column == self.choice.column:
+            return self.choice.direction
+        return self._declared(column) or names.direction(column)
+
+    def is_result(self, column: str) -> bool:
+        """Tell whether a metric says how good the model is, beyond its fit to the training data."""
+        if not self.direction(column):
+            return False
+        if names.is_result(column) or names.is_held_out(column) or self._is_monitored(column):
+            return True
+        if self._declared(column) or (self.choice and column == self.choice.column):
+            return names.parse(column).split != "train" and not names.is_loss(column)
+        return column in (self.facts.get("after_eval") or ())
+
+    def deciding(self, columns: Iterable[str]) -> str | None:
+        """Return the metric that judges the run, unless it has only those of its training."""
+        results = list(filter(self.is_result, columns))
+        if self.choice and self.choice.column in results and self.has_own_best(self.choice.column):
+            return self.choice.column
+        monitored = list(filter(self._is_monitored, results))
+        return names.most_telling(monitored or results, list(filter(self._declared, results)))
+
+    def has_own_best(self, column: str) -> bool:
+        """A test score has none: its best value is that of weights which nobody could pick."""
+        return names.parse(column).split != "test" or self._is_monitored(column)
+
+    def at_best(
+        self, best_steps: Mapping[str, int | None], curve: Callable[[str], Curve]
+    ) -> dict[str, tuple[int, float]]:
+        """Return the step and value of each other held-out metric, nearest the run's best step.
+
+        A run that only test scores judge has no best step, and its last one counts.
+        """
+        deciding = self.deciding(best_steps)
+        best = best_steps[deciding] if deciding and self.has_own_best(deciding) else None
+        found = {}
+        for column in filter(names.is_held_out, best_steps):
+            if column != deciding or best is None:
+                points = list(zip(*curve(column), strict=True))[::-1]
+                if points:
+                    found[column] = min(
+                        points, key=lambda p: 0 if best is None else abs(p[0] - best)
+                    )
+        return found
+
+    def notes(self) -> Iterator[str]:
+        """Say where the script goes against a name, which is mostly a default left in place."""
+        for name, goal in self.facts.get("goals", {}).items():
+            if names.direction(name) * WAYS.get(goal, 0) < 0:
+                way, other = ("higher", "min") if goal == "max" else ("lower", "max")
+                yield (
+                    f"The script takes a {way} {name} for better, though its name says otherwise. "
+                    f"`explog ls --sort {name}:{other}` goes by the name."
+                )
+
+    def _declared(self, column: str) -> int:
+        goals = self.facts.get("goals", {})
+        name = max((name for name in goals if _means(name, column)), key=len, default="")
+        return WAYS.get(goals.get(name, ""), 0)
+
+    def _is_monitored(self, column: str) -> bool:
+        return bool(monitor := self.facts.get("monitor")) and _means(monitor or "", column)
+
+
+def _means(declared: str, column: str) -> bool:
+    """W&B's names may end in `*`, and Lightning adds `_epoch` to one that it logs at each step."""
+    declared, name = declared.lower(), names.plain_name(column).lower()
+    if declared.endswith("*"):
+        return name.startswith(declared[:-1])
+    return declared in (name, name.removesuffix("_epoch"))

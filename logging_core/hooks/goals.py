@@ -1,0 +1,119 @@
+"""Notes what a script declares of its metrics: which way is better, and which one decides."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from explog.logging_core.names import is_about_weights, is_held_out, plain_name
+
+if TYPE_CHECKING:
+    from explog.logging_core.active.training import Training
+
+_PRINTED_DECIMALS = range(2, 7)
+
+
+class Declarations:
+    """Each hook gets the result of a call, and then its arguments."""
+
+    def __init__(self, training: Callable[[], "Training | None"]) -> None:
+        self._training = training
+        self._goals: dict[str, str] = {}
+        self._monitor: dict[str, str] = {}
+        """The metric by which the script keeps its best weights, with its goal."""
+        self._declared: object = ({}, {})
+        self.plateau: _Plateau | None = None
+        """Once there is a scheduler, it is to `see` every reported value."""
+
+    def trainer_evaluated(self, _: Any, handler: Any, args: Any, *rest: Any, **more: Any) -> None:
+        if name := args.metric_for_best_model:
+            name = "eval_" + name.removeprefix("eval_")
+            self._monitor = {name: "max" if args.greater_is_better else "min"}
+            self._declare()
+
+    def lightning_fit(self, _: Any, loop: Any) -> None:
+        callbacks = *loop.trainer.checkpoint_callbacks, *loop.trainer.early_stopping_callbacks
+        # A checkpoint that monitors `step` only keeps the latest files.
+        found = [c for c in callbacks if (n := getattr(c, "monitor", "")) and is_about_weights(n)]
+        self._goals |= {callback.monitor: callback.mode for callback in reversed(found)}
+        self._monitor = {callback.monitor: callback.mode for callback in found[:1]}
+        self._declare()
+
+    def wandb_metric(
+        self,
+        _: Any,
+        run: Any,
+        name: str,
+        step_metric: Any = None,
+        step_sync: Any = None,
+        hidden: Any = None,
+        summary: str | None = None,
+        *rest: Any,
+        **more: Any,
+    ) -> None:
+        goals = {"min", "max"} & {word.strip() for word in (summary or "").lower().split(",")}
+        if len(goals) == 1:
+            self._goals[name] = goals.pop()
+            self._declare()
+
+    def made_plateau(self, *rest: Any, **more: Any) -> None:
+        self.plateau = _Plateau(self._found_watched)
+
+    def plateau_step(self, _: Any, scheduler: Any, metrics: Any, *rest: Any, **more: Any) -> None:
+        from explog.logging_core.log.values import plain_number
+
+        # The scheduler has just read a tensor, so reading it again waits for no device.
+        if self.plateau and (value := plain_number(metrics)) is not None:
+            self.plateau.step(value, scheduler.mode)
+
+    def _found_watched(self, name: str, goal: str, instead_of: str) -> None:
+        self._goals.pop(instead_of, None)
+        self._goals[name] = goal
+        self._declare()
+
+    def _declare(self) -> None:
+        goals = self._goals | self._monitor
+        if (goals, self._monitor) != self._declared and (training := self._training()):
+            self._declared = goals, self._monitor
+            training.run.add_facts(goals=goals, monitor=next(iter(self._monitor), ""))
+
+
+class _Plateau:
+    """Finds the metric that a `ReduceLROnPlateau` watches, of which it is given only the values.
+
+    The script reports that metric either last before the scheduler's step, or first after it.
+    """
+
+    def __init__(self, found: Callable[[str, str, str], None]) -> None:
+        self._found = found
+        self._since_step: dict[str, Any] = {}
+        self._value, self._goal, self._name = math.nan, "", ""
+        self._matches: Counter[str] = Counter()
+
+    def see(self, values: Mapping[str, Any]) -> None:
+        if not self._since_step.keys() >= values.keys():
+            self._match({k: value for k, value in values.items() if k not in self._since_step})
+        self._since_step.update(values)
+
+    def step(self, value: float, goal: str) -> None:
+        self._value, self._goal = value, goal
+        self._match(self._since_step)
+        self._since_step = {}
+
+    def _match(self, values: Mapping[str, Any]) -> None:
+        matches = self._matches
+        matches.update(plain_name(k) for k, value in values.items() if _shows(value, self._value))
+        # `best_loss` agrees with `loss` for as long as that improves.
+        name = min(matches, key=lambda n: (-matches[n], not is_held_out(n), len(n)), default="")
+        if name != self._name:
+            self._found(name, self._goal, self._name)
+            self._name = name
+
+
+def _shows(reported: object, value: float) -> bool:
+    """Tell whether a reported number is this value, perhaps rounded or as a percentage."""
+    return isinstance(reported, float) and any(
+        math.isclose(reported, exact, rel_tol=1e-6)
+        or any(round(exact, decimals) == reported for decimals in _PRINTED_DECIMALS)
+        for exact in (value, 100 * value)
+    )

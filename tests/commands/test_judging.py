@@ -1,0 +1,200 @@
+"""Which metric judges a run, which way is better, and what the other scores were at its best."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from explog.cli.ls import command
+from support import explog, summary, write
+from support.synthetic import steps, write_log
+
+
+def lines(*arguments):
+    result = CliRunner().invoke(command, arguments, catch_exceptions=False)
+    return [" ".join(line.split()) for line in result.stdout.splitlines()]
+
+
+def records(*arguments):
+    return json.loads("".join(lines("--json", *arguments)))
+
+
+def log(name, **curves):
+    rows = steps(3, values=lambda step: {key: each[step - 1] for key, each in curves.items()})
+    write_log(f"{name}.log", rows)
+
+
+def test_an_unknown_name_is_ranked_only_in_the_way_that_the_user_gives():
+    log("a", val_zorp=[0.9, 0.4, 0.8])
+    log("b", val_zorp=[0.7, 0.2, 0.5])
+    refusal = explog("ls", "--sort", "val_zorp", status=2)
+    assert "--sort val_zorp:min or --sort val_zorp:max" in refusal.stderr
+    assert "last val_zorp" in lines()[0]
+    for goal, expected in ("min", [("b", 0.2), ("a", 0.4)]), ("max", [("a", 0.9), ("b", 0.7)]):
+        found = records("--sort", f"val_zorp:{goal}")
+        assert [(run["name"], run["metrics"]["val_zorp"]["best"]) for run in found] == expected
+
+
+def test_other_scores_are_those_of_the_best_step_and_a_test_score_never_picks_its_own():
+    log("a", val_acc=[0.5, 0.8, 0.6], val_loss=[1, 2, 3], test_acc=[0.41, 0.42, 0.99])
+    log("b", val_acc=[0.7, 0.6, 0.5], val_loss=[6, 5, 4], test_acc=[0.51, 0.52, 0.53])
+    head, first, _ = lines("--sort", "val_acc", "--show", "val_loss")
+    assert head.startswith("Log status best val_acc val_loss test_acc")
+    assert first.startswith("a.log finished 0.8 2 0.42")
+    assert lines("--sort", "test_acc")[1].startswith("b.log finished 0.7 0.51")
+    assert lines("--sort", "val_loss")[2].startswith("b.log finished 4 0.53")
+    score = summary("a.log")["metrics"]["test_acc"]
+    assert (score["best"], score["best_step"], score["max"]) == (0.42, 2, 0.99)
+
+
+def test_without_validation_the_last_test_score_counts_and_no_lucky_episode():
+    log("a", reward=[1, 500, 2], test_reward=[10, 30, 20])
+    assert lines()[0].startswith("Log status test_reward")
+    assert lines()[1].startswith("a.log finished 20")
+
+
+@pytest.mark.parametrize(
+    "names", ["test_acc after_eval_loss", "val_loss after_eval_acc", "average_reward reward"]
+)
+def test_what_may_be_a_training_value_gives_way(names):
+    log("a", **dict.fromkeys(reversed(names.split()), (1, 2, 3)))
+    assert records()[0]["result"] == summary("a.log")["result"] == names.split()[0]
+
+
+def test_a_group_names_the_runs_that_did_not_finish():
+    for name, status in ("a", "finished"), ("b", "failed"):
+        rows = steps(3, values=lambda _: {"val_acc": 0.5})
+        write_log(f"{name}.log", rows, args={"lr": 1}, end={"event": "end", "status": status})
+    assert any(
+        line.startswith("Not finished, but pooled: b.log") for line in lines("--group-by=lr")
+    )
+
+
+def test_a_sweep_of_the_trainer_names_its_winner_and_its_checkpoint():
+    script = """
+        import json, torch, transformers as hf
+
+        config = hf.BertConfig(
+            vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1,
+            intermediate_size=4,
+        )
+        data = [{"input_ids": torch.arange(4) + i % 2, "labels": i % 2} for i in range(8)]
+        states = {}
+        for lr, curve in {0.1: (1, 5, 2), 0.2: (3, 2, 1), 0.3: (1, 7, 4), 0.4: (2, 3, 6)}.items():
+            scores = iter({"zorp": n / 8, "f1": 1 - n / 8} for n in (*curve, 0.5))
+            args = hf.TrainingArguments(
+                f"out{lr}", learning_rate=lr, per_device_train_batch_size=4, eval_strategy="epoch",
+                save_strategy="epoch", load_best_model_at_end=True, metric_for_best_model="zorp",
+                report_to="none", use_cpu=True,
+            )
+            trainer = hf.Trainer(
+                hf.BertForSequenceClassification(config), args, train_dataset=data,
+                eval_dataset=data, compute_metrics=lambda _: next(scores),
+            )
+            trainer.train()
+            trainer.predict(data)
+            states[trainer.state.best_metric] = trainer.state.best_model_checkpoint
+        json.dump(sorted(states.items(), reverse=True), open("truth.json", "w"))
+    """
+    explog("run", "--name", "e", write("script.py", script))
+    truth, runs = json.loads(Path("truth.json").read_text()), records("--sort", "eval_zorp")
+    assert [run["result"] for run in runs] == ["logged/eval_zorp"] * 4
+    assert [run["metrics"][run["result"]]["best"] for run in runs] == [best for best, _ in truth]
+    assert [run["at_best"]["logged/test_zorp"] for run in runs] == [0.0625] * 4
+    assert runs[0]["at_best"]["logged/eval_f1"] == 0.125
+    assert "best eval_zorp" in lines()[0]
+    shown = explog("show", runs[0]["path"]).stdout
+    assert f"best logged/eval_zorp (step 4): {truth[0][1]}/" in shown
+
+
+def test_lightnings_monitor_decides_and_a_mode_against_the_name_is_noted():
+    script = """
+        import torch, lightning.pytorch as pl
+
+        class Model(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def training_step(self, batch, index):
+                return self.layer(batch).sum()
+
+            def validation_step(self, batch, index):
+                self.layer(batch)
+                score = [0.25, 0.75, 0.5][self.current_epoch]
+                self.log_dict({"zorp": score, "val_acc": 1 - score})
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        data = torch.utils.data.DataLoader(torch.ones(4, 1), batch_size=2)
+        callbacks = [
+            pl.callbacks.EarlyStopping("val_acc"),
+            pl.callbacks.ModelCheckpoint(monitor="step", mode="max"),
+            pl.callbacks.ModelCheckpoint(monitor="zorp", mode="max"),
+        ]
+        trainer = pl.Trainer(max_epochs=3, logger=False, accelerator="cpu", callbacks=callbacks)
+        trainer.fit(Model(), data, data)
+    """
+    explog("run", "--name", "e", write("script.py", script))
+    found = summary("e.log")
+    best = found["metrics"]["logged/zorp"]
+    assert (found["result"], best["best"], best["best_step"]) == ("logged/zorp", 0.75, 4)
+    assert any("takes a lower val_acc for better" in note for note in found["notes"])
+
+
+def test_a_plain_loop_declares_by_wandb_by_a_scheduler_and_by_evaluating():
+    script = """
+        import torch, wandb
+
+        run = wandb.init()
+        run.define_metric("gaps/*", summary="min")
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max")
+        train, val = (torch.utils.data.DataLoader(torch.ones(4, 1), 2) for _ in range(2))
+        for score in 0.51234, 0.76543, 0.64321:
+            for batch in train:
+                model(batch).sum().backward()
+                optimizer.step()
+                print("acc 0.990")
+            with torch.no_grad():
+                for batch in val:
+                    model(batch)
+            plateau.step(score)
+            print(f"mIoU: {score / 2:.3f}")
+            print(f"val zorp: {score:.3f}")
+            run.log({"gaps/a": 1 - score})
+        run.summary["test_acc"] = 0.875
+        run.summary.update({"gaps/a": 9})
+    """
+    explog("run", "--name", "e", write("script.py", script))
+    [run] = records()
+    bests = {name: metric["best"] for name, metric in run["metrics"].items()}
+    assert (run["result"], bests["printed/val_zorp"]) == ("printed/val_zorp", 0.765)
+    assert bests["logged/gaps/a"] == pytest.approx(0.23457)
+    assert run["metrics"]["logged/summary/gaps/a"]["last"] == 9
+    assert run["at_best"] == {"logged/test_acc": 0.875}
+
+
+def test_a_score_that_only_follows_evaluations_is_the_result():
+    script = """
+        import torch
+
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        train, val = (torch.utils.data.DataLoader(torch.ones(4, 1), 2) for _ in range(2))
+        for score in 0.1, 0.512, 0.768, 0.64:
+            with torch.no_grad():
+                for batch in val:
+                    model(batch)
+            print(f"mean IoU: {score:.3f}")
+            for batch in train:
+                model(batch).sum().backward()
+                optimizer.step()
+                print("acc 0.990")
+    """
+    explog("run", "--name", "e", write("script.py", script))
+    assert lines()[0].startswith("Log status best mean_iou")
+    assert lines()[1].startswith("e.log finished 0.768")
