@@ -382,10 +382,11 @@ def _read_phrase(phrase: str) -> tuple[str, str]:
 
 
 def _is_marked_result(pair: re.Match[str], name: str, split: str) -> bool:
-    """Tell whether a name that no list knows is given a measured number about held-out data."""
+    """Tell whether a name that alone is no metric has a measured number about held-out data."""
     found, decimals = names.parse(name), pair["number"].partition(".")[2]
     words = [word for word in found.words if not names.own_split(word)]
-    if not words or found.quantity or compiled(_NO_RESULT).search("_".join(words)):
+    is_figure = not words or found.quantity or compiled(_NO_RESULT).search("_".join(words))
+    if is_figure and not (found.direction and found.ends_with_quantity):
         return False
     if compiled(_MAY_BE_SETTING).search(name) or compiled(r"[a-z]\.[a-z]").search(name):
         return False

@@ -163,6 +163,7 @@ def test_a_heading_names_the_split_until_a_line_may_be_the_trainings(text, expec
     ("line", "expected"),
     [
         ("epoch 3 | train zorp 0.5000 | val zorp 0.6250", {"val_zorp": 0.625}),
+        ("val rse 0.625, val mean rank 12.125", {"val_rse": 0.625, "val_mean_rank": 12.125}),
         ("validation edge overlap: 0.375", {"validation_edge_overlap": 0.375}),
         ("Test set: zorp=0.125, time=1.234", {"test_zorp": 0.125}),
         (
