@@ -67,10 +67,10 @@ def test_only_the_checkpoint_of_the_last_step_is_finished(step, status):
 
 
 @pytest.mark.parametrize(
-    ("best", "name", "goal"), [(0.25, "eval_loss", "min"), (0.875, "eval_zorp", "max")]
+    ("best", "name", "step"), [(0.25, "eval_loss", 20), (0.875, "eval_zorp", 10)]
 )
-def test_the_best_value_tells_the_deciding_metric_and_its_direction(best, name, goal):
+def test_the_best_value_tells_the_deciding_metric_and_its_direction(best, name, step):
     scores = [(10, 0.5, 0.875), (20, 0.25, 0.75)]
     history = [{"step": n, "eval_loss": loss, "eval_zorp": zorp} for n, loss, zorp in scores]
-    start = read("state.json", json.dumps({"log_history": history, "best_metric": best})).start
-    assert (start["monitor"], start["goals"]) == (name, {name: goal})
+    found = summary(write("state.json", json.dumps({"log_history": history, "best_metric": best})))
+    assert (found["result"], found["metrics"][name]["best_step"]) == (name, step)

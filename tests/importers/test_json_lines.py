@@ -3,6 +3,7 @@ import math
 
 import pytest
 
+from support import summary
 from support.reading import read
 
 
@@ -118,4 +119,5 @@ def test_the_validation_of_mmengine_stands_at_the_training_step_and_has_its_own_
     ],
 )
 def test_a_tools_own_score_decides(row, result):
-    assert records({"epoch": 1} | row).start["monitor"] == result
+    records({"epoch": 1} | row, {"epoch": 2} | row)
+    assert summary("run/log.txt")["result"] == result
