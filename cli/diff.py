@@ -48,8 +48,11 @@ def _screen(old: Record, new: Record, width: int) -> list[Text]:
         "Git": [_git(run.git) for run in runs],
     }
     if not differing_keys(parts["Config"]):
-        # A script may read words that no parser has seen, such as `sys.argv[1]`.
-        for run, config in zip(runs, parts["Config"], strict=True):
+        # A script may read words that no parser has seen, such as `sys.argv[1]`. One that ran
+        # without `explog run` has given its config itself.
+        if not (old.folder or new.folder):
+            parts["Command"] = [{}, {}]
+        for run, config in zip(runs, parts.get("Command", parts["Config"]), strict=True):
             config |= (
                 {"(command)": " ".join(map(shell_word, run.command[1:]))} if run.command else {}
             )

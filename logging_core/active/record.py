@@ -7,7 +7,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any
 from explog.logging_core import masking
 from explog.logging_core.active import output
 from explog.logging_core.active.config_files import ConfigFiles
+from explog.logging_core.active.constants import config_object, constants_of, simple_settings
 from explog.logging_core.active.project import Project, file_of
 from explog.logging_core.active.run import ActiveRun, moment_of
 from explog.logging_core.exiting import is_multiprocessing_child, is_pool_worker, parent_pid
@@ -35,11 +36,12 @@ from explog.logging_core.log.record import (
     restrict,
     write_packages,
 )
+from explog.logging_core.log.values import dotted, plain_args, plain_config
 from explog.logging_core.log.writer import LogWriter
 from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.runs.claims import open_own_log, read_claims
 from explog.logging_core.runs.endings import FINISHED, ending_of
-from explog.logging_core.runs.settings import Settings
+from explog.logging_core.runs.settings import Settings, guess_args
 
 _JOBS_WITHOUT_LOG = (
     "{} of Hydra's {} jobs began no training of their own. What they logged, if anything, is in "
@@ -92,7 +94,12 @@ class Record:
         """The job of the open log. A later job takes over only when its steps begin a new run."""
         self._args_at_open: dict[str, Any] = {}
         self._logs = 0
-        self._has_parser = False
+        self._left_over: dict[str, Any] | None = None
+        """The options that each parser has left."""
+        self._namespaces: list[tuple[Callable[[], object], dict[str, Any]]] = []
+        """What argparse has returned, with the settings that were last seen in it."""
+        self.late_configs: dict[str, Callable[[], object]] = {}
+        """By their source, functions that give a config which the script may assign to."""
         self._config_files: ConfigFiles | None = None
         with project.guard:
             # A notebook's command line names the kernel's connection file.
@@ -109,10 +116,23 @@ class Record:
         return is_due
 
     def add_config(self, run: ActiveRun, source: str, config: dict[str, Any]) -> None:
+        self._take_changes()
         run.add_args(self._jobs[-1].beside_parsed(source, config))
 
-    def add_parsed(self, run: ActiveRun, args: dict[str, Any]) -> None:
-        self._has_parser = True
+    def add_parsed(
+        self,
+        run: ActiveRun,
+        parsed: dict[str, Any],
+        left_over: Sequence[str] = (),
+        namespace: Callable[[], object] | None = None,
+    ) -> None:
+        """Take a parser's result, the words that it left, and a weak reference to its namespace."""
+        args = plain_args(parsed)
+        left = guess_args(mask_own_command(left_over))
+        earlier = left if self._left_over is None else self._left_over
+        self._left_over = {key: value for key, value in left.items() if key in earlier}
+        if namespace is not None:
+            self._namespaces.append((namespace, simple_settings(parsed)))
         self._jobs[-1].parsed.update(args)
         run.add_args(args)
         if self._config_files is not None and len(self._jobs) == 1:
@@ -141,11 +161,32 @@ class Record:
         return self._jobs[-1].ending is not None
 
     def _all_args(self) -> dict[str, Any]:
-        args = ({} if self._has_parser else self._inherited_args()) | self._job.args
+        with Guard("settings that the script has changed are not recorded"):
+            self._take_changes()
+            for source, read in self.late_configs.items():
+                self._job.args |= self._job.beside_parsed(source, plain_config(read()))
+        if self._left_over is None:
+            args = self._inherited_args()
+            with Guard("the script's config object is not recorded"):
+                used = config_object()
+                args = {k: v for k, v in args.items() if k not in dotted(used)} | used
+            args = args | self._job.args
+        else:
+            args = dict(self._job.args)
+            args |= {key: value for key, value in self._left_over.items() if args.get(key) is None}
         if self._config_files is not None and len(self._jobs) == 1:
             with Guard("the settings in the config file are not recorded"):
                 args = self._config_files.merged_with(args)
         return args
+
+    def _take_changes(self) -> None:
+        """Take what the script has assigned to its parsed arguments since the last look."""
+        for reference, seen in self._namespaces:
+            now = simple_settings(getattr(reference(), "__dict__", {}))
+            changes = plain_args({k: v for k, v in now.items() if seen.get(k) != v})
+            for args in (self._jobs[-1].args, self._jobs[-1].parsed):
+                args.update(changes)
+            seen.update(now)
 
     def _inherited_args(self) -> dict[str, Any]:
         """Return what the parent of an `mp.spawn` worker has parsed, or else the guess."""
@@ -178,6 +219,9 @@ class Record:
                 _store(project, folder, self.settings.snapshot)
                 command = self._job.own_command(self.settings, facts["world_size"])
                 run.add_facts(job_command=command, import_path=_import_path(project) or None)
+        with Guard("the script's constants are not recorded"):
+            if facts["rank"] == 0 and self.settings.snapshot:
+                run.add_facts(constants=constants_of(project, run.writer.path) or None)
 
     def end_early(self, run: ActiveRun, moment: int, signals_until: float) -> None:
         """End a run at the `moment` at which the process went on to its next training."""

@@ -86,6 +86,9 @@ class ListedRun:
     loss_name: str | None
     loss: float | None
     args: dict[str, Any]
+    constants: dict[str, Any]
+    built: dict[str, Any]
+    """The first model's size, and the first optimizer with its settings."""
     tags: list[str]
     metrics: dict[str, MetricResult]
     directions: dict[str, int]
@@ -287,12 +290,22 @@ def _common_fields(
         "loss_name": loss_name,
         "loss": results[loss_name]["last"] if loss_name else None,
         "args": dict(info.args),
+        "constants": info.facts.get("constants") or {},
+        "built": _built(info),
         "tags": info.tags,
         "metrics": results,
         "directions": directions,
         "result": judge.deciding(results),
         "at_best": {name: value for name, (_, value) in at_best.items()},
     }
+
+
+def _built(info: RunInfo) -> dict[str, Any]:
+    model = next(iter(info.facts.get("models", ())), {})
+    optimizer = next(iter(info.facts.get("optimizers", ())), {})
+    found = {"parameters": model.get("parameters"), "optimizer": optimizer.get("class")}
+    found |= settings if isinstance(settings := optimizer.get("settings"), dict) else {}
+    return {key: value for key, value in found.items() if value is not None}
 
 
 def _plain_columns(reader: RunReader) -> dict[str, tuple[Any, ...]] | None:

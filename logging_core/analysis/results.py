@@ -85,7 +85,10 @@ class Results:
 
     @cached_property
     def arguments(self) -> list[Column]:
+        """Where runs have the same arguments, what else tells them apart counts as one too."""
         flat = [dotted(run.args) for run in self.runs]
+        _tell_apart(flat, [run.constants for run in self.runs])
+        _tell_apart(flat, [run.built for run in self.runs])
         names = dict.fromkeys(chain.from_iterable(flat))
         return [Column(ARGUMENT, name, [args.get(name) for args in flat]) for name in names]
 
@@ -217,6 +220,23 @@ def differing_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
         for key in dict.fromkeys(chain.from_iterable(settings))
         if not all(is_same(own.get(key, ...), settings[0].get(key, ...)) for own in settings)
     ]
+
+
+def _tell_apart(args: list[dict[str, Any]], more: Sequence[Mapping[str, Any]]) -> None:
+    """Add to each run's arguments those further settings that differ among runs with the same."""
+    alike = defaultdict(list)
+    for own, further in zip(args, more, strict=True):
+        if further:
+            alike[repr(own)].append(further)
+    groups = (list(map(dotted, each)) for each in alike.values() if each.count(each[0]) < len(each))
+    keys = dict.fromkeys(chain.from_iterable(map(differing_keys, groups)))
+    flat, seen = list(map(dotted, more)) if keys else [], set()
+    for key in keys:
+        # A script may have one setting as `dropout`, and again as `model_args.dropout`.
+        if (column := (key.rpartition(".")[2], repr([own.get(key) for own in flat]))) not in seen:
+            seen.add(column)
+            for own, further in zip(args, flat, strict=True):
+                own.setdefault(key, further.get(key))
 
 
 def _fit(key: str, column: Column) -> tuple[int, ...] | None:

@@ -16,8 +16,8 @@ from explog.logging_core.patching import FAILED, Around, Depth
 if TYPE_CHECKING:
     from explog.logging_core.active.training import Training
 
-AddParsed = Callable[[dict[str, Any]], None]
-"""Takes the result of a parse of the command line, which it must mask by name."""
+AddParsed = Callable[..., None]
+"""Takes a parse of the command line, as `Record.add_parsed` does after its `run`."""
 
 # They open a file in order to read it for their caller. `shutil`, which only copies it, does not.
 _OPENERS = "pathlib|codecs|runpy|configparser|omegaconf|toml|gin"
@@ -54,7 +54,9 @@ class Parsers:
         if result is not FAILED and parsing.command_line and not parsing.depth:
             self._left_over = result[1]
             if not hasattr(result[0], "hydra_help"):  # Hydra's config comes with its job.
-                self._add_parsed(dict(vars(result[0])))
+                can_follow = hasattr(type(result[0]), "__weakref__")
+                reference = weakref.ref(result[0]) if can_follow else None
+                self._add_parsed(dict(vars(result[0])), list(result[1]), reference)
 
     def click(self, command: Any, /, ctx: Any, args: Any) -> Around:
         if ctx.parent is None and self._is_command_line(args):
@@ -66,7 +68,15 @@ class Parsers:
         for parameter in secret.values():
             _add_secrets([] if getattr(parameter, "is_flag", False) else parameter.opts)
         if (yield) is not FAILED and ctx.params:
-            self._add_parsed({k: hidden(v) if k in secret else v for k, v in ctx.params.items()})
+            values = {k: hidden(v) if k in secret else v for k, v in ctx.params.items()}
+            self._add_parsed(values, list(ctx.args))
+
+    def fire_options(self, _: Any, words: Any, function: Any) -> None:
+        self._add_parsed(dict(function.kwonlydefaults))
+
+    def fire_call(self, result: Any, names: Any, *_: Any) -> None:
+        positional, keywords, *_rest = result
+        self._add_parsed(dict(zip(names, positional, strict=True)) | keywords)
 
     def _is_command_line(self, args: Any) -> bool:
         """Tell the command line, or what an earlier parser left of it, from other words."""
@@ -107,6 +117,9 @@ class Configs:
         overrides = list(hydra.overrides.task) if is_sweep else None
         if training := self._training():
             args = {key: value for key, value in plain_args(config).items() if key != "hydra"}
+            choices = hydra.runtime.get("choices") or {}
+            if own := {k: v for k, v in plain_args(choices).items() if not k.startswith("hydra/")}:
+                args = {"hydra": own} | args
             training.record.begin_job(training.run, args, overrides)
 
     def hydra_end(self, _: Any, callbacks: Any, config: Any, job_return: Any, **more: Any) -> None:
@@ -115,14 +128,14 @@ class Configs:
         if training := self._training():
             training.record.end_job(job_return._return_value if has_failed else None)
 
-    def absl(self, _: Any, flags: Any, *rest: Any, **more: Any) -> None:
+    def absl(self, left_over: Any, flags: Any, *rest: Any, **more: Any) -> None:
         """Take the project's flags, and those of libraries that the command line has set."""
         values: dict[str, Any] = {}
         for module, defined in flags.flags_by_module_dict().items():
             is_own = not is_library(getattr(sys.modules.get(module), "__file__", None) or "")
             values |= {flag.name: flag.value for flag in defined if is_own or flag.present}
         if values:
-            self._add_parsed(values)
+            self._add_parsed(values, left_over[1:])
 
     def will_open(self, file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> None:
         path = os.fspath(file) if isinstance(file, str | os.PathLike) else None
@@ -133,6 +146,8 @@ class Configs:
 
     def wandb_init(self, run: Any, *rest: Any, **more: Any) -> None:
         self._add("wandb", run.config.as_dict())
+        if training := self._training():
+            training.record.late_configs["wandb"] = _wandb_config
 
     def wandb_update(self, _: Any, config: Any, *rest: Any, **more: Any) -> None:
         self._add("wandb", config.as_dict())
@@ -148,6 +163,12 @@ class Configs:
 
         if training := self._training():
             training.record.add_config(training.run, source, plain_config(config))
+
+
+def _wandb_config() -> object:
+    """A script may assign to the config's attributes, or put a dict in its place."""
+    config: Any = vars(sys.modules["wandb"]).get("config")
+    return config.as_dict() if hasattr(type(config), "as_dict") else config
 
 
 def _add_secrets(options: list[str]) -> None:

@@ -74,6 +74,7 @@ class Optimizers:
         updated = (module for model, module in alive if model.was_updated)
         before = {id(p) for module in updated for p in nn.Module.parameters(module)}
         used = (id(p) for _, module in trained for p in nn.Module.parameters(module))
+        new = [module for model, module in trained if not model.was_updated]
         described = self.described[id(optimizer)] = Optimizer(
             known.key,
             _names([module for _, module in trained]),
@@ -85,7 +86,7 @@ class Optimizers:
                 "optimizers": [
                     {"class": type(optimizer).__name__, "settings": _settings(optimizer)}
                 ],
-                "models": [_size(module) for model, module in trained if not model.was_updated],
+                "models": list(map(_size, _whole_models(new, own))),
             },
         )
         self._copies.clear()
@@ -220,6 +221,25 @@ def _settings(optimizer: Any) -> dict[str, Any]:
             is_same = len(set(map(repr, values))) == 1
             settings[name] = values[0] if is_same else values[:_MAX_GROUPS]
     return settings
+
+
+def _whole_models(called: list[nn.Module], updated: set[int]) -> list[nn.Module]:
+    """Return the module that these are parts of, if the script only calls another of its methods.
+
+    It is the smallest that has them all, and all that the optimizer updates.
+    """
+
+    def ids(module: nn.Module) -> set[int]:
+        return set(map(id, nn.Module.parameters(module)))
+
+    if not called or any(updated <= ids(module) for module in called):
+        return called
+    wanted = updated.union(*map(ids, called))
+    # A module does not know its parent. This search takes some 50 ms, once.
+    kinds = set(map(id, _subclasses(nn.Module)))
+    modules = [found for found in gc.get_objects() if id(type(found)) in kinds]
+    owners = [each for each in modules if vars(each).get("_modules") and wanted <= ids(each)]
+    return sorted(owners, key=lambda owner: len(list(owner.modules())))[:1] or called
 
 
 def _size(module: nn.Module) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Capture:
         self._fields = fields
         self._training: Training | None = None
         self._torch: TorchState | None = None
-        self._parsed: list[dict[str, Any]] = []
+        self._parsed: list[tuple[Any, ...]] = []
         self._project = project = Project(fields["start_folder"])
         self._declarations = Declarations(self._drained)
         self._lock = threading.RLock()
@@ -135,17 +135,15 @@ class Capture:
             training.step_in_progress()
         return training
 
-    def _add_parsed(self, args: dict[str, Any]) -> None:
-        self._parsed.append(args)
+    def _add_parsed(self, args: dict[str, Any], *more: Any) -> None:
+        self._parsed.append((args, *more))
         if self._training is not None or any(map(masking.may_name_secret, args)):
             self._pass_on_args()
 
     def _pass_on_args(self) -> None:
-        from explog.logging_core.log.values import plain_args
-
         if training := self.training():
             while self._parsed:
-                training.record.add_parsed(training.run, plain_args(self._parsed.pop(0)))
+                training.record.add_parsed(training.run, *self._parsed.pop(0))
 
     def _report(self, values: Values) -> None:
         if plateau := self._declarations.plateau:

@@ -67,6 +67,8 @@ class Facts(TypedDict, total=False):
     model_gpus: int
     models: list[dict[str, Any]]
     optimizers: list[dict[str, Any]]
+    constants: dict[str, Any] | None
+    """The settings that stand in the script's code."""
     loader: Loader
     losses: dict[str, str]
     """The models that each optimizer's loss column trains."""

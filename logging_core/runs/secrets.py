@@ -24,7 +24,16 @@ from explog.logging_core.threads import idle, start_hidden_thread
 
 _POLL_INTERVAL = 0.5
 # The fields of events that hold the user's text. A password may also spell a name or a folder.
-_TEXT_FIELDS = ("args", "optimizers", "error", "traceback", "path", "renamed_from", "note")
+_TEXT_FIELDS = (
+    "args",
+    "optimizers",
+    "error",
+    "traceback",
+    "path",
+    "renamed_from",
+    "note",
+    "constants",
+)
 _COMMAND_FIELDS = ("command", "job_command")
 
 

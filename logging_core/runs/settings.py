@@ -169,13 +169,14 @@ def guess_args(words: Sequence[str]) -> dict[str, Any]:
             option = None
         elif option:
             found[option].append(word)
-    return plain_args({name: _guess_value(texts) for name, texts in found.items()})
+    return plain_args({name: _guess_values(texts) for name, texts in found.items()})
 
 
-def _guess_value(texts: list[str]) -> Any:
-    if len(texts) != 1:
-        return [_guess_value([text]) for text in texts] or True
-    text = texts[0]
+def _guess_values(texts: list[str]) -> Any:
+    return guess_value(texts[0]) if len(texts) == 1 else list(map(guess_value, texts)) or True
+
+
+def guess_value(text: str) -> Any:
     if not re.match(r"0\d|.*_", text):  # `007` and `2024_01` are labels.
         for kind in (int, float):
             with suppress(ValueError):

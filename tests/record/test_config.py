@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from omegaconf import OmegaConf
 
 from explog.logging_core.active.config_files import ConfigFiles
 from explog.logging_core.active.project import Project
+from explog.logging_core.analysis.listing import list_runs
 from explog.logging_core.analysis.record import record_of
+from explog.logging_core.analysis.results import Results
 from explog.logging_core.log.values import plain_args, plain_config
 from support import events, explog, summary, write
 
@@ -23,6 +26,11 @@ FILES = {
 
 def merged(words, args=None):
     return ConfigFiles(Project(os.getcwd()), words.split()).merged_with(args or {})
+
+
+def differing_in(folder):
+    runs = [run for run in list_runs(Path(folder))[0] if Path(run.path).parent == Path(folder)]
+    return {column.name: column.values for column in Results(runs).differing}
 
 
 def all_kept_text():
@@ -144,6 +152,78 @@ def test_what_is_past_the_limits_is_left_out_with_a_note():
     ]
 
 
+def test_options_that_every_parser_leaves_and_those_that_the_script_changes():
+    source = """
+        import argparse, explog
+        first, second = argparse.ArgumentParser(), argparse.ArgumentParser()
+        first.add_argument("--arch")
+        second.add_argument("-l", dest="lr", type=float)
+        second.add_argument("--texts")
+        args, _ = second.parse_known_args(first.parse_known_args()[1])
+        args.lr *= 8
+        args.total, args.texts, args.password = 64, ["private".upper()], "dummy123".upper()
+        explog.log(loss=1)
+    """
+    words = ["--arch=tiny", "-l", "0.25", "--texts=a.txt", "--rounds", "5", "--api-key=DUMMY456"]
+    explog("run", "--name=e", write("t.py", source), *words)
+    expected = {"arch": "tiny", "lr": 2, "texts": "a.txt", "total": 64, "rounds": 5}
+    assert record_of(Path("e.log")).args == expected | {"password": "***", "api_key": "***"}
+    assert not re.search("DUMMY|PRIVATE", all_kept_text())
+
+
+def test_ls_shows_constants_only_where_the_arguments_are_the_same(monkeypatch):
+    source = """
+        import os, time, explog, config
+        SETTINGS = {{"rate": {rate}, "rows": 8}}
+        API_KEY = "DUMMY123"
+        SERVICE = "3f9a0c1e7b55d2a{depth}"
+        width = int(os.environ["WIDTH"])
+        start = time.time()
+        model_args = dict(width=width)
+        def main():
+            depth = {depth}
+            explog.log(loss=1)
+        main()
+        start = width
+    """
+    for name, rate, size in (("a", 0.125, 1), ("b", 0.25, 2)):
+        monkeypatch.setenv("WIDTH", str(size * 16))
+        write("config.py", f"KIND = '{name * size}'")
+        write("t.py", source.format(rate=rate, depth=size))
+        explog("run", "--name", name, "t.py")
+        explog("run", "--log-dir=seeds", "--name", name, "t.py", f"--seed={size}")
+    differing = {"SETTINGS.rate": [0.125, 0.25], "width": [16, 32], "depth": [1, 2]}
+    assert differing_in(".") == differing | {"KIND": ["a", "bb"]}
+    assert differing_in("seeds") == {"seed": [1, 2]}
+    assert "0.125" in explog("ls").stdout
+    assert "DUMMY" not in all_kept_text()
+
+
+def test_without_a_known_parser_the_scripts_config_object_gives_the_defaults():
+    source = """
+        import dataclasses, sys, explog
+        @dataclasses.dataclass
+        class Args:
+            lr: float = 0.1
+            envs: int = 4
+            api_key: str = "DUMMY123"
+        args = Args(float(sys.argv[2]) * 2)
+        explog.log(loss=1)
+    """
+    explog("run", "--name=e", write("t.py", source), "--lr", "0.25", "--fast")
+    assert record_of(Path("e.log")).args == {"lr": 0.5, "envs": 4, "api_key": "***", "fast": True}
+
+
+def test_a_log_that_others_can_read_has_no_constants_of_a_private_script():
+    Path(write("t.py", "import explog\nACCOUNT = 4711\nexplog.log(loss=1)")).chmod(0o600)
+    before = os.umask(0o022)
+    try:
+        explog("run", "--name=e", "t.py")
+    finally:
+        os.umask(before)
+    assert "ACCOUNT" not in Path("e.log").read_text()
+
+
 def test_equal_settings_are_written_alike():
     class Jitter:
         pass
@@ -199,8 +279,11 @@ def test_each_hydra_job_has_its_own_config_command_files_and_ending(monkeypatch)
     """
     explog("run", "--name", "e", write("t.py", source), "-m", "model=a,b", "lr=0.5", status=1)
     first, second = record_of(Path("e.log")), record_of(Path("e-2.log"))
-    assert first.args == {"model": {"width": 2, "only_a": 0.5}, "lr": 0.5, "api_key": "***"}
-    assert second.args == {"model": {"width": 3}, "lr": 0.5, "api_key": "***"}
+    both = {"lr": 0.5, "api_key": "***"}
+    assert first.args == both | {"hydra": {"model": "a"}, "model": {"width": 2, "only_a": 0.5}}
+    assert second.args == both | {"hydra": {"model": "b"}, "model": {"width": 3}}
+    groups = json.loads(explog("ls", "--group-by", "model", "--json").stdout)
+    assert sorted(group["args"]["hydra.model"] for group in groups) == ["a", "b"]
     assert second.command[1:] == ["t.py", "model=b", "lr=0.5"]
     assert {"t.py", "conf/config.yaml", "conf/model/b.yaml"} <= set(second.sources)
     for log, width in (("e.log", 2), ("e-2.log", 3)):
@@ -220,6 +303,7 @@ def test_what_wandb_lightning_and_the_trainer_are_given():
         parser.parse_args()
         wandb.init(config={"size": 1, "password": "DUMMY123"}, mode="disabled")
         wandb.config.update({"later": 2})
+        wandb.config = {"assigned": 3, "api_key": "DUMMY789"}
         class Model(lightning.LightningModule):
             def __init__(self, body, rate, words, hidden, pin="DUMMY123"):
                 super().__init__()
@@ -231,7 +315,7 @@ def test_what_wandb_lightning_and_the_trainer_are_given():
     """
     assert "not recorded" not in explog("run", "--name", "e", write("t.py", source)).stderr
     args = record_of(Path("e.log")).args
-    expected = {"size": 1, "later": 2, "rate": 0.5, "words": "list"}
+    expected = {"size": 1, "later": 2, "assigned": 3, "rate": 0.5, "words": "list"}
     expected |= {"body": "small", "hparams.body": "Linear"}
     expected |= {"learning_rate": 0.25, "lr_scheduler_type": "linear", "hub_token": "***"}
     assert {key: args.get(key) for key in expected} == expected

@@ -13,7 +13,8 @@ from explog.logging_core.patching import Patches
 from explog.logging_core.hooks import config, table
 from explog.logging_core.log.values import plain_args
 found = {}
-Patches().apply(table.of_parsers(config.Parsers(lambda a: found.update(plain_args(a)), ["--name"])))
+parsers = config.Parsers(lambda args, *more: found.update(plain_args(args)), ["--name"])
+Patches().apply(table.of_parsers(parsers))
 atexit.register(lambda: pathlib.Path("found.json").write_text(json.dumps(found)))
 import argparse, sys
 parser = argparse.ArgumentParser()
