@@ -42,7 +42,7 @@ _FIRST_LINE = re.compile(
     rb"\W*#\s*(?:\{|Namespace\()"
     rb'|(?:.*[,;\t/])?\W*(?:epoch|(?:global_)?step|iter(?:ation)?|total_timesteps)"?'
     rb" *(?:[,;\t]|\s*$)"
-    rb'|\{.*"(?:epoch|_?step|iter(?:ation)?|training_iteration)": *\d',
+    rb'|(?:\[\s*\{[^{}]*|\{.*)"(?:epoch|_?step|iter(?:ation)?|training_iteration)": *\d',
     re.IGNORECASE,
 )
 _FIRST_LINE_BYTES = 4096
@@ -198,6 +198,8 @@ def _may_be_log(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             line = file.readline(_FIRST_LINE_BYTES).replace(b"\0", b"")
+            if line.strip() == b"[":  # The first record of an indented JSON list follows.
+                line += file.read(_FIRST_LINE_BYTES)
     except OSError:
         return path.suffix == ".log"  # So that it is reported.
     if EXPORT_START.match(line) or line.startswith(b"PAR1"):  # Its run is listed already.

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from support import summary
+from support import explog, summary, write
 from support.reading import read
 
 
@@ -121,3 +121,11 @@ def test_the_validation_of_mmengine_stands_at_the_training_step_and_has_its_own_
 def test_a_tools_own_score_decides(row, result):
     records({"epoch": 1} | row, {"epoch": 2} | row)
     assert summary("run/log.txt")["result"] == result
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_ls_lists_a_json_list_of_steps_and_no_other_list(indent):
+    write("run.json", json.dumps([{"loss": 1 / n, "epoch": n} for n in (1, 2)], indent=indent))
+    write("data.json", json.dumps([{"text": "a", "label": 1}], indent=indent))
+    (run,) = json.loads(explog("ls", "--json").stdout)
+    assert (run["path"], run["steps"], run["loss"]) == ("run.json", 2, 0.5)
