@@ -12,7 +12,7 @@ import click
 
 from explog.cli.supervisor.alerts import KINDS, parse_kinds
 from explog.cli.supervisor.child import Child
-from explog.cli.supervisor.launch import launch_command, launch_script, prepare
+from explog.cli.supervisor.launch import launch_command, launch_module, launch_script, prepare
 from explog.cli.supervisor.supervisor import Supervisor
 from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
@@ -34,6 +34,7 @@ class _Run(click.Command):
 
 
 @click.command("run", cls=_Run, context_settings={"allow_interspersed_args": False})
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
 @click.option("--name", help="Write NAME.log. By default the log is named by script and time.")
 @click.option("--sink", "sinks", metavar="SPEC", multiple=True, help="Send rows there too.")
 @click.option("--log-dir", type=click.Path(path_type=Path), default=".", help="The log's folder.")
@@ -64,7 +65,10 @@ class _Run(click.Command):
     help="The shortest pause that counts as a stall.  [default: 15]",
 )
 @click.argument(
-    "words", metavar="SCRIPT [ARG]... | -- COMMAND...", nargs=-1, type=click.UNPROCESSED
+    "words",
+    metavar="SCRIPT [ARG]... | -- COMMAND...",
+    nargs=-1,
+    type=click.UNPROCESSED,
 )
 def command(
     name: str | None,
@@ -76,6 +80,7 @@ def command(
     no_snapshot: bool,
     stop_on: tuple[str, ...],
     words: tuple[str, ...],
+    is_module: bool,
     is_command: bool,
     **options: Any,
 ) -> None:
@@ -83,6 +88,7 @@ def command(
 
     \b
       explog run train.py --lr 0.1 --name exp1 --sink tensorboard
+      explog run --name exp1 -m package.train --lr 0.1
       explog run --name exp1 -- torchrun --nproc-per-node 4 train.py
 
     After the script, --name and --sink are explog's and all else is the script's, as is everything
@@ -90,8 +96,11 @@ def command(
     """
     if not words:
         raise UsageError("nothing to run; name a script, as in: explog run train.py --name exp1")
-    own = {option for parameter in command.params for option in parameter.opts if option[0] == "-"}
-    launch = launch_command(words, python) if is_command else launch_script(words, own, python)
+    own = {option for each in command.params for option in each.opts if option.startswith("--")}
+    if is_module:
+        launch = launch_module(words, own, python)
+    else:
+        launch = launch_command(words, python) if is_command else launch_script(words, own, python)
     name = dict(launch.taken).get("--name", name)
     if append and name is None:
         raise UsageError("--append needs --name, the log to continue")

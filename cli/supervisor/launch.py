@@ -43,7 +43,7 @@ class Launch:
 
 def launch_script(words: Sequence[str], own_options: Collection[str], python: str | None) -> Launch:
     """Take `SCRIPT [ARG...] [-- ARG...]` apart."""
-    script, rest = words[0], iter(words[1:])
+    script = words[0]
     if not os.path.exists(script):
         remedy = (
             f"to run a command, put -- before it: explog run -- {script} ..."
@@ -53,6 +53,24 @@ def launch_script(words: Sequence[str], own_options: Collection[str], python: st
         raise UsageError(f"there is no script {script}; {remedy}")
     if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
         raise UsageError(f"{script} is a folder; name the script in it")
+    args, taken = _arguments(words, own_options)
+    return Launch([choose_python(python), script, *args], Path(script).stem, 2, taken)
+
+
+def launch_module(words: Sequence[str], own_options: Collection[str], python: str | None) -> Launch:
+    """Take the `MODULE [ARG...] [-- ARG...]` after `-m` apart."""
+    if "/" in words[0] or (os.path.isfile(words[0]) and words[0].endswith(".py")):
+        raise UsageError(f"-m takes a module, as in pkg.train; to run {words[0]}, leave it out")
+    args, taken = _arguments(words, own_options)
+    command = [choose_python(python), "-m", words[0], *args]
+    return Launch(command, *_find_script(command), taken)
+
+
+def _arguments(
+    words: Sequence[str], own_options: Collection[str]
+) -> tuple[list[str], list[tuple[str, str]]]:
+    """Divide the words after a script into its arguments, and the options that explog takes."""
+    script, rest = words[0], iter(words[1:])
     args: list[str] = []
     taken = []
     for word in rest:
@@ -67,7 +85,7 @@ def launch_script(words: Sequence[str], own_options: Collection[str], python: st
             if option in own_options:
                 say(f"{option} goes to the script; to give it to explog, put it before {script}")
             args.append(word)
-    return Launch([choose_python(python), script, *args], Path(script).stem, 2, taken)
+    return args, taken
 
 
 def launch_command(words: Sequence[str], python: str | None) -> Launch:
@@ -79,14 +97,16 @@ def launch_command(words: Sequence[str], python: str | None) -> Launch:
         raise UsageError("--python is for a script; a command after -- names its own program")
     if program is None:
         raise UsageError(f"cannot find the command {words[0]}; check its spelling and your PATH")
-    stem, first_argument = Path(words[0]).stem, 1
+    return Launch([program, *words[1:]], *_find_script(words), [])
+
+
+def _find_script(words: Sequence[str]) -> tuple[str, int]:
+    """Return the name of what a command runs, and where the arguments of that begin."""
     for index, word in enumerate(words):
         is_module = index > 0 and words[index - 1] == "-m" and word != "torch.distributed.run"
         if word.endswith(".py") or is_module:
-            stem = word.rpartition(".")[2] if is_module else Path(word).stem
-            first_argument = index + 1
-            break
-    return Launch([program, *words[1:]], stem, first_argument, [])
+            return word.rpartition(".")[2] if is_module else Path(word).stem, index + 1
+    return Path(words[0]).stem, 1
 
 
 def choose_python(given: str | None) -> str:

@@ -101,7 +101,7 @@ class Checkpoints:
         """Number the next step `step + 1`. Readers and sinks drop the earlier rows after `step`."""
         run, progress = self._run.open(), self._run.opened_at
         if step < progress.step:
-            progress.inputs = _inputs_until(run.writer.path, step)
+            progress.inputs = total_until(run.writer.path, fmt.TOTAL_INPUTS, step)
         elif step > progress.step:
             self._run.add_note(
                 f"The log has no row from step {progress.step + 1:,} to {step:,}, "
@@ -166,9 +166,9 @@ def _matches(path: str, known: list[Checkpoint]) -> Iterator[Checkpoint]:
             yield (same or alike)[0]
 
 
-def _inputs_until(path: Path, step: int) -> int:
-    """Return the total of samples in the last row that was written for a step up to `step`."""
+def total_until(path: Path, column: str, step: int) -> int:
+    """Return a running total as of the last row that was written for a step up to `step`."""
     for row in RunReader(path).backwards():
-        if isinstance(row, dict) and fmt.TOTAL_INPUTS in row and int(row.get(fmt.STEP, 0)) <= step:
-            return int(row[fmt.TOTAL_INPUTS])
+        if isinstance(row, dict) and column in row and int(row.get(fmt.STEP, 0)) <= step:
+            return int(row[column])
     return 0

@@ -112,7 +112,7 @@ class PendingValues:
             self.flush(trained=False)
         self._waiting.append(values)
 
-    def log(self, values: Mapping[str, Any], times: Times) -> None:
+    def log(self, values: Mapping[str, Any], times: Times, step: int | None) -> None:
         """Write a call of `explog.log` as a step, with the time of any timers since the last."""
         run = self._run.open()
         with run.writer.lock:
@@ -122,12 +122,16 @@ class PendingValues:
             # With torch imported, training may follow, so calls share a step until a key repeats.
             if "torch" not in sys.modules or not self._keys_of_step.isdisjoint(values):
                 self._keys_of_step.clear()
-            run.step += not self._keys_of_step
+            if step is None:
+                step = run.step + (not self._keys_of_step)
+            elif step > run.step:
+                self._keys_of_step.clear()
+            run.step = max(run.step, step)
             self._keys_of_step.update(values)
             spent = sum(times.values())
             phases = in_seconds(times, spent)
             seconds = spent / NANOSECONDS if phases else EMPTY
-            counts = (seconds, run.elapsed(), EMPTY, EMPTY, run.step, EMPTY)
+            counts = (seconds, run.elapsed(), EMPTY, EMPTY, step, EMPTY)
             run.write(counts, values, phases)
             self.flush(trained=False)
 

@@ -10,7 +10,7 @@ from time import perf_counter_ns
 
 from explog.logging_core.active.checkpoints import Checkpoints
 from explog.logging_core.active.rows import StepRows
-from explog.logging_core.active.run import ActiveRun
+from explog.logging_core.active.run import ActiveRun, SharedStep
 from explog.logging_core.guard import Guard
 from explog.logging_core.steps.boundaries import StepTracker
 from explog.logging_core.steps.events import Event, Timeline, Timestamps
@@ -36,6 +36,8 @@ class Pipeline:
         """The moment after which the next step's beginning drains."""
         self.on_steps: Callable[[list[Step]], None] | None = None
         """Is shown the steps that have ended, perhaps more than once, before they are taken."""
+        self.shared_step: SharedStep | None = None
+        """It is there once a DataLoader has started workers."""
         self.lock = threading.RLock()
         self.handovers = 0
         """How often a `ModelTrainerLog` has taken the times."""
@@ -55,10 +57,20 @@ class Pipeline:
                     self._is_draining = True
                     self._infer()
                     self._write()
+                    self.share_step()
                 finally:
                     self._is_draining = False
         finally:
             self.lock.release()
+
+    def share_step(self) -> None:
+        """Tell the loaders' workers the step. Once one has logged, each step drains and tells."""
+        with self.lock:
+            if self.shared_step is not None and self.run.is_open:
+                first = self.run.opened_at.step + 1
+                now = first - 1 + self.tracker.step_in_progress() if self.writes else self.run.step
+                if self.shared_step.tell(min(first, now), now):
+                    self.due = 0
 
     def hand_over_time(self) -> None:
         """Make the time up to now a piece of its own, whether or not a step has ended."""
@@ -85,7 +97,7 @@ class Pipeline:
             self.drain()
             while self.tracker.done:
                 step = self.tracker.done.pop(0)
-                step.losses, step.tokens = (), ()
+                step.losses, step.tokens, step.env_steps = (), (), None
                 times, values = self.rows.measure(step, None)
                 self._times.update(times)
                 if step.is_part:

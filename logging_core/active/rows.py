@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.active.checkpoints import rounded
+from explog.logging_core.active.checkpoints import rounded, total_until
 from explog.logging_core.active.run import ActiveRun
 from explog.logging_core.log.entries import Cells
 from explog.logging_core.log.format import (
@@ -22,14 +22,15 @@ from explog.logging_core.log.format import (
 from explog.logging_core.log.reader import RunReader
 from explog.logging_core.log.values import plain_number
 from explog.logging_core.log.writer import EMPTY, Count, Row
-from explog.logging_core.names import plain_name
+from explog.logging_core.names import is_loss, plain_name
 from explog.logging_core.steps.events import Timestamps
+from explog.logging_core.steps.losses import Items
 from explog.logging_core.steps.phases import charge, on_device
 from explog.logging_core.steps.records import History, Loss, Step
 from explog.logging_core.steps.reports import steps_of_curve
 from explog.logging_core.timing.phases import NANOSECONDS, Times
 
-GRAD_NORM = "grad_norm"
+_GRAD_NORM, _ENV_STEPS = "grad_norm", "env_steps"
 
 _BALANCE = (GPU_LEAD, GPU_IDLE, GPU_SYNC)
 _UNFINISHED = "The GPU was not seen to finish the last steps, so they have no times."
@@ -37,6 +38,12 @@ _STRETCHED = (
     "{} was logged after the loop, against neither steps, epochs nor samples. Its values are "
     "spread over the whole run."
 )
+_SUMMED = (
+    "The criterion sums over the batch, so `loss` is that sum divided by the batch's samples or, "
+    "for a cross-entropy, by its targets."
+)
+# A printed loss is rounded.
+_PRINTED_TOLERANCE = 0.02
 # A fingerprint for each evaluation of a very long run, in a few megabytes.
 _MAX_FINGERPRINTS = 50_000
 _CAPTURED = re.compile(rf"{CAPTURED_LOSS.pattern}|lr(?:_\d+)?|{TOKENS}")
@@ -53,14 +60,17 @@ class StepRows:
         """The stack samples of finished steps, each with its phase."""
         self.shared: set[str] = set()
         """The counts that another rank has too, and that this one leaves empty."""
-        self.logs_grad_norm = True
-        """False once the script has logged a `grad_norm` of its own, which keeps that name."""
+        self.optional = {_GRAD_NORM, _ENV_STEPS}
+        """The columns that are captured until the script logs a value of that name itself."""
         self.evaluated: dict[float, int | None] = {}
         """The step of each fingerprint of the weights, or None if several steps had it."""
         self._fingerprints: list[float] = []
         """Those of the step that is yet to be written."""
         self._own_values: dict[int, Cells] = {}
         self._inputs = 0
+        self._earlier_env_steps: int | None = None
+        self._keeps_sums: bool | None = None
+        """Whether the script itself reports a summed loss as it is. Its first such step tells."""
         self._carried: list[tuple[Times, dict[str, Any]]] = []
         self._counted: set[tuple[bool, bool]] = set()
         """Whether a step had samples and whether it had tokens, in each way that was seen."""
@@ -158,15 +168,20 @@ class StepRows:
         """Return a step's time by phase, and its values."""
         values: dict[str, Any] = {}
         is_readable = gpu is None or gpu.has_reached(step.end)
-        if is_readable:
-            values = _update_values(step.losses, self.logs_grad_norm)
-            if step.tokens and "tokens" not in self.shared:
-                values[TOKENS] = int(sum(map(float, step.tokens)))
-        if gpu is not None and (balance := on_device(step, gpu.device_time)) and step.number:
-            values.update(zip(_BALANCE, (time / NANOSECONDS for time in balance), strict=True))
+        balance = gpu and on_device(step, gpu.device_time)
         times, reported, places = charge(step)
         if reported:
-            values |= read_values(reported, is_readable)
+            reported = read_values(reported, is_readable)
+        if is_readable:
+            values = self._update_values(step.losses, reported)
+            if step.tokens and "tokens" not in self.shared:
+                values[TOKENS] = int(sum(map(float, step.tokens)))
+        if step.env_steps is not None and _ENV_STEPS in self.optional:
+            values[_ENV_STEPS] = self._env_steps_before() + step.env_steps
+        if balance and step.number:
+            values.update(zip(_BALANCE, (time / NANOSECONDS for time in balance), strict=True))
+        if reported:
+            values |= reported
         if step.fingerprints and is_readable:
             self._fingerprints += (rounded(float(norm)) for norm in step.fingerprints)
         if places and (step.number or step.carried):
@@ -176,6 +191,39 @@ class StepRows:
     def take_resources(self) -> dict[str, float]:
         reading, self.resources = self.resources, {}
         return reading
+
+    def _update_values(self, updates: Sequence[Loss], reported: dict[str, Any]) -> dict[str, Any]:
+        """Return each optimizer's last `lr`, and its `loss`: the mean of several updates."""
+        values: dict[str, Any] = {}
+        counts: dict[int, int] = {}
+        for column, update, losses, divisor in updates:
+            suffix = _suffix(column) if column else ""
+            if update and update.lr is not None:
+                values["lr" + suffix] = float(update.lr)
+            if update and update.grad_norm is not None and _GRAD_NORM in self.optional:
+                values[_GRAD_NORM + suffix] = float(update.grad_norm)
+            if losses:
+                key, loss = "loss" + suffix, sum(map(float, losses))
+                if type(divisor) is not Items or self._divides_sum(loss, reported):
+                    loss /= float(divisor)
+                count = counts[column] = counts.get(column, 0) + 1
+                values[key] = loss if count == 1 else (values[key] * (count - 1) + loss) / count
+        return values
+
+    def _divides_sum(self, loss: float, reported: dict[str, Any]) -> bool:
+        if self._keeps_sums is None:
+            own = (value for name, value in reported.items() if is_loss(name))
+            self._keeps_sums = any(math.isclose(x, loss, rel_tol=_PRINTED_TOLERANCE) for x in own)
+            if not self._keeps_sums:
+                self.run.add_note(_SUMMED)
+        return not self._keeps_sums
+
+    def _env_steps_before(self) -> int:
+        """Return those of the jobs that this one goes on from."""
+        if self._earlier_env_steps is None:
+            step, path = self.run.opened_at.step, self.run.writer.path
+            self._earlier_env_steps = step and total_until(path, _ENV_STEPS, step)
+        return self._earlier_env_steps
 
     def _keep_fingerprints(self, step: int) -> None:
         while self._fingerprints:
@@ -228,23 +276,6 @@ def _is_same(logged: object, value: object) -> bool:
     number = plain_number(value)
     is_number = isinstance(logged, int | float) and number is not None
     return math.isclose(logged, number, rel_tol=1e-6) if is_number else logged == value  # type: ignore[arg-type]
-
-
-def _update_values(updates: Sequence[Loss], logs_grad_norm: bool) -> dict[str, Any]:
-    """Return each optimizer's last `lr`, and its `loss`: the mean, if it made several updates."""
-    values: dict[str, Any] = {}
-    counts: dict[int, int] = {}
-    for column, update, losses, divisor in updates:
-        suffix = _suffix(column) if column else ""
-        if update and update.lr is not None:
-            values["lr" + suffix] = float(update.lr)
-        if update and update.grad_norm is not None and logs_grad_norm:
-            values[GRAD_NORM + suffix] = float(update.grad_norm)
-        if losses:
-            key, loss = "loss" + suffix, sum(map(float, losses)) / divisor
-            count = counts[column] = counts.get(column, 0) + 1
-            values[key] = loss if count == 1 else (values[key] * (count - 1) + loss) / count
-    return values
 
 
 def _suffix(column: int) -> str:

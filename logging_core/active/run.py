@@ -7,10 +7,13 @@ Moments are nanoseconds of `time.perf_counter_ns`.
 
 import math
 import os
+import struct
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +57,33 @@ class _OpenTimers(threading.local):
         """A phase's timeline and the phase around it, or None, the timer's name and its start."""
 
 
+class SharedStep:
+    """A small file in which a process tells its loaders' workers its first and present step."""
+
+    _STEPS = struct.Struct("qq")
+
+    def __init__(self, folder: Path, pid: int) -> None:
+        self._file = -1  # If there is none, each use fails with an `OSError`.
+        with suppress(OSError):
+            self._file = os.open(folder / f"{pid}.step", os.O_RDWR | os.O_CREAT, 0o600)
+            weakref.finalize(self, os.close, self._file).atexit = False
+
+    def tell(self, first: int, now: int) -> bool:
+        """Return whether any worker has asked."""
+        with suppress(OSError):
+            os.pwrite(self._file, self._STEPS.pack(first, now), 0)
+            return bool(os.pread(self._file, 1, self._STEPS.size))
+        return False
+
+    def ask(self) -> tuple[int, ...]:
+        """Return both steps, which are 0 until they have been told."""
+        with suppress(OSError, struct.error):
+            if len(told := os.pread(self._file, self._STEPS.size + 1, 0)) <= self._STEPS.size:
+                os.pwrite(self._file, b"?", self._STEPS.size)
+            return self._STEPS.unpack_from(told)
+        return 0, 0
+
+
 class ActiveRun:
     writer: LogWriter
     info: RunInfo
@@ -81,7 +111,9 @@ class ActiveRun:
         self._facts: dict[str, Any] = {}
         self._timers, self._totals = _OpenTimers(), PhaseTotals()
         self._parent = parent
-        self._for_parent: list[Mapping[str, Any]] = []
+        self._for_parent: list[tuple[Mapping[str, Any], int | None]] = []
+        """Values with their steps. None stands for the parent's first."""
+        self._parents_step: SharedStep | None = None
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._opening = threading.RLock()
 
@@ -230,13 +262,15 @@ class ActiveRun:
                 sink.update_runtime_args(self.info.sink_args())
 
     @dynamo_skip_recursive
-    def log_values(self, values: Mapping[str, Any]) -> None:
+    def log_values(self, values: Mapping[str, Any], step: int | None = None) -> None:
         if self.training is None:
-            self.write_values(values)
+            if step is not None and not self.has_steps:
+                self.step = max(self.step, step)
+            self.write_values(values, step)
             return
         with self.training.guard:
-            if not self._pass_to_parent(values):
-                self.training.log_values(values)
+            if not self._pass_to_parent(values, step):
+                self.training.log_values(values, step)
 
     @dynamo_skip_recursive
     def add_duration(self, name: str, seconds: float) -> None:
@@ -291,11 +325,15 @@ class ActiveRun:
                 self.write_values(self.take_waiting(), step)
             self.waiting[key] = value
 
-    def _pass_to_parent(self, values: Mapping[str, Any]) -> bool:
+    def _pass_to_parent(self, values: Mapping[str, Any], step: int | None = None) -> bool:
         """Add values to the parent's log if this is its forked child or DataLoader worker."""
         if self.is_open or (self._parent is None and not is_loader_worker()):
             return False
-        self._for_parent.append(values)
+        if step is None and self.record and is_loader_worker():
+            if self._parents_step is None:
+                self._parents_step = SharedStep(self.record.settings.folder, parent_pid())
+            step = self._parents_step.ask()[1] or None
+        self._for_parent.append((values, step))
         # Workers start before the first step opens that log, and may log nothing after it.
         if not self._flush_to_parent() and len(self._for_parent) == 1:
             at_child_exit(self._flush_to_parent)
@@ -306,7 +344,10 @@ class ActiveRun:
             settings = self.record.settings
             self._parent = ActiveRun.beside(log, settings.experiment_id, settings.start_time)
         while self._parent and self._for_parent:
-            self._parent.write_values(self._for_parent.pop(0), self._parent.step)
+            values, step = self._for_parent.pop(0)
+            if step is None:
+                step = (self._parents_step and self._parents_step.ask()[0]) or self._parent.step
+            self._parent.write_values(values, step)
         return self._parent is not None
 
     # Sink objects.

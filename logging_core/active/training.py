@@ -4,6 +4,7 @@ Until it has `started`, values wait or make steps of their own. From then on the
 rows, unless a `ModelTrainerLog` has `joined`, whose calls of `log` make them instead.
 """
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -13,8 +14,8 @@ from explog.logging_core.active.columns import Values
 from explog.logging_core.active.pending import LastLogCall, PendingValues
 from explog.logging_core.active.pipeline import Pipeline
 from explog.logging_core.active.record import Record
-from explog.logging_core.active.rows import GRAD_NORM, apart_from_captured, read_values
-from explog.logging_core.active.run import ActiveRun
+from explog.logging_core.active.rows import apart_from_captured, read_values
+from explog.logging_core.active.run import ActiveRun, SharedStep
 from explog.logging_core.dynamo import dynamo_skip_recursive, is_interruption
 from explog.logging_core.exiting import is_loader_worker, uncaught_error
 from explog.logging_core.guard import Guard
@@ -35,6 +36,10 @@ if TYPE_CHECKING:
 
 _OTHER_THREADS = "Several threads trained at once; only the first one's steps are logged."
 _NUMBERED_LATE = "`explog.step(number=N)` came after the first step, and so changed nothing."
+_STEP_AHEAD = (
+    "`explog.log(step=N)` named a step that the training had not reached, so N may count something "
+    "else. Without `step`, values stand at the training's own step."
+)
 
 
 class _PerThread(threading.local):
@@ -109,7 +114,14 @@ class Training:
                 self.pipeline.checkpoints.resume()
         if values := self._pending.take_first_step():
             self.report(Values(values))
+        self.pipeline.share_step()
         self._watch()
+
+    def made_loader_pass(self, workers: int) -> None:
+        self.watcher.start_early()
+        if workers and self.pipeline.shared_step is None:
+            self.pipeline.shared_step = SharedStep(self.settings.folder, os.getpid())
+            self.pipeline.share_step()
 
     def start_as_worker(self) -> None:
         """Take this process for a DataLoader's worker, whose timers overlap the training."""
@@ -194,20 +206,23 @@ class Training:
 
     # For the script's own calls.
 
-    def log_values(self, values: Mapping[str, Any]) -> None:
+    def log_values(self, values: Mapping[str, Any], given: int | None) -> None:
+        """Write values at the step that the script has `given`, or else find their step."""
         step = None
         if self.started and not self.joined:
             step = self.step_in_progress()  # It may begin the next run.
-            self.pipeline.rows.logs_grad_norm &= GRAD_NORM not in values
+            self.pipeline.rows.optional.difference_update(values)
             values = apart_from_captured(values)
-        if (earlier := self.scored_step()) is not None:
+            if given is not None and given > step + 1:
+                self.run.add_note(_STEP_AHEAD)
+        if given is None and (earlier := self.scored_step()) is not None:
             scores, values = split_scores(values) if self.started else (dict(values), {})
             self.pipeline.rows.write_scores(scores, earlier)
         if values and (self.started or self.joined):
-            self.run.write_values(values, step)
+            self.run.write_values(values, step if given is None else given)
         elif values:
             self._last_log_call.mark()
-            self._pending.log(values, self._time_in_timers())
+            self._pending.log(values, self._time_in_timers(), given)
 
     def _time_in_timers(self) -> Times:
         times: Counter[str] = Counter()

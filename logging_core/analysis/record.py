@@ -77,7 +77,8 @@ def value_text(value: Any) -> str:
 def rerun_words(command: list[str]) -> list[str]:
     """Return the words, quoted for a shell, that run a recorded command under explog again."""
     is_own_python = os.path.dirname(command[0]) == os.path.dirname(sys.executable)
-    is_script = "python" in os.path.basename(command[0]) and "".join(command[1:2]).endswith(".py")
+    names_code = "".join(command[1:2]).endswith(".py") or command[1:2] == ["-m"]
+    is_script = "python" in os.path.basename(command[0]) and names_code
     is_taken = any(word.partition("=")[0] in ("--", "--name", "--sink") for word in command)
     words = command[1:] if is_own_python and is_script and not is_taken else ["--", *command]
     return ["explog", "run", *map(shell_word, words)]

@@ -16,6 +16,8 @@ from explog.logging_core.runs import active
 if TYPE_CHECKING:
     from explog.logging_core.active.run import ActiveRun
 
+_MAX_STEP = 2**53
+
 
 def is_compiling() -> bool:
     """Tell whether torch.compile is tracing the caller. Traced code must not be timed."""
@@ -23,12 +25,19 @@ def is_compiling() -> bool:
     return compiler is not None and compiler.is_compiling()
 
 
-def log(values: Mapping[str, Any] | None = None, /, **keywords: Any) -> None:
-    """Log values at the step in progress. They are in the file when the call returns."""
+def log(values: Mapping[str, Any] | None = None, /, *, step: Any = None, **keywords: Any) -> None:
+    """Log values at `step`, or else the step in progress. They are in the file on return.
+
+    A `step` that is no whole number of at least 0, or that comes alone, is logged as a value.
+    """
     if values is not None and not isinstance(values, Mapping):
         raise UsageError(f"explog.log takes a dict or keywords, not {type(values).__name__}")
-    if (run := active.target()) and (values or keywords):
-        run.log_values({**(values or {}), **keywords})
+    if run := active.target():
+        row, number = {**(values or {}), **keywords}, None if step is None else plain_number(step)
+        if row and number is not None and 0 <= number < _MAX_STEP and number == int(number):
+            run.log_values(row, int(number))
+        elif row or step is not None:
+            run.log_values(row if step is None else row | {"step": step})
 
 
 def config(args: Any = None, /, **keywords: Any) -> None:

@@ -4,13 +4,14 @@ autograd numbers its nodes in the order in which they are made, so a call is a r
 Only numbers are kept, never a node: no graph lives longer than it would without explog.
 """
 
+import math
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from explog.logging_core.steps.events import MAX_EVENTS, Call, LossDivisor
+from explog.logging_core.steps.events import MAX_EVENTS, Call, LossDivisor, Scalar
 
 # A longer walk is through a model that was not seen as a call, and would cost too much.
 _MAX_NODES = 1000
@@ -18,6 +19,8 @@ _MAX_NODES = 1000
 _MAX_OPEN_CALLS = MAX_EVENTS // 4
 # As in `a / 4 + b / 4`.
 _MAX_SUMS = 8
+# torch's number for `reduction="sum"`.
+_SUM = 2
 
 next_node_number = getattr(torch.autograd, "_get_sequence_nr", int)
 
@@ -94,20 +97,25 @@ class OpenCalls:
         return met
 
 
-def divisor_of(loss: Any) -> LossDivisor | None:
-    """Return the division that made `loss`, if that was its last operation."""
+def divisor_of(loss: Any, read: Callable[[Any], Scalar | None]) -> LossDivisor | None:
+    """Return the division, or the summing criterion, that was the last operation of `loss`."""
     node: Any = getattr(loss, "grad_fn", None)
     for _ in range(_MAX_SUMS):
         if not type(node).__name__.startswith("AddBackward"):
             break
         node = node.next_functions[0][0]
     name = type(node).__name__
+    if getattr(node, "_saved_reduction", None) == _SUM:
+        return LossDivisor(read(_saved_number(node, "total_weight")), is_sum=True)
     if not name.startswith(("DivBackward", "MulBackward", "CompiledFunction")):
         return None
-    number = _constant(node)
-    if name.startswith("Mul") and number:
-        return LossDivisor(1 / number, is_factor=True)
-    return LossDivisor(number or None)
+    other = _saved_number(node, "other")
+    if name.startswith("Mul"):
+        factor = float(other.item()) if other is not None and other.is_cpu else 0
+        return LossDivisor(1 / factor, is_factor=True) if factor else LossDivisor(None)
+    below = node.next_functions[0][0]
+    sizes = below._saved_self_sym_sizes if type(below).__name__ == "SumBackward0" else None
+    return LossDivisor(read(other), terms=math.prod(sizes) if sizes else None)
 
 
 def note_hooks(*_: object) -> None:
@@ -115,12 +123,13 @@ def note_hooks(*_: object) -> None:
     _has_hooks = True
 
 
-def _constant(node: Any) -> float | None:
-    """Return the second operand if it is a plain number, and reading it can have no effect."""
+def _saved_number(node: Any, name: str) -> Any:
+    """Return a tensor that a node has saved, if it is a plain number and reading has no effect."""
     # Unpacking what activation checkpointing has saved would run its recomputation.
-    saved = getattr(node, "_raw_saved_other", None)
+    saved = getattr(node, f"_raw_saved_{name}", None)
     if saved is None or getattr(saved, "unpack_hook", _has_hooks):
         return None
-    other = node._saved_other
-    is_plain = other is not None and other.is_cpu and not other.dim() and not other.requires_grad
-    return float(other.item()) if is_plain else None
+    number = getattr(node, f"_saved_{name}")
+    # A criterion's outputs, such as its number of targets, all share its node.
+    is_learned = number is not None and number.requires_grad and number.grad_fn is not node
+    return None if number is None or number.dim() or is_learned else number.detach()

@@ -87,14 +87,23 @@ def _fields(value: Any) -> list[Any]:
         return list(value[:_MAX_FIELDS])
     if isinstance(value, Mapping):
         return list(islice(value.values(), _MAX_FIELDS))
+    if value is None or isinstance(value, int | float | str):
+        return []
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return []
+    # Any other object may lead to the whole program, so only the arrays that it shows count.
+    slots = ((name, getattr(value, name, None)) for name in getattr(type(value), "__slots__", ()))
+    named = itertools.chain(getattr(value, "__dict__", {}).items(), slots)
+    return [x for name, x in islice(named, _MAX_FIELDS) if _is_array(x) and name[0] != "_"]
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor) or type(value).__name__ == "ndarray"
 
 
 def arrays(value: Any, depth: int = 0) -> Iterator[Any]:
     """Yield the tensors and NumPy arrays in a batch, or in a call's arguments."""
-    if isinstance(value, Tensor) or type(value).__name__ == "ndarray":
+    if _is_array(value):
         yield value
     elif depth <= _MAX_DEPTH:
         for field in _fields(value):

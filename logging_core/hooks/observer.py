@@ -37,6 +37,9 @@ _MAX_CLIPS = 10_000
 # A process that has no optimizer and has never trained may only infer. It keeps so little.
 _MAX_IDLE_EVENTS, _MAX_IDLE_CALLS = 8192, 1024
 
+# How many losses are looked into at the start, and after one that was summed or oddly divided.
+_LOOKS = 8
+
 _is_jit_tracing = torch._C._get_tracing_state
 _graph_task = torch._C._current_graph_task_id
 _graphs: "weakref.WeakKeyDictionary[Any, list[ev.Event]]" = weakref.WeakKeyDictionary()
@@ -75,6 +78,7 @@ class Observer:
         self._may_begin = True
         """Whether the next call with gradients could be the first of a step."""
         self._passes = self._last_passes = 0
+        self._looks = _LOOKS
 
     def end(self, args: Args, result: Any) -> None:
         timeline = self.timeline
@@ -92,6 +96,7 @@ class Observer:
         timeline, current = self.timeline, args[0].__dict__.get("_explog")
         if current is None:
             current = args[0]._explog = batches.LoaderPass(args[0]._sampler_iter)
+        is_first = current.source is None
         source = current.source or current.describe(args[0], sys._getframe(2))
         if data is not FAILED:
             try:
@@ -107,7 +112,7 @@ class Observer:
                 current.items.popleft()
             timeline.add(timeline.phase)
             return
-        if self._optimizers.count > 1 or not self.state.has_trained:
+        if is_first or self._optimizers.count > 1 or not self.state.has_trained:
             batch = Batch(source, batch.items, batch.sizes, sites.here(2))
         self._is_busy = self._may_begin = True
         timeline.append((timeline.clock(), timeline.phase, ev.BATCH, batch))
@@ -212,6 +217,8 @@ class Observer:
         update = state.describe_update(*updating)
         if self._grad_norms:
             update.grad_norm = self._take_grad_norm()
+        if state.environments.in_use:
+            update.env_steps = state.environments.take()
         self._last_passes, self._passes = passes, 0
         self._fetched = self._is_busy = False
         self._may_begin, self._weights.pause = True, None
@@ -364,9 +371,12 @@ class Observer:
             backward = Backward((), loss.item())
         else:
             backward = Backward((), state.read_loss(loss))
-        # The passes before one update are divided alike, so one of them is enough to look at.
-        if self._passes == (self._last_passes <= 1):
-            backward.divisor = state.divisor_of(loss)
+        # Passes that are divided by their number are all alike, so one is enough to look at.
+        if self._looks or self._passes == (self._last_passes <= 1):
+            found = backward.divisor = state.divisor_of(loss, state.read)
+            self._looks = max(self._looks - 1, 0)
+            if found and (found.is_sum or (found.by and 1 < self._last_passes != found.by)):
+                self._looks = _LOOKS
         return backward
 
     def _take_unscaled(self, loss: Tensor) -> Backward:

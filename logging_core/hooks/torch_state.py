@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from explog.logging_core.active.training import Training
 from explog.logging_core.hooks import sites
 from explog.logging_core.hooks.autograd import divisor_of
+from explog.logging_core.hooks.environments import Environments
 from explog.logging_core.hooks.failures import Failures
 from explog.logging_core.hooks.models import Models
 from explog.logging_core.hooks.observer import Observer, Threads
@@ -35,7 +36,7 @@ class TorchState:
         self.optimizers = Optimizers(self.models, self._count_optimizers)
         self.weights = Weights(training, self.models, self.read)
         self.files, self.updates = Files(training, self.weights), Updates(self.optimizers, patches)
-        self.failures = Failures(training)
+        self.failures, self.environments = Failures(training), Environments()
         self.meshes: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.has_backward = self.has_trained = False
         self.counting = training.new_guard("samples and tokens are not counted")
@@ -80,8 +81,8 @@ class TorchState:
     def end_capture(self, graph: Any) -> Around:
         self.threads.observer.end_capture(graph, (yield))
 
-    def began_loading(self, *_: Any) -> None:
-        self.training.watcher.start_early()
+    def began_loading(self, iterator: Any, *_: Any) -> None:
+        self.training.made_loader_pass(getattr(iterator, "_num_workers", 0))
 
     def became_worker(self, *_: Any) -> None:
         self.training.start_as_worker()

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -190,6 +191,18 @@ class Files:
         is_set_up = not (training.started or training.threads.timeline.span)
         if is_set_up and (path := _place(args, kwargs)) and (loaded := (yield)) is not FAILED:
             training.pipeline.checkpoints.loaded(path, islice(_weights(loaded), _MAX_WEIGHTS))
+
+    def save_archive(
+        self, save_path: Any, data: Any = None, params: Any = None, *_: Any, **__: Any
+    ) -> Around:
+        """Stable-Baselines3 has torch save into a zip file, whose suffix it adds if need be."""
+        path = _place((save_path,), {})
+        is_bare = path and isinstance(save_path, str | os.PathLike) and not Path(path).suffix
+        return self.save(params, f"{path}.zip" if is_bare else path)
+
+    def load_archive(self, load_path: Any, *_: Any, **__: Any) -> Around:
+        path = _place((load_path,), {})
+        return self.load(f"{path}.zip" if path and not os.path.isfile(path) else path)
 
     def restored(self, _: Any, module: nn.Module, /, state_dict: Any, *__: Any, **___: Any) -> None:
         self._weights.loaded(module)

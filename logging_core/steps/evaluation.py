@@ -9,6 +9,9 @@ A call that no loss depends on is, by the first rule that fits:
 5. `eval` if it is the trained model in evaluation mode;
 6. `forward` if it lies inside a step, or the same module led up to the first step, as roll-outs do;
 7. `eval` otherwise.
+
+Calls on prompts that a new loader's samples are made from are `forward`, and so are all calls in
+the steps of a script that only infers.
 """
 
 from explog.logging_core.steps.events import (
@@ -41,6 +44,7 @@ def mark_evaluation(events: list[Event], end: int, history: History, is_last: bo
     """
     if history.has_begun and _all_is_training(events, history):
         return
+    _set_prompts_aside(events, history)
     evaluated = _evaluated_sources(events, history, is_last)
     batch: Batch | None = None
     first = last = -1
@@ -70,6 +74,13 @@ def mark_evaluation(events: list[Event], end: int, history: History, is_last: bo
             first = -1
     if first >= 0:
         _relabel(events, first, last, end)
+
+
+def set_aside(events: list[Event], start: int, stop: int) -> None:
+    """Take away some events' batches and calls, in place. Their time stays in its phases."""
+    for index in range(start, stop):
+        if events[index][2] in (BATCH, CALL):
+            events[index] = (*events[index][:2], END, None)
 
 
 def next_step_begins(events: list[Event], start: int, history: History) -> int:
@@ -113,19 +124,38 @@ def _all_is_training(events: list[Event], history: History) -> bool:
     return True
 
 
+def _set_prompts_aside(events: list[Event], history: History) -> None:
+    """Find one batch of a pass that goes on, from which a model has made a new loader's data."""
+    batches = [(index, event[3]) for index, event in enumerate(events) if event[2] == BATCH]
+    if len(batches) < 2:
+        return
+    (start, prompts), (stop, made) = batches[-2:]
+    calls = [fact for _, _, kind, fact in events[start:stop] if kind == CALL]
+    if (
+        calls
+        and not any(call.grad for call in calls)
+        and prompts.source.key in made.source.others
+        and sum(batch.source.key == prompts.source.key for _, batch in batches) == 1
+        and history.loaders.isdisjoint((prompts.source.loader.key, made.source.loader.key))
+        and made.sizes is not None
+    ):
+        set_aside(events, start, stop)
+
+
 def _evaluated_sources(events: list[Event], history: History, is_last: bool) -> set[int]:
     """Return the passes over a loader that the script has moved on in without training on them."""
     evaluated: set[int] = set()
     trained = {key for key, queue in history.queues.items() if queue.used_for_training}
     last: Batch | None = None
     seen: dict[int, int] = {}
-    inferred = has_trained_on_batch = False
+    inferred = repeated = has_trained_on_batch = False
     needs_no_loader = bool(history.steps) and not history.loaders
     for _, _, kind, fact in with_facts(events):
         if kind == BATCH:
             source = fact.source
-            if last is not None and _moves_on(last, fact, inferred, history):
+            if last is not None and _moves_on(last, fact, inferred, repeated, history):
                 evaluated.add(last.source.key)
+            repeated = last is not None and last.source.key == source.key
             if not history.has_begun and source.key not in seen:  # These were looks at the data.
                 evaluated.update(
                     key
@@ -151,13 +181,19 @@ def _evaluated_sources(events: list[Event], history: History, is_last: bool) -> 
     return evaluated - trained
 
 
-def _moves_on(last: Batch, batch: Batch, inferred: bool, history: History) -> bool:
-    """Tell whether fetching `batch` shows that `last` was not for training."""
+def _moves_on(last: Batch, batch: Batch, inferred: bool, repeated: bool, history: History) -> bool:
+    """Tell whether fetching `batch` shows that `last` was not for training.
+
+    `inferred` says that a model was called in between, and `repeated` that `last` followed another
+    batch of its pass. A validation that calls no module shows itself by that alone.
+    """
     if batch.source.key == last.source.key:
         return inferred
     if last.source.loader.key in history.loaders:
         return inferred and batch.source.loader.key == last.source.loader.key
-    return last.sizes is None or (inferred and batch.source.loader.key in history.loaders)
+    if batch.source.loader.key in history.loaders:
+        return last.sizes is None or inferred or (repeated and history.steps > 0)
+    return last.sizes is None or (inferred and history.steps > 0)
 
 
 def _evaluates(call: Call, batch: Batch | None, in_step: bool, history: History) -> bool:

@@ -94,12 +94,16 @@ class Optimizer(NamedTuple):
 
 
 class LossDivisor(NamedTuple):
-    """The last operation of a loss, if it scaled that loss."""
+    """The last operation of a loss, if it scaled that loss or summed it over the batch."""
 
-    by: float | None
+    by: Scalar | None
     """None if it cannot be seen."""
     is_factor: bool = False
     """Whether it was written as a multiplication."""
+    is_sum: bool = False
+    """Whether a criterion has summed, and nothing divided. `by` is then its number of targets."""
+    terms: int | None = None
+    """How many elements were summed just before the division."""
 
 
 @dataclass(slots=True)
@@ -153,6 +157,8 @@ class Update:
     site: Site | None = None
     grad_norm: Scalar | None = None
     """The norm of its gradients before the script clipped them."""
+    env_steps: tuple[tuple[int, int], ...] = ()
+    """The key of each RL environment that was stepped since the last update, and how often."""
 
 
 class Timestamps(Protocol):

@@ -2,11 +2,12 @@
 
 A loss belongs to the next update. If several updates follow with no backward pass between them, it
 goes to the optimizer of the model in which its forward pass began. The loss's last operation shows
-whether the script has divided it by the number of micro-batches.
+whether the script has divided it by the number of micro-batches, or has summed it over them.
 """
 
 import itertools
 import math
+from dataclasses import dataclass
 
 from explog.logging_core.steps.events import (
     BACKWARD,
@@ -14,6 +15,7 @@ from explog.logging_core.steps.events import (
     CLEARED,
     UPDATED,
     Backward,
+    LossDivisor,
     Optimizer,
     Scalar,
     Site,
@@ -29,6 +31,13 @@ Pass = tuple[Backward, bool]
 _MAX_DESCRIBED = 8
 # Enough for a second roll-out, after all the updates that PPO makes on the first.
 _WATCHED_STEPS = 512
+
+
+class Items(list[Scalar]):
+    """What a criterion has summed over: the numbers of its targets, or of the step's samples."""
+
+    def __float__(self) -> float:
+        return sum(map(float, self)) or 1.0
 
 
 def find_losses(step: Step, micro_batches: list[bool], history: History) -> list[Loss]:
@@ -51,13 +60,16 @@ def find_losses(step: Step, micro_batches: list[bool], history: History) -> list
             own, passes = passes, []
             if len(own) > 1 and len(history.columns) + len(optimizer.others) > 1:
                 own, passes = _split(own, optimizer, step, len(losses))
-            losses.append((column, fact, *_mean(own, history.accumulations[column])))
+            losses.append((column, fact, *_mean(own, step, history.accumulations[column])))
+            if fact.env_steps:
+                history.env_steps.add(dict(fact.env_steps))
             repeats = False
         elif kind == CLEARED:
             # A second pass at moved weights follows, as in SAM. The step's loss is the first's.
             repeats = bool(passes)
     if passes and not losses:  # The update was skipped, or made by hand.
-        losses.append((0, None, *_mean(passes, history.accumulations[0])))
+        losses.append((0, None, *_mean(passes, step, history.accumulations[0])))
+    step.env_steps = history.env_steps.total
     return losses
 
 
@@ -103,9 +115,9 @@ def _split(
     return (own, others) if own else (passes, [])
 
 
-def _mean(passes: list[Pass], known: Accumulation) -> tuple[list[Scalar], float]:
+def _mean(passes: list[Pass], step: Step, known: Accumulation) -> tuple[list[Scalar], Scalar]:
     """Return the losses of an update, and what their sum must be divided by to give their mean."""
-    if len(passes) == 1 and known.micro_batches == 1:
+    if len(passes) == 1 and known.micro_batches == 1 and not passes[0][0].divisor:
         loss = passes[0][0].loss
         return [] if loss is None else [loss], 1
     if passes and not any(is_new for _, is_new in passes):
@@ -115,7 +127,7 @@ def _mean(passes: list[Pass], known: Accumulation) -> tuple[list[Scalar], float]
     losses = [backward.loss for backward, _ in passes if backward.loss is not None]
     # A pass from a tensor and its gradient, as in gradient caching, has no loss to average over.
     count = sum([is_new for backward, is_new in passes if backward.loss is not None])
-    divisor = _divisor(passes, count or 1, known)
+    divisor = _items(passes, step) or _divisor(passes, count or 1, known)
     known.micro_batches = sum([is_new for _, is_new in passes]) or 1
     return losses, divisor
 
@@ -124,16 +136,53 @@ def _place(backward: Backward) -> Site | None:
     return next((call.site for call in backward.calls if call.site), None)
 
 
-def _divisor(passes: list[Pass], count: int, known: Accumulation) -> float:
-    scaled = next((backward for backward, _ in passes if backward.divisor), None)
-    if scaled is None or scaled.divisor is None:
+def _items(passes: list[Pass], step: Step) -> Items | None:
+    """Return what the losses of an update are summed over, if all of them are sums."""
+    sums = [(each.divisor, is_new) for each, is_new in passes if each.divisor]
+    if not sums or len(sums) < len(passes) or not all(divisor.is_sum for divisor, _ in sums):
+        return None
+    targets = [divisor.by for divisor, is_new in sums if is_new]
+    if targets and None not in targets:
+        return Items(count for count in targets if count is not None)
+    # The samples of a step with an inner loop are not those of each of its updates.
+    keys = [fact.optimizer.key for _, _, kind, fact in step.events if kind == UPDATED]
+    return Items([step.samples]) if step.samples and len(keys) == len(set(keys)) else None
+
+
+def _divisor(passes: list[Pass], count: int, known: Accumulation) -> Scalar:
+    scaled = [(each, each.divisor) for each, _ in passes if each.divisor]
+    if not scaled or scaled[0][1].is_sum:
         return count
-    by, is_factor = scaled.divisor
-    if by is None:  # Assume that the hidden divisor averages over the micro-batches.
-        return 1
-    if any(math.isclose(by, n) for n in (count, known.micro_batches, known.divisor)):
+    by = scaled[0][1].by
+    if by is None or (len(passes) == 1 and known.micro_batches == 1):
+        return 1  # Assume that a hidden divisor averages over the micro-batches.
+    numbers = count, known.micro_batches, known.divisor
+    if isinstance(by, int | float) and any(math.isclose(by, number) for number in numbers):
         known.divisor = by
         return count / by if by != 1 else 1
-    # A factor or a small divisor is a weight, and the batch size makes a micro-batch's own mean.
-    # With any other divisor, assume that the loss is already averaged over the micro-batches.
-    return count if is_factor or by < count or any(by == call.rows for call in scaled.calls) else 1
+    divisors = [each.divisor for each, is_new in passes if is_new and each.divisor]
+    rows = [call.rows for call in scaled[0][0].calls]
+    return _OtherDivisor(divisors or [scaled[0][1]], count, rows, known)
+
+
+@dataclass(slots=True)
+class _OtherDivisor:
+    """Decides about divisors that are not the number of micro-batches, once a GPU has sent them."""
+
+    divisors: list[LossDivisor]
+    count: int
+    rows: list[int | None]
+    known: Accumulation
+
+    def __float__(self) -> float:
+        values = [float(each.by) for each in self.divisors if each.by is not None]
+        if not values or not all(values):
+            return float(self.count if self.known.has_own_means else 1)
+        if math.isclose(sum(1 / value for value in values), 1, rel_tol=1e-4):
+            return 1.0  # Each is weighted by its share of the update.
+        self.known.has_own_means |= len(set(values)) > 1
+        # A factor or a small divisor is a weight, and its own size makes a micro-batch's own mean.
+        # With any other divisor, assume that the loss is already averaged over the micro-batches.
+        first, by = self.divisors[0], values[0]
+        is_own = first.is_factor or by < self.count or by == first.terms or by in self.rows
+        return float(self.count if is_own or self.known.has_own_means else 1)

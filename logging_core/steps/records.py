@@ -20,7 +20,7 @@ from explog.logging_core.steps.reports import Reports
 
 Mode = tuple[int, bool]
 """A model, and whether it was in training mode."""
-Loss = tuple[int, Update | None, list[Scalar], float]
+Loss = tuple[int, Update | None, list[Scalar], Scalar]
 """A column number from 0, the update if there was one, and losses with what divides their sum."""
 
 # More batches than any loop fetches ahead of training on them.
@@ -62,6 +62,8 @@ class Step:
     number: int = 0
     samples: int | None = None
     tokens: Sequence[Scalar] = ()
+    env_steps: int | None = None
+    """Those of the run so far, in this process."""
     loader: Loader | None = None
     """Where the samples came from. Without one, they were counted in the model's input."""
     losses: Sequence[Loss] = ()
@@ -104,6 +106,34 @@ class Accumulation:
     """Those of the last update. The next may have fewer, at the end of an epoch."""
     divisor: float = 1
     """What the script divides each micro-batch's loss by, once that has matched their number."""
+    has_own_means: bool = False
+    """Whether the micro-batches of one update have had different divisors, as masks give."""
+
+
+@dataclass(slots=True)
+class EnvSteps:
+    """Counts the steps of the environments that are trained on.
+
+    Those are stepped before the first update, and again in the next roll-out. One for evaluation
+    seldom is in both. If none is, the script makes new ones as it goes, and all count.
+    """
+
+    total: int | None = None
+    _first: dict[int, int] = field(default_factory=dict)
+    _own: set[int] | None = None
+
+    def add(self, rollout: dict[int, int]) -> None:
+        if not self._first:
+            self._first = rollout
+            self.total = sum(rollout.values()) if len(rollout) == 1 else None
+            return
+        if self._own is None:
+            self._own = self._first.keys() & rollout.keys()
+            self.total = self._count(self._first)
+        self.total = (self.total or 0) + self._count(rollout)
+
+    def _count(self, rollout: dict[int, int]) -> int:
+        return sum(steps for key, steps in rollout.items() if not self._own or key in self._own)
 
 
 @dataclass(slots=True)
@@ -127,6 +157,7 @@ class History:
         default_factory=lambda: defaultdict(Accumulation)
     )
     """By an optimizer's column number."""
+    env_steps: EnvSteps = field(default_factory=EnvSteps)
     loaders_at_once: int = 1
     """The most loaders that have fed one step."""
     rows_are_samples: bool = False

@@ -39,9 +39,9 @@ def count_samples(step: Step, history: History) -> list[bool]:
     pending = False  # There are gradients that no update has used.
     repeats = False  # What follows goes over the step's data again.
     ran_out = False  # The last fetch found its loader empty.
-    ahead = () if history.steps else _fetched_before_the_loop(step)
+    ahead, looks = ((), ()) if history.steps else _fetched_before_the_loop(step)
     for _, _, kind, fact in with_facts(step.events):
-        if kind == BATCH:
+        if kind == BATCH and not (looks and fact.source.key in looks):
             _receive(fact, dropped, history)
             if ahead and fact in ahead:  # The step itself has not asked for it.
                 history.queues[fact.source.key].left_to_take -= 1
@@ -107,13 +107,18 @@ def remember_batch(batch: Batch, history: History) -> None:
         history.last_batch = size, None
 
 
-def _fetched_before_the_loop(step: Step) -> list[Batch]:
-    """Return the first step's batches from outside its loop, if that goes on to fetch more."""
+def _fetched_before_the_loop(step: Step) -> tuple[list[Batch], set[int]]:
+    """Look at the first step's batches from outside its loop, if that loop fetches too.
+
+    Return those of the passes that it goes on with, and the keys of the other passes, which were
+    looks at the data or a sanity check.
+    """
     facts = [(kind, fact) for _, _, kind, fact in with_facts(step.events)]
     loop = innermost(next((fact.site or () for kind, fact in facts if kind == UPDATED), ()))
     batches = [fact for kind, fact in facts if kind == BATCH and fact.site]
     inside = {batch.source.key for batch in batches if is_in(batch.site, loop)}
-    return [b for b in batches if b.source.key in inside and not is_in(b.site, loop)]
+    ahead = [b for b in batches if b.source.key in inside and not is_in(b.site, loop)]
+    return ahead, {batch.source.key for batch in batches if inside} - inside
 
 
 def _receive(batch: Batch, dropped: bool, history: History) -> None:

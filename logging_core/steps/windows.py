@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from explog.logging_core.steps.evaluation import mark_evaluation, next_step_begins
+from explog.logging_core.steps.evaluation import mark_evaluation, next_step_begins, set_aside
 from explog.logging_core.steps.events import (
     BACKWARD,
     BATCH,
@@ -21,7 +21,9 @@ def close(window: Window, following: Window, history: History) -> Step:
     """Divide the gap: evaluation trails this window, and the fetch leads the following one."""
     events = window.events + window.gap
     history.has_begun |= not window.is_setup
-    if window.has_inference:
+    if window.declared and _only_infers(window, history):
+        set_aside(events, 0, len(events))
+    elif window.has_inference:
         mark_evaluation(events, window.end, history, is_last=False)
     begins = next_step_begins(events, len(window.events), history)
     lead = events[begins:]
@@ -36,7 +38,8 @@ def close_last(window: Window, history: History) -> Step:
     events = window.events + window.gap
     history.has_begun |= not window.is_setup
     failure = _failure(events, history)
-    mark_evaluation(events, window.end, history, is_last=True)
+    if not (window.declared and _only_infers(window, history)):
+        mark_evaluation(events, window.end, history, is_last=True)
     has_no_activity = window.declared and not history.trained
     end = window.end if has_no_activity else max((event[0] for event in events), default=0)
     step = _step(window, events, end, history)
@@ -47,7 +50,7 @@ def close_last(window: Window, history: History) -> Step:
 def piece(events: list[Event], end: int, window: Window, history: History) -> Step:
     """Give out some of a window's events before their step has ended, for their time alone."""
     history.has_begun |= not window.is_setup
-    if window.has_inference:
+    if window.has_inference and not _only_infers(window, history):
         mark_evaluation(events, end, history, is_last=True)
     has_closure = any(kind == BACKWARD and fact.in_closure for _, _, kind, fact in events)
     return Step(events, end, history, has_closure=has_closure, carried=True, is_part=True)
@@ -82,6 +85,11 @@ def batch_before_training(events: list[Event]) -> Batch | None:
     return batch
 
 
+def _only_infers(window: Window, history: History) -> bool:
+    """Tell whether nothing has trained. The calls in a step are then its work, not evaluation."""
+    return not (history.trained or history.columns or window.updates or window.unapplied)
+
+
 def _failure(events: list[Event], history: History) -> Any:
     """Return the last failure among some events, unless the loop has gone on after it."""
     for _, _, kind, fact in reversed(events):
@@ -99,10 +107,11 @@ def _step(window: Window, events: list[Event], end: int, history: History) -> St
             if kind == BATCH:
                 remember_batch(fact, history)
         return step
-    step.losses = find_losses(step, count_samples(step, history), history)
+    micro_batches = count_samples(step, history)
     if window.declared:
         samples, tokens = step.declared = window.declared
         step.samples = step.samples if samples is None else samples
         step.tokens = step.tokens if tokens is None else (tokens,)
+    step.losses = find_losses(step, micro_batches, history)
     step.number = history.steps = history.steps + 1
     return step

@@ -140,6 +140,22 @@ def test_a_broken_stderr_leaves_the_exit_status_alone(redirection):
     assert (len(rows("e.log")), damage("e.log")) == (1, [])
 
 
+def test_a_module_runs_as_under_python_and_again_from_its_kept_sources():
+    write("pkg/__init__.py", "")
+    write("pkg/model.py", "DEPTH = 3")
+    write(
+        "pkg/fit.py", "import sys\nfrom . import model\nprint(model.DEPTH, sys.argv, sys.path[0])"
+    )
+    result = explog("run", "-m", "pkg.fit", "--size", "2", "-m", "--name", "e")
+    assert result.stdout == python("-m", "pkg.fit", "--size", "2", "-m").stdout
+    assert "goes to the script" not in result.stderr
+    shown = explog("show", "e", "--code", "kept").stdout
+    assert shown.endswith(" explog run -m pkg.fit --size 2 -m\n")
+    kept = sorted(str(path) for path in Path("kept").rglob("*.py"))
+    assert kept == ["kept/pkg/__init__.py", "kept/pkg/fit.py", "kept/pkg/model.py"]
+    assert "leave it out" in explog("run", "-m", "pkg/fit.py", status=2).stderr
+
+
 def test_a_module_can_be_run_as_a_command():
     write("pkg/train.py", "import explog; explog.log(a=1)")
     explog("run", "--", sys.executable, "-m", "pkg.train", "--depth", "3")

@@ -142,4 +142,4 @@ def seconds(*steps):
 
 
 def losses(step):
-    return [sum(terms) / divisor for _, _, terms, divisor in step.losses]
+    return [sum(terms) / float(divisor) for _, _, terms, divisor in step.losses]
