@@ -224,7 +224,8 @@ class Output:
     def _tidy(self) -> None:
         """After a write, keep the rows and the file within their limits, and free of secrets."""
         rows, starts, size = self._rows, self._starts, self._size
-        is_on_disk = self._descriptor is not None
+        if not (is_on_disk := self._descriptor is not None):
+            masking.learn_environment()  # The variable may be gone by the time that this is masked.
         if (gone := self._row - _HEIGHT) > _HEIGHT or (gone > 0 and size > MAX_BYTES):
             del rows[:gone], starts[:gone]
             self._row -= gone

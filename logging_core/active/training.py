@@ -54,7 +54,7 @@ class Training:
         self._follow_streams = follow_streams
         self.read_later: Callable[[Any], Any] = float
         """Reads a tensor without waiting for its device, once torch is there."""
-        self.scored_step: Callable[[], int | None] = lambda: None
+        self.scored_step: Callable[[bool], int | None] = lambda may_wait: None
         """Gives the step of the weights that were last called, if they are not the latest."""
         self.profiler: Profiler | None = None
         self._begin_process(ActiveRun(record))
@@ -150,7 +150,7 @@ class Training:
 
     def report(self, values: Values) -> None:
         """Take values that the script has printed, or given to another logger."""
-        step = values.weights_step = self.scored_step()
+        step = values.weights_step = self.scored_step(_are_numbers(values))
         if not self.started:
             follows_log = self._last_log_call.precedes_caller()
             if step is not None:
@@ -198,6 +198,12 @@ class Training:
                 found[fingerprint] = step
         return {} if self.started and latest in found.values() else found
 
+    def knows_weights_after(self, step: int) -> bool:
+        saved = (each.get("step") for each in self.pipeline.checkpoints.known())
+        return any(
+            later and later > step for later in (*saved, *self.pipeline.rows.evaluated.values())
+        )
+
     def _watch(self) -> None:
         if not self.watcher.sees_training:
             self._follow_streams()
@@ -215,7 +221,7 @@ class Training:
             values = apart_from_captured(values)
             if given is not None and given > step + 1:
                 self.run.add_note(_STEP_AHEAD)
-        if given is None and (earlier := self.scored_step()) is not None:
+        if given is None and (earlier := self.scored_step(_are_numbers(values))) is not None:
             scores, values = split_scores(values) if self.started else (dict(values), {})
             self.pipeline.rows.write_scores(scores, earlier)
         if values and (self.started or self.joined):
@@ -327,3 +333,8 @@ class Training:
             self.watcher.report_places()
             if not self._pending.is_helper():
                 self.record.end_last(self.run.open(), error)
+
+
+def _are_numbers(values: Mapping[str, Any]) -> bool:
+    """Tell whether values are on the host, so that the script has waited for its device."""
+    return all(getattr(value, "is_cpu", True) for value in values.values())

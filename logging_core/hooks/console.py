@@ -160,6 +160,15 @@ class _Writes(threading.local):
     count = 0
 
 
+class _Write(functools.partial[Any]):
+    """Stands in for a stream's `write`, and pickles as that method does."""
+
+    stream: Callable[[], Any]
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.stream(), "write")
+
+
 class _Streams:
     """Shadows `write` on each object that the script has as `sys.stdout` or `sys.stderr`."""
 
@@ -177,7 +186,7 @@ class _Streams:
             with self._guard:
                 if stream is not None and stream not in self._watched:
                     write = self._shadow(stream, stream.write, written.get(stream, ""))
-                    patches.set(stream, "write", functools.wraps(stream.write)(write))
+                    patches.set(stream, "write", functools.update_wrapper(write, stream.write))
                     if isinstance(stream, io.TextIOWrapper):
                         self._follow_wrappers(stream.buffer, patches)
 
@@ -219,7 +228,9 @@ class _Streams:
                 listener(args[0])
             return result
 
-        return write
+        shadow = _Write(write)
+        shadow.stream = weakref.ref(stream)
+        return shadow
 
     def _follow_wrappers(self, buffer: Any, patches: Patches) -> None:
         """Watch an `io.TextIOWrapper(sys.stdout.buffer)` from its first line on."""

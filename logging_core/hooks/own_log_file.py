@@ -31,6 +31,11 @@ class OwnLogFile:
         if is_path and (path := os.fsdecode(file)).endswith(".log"):
             self._will_write(path)
 
+    def will_open_descriptor(self, path: Any = None, flags: Any = 0, *_: Any, **__: Any) -> None:
+        """explog opens its own logs this way too, but never to empty them."""
+        if isinstance(flags, int) and flags & os.O_TRUNC:
+            self.will_open(path, "w")
+
     def will_run(self, command: Any = (), *_: Any, **__: Any) -> None:
         with suppress(TypeError):  # The call itself says what is wrong with its arguments.
             words = command if isinstance(command, list | tuple) else [command]

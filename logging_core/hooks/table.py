@@ -281,6 +281,7 @@ def of_opened_files(hooks: Sequence[Function]) -> Table:
 def of_own_log_file(own: OwnLogFile) -> Table:
     return {
         "the log may not make way for a file of the script's with its name": {
+            "os:open": before(own.will_open_descriptor),
             "os:system": before(own.will_run),
             "subprocess:Popen._execute_child": before(own.will_spawn),
         }

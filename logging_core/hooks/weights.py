@@ -45,6 +45,8 @@ class Pause:
     """The trained models whose fingerprints have been taken."""
     called: dict[Model, None] = field(default_factory=dict)
     """The models that were called since weights were loaded or a score was reported."""
+    fingerprints: set[float] = field(default_factory=set)
+    """Those that the trained models have had when they were scored."""
     step: int | None = None
     """The earlier step that the last score belonged to."""
 
@@ -87,14 +89,17 @@ class Weights:
             with self._guard:
                 self._note_fingerprint(model)
 
-    def scored_step(self) -> int | None:
-        """Return the step of the weights that were last called, unless they are the latest."""
+    def scored_step(self, may_wait: bool) -> int | None:
+        """Return the step of the weights that were last called, unless they are the latest.
+
+        `may_wait` says that the script has just waited for its device itself.
+        """
         if (pause := self.pause) is None or not pause.called:
             return pause.step if pause else None
         if self._can_read():
             called, pause.called, pause.step = pause.called, {}, None
             with self._guard:
-                pause.step = self._step_of_models(called)
+                pause.step = self._step_of_models(called, may_wait)
         return pause.step
 
     def identify(self, tensors: Iterable[Any]) -> tuple[int | None, set[float]]:
@@ -108,7 +113,7 @@ class Weights:
                 latest = _fingerprints(model.probe() for model in trained if self._is_latest(model))
                 saved = self._like_probes(tensors)
                 if found := latest & saved:
-                    return None, found
+                    return self._step_gone_back_to(found), found
                 steps = self._training.steps_of(saved)
                 return max(steps.values(), default=None), set(steps)
         return None, set()
@@ -128,8 +133,12 @@ class Weights:
                 fingerprint = self._read(torch.linalg.vector_norm(corner.double()))
             self._training.timeline.note(ev.WEIGHTS, fingerprint)
 
-    def _step_of_models(self, called: Iterable[Model]) -> int | None:
-        if any(map(self._is_latest, called)) or not self._training.may_know_weights():
+    def _step_of_models(self, called: Iterable[Model], may_wait: bool) -> int | None:
+        if latest := list(filter(self._is_latest, called)):
+            evaluated = self._begin_pause().evaluated
+            probes = (model.probe() for model in latest if model in evaluated)
+            return self._step_gone_back_to(_fingerprints(probes)) if may_wait else None
+        if not self._training.may_know_weights():
             return None
         steps: list[int] = []
         for model in called:
@@ -139,6 +148,20 @@ class Weights:
                 if not found:
                     self._unknown.add(module)
         return max(steps, default=self._training.pipeline.checkpoints.restored_step())
+
+    def _step_gone_back_to(self, fingerprints: set[float]) -> int | None:
+        """Return the step of weights that were put back by hand, as with `copy_`.
+
+        Other weights must have been seen since. Or these may only have stood still.
+        """
+        found = self._training.steps_of(fingerprints) if fingerprints else {}
+        pause = self.pause if self.pause and self.pause is not IN_STEP else Pause()
+        has_changed = bool(pause.fingerprints) and not pause.fingerprints >= fingerprints
+        pause.fingerprints = pause.fingerprints or fingerprints
+        if not found or len(found) < len(fingerprints):
+            return None
+        step = max(found.values())
+        return step if has_changed or self._training.knows_weights_after(step) else None
 
     def _is_latest(self, model: Model) -> bool:
         """Tell whether a model is trained, and has the weights that the last update left."""

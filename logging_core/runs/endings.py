@@ -64,7 +64,9 @@ def after_signal(ending: Ending, log: Path, name: str, elapsed: float) -> Ending
     before, later = _steps_around(log, elapsed)
     if len(later) > _FEW_STEPS:
         last = max(later)
-        is_soon = last - before <= _LITTLE_MORE * before and later[last] <= _NOTICE_SECONDS
+        # Other signals may only ask for a checkpoint, but SIGTERM always asks the script to leave.
+        is_little = last - before <= _LITTLE_MORE * before or (name == "SIGTERM" and before > 0)
+        is_soon = is_little and later[last] <= _NOTICE_SECONDS
         if not is_soon or "traceback" in ending:
             # A signal before the first step may have been meant for an earlier trial.
             return ending | {"survived": {"signal": name, "step": before}} if before else ending

@@ -203,10 +203,28 @@ class StepTracker:
 
     def _on_optimizers(self, change: tuple[int, bool]) -> None:
         count, is_new = change
-        if is_new and not (self._optimizers or self.history.steps or self._window.updates):
-            self._window.is_setup = not self._window.declared
+        window, history = self._window, self.history
+        if is_new and not (self._optimizers or history.steps or window.updates):
+            window.is_setup = not window.declared
+        elif is_new and self._has_failed():
+            self._begin_retry()
         self._optimizers = count
         self._tail.has_new_optimizer |= is_new
+
+    def _has_failed(self) -> bool:
+        window = self._window
+        may_split = self.splits_runs and not window.declared and bool(self._loops.sites)
+        return may_split and bool(
+            windows.failure_in(window.events + self._tail.events, self.history)
+        )
+
+    def _begin_retry(self) -> None:
+        """End the run at the optimizer that is made after its failure, whatever that trains."""
+        made = self._tail.events.pop()
+        self.finish(self.last_time(), interrupted=True)
+        self.done[-1].ends_run = True
+        self.history, self._loops = History(), Loops()
+        self._tail.events.append(made)
 
     def _on_declared(self, counts: tuple[int | None, int | None]) -> None:
         self._cut(len(self._tail.events) - 1, ANY_LOOP)

@@ -6,7 +6,7 @@ out (TD3) from an inner loop of updates (WGAN). The loops around each update can
 
 from functools import lru_cache
 
-from explog.logging_core.steps.events import CALL, FAILURE, OPTIMIZERS, Batch, Site, Update
+from explog.logging_core.steps.events import CALL, OPTIMIZERS, Batch, Site, Update
 from explog.logging_core.steps.records import History, Window
 
 ANY_LOOP: Site = ()
@@ -117,7 +117,6 @@ def next_run_begins(
     earlier = {model for model, _ in history.trained} - own
     uses_earlier = any(call.model in earlier for call in calls)
     takes_turns = any(loops.will_return_to(key, update.site or ()) for key in optimizer.others)
-    takes_turns &= not any(event[2] == FAILURE for event in last.gap)
     return made[-1] if earlier and not (uses_earlier or takes_turns) else None
 
 

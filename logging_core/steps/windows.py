@@ -37,7 +37,7 @@ def close_last(window: Window, history: History) -> Step:
     """End a run at its last timed activity: what comes after belongs to no step."""
     events = window.events + window.gap
     history.has_begun |= not window.is_setup
-    failure = _failure(events, history)
+    failure = failure_in(events, history)
     if not (window.declared and _only_infers(window, history)):
         mark_evaluation(events, window.end, history, is_last=True)
     has_no_activity = window.declared and not history.trained
@@ -90,7 +90,7 @@ def _only_infers(window: Window, history: History) -> bool:
     return not (history.trained or history.columns or window.updates or window.unapplied)
 
 
-def _failure(events: list[Event], history: History) -> Any:
+def failure_in(events: list[Event], history: History) -> Any:
     """Return the last failure among some events, unless the loop has gone on after it."""
     for _, _, kind, fact in reversed(events):
         if kind == FAILURE:

@@ -223,6 +223,11 @@ COURSES = {
         41,
     ),
     "is signed and explodes": (lambda s: 1 - s / 50 if s < 150 else 1e9, {}, 150),
+    "sinks back to chance all run long": (
+        lambda s: 1.6 if s == 1 or s > 180 else 2 + (180 - s) * (0.3 + 20 * wobble(s)),
+        {},
+        2,
+    ),
     "explodes and learns": (lambda s: EXPLOSION.get(s, learns(s)), {}, None),
     "spikes and recovers": (lambda s: EXPLOSION.get(s - 99, learns(s)), {}, None),
     "has one bad batch": (lambda s: 500 if s == 9 else 0.4 + wobble(s), {}, None),

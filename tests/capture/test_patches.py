@@ -123,3 +123,12 @@ def test_a_stand_in_for_stdout_may_write_without_an_instance(kind):
     """
     assert explog("run", "--name=e", write("t.py", source)).stdout == "loss: 0.1\nloss: 0.2\n"
     assert summary("e.log")["metrics"]["printed/loss"]["count"] == 2
+
+
+def test_the_method_that_writes_to_stdout_still_pickles():
+    source = """
+        import sys, cloudpickle, explog
+        explog.step()
+        cloudpickle.loads(cloudpickle.dumps(sys.stdout.write))("loss: 0.5\\n")
+    """
+    assert explog("run", write("t.py", source)).stdout == "loss: 0.5\n"

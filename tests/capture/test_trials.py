@@ -89,6 +89,8 @@ DIED, RETRY = ("failed", 3, 30), ("finished", 6, 54)
         "forward": [DIED, RETRY],
         "backward": [DIED, RETRY],
         "update": [DIED, RETRY],
+        "copy": [DIED, RETRY],
+        "same_model": [DIED, RETRY],
         "first_update": [RETRY],
         "in_the_handler": [DIED, RETRY],
         "printed": [DIED, ("failed", 4, 36)],

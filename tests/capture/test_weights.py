@@ -22,7 +22,7 @@ def saves(log):
     return {Path(each["path"]).name: each["step"] for each in events(log, "checkpoint")}
 
 
-@pytest.mark.parametrize("case", ["copy", "clones", "file", "new_model", "kept_model"])
+@pytest.mark.parametrize("case", ["copy", "clones", "by_hand", "file", "new_model", "kept_model"])
 def test_scores_of_the_best_weights_stand_at_their_step(logs, case):
     assert curve(logs[case], "printed/test_acc") == {4: 0.75}
     assert curve(logs[case], "printed/val_acc") == {2: 0.5, 4: 0.9, 6: 0.6}
@@ -36,6 +36,8 @@ def test_a_score_that_differs_replaces_nothing(logs):
 
 def test_a_save_has_the_step_of_its_weights(logs):
     assert saves(logs["saved_late"]) == {"best.pt": 4, "last.pt": 6, "reloaded.pt": 4}
+    assert saves(logs["by_hand"]) == {"by_hand.pt": 4}
+    assert list(saves(logs["standing_still"]).values()) == [1, 2, 3, 4, 5, 6]
 
 
 def test_training_goes_on_from_reloaded_weights(logs):
@@ -43,8 +45,8 @@ def test_training_goes_on_from_reloaded_weights(logs):
     assert curve(logs["trains_on"], "printed/train_loss") == {7: 0.25}
 
 
-@pytest.mark.parametrize("case", ["target_network", "average"])
-def test_a_second_model_moves_no_score(logs, case):
+@pytest.mark.parametrize("case", ["target_network", "average", "standing_still"])
+def test_a_second_model_or_weights_that_stand_still_move_no_score(logs, case):
     assert list(curve(logs[case], "printed/reward")) == [1, 2, 3, 4, 5, 6]
 
 

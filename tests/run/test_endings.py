@@ -56,6 +56,7 @@ def ending(log="e.log"):
         ("SIGTERM", os.kill, 0, 0),
         ("SIGTERM", os.killpg, 1, 0),
         ("SIGTERM", to_script, 10, 0),
+        ("SIGTERM", to_script, 200, 0),
         ("SIGUSR1", to_script, 0, 255),
     ],
 )

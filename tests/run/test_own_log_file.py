@@ -21,6 +21,7 @@ WAYS = {
     "pathlib": "pathlib.Path('train.log').write_text('mine\\n')",
     "logging": "logging.basicConfig(filename='train.log', format='%(msg)s'); logging.error('mine')",
     "rename": "pathlib.Path('new').write_text('mine\\n'); os.replace('new', 'train.log')",
+    "descriptor": "os.write(os.open('train.log', os.O_RDWR | os.O_CREAT | os.O_TRUNC), b'mine\\n')",
     "system": "os.system('echo mine > train.log')",
     "tee": "subprocess.run('echo mine | tee -a train.log', shell=True)",
 }

@@ -136,6 +136,19 @@ def test_what_was_written_before_a_secret_was_known_is_masked_afterwards(end):
     )
 
 
+def test_a_variable_that_is_set_printed_and_deleted_before_the_log_opens_is_masked():
+    script = """
+        import os, explog
+        os.environ["HF_TOKEN"] = "321YMMUD"[::-1]
+        print("using", os.environ["HF_TOKEN"])
+        del os.environ["HF_TOKEN"]
+        explog.log(loss=1)
+    """
+    write("project/t.py", script)
+    run_project("t.py")
+    assert explog("show", "e", "--output").stdout == "using ***\n"
+
+
 def test_a_secret_is_masked_though_the_script_has_deleted_the_state_folder():
     script = """
         import argparse, shutil, explog

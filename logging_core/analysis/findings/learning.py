@@ -265,6 +265,8 @@ def _blew_up(loss: _Loss, score: pl.Series) -> bool:
     is_worse = loss.ends_above(_WORSE * best)
     if loss.has_spike(_EXPLOSION) or loss.ends_above(_EXPLOSION * max(start, best)):
         return True
+    if median(loss.values) > _SUDDEN * start:  # It spent most of the run far above its start.
+        return True
     if is_early and loss.peak > _BEYOND_DOUBT * start and loss.end > _FAR_WORSE * start:
         return True
     if loss.is_stuck() and loss.has_spike(_JUMP if is_early else _SUDDEN):

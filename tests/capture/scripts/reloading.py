@@ -63,6 +63,22 @@ def case_clones():
     score(model)
 
 
+def case_by_hand():
+    model, best = fit(lambda model: [each.detach().clone() for each in model.parameters()])
+    for parameter, kept in zip(model.parameters(), best, strict=True):
+        parameter.data.copy_(kept)
+    score(model)
+    torch.save(model.state_dict(), "by_hand.pt")
+
+
+def case_standing_still():
+    model = network()
+    for step in train(model, optimizer=torch.optim.SGD(model.parameters(), 0)):
+        evaluate(model)
+        print(f"step {step} reward: {step}.5")
+        torch.save(model.state_dict(), f"still_{step}.pt")
+
+
 def case_file():
     model, _ = fit(lambda model: torch.save(model.state_dict(), "file.pt"))
     model.load_state_dict(torch.load("file.pt"))

@@ -1,6 +1,7 @@
 """Trainings that meet an error which the script catches. Each attempt has its own batch size."""
 
 import contextlib
+import copy
 import gc
 import logging
 import weakref
@@ -21,9 +22,9 @@ def fail(*_):
     raise torch.OutOfMemoryError(FULL)
 
 
-def attempt(size, at=None, where="loop", error=None, skips=False):
+def attempt(size, at=None, where="loop", error=None, skips=False, make=None):
     """Train for six steps, unless something goes wrong in the step `at`."""
-    model = torch.nn.Linear(3, 1)
+    model = make() if make else torch.nn.Linear(3, 1)
     attempt.model = weakref.ref(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     for step, x in enumerate(torch.utils.data.DataLoader(torch.randn(6 * size, 3), size), 1):
@@ -70,6 +71,22 @@ def case_update():
 
 def case_first_update():
     retry_in_silence(1, "update")
+
+
+def retry_with(make):
+    for size, at in ((10, 4), (9, None)):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            attempt(size, at, "forward", make=make)
+
+
+def case_copy():
+    first = torch.nn.Linear(3, 1)
+    retry_with(lambda: copy.deepcopy(first))
+
+
+def case_same_model():
+    model = torch.nn.Linear(3, 1)
+    retry_with(lambda: model)
 
 
 def case_break():
