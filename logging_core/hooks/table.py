@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _DEEPSPEED = "deepspeed.runtime.engine:DeepSpeedEngine"
+_SB3 = "stable_baselines3.common"
 _LOADING = "torch.utils.data.dataloader"
 _FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
 
@@ -111,6 +112,8 @@ def of_torch(state: "TorchState") -> Table:
                 )
                 for package in ("lightning.fabric", "lightning_fabric")
             },
+            f"{_SB3}.save_util:save_to_zip_file": around(files.save_archive),
+            f"{_SB3}.save_util:load_from_zip_file": around(files.load_archive),
             "torch.nn:Module.load_state_dict": after(files.restored),
             "os:rename": after(files.renamed),
             "os:replace": after(files.renamed),
@@ -119,6 +122,15 @@ def of_torch(state: "TorchState") -> Table:
             "pathlib:Path.replace": after(files.renamed),
             "shutil:move": after(files.renamed),
             "shutil:copyfile": after(files.copied),
+        },
+        "env_steps is not logged": {
+            # `gymnasium.make` puts this one wrapper around each environment.
+            "gymnasium.wrappers:OrderEnforcing.step": after(state.environments.stepped),
+            "gymnasium.vector:SyncVectorEnv.step": around(state.environments.step_vector),
+            "gymnasium.vector:AsyncVectorEnv.step": around(state.environments.step_vector),
+            f"{_SB3}.base_class:BaseAlgorithm._setup_learn": (
+                around(state.environments.set_up_learning)
+            ),
         },
         "a training that a caught error has ended may read as finished": {
             "gc:collect": after(state.freed_memory),
