@@ -34,11 +34,30 @@ class Checkpoints:
         """Those whose weights went into a model. The script may only have looked at the others."""
         self._last_restored: list[str] = []
         self._of_first_rank: list[Checkpoint] | None = None
+        self._unplaced: Checkpoint | None = None
+        self._opened: str | None = None
+        """Bytes that wait for their file, and a file that waits for its bytes."""
 
     def saved(self, path: str, step: int, fingerprints: Iterable[float]) -> None:
         if found := _identify(path):
-            saved = Checkpoint(path=scrub(path), step=step, fingerprints=sorted(fingerprints))
-            self._run.open().event("checkpoint", **saved | found)
+            self._log(path, Checkpoint(step=step, fingerprints=sorted(fingerprints)) | found)
+
+    def serialized(self, data: bytes, step: int, fingerprints: Iterable[float]) -> None:
+        """Take weights as bytes. The script opens their file just before, or after."""
+        saved = Checkpoint(step=step, fingerprints=sorted(fingerprints), bytes=len(data))
+        self._unplaced = saved | {"checksum": zlib.crc32(data[-_END_BYTES:])}
+        if (path := self._opened) and os.path.isfile(path) and not os.path.getsize(path):
+            self.will_write(path)
+
+    def will_write(self, path: str) -> None:
+        """Take a safetensors file that the script opens itself."""
+        saved, self._unplaced, self._opened = self._unplaced, None, path
+        if saved:
+            self._opened = None
+            self._log(path, saved)
+
+    def _log(self, path: str, saved: Checkpoint) -> None:
+        self._run.open().event("checkpoint", **Checkpoint(path=scrub(path)) | saved)
 
     def moved(self, source: str, target: str, is_copy: bool) -> None:
         """Follow a file, or a folder with checkpoints in it, to a new name."""

@@ -46,7 +46,7 @@ _SUMMED = (
 _PRINTED_TOLERANCE = 0.02
 # A fingerprint for each evaluation of a very long run, in a few megabytes.
 _MAX_FINGERPRINTS = 50_000
-_CAPTURED = re.compile(rf"{CAPTURED_LOSS.pattern}|lr(?:_\d+)?|{TOKENS}")
+_CAPTURED = re.compile(rf"{CAPTURED_LOSS.pattern}|lr(?:_\d+)?(?:_group\d+)?|{TOKENS}")
 
 
 class StepRows:
@@ -200,6 +200,8 @@ class StepRows:
             suffix = _suffix(column) if column else ""
             if update and update.lr is not None:
                 values["lr" + suffix] = float(update.lr)
+                if update.rates:
+                    values |= _group_rates(update.rates, suffix)
             if update and update.grad_norm is not None and _GRAD_NORM in self.optional:
                 values[_GRAD_NORM + suffix] = float(update.grad_norm)
             if losses:
@@ -276,6 +278,15 @@ def _is_same(logged: object, value: object) -> bool:
     number = plain_number(value)
     is_number = isinstance(logged, int | float) and number is not None
     return math.isclose(logged, number, rel_tol=1e-6) if is_number else logged == value  # type: ignore[arg-type]
+
+
+def _group_rates(rates: Sequence[object], suffix: str) -> dict[str, float]:
+    """Name each rate that no earlier group has. One in a tensor is left out: it may be on a GPU."""
+    first: dict[float, int] = {}
+    for number, rate in enumerate(rates, 1):
+        if isinstance(rate, int | float):
+            first.setdefault(rate, number)
+    return {f"lr{suffix}_group{n}": float(rate) for rate, n in first.items() if n > 1}
 
 
 def _suffix(column: int) -> str:

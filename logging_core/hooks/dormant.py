@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # A script that trains, parses arguments or reports values imports one of these first.
 _SIGNS = (
-    *("torch", "argparse", "click", "typer", "absl", "logging"),
+    *("torch", "argparse", "click", "typer", "absl", "logging", "safetensors"),
     *("wandb", "tensorboardX", "transformers", "lightning", "pytorch_lightning"),
 )
 _NUMBERS = (*"0123456789", "nan", "inf")

@@ -53,7 +53,7 @@ class Capture:
                 project.add_imported()
                 patches.apply(table.of_sources(project))
         configs = Configs(self._drained, self._add_parsed, project)
-        will_open = [configs.will_open]
+        self._will_open = will_open = [configs.will_open]
         if (own := OwnLogFile(fields["log"])).stem != fields["experiment_id"]:  # No script's name.
             patches.apply(table.of_own_log_file(own))
             will_open.append(own.will_open)
@@ -70,6 +70,9 @@ class Capture:
             patches.apply(table.of_console(self._console))
         patches.on_undo(lambda: forget("torch", self._instrument))
         when_imported("torch", self._instrument)
+        # It may be the first to import torch, and its patches must then wait until it has run.
+        patches.on_undo(lambda: forget("safetensors.torch", id))
+        when_imported("safetensors.torch", id)
 
     def training(self) -> "Training | None":
         if self._training is None and not self._guard.failed:
@@ -119,6 +122,7 @@ class Capture:
             from explog.logging_core.hooks.torch_state import TorchState
 
             self._torch = TorchState(training, self.patches)
+            self._will_open.append(self._torch.files.will_open)
             self.patches.at_fork("after_in_child", self._torch.restart_after_fork)
             self.patches.apply(table.of_torch(self._torch), training.new_guard)
         if training.settings.profile:

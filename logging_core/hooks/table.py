@@ -103,6 +103,7 @@ def of_torch(state: "TorchState") -> Table:
             "torch:save": saver,
             "torch:load": around(files.load),
             "safetensors.torch:save_file": saver,
+            "safetensors.torch:save": after(files.serialized),
             "safetensors.torch:load_file": around(files.load),
             "torch.distributed.checkpoint:save": saver,
             "torch.distributed.checkpoint:load": around(files.load),
@@ -244,7 +245,11 @@ def of_parsers(parsers: Parsers) -> Table:
             "argparse:ArgumentParser.parse_known_intermixed_args": around(parsers.argparse),
             "click.core:Command.parse_args": around(parsers.click),
             "typer._click.core:Command.parse_args": around(parsers.click),
-        }
+        },
+        "the arguments of a function that Fire calls are not captured": {
+            "fire.core:_ParseKeywordArgs": after(parsers.fire_options),
+            "fire.core:_ParseArgs": after(parsers.fire_call),
+        },
     }
 
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -116,23 +117,25 @@ class TorchState:
             if module.training and parameter is not None and timeline is self.training.timeline:
                 self._use_gpu(parameter, timeline)
 
-    def read_group(self, optimizer: Any) -> tuple[Any, Scalar | None, int]:
-        """Return an optimizer with its first group's learning rate and id, as they are now."""
-        group = (optimizer.__dict__.get("param_groups") or [optimizer.__dict__])[0]
-        lr = group.get("lr")
-        return optimizer, lr if type(lr) is float else self.read(lr), id(group)
+    def read_group(self, optimizer: Any) -> tuple[Any, Scalar | None, int, Sequence[Any]]:
+        """Return an optimizer, its first group's learning rate and id, and each group's rate."""
+        groups = optimizer.__dict__.get("param_groups") or [optimizer.__dict__]
+        lr = groups[0].get("lr")
+        rates = [group.get("lr") for group in groups] if len(groups) > 1 else ()
+        return optimizer, lr if type(lr) is float else self.read(lr), id(groups[0]), rates
 
-    def describe_update(self, optimizer: Any, lr: Scalar | None, group: int) -> Update:
+    def describe_update(
+        self, optimizer: Any, lr: Scalar | None, group: int, rates: Sequence[Any]
+    ) -> Update:
         """Describe an update that has just ended, by when a closure has shown the model."""
         self._updates += 1
         if described := self.optimizers.described.get(id(optimizer)):
-            return Update(
-                described, lr, group, sites.here(3) if self.optimizers.count > 1 else None
-            )
+            site = sites.here(3) if self.optimizers.count > 1 else None
+            return Update(described, lr, group, site, rates=rates)
         # It may begin another run, whose log must be open before the script sets up the next.
         self.training.pipeline.due = 0
         self.failures.update_site = site = sites.here(3)
-        return Update(self.optimizers.describe(optimizer), lr, group, site)
+        return Update(self.optimizers.describe(optimizer), lr, group, site, rates=rates)
 
     def update_in_backward(self, optimizer: Any) -> None:
         """Take an update inside a backward pass, on whatever thread. The first stands for all."""

@@ -206,6 +206,16 @@ class Files:
             if (yield) is not FAILED:
                 checkpoints.saved(path, earlier or step, fingerprints)
 
+    def serialized(self, data: bytes, tensors: Any, *_: Any, **__: Any) -> None:
+        if step := self._training.steps_completed():
+            earlier, fingerprints = self._weights.identify(_tensors(tensors))
+            self._training.pipeline.checkpoints.serialized(data, earlier or step, fingerprints)
+
+    def will_open(self, file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> None:
+        path = mode in ("wb", "xb") and _place((file,), {})
+        if path and ".safetensors" in os.path.basename(path):
+            self._training.pipeline.checkpoints.will_write(path)
+
     def save_by_method(self, _: Any, /, *args: Any, **kwargs: Any) -> Around:
         return self.save(*args, **kwargs)
 

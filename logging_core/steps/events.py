@@ -159,6 +159,8 @@ class Update:
     """The norm of its gradients before the script clipped them."""
     env_steps: tuple[tuple[int, int], ...] = ()
     """The key of each RL environment that was stepped since the last update, and how often."""
+    rates: Sequence[object] = ()
+    """The learning rate of each parameter group, if there are several."""
 
 
 class Timestamps(Protocol):

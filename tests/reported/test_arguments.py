@@ -112,6 +112,20 @@ def test_typer_is_read_like_click():
     assert parse(source, "--epochs", "3") == ({"lr": 0.5, "epochs": 3}, "")
 
 
+def test_fire_gives_the_arguments_of_a_class_and_its_method():
+    source = """
+        import fire
+        class Job:
+            def __init__(self, seed=1): pass
+            def fit(self, size, api_key, lr=0.1, steps=5, *, amp=False, clip=1, **more): pass
+        fire.Fire(Job)
+    """
+    expected = {"seed": 1, "size": "small", "api_key": "***", "lr": 0.02, "steps": 5}
+    expected |= {"amp": False, "clip": 2, "other": 3}
+    words = ["fit", "small", "DUMMY123", "--lr=0.02", "--clip=2", "--other=3"]
+    assert parse(source, *words) == (expected, "")
+
+
 @pytest.mark.parametrize(
     ("source", "status"),
     [
