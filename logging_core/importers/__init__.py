@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.importers.places import COMMON_FILES, ForeignRun, runs_in
 from explog.logging_core.log import paths
 from explog.logging_core.log.entries import (
     Entry,
@@ -26,12 +27,9 @@ from explog.logging_core.names import SPLIT
 if TYPE_CHECKING:
     from explog.logging_core.importers.frames import Imported
 
-# Many tools give every run's file the same name, and put the run's name on the folder.
-COMMON_FILES = (
-    *("history.csv", "metrics.jsonl", "scalars.json", "wandb-history.jsonl", "metrics.csv"),
-    *("monitor.csv", "progress.csv", "results.csv", "summary.csv", "trainer_state.json"),
-)
-# These names are as common, but such a file is often no log.
+__all__ = ["COMMON_FILES", "ForeignRun", "is_as_written", "open_reader", "run_files", "runs_in"]
+
+# These names are as common as `COMMON_FILES`, but such a file is often no log.
 _VAGUE_FILES = ("log.txt", "metrics.json", "result.json", "nohup.out", "output.log")
 # MMEngine and W&B put one of these between the run's folder and its log.
 _INNER_FOLDERS = ("vis_data", "files")

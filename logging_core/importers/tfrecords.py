@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import google_crc32c
 
@@ -36,6 +37,18 @@ def read(path: Path, damage: list[Entry]) -> Iterator[bytes]:
                 damage.append(Damage(f"corrupt, in {path.name}", b""))
             else:
                 yield data
+
+
+def events(path: Path, damage: list[Entry]) -> Iterator[Any]:
+    """Do as `read`, but yield TensorBoard's events."""
+    from google.protobuf.message import DecodeError  # Protocol buffers are slow to import.
+    from tensorboard.compat.proto import event_pb2
+
+    for data in read(path, damage):
+        try:
+            yield event_pb2.Event.FromString(data)
+        except DecodeError:
+            damage.append(Damage(f"not an event, in {path.name}", b""))
 
 
 @lru_cache
