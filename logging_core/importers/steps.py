@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from explog.logging_core.log.entries import Event
-from explog.logging_core.log.step_axis import StepAxis, metrics_among
+from explog.logging_core.log.step_axis import Rewind, StepAxis, final_step, metrics_among
 from explog.logging_core.names import loss_column
 
 
@@ -23,6 +23,14 @@ class Renumbered:
     behind: pl.Series
     """True for the rows whose count was behind the training, such as validation by epoch."""
     notes: list[str]
+    rewinds: Sequence[Rewind] = ()
+    offsets: Sequence[tuple[int, int]] = ()
+    """What is added to the counts from some rows on, in the order of those rows."""
+
+    def step_at(self, row: int, count: int) -> int | None:
+        """Return the step of a count that was written beside a row, or None if it is replaced."""
+        before = bisect_right(self.offsets, (row, math.inf))
+        return final_step(self.rewinds, row, count + (self.offsets[before - 1][1] if before else 0))
 
 
 def renumber(
@@ -66,7 +74,8 @@ def renumber(
         early = range(rewind.kept_from, rewind.row)
         moved = {row: rewind.apply(row, steps[row]) for row in early}
         steps = _spread(moved, len(counts)).fill_null(steps) if moved else steps
-    return Renumbered(steps, keep, own.is_not_null(), notes + _notes(axis, int((~keep).sum())))
+    notes += _notes(axis, int((~keep).sum()))
+    return Renumbered(steps, keep, own.is_not_null(), notes, axis.rewinds, sorted(offsets.items()))
 
 
 def _repeats(counts: pl.Series, progress: pl.Series | None) -> bool:

@@ -170,6 +170,36 @@ class Hotspots(Samples, total=False):
     """The phase inside which each timer ran."""
 
 
+class Media(TypedDict, total=False):
+    name: str
+    kind: str
+    step: int
+    number: int
+    """Its place in its series, which thinning goes by."""
+    index: int
+    """Its place among those of its series at this step."""
+    time: float
+    caption: str
+    saved: bool
+    file: str
+    value: Any
+    """A text or a `MediaValue`. It is long, and so is checked only by those who use it."""
+
+
+class MediaValue(TypedDict, total=False):
+    """A histogram or a table."""
+
+    edges: list[float]
+    counts: list[float]
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+class Thinned(TypedDict, total=False):
+    name: str
+    every: int
+
+
 class Lost(TypedDict, total=False):
     rows: int
 

@@ -99,7 +99,7 @@ def add_sources(record: Path, sources: Sequence[tuple[Source, bytes | None]]) ->
     content_path(record, "any").parent.mkdir(exist_ok=True)
     for source, content in sources:
         if content is not None:
-            _replace(content_path(record, source.copy), content, source.mode, record)
+            write_whole(content_path(record, source.copy), content, source.mode, record)
 
 
 def read_sources(record: Path) -> list[Source]:
@@ -143,7 +143,9 @@ def mask_output(path: Path) -> None:
     """Do as `mask_sources` for kept output that nobody writes any more."""
     text = path.read_bytes().decode(errors="replace")
     if masking.has_known_secret(text):
-        _replace(path, masking.scrub(text).encode(), stat.S_IMODE(path.stat().st_mode), path.parent)
+        write_whole(
+            path, masking.scrub(text).encode(), stat.S_IMODE(path.stat().st_mode), path.parent
+        )
 
 
 def remove_unused_contents(record: Path) -> None:
@@ -165,8 +167,9 @@ def read_packages(record: Path) -> dict[str, str]:
     return dict(line.partition("==")[::2] for line in _lines(record / PACKAGES))
 
 
-def _replace(path: Path, content: bytes, mode: int, record: Path) -> None:
-    draft = record / f"{os.urandom(8).hex()}.draft"
+def write_whole(path: Path, content: bytes, mode: int, drafts: Path) -> None:
+    """Write a file that is never seen half written. `drafts` is a folder on its disk."""
+    draft = drafts / f"{os.urandom(8).hex()}.draft"
     try:
         draft.touch(mode)
         draft.write_bytes(content)

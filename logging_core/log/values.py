@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cache
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 from explog.logging_core.errors import UsageError
@@ -30,21 +31,46 @@ _MAX_INT_BITS = 1023
 _MAX_ITEMS = 200
 _REFERENCE = r"\$\{[\w.-]+\}"
 _MAX_REFERENCES = 8
+_REMEDY = "reduce it first, or wrap it in explog.Image or explog.Histogram"
 _ADDRESS = r" at 0x[0-9a-fA-F]{6,}"
 
 _args_guard = Guard("a runtime argument cannot be read, and is logged as ?")
 _warn_once = cache(say)
 
 
-def plain_values(values: Mapping[Any, Any], refuse: Refusal) -> dict[str, Value]:
+class Content:
+    """A value that is no cell of its row: `explog.Image` and its kin, as the log needs them."""
+
+    kind: str
+    caption: str | None = None
+    problem: str | None = None
+    """Why it cannot be logged."""
+    value: Any = None
+    """What stands in the event of a histogram, a text or a table."""
+    format = "png"
+    source: Path | None = None
+    """The file that a picture was read from."""
+
+    def picture(self) -> bytes:
+        raise NotImplementedError
+
+
+NamedMedia = list[tuple[str, Content]]
+_MAY_BE_MEDIA = (Content, list, tuple)
+
+
+def plain_values(
+    values: Mapping[Any, Any], refuse: Refusal, media: NamedMedia | None = None
+) -> dict[str, Value]:
     """Flatten `values` to numbers and text by column name, leaving None out.
 
-    `refuse(key, reason)` is called for each value that cannot be logged.
+    `refuse(key, reason)` is called for each value that cannot be logged. Pictures and the like are
+    added to `media`.
     """
     if not isinstance(values, dict | Mapping):
         raise UsageError(f"values must be a dict by name, not {type(values).__name__}")
     flat: dict[str, Value] = {}
-    _flatten(values, "", (id(values),), flat, refuse)
+    _flatten(values, "", (id(values),), flat, refuse, [] if media is None else media)
     for key in list(filter(is_builtin, flat)):
         renamed = f"user/{key}"
         while renamed in flat:
@@ -108,6 +134,7 @@ def _flatten(
     parents: tuple[int, ...],
     flat: dict[str, Value],
     refuse: Refusal,
+    media: NamedMedia,
 ) -> None:
     for name, value in values.items():
         key = f"{prefix}{name}"
@@ -120,12 +147,27 @@ def _flatten(
         elif type(value) is float:
             flat[key] = value
         elif not isinstance(value, Mapping):
+            if isinstance(value, _MAY_BE_MEDIA) and _is_media(key, value, refuse, media):
+                continue
             if (cell := _cell(key, value, refuse)) is not None:
                 flat[key] = cell
         elif len(parents) <= MAX_NESTING and id(value) not in parents:
-            _flatten(value, f"{key}/", (*parents, id(value)), flat, refuse)
+            _flatten(value, f"{key}/", (*parents, id(value)), flat, refuse, media)
         else:
             refuse(key.partition("/")[0], f"dicts nest at most {MAX_NESTING} deep")
+
+
+def _is_media(key: str, value: Any, refuse: Refusal, media: NamedMedia) -> bool:
+    """Take a picture or the like, or a list of them."""
+    items = [value] if isinstance(value, Content) else value
+    if not (items and all(isinstance(item, Content) for item in items)):
+        return False
+    for item in items:
+        if item.problem:
+            refuse(key, item.problem)
+        else:
+            media.append((key, item))
+    return True
 
 
 def _cell(key: str, value: Any, refuse: Refusal) -> Value | None:
@@ -138,7 +180,7 @@ def _cell(key: str, value: Any, refuse: Refusal) -> Value | None:
     elif getattr(value, "is_cuda", False) is True and value.numel() == 1:
         refuse(key, "the GPU cannot be read here, as during the capture of a CUDA graph")
     elif not isinstance(value, str | os.PathLike):
-        refuse(key, f"this {type(value).__name__} is not one number or text; reduce it first")
+        refuse(key, f"this {type(value).__name__} is not one number or text; {_REMEDY}")
     elif len(text := str(value)) <= MAX_TEXT_LENGTH:
         return scrub(text)
     else:

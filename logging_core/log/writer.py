@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from explog.logging_core.log import format as fmt
 from explog.logging_core.log.disk import Appender, append_as_secondary, rewrite
 from explog.logging_core.log.format import Fragment, dumps
 from explog.logging_core.log.locks import Lock, writer_lock
-from explog.logging_core.log.values import Refusal, plain_number, plain_values
+from explog.logging_core.log.values import NamedMedia, Refusal, plain_number, plain_values
 from explog.logging_core.names import RESOURCE_PREFIX, parse
 
 EMPTY = Fragment(b"")
@@ -61,6 +61,8 @@ class LogWriter:
         self._is_secondary = self._busy = False
         self._close_due: tuple[bool] | None = None
         self._refused: set[str] = set()
+        self.on_media: Callable[[NamedMedia, Any], None] = lambda media, step: None
+        """Is given the pictures and the like among a row's values, once the row is written."""
         self.all_columns = Columns([*earlier_columns, *columns], self.refuse)
         self._left_out = self.all_columns.left_out
         self.columns: tuple[str, ...]
@@ -152,14 +154,18 @@ class LogWriter:
         return None
 
     def cells(
-        self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None
+        self,
+        counts: Counts,
+        values: Mapping[str, Any],
+        phases: Mapping[str, float] | None,
+        media: NamedMedia | None = None,
     ) -> dict[str, fmt.Value]:
         """Return the cells that `write` makes of these arguments, without the empty ones."""
         fixed = zip(fmt.FIXED_COLUMNS, counts, strict=True)
         row: dict[str, fmt.Value] = {k: v for k, v in fixed if not isinstance(v, Fragment)}
         if phases:
             row.update({fmt.phase_column(name): seconds for name, seconds in phases.items()})
-        row.update(sorted(plain_values(values, self.refuse).items()))
+        row.update(sorted(plain_values(values, self.refuse, media).items()))
         return row
 
     def event(self, kind: str, /, **fields: Any) -> None:
@@ -223,7 +229,8 @@ class LogWriter:
     def _write_any(
         self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None
     ) -> bytes:
-        row = self.cells(counts, values, phases)
+        media: NamedMedia = []
+        row = self.cells(counts, values, phases, media)
         keys = () if self._known.issuperset(row) else self.all_columns.admit(row)
         if not self._known.issuperset(keys):
             columns = self.all_columns.header_for(keys)
@@ -232,20 +239,26 @@ class LogWriter:
         line = self._encode(row, self.columns)
         if not self._header_due:
             self._appender.append(line)
-            return line
-        header = fmt.encode_header(self.columns)
-        self._ragged, self._headed = self._ragged or self._headed, True
-        if self._appender.append(header + line):
-            self._appender.header, self._header_due = header, False
+        else:
+            header = fmt.encode_header(self.columns)
+            self._ragged, self._headed = self._ragged or self._headed, True
+            if self._appender.append(header + line):
+                self._appender.header, self._header_due = header, False
+        if media:
+            self._busy = self._is_secondary
+            self.on_media(media, row[fmt.STEP])
         return line
 
     def _write_as_secondary(
         self, counts: Counts, values: Mapping[str, Any], phases: Mapping[str, float] | None
     ) -> bytes:
-        row = self.cells(counts, values, phases)
+        media: NamedMedia = []
+        row = self.cells(counts, values, phases, media)
         columns = fmt.ordered_columns(self.all_columns.admit(row))
         line = self._encode(row, columns)
         self.event("row", columns=columns, cells=line[:-1].decode())
+        if media:
+            self.on_media(media, row[fmt.STEP])
         return line
 
     def _encode(self, row: dict[str, fmt.Value], columns: tuple[str, ...]) -> bytes:

@@ -33,6 +33,8 @@ _TEXT_FIELDS = (
     "renamed_from",
     "note",
     "constants",
+    "caption",
+    "value",
 )
 _COMMAND_FIELDS = ("command", "job_command")
 

@@ -19,6 +19,8 @@ KINDS = {
     "stall": events.Stall,
     "hotspots": events.Hotspots,
     "lost": events.Lost,
+    "media": events.Media,
+    "thinned": events.Thinned,
 }
 
 
