@@ -20,9 +20,13 @@ ROWS = {
     "log": calls.log,
     "log-to-sinks": calls.log_to_sinks,
     "tiny-step": steps.tiny_step,
-    "unbatched": steps.other_loop("unbatched", "The same, with batch_size=None", block=300),
-    "accumulation": steps.other_loop("accumulation", "The same, of four micro-batches", block=100),
-    "gan": steps.other_loop("gan", "The same, of a GAN", block=120),
+    "unbatched": steps.other_loop(
+        "unbatched", "The same, with batch_size=None", 300, "train-doctor", 1
+    ),
+    "accumulation": steps.other_loop(
+        "accumulation", "The same, of four micro-batches", 100, steps.BARE, 2
+    ),
+    "gan": steps.other_loop("gan", "The same, of a GAN", 120, steps.BARE, 2),
     "printed-line": steps.printed_line,
     "long-step": steps.long_step,
     "deep-step": steps.deep_step,

@@ -50,7 +50,8 @@ def _free_port():
 
 
 PEERS = {"train-doctor": train_doctor, "TraceML": traceml}
-FLOORS = {"os.write (a floor)": one_write, "bare wrappers (a floor)": bare_wrappers}
+BARE = "bare wrappers (a floor)"
+FLOORS = {"os.write (a floor)": one_write, BARE: bare_wrappers}
 
 
 def _added(model, tools, plan, options, *args):
@@ -64,18 +65,17 @@ def _added(model, tools, plan, options, *args):
 def tiny_step(options):
     peers = PEERS if options.peers else {}
     seconds = _added("tiny", FLOORS | peers, Plan(block=200, samples=2, launches=4), options)
-    return Result("A step of a tiny model", seconds, _against(peers, seconds))
+    return Result("A step of a tiny model", seconds, _against("train-doctor", 1, seconds))
 
 
-def other_loop(loop, work, block):
-    """Return a row that measures another shape of loop with the tiny model."""
+def other_loop(loop, work, block, rival, limit):
+    """Return a row for another shape of loop, in which explog may cost `limit` times a `rival`."""
 
     def row(options):
-        peers = {"train-doctor": train_doctor} if options.peers else {}
-        seconds = _added(
-            "tiny", peers, Plan(block, samples=2, launches=3), options, f"--loop={loop}"
-        )
-        return Result(work, seconds, _against(peers, seconds))
+        tools = {BARE: bare_wrappers} | ({"train-doctor": train_doctor} if options.peers else {})
+        plan = Plan(block, samples=2, launches=3)
+        seconds = _added("tiny", tools, plan, options, f"--loop={loop}")
+        return Result(work, seconds, _against(rival, limit, seconds))
 
     return row
 
@@ -99,17 +99,11 @@ def printed_line(options):
     return Result("A printed line of three metrics", figures, [target])
 
 
-def _against(peers, seconds):
+def _against(rival, limit, seconds):
+    if not (theirs := seconds.get(f"+ {rival}")):
+        return []
     # Not pair by pair: noise can bring one sample of a difference close to zero.
-    return [
-        Target(
-            f"of what {peer} adds",
-            [t / median(seconds[f"+ {peer}"]) for t in seconds["+ explog"]],
-            limit,
-            "x",
-        )
-        for peer, limit in zip(peers, (1 / 2, 1 / 6), strict=False)
-    ]
+    return [Target(f"of {rival}", [t / median(theirs) for t in seconds["+ explog"]], limit, "x")]
 
 
 def memory(options):

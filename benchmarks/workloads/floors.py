@@ -21,7 +21,7 @@ def one_write():
     return tracer
 
 
-def bare_wrappers(model):
+def bare_wrappers():
     """Time four phases, read samples, loss and lr, and write them, assuming that all goes well."""
     descriptor, row = _open_rows(), [0.0] * 13
 
@@ -38,7 +38,7 @@ def bare_wrappers(model):
 
     batches = torch.utils.data.dataloader._BaseDataLoaderIter
     wrap(batches, "__next__", 0, lambda _, batch: batch[0].shape[0])
-    wrap(model, "forward", 2, lambda *_: 0)
+    wrap(torch.nn.Sequential, "forward", 2, lambda *_: 0)
     wrap(torch.autograd, "_engine_run_backward", 4, lambda args, _: args[0][0].item())
     wrap(torch.optim.SGD, "step", 6, lambda args, _: args[0].param_groups[0]["lr"])
 

@@ -81,10 +81,11 @@ def unbatched(model, loader, tracer):
 def accumulation(model, loader, tracer):
     optimizer, batches = sgd(model), forever(loader)
     while True:
-        optimizer.zero_grad()
-        for inputs, targets in itertools.islice(batches, MICRO_BATCHES):
-            (mse_loss(model(inputs), targets) / MICRO_BATCHES).backward()
-        optimizer.step()
+        with tracer(model):
+            optimizer.zero_grad()
+            for inputs, targets in itertools.islice(batches, MICRO_BATCHES):
+                (mse_loss(model(inputs), targets) / MICRO_BATCHES).backward()
+            optimizer.step()
         yield
 
 
@@ -93,13 +94,14 @@ def gan(generator, loader, tracer):
     train_critic, train_generator = sgd(critic), sgd(generator)
     while True:
         for noise, real in loader:
-            fake = generator(noise)
-            train_critic.zero_grad()
-            (critic(fake.detach()) - critic(real)).mean().backward()
-            train_critic.step()
-            train_generator.zero_grad()
-            (-critic(fake)).mean().backward()
-            train_generator.step()
+            with tracer(generator):
+                fake = generator(noise)
+                train_critic.zero_grad()
+                (critic(fake.detach()) - critic(real)).mean().backward()
+                train_critic.step()
+                train_generator.zero_grad()
+                (-critic(fake)).mean().backward()
+                train_generator.step()
             yield
 
 
@@ -139,7 +141,7 @@ def main():
     if args.tracer == "write":
         tracer = floors.one_write()
     elif args.tracer == "bare":
-        tracer = floors.bare_wrappers(model)
+        tracer = floors.bare_wrappers()
     elif args.tracer == "traceml":
         import traceml_ai
 

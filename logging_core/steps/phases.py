@@ -1,6 +1,5 @@
 """Charges each moment of a step to one phase, and collects what was noted along the way."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -56,13 +55,13 @@ def charge(step: Step) -> tuple[Times, dict[str, Any], list[Any]]:
     """Return a step's time by phase, its reported values, and the stack samples by phase."""
     if step.has_closure:
         _mark_closures(step.events)
-    times: Times = defaultdict(int)
+    times: Times = {}
     reports: list[Report] = []
     sampled: list[Any] = []
     phase, since = SETUP, 0
     for time, next_phase, kind, fact in step.events:
         if next_phase is not None:
-            times[phase] += time - since
+            times[phase] = times[phase] + time - since if phase in times else time - since
             phase, since = next_phase, time
         elif kind == VALUES:
             reports.append((fact, phase, "eval" in times))
@@ -71,10 +70,10 @@ def charge(step: Step) -> tuple[Times, dict[str, Any], list[Any]]:
         # While a GPU is still busy with earlier work, the host's line delays nothing.
         elif kind == STACK and since <= fact[0] <= step.end and phase not in (SETUP, OVERHEAD):
             sampled.append((phase, fact[1]))
-    times[phase] += step.end - since
+    times[phase] = times.get(phase, 0) + step.end - since
     del times[SETUP]
     if OVERHEAD in times:
-        times["other"] += times.pop(OVERHEAD)
+        times["other"] = times.get("other", 0) + times.pop(OVERHEAD)
     history = step.history
     values = history.reports.merge(reports, step.is_last and history.steps > 0) if reports else {}
     return times, values, sampled
