@@ -12,8 +12,8 @@ import polars as pl
 
 from explog.cli.log_path import LOG, load_with_progress
 from explog.logging_core.analysis import outcome
-from explog.logging_core.analysis.listing import EXPORT_START
 from explog.logging_core.analysis.run import Run, step_frame
+from explog.logging_core.analysis.search import EXPORT_START
 from explog.logging_core.analysis.units import counted
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say

@@ -1,22 +1,27 @@
-"""What the commands share: finding and loading a LOG, and `--json`."""
+"""What the commands share: finding and loading a LOG, the runs of a DIR, and `--json`."""
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.guard import say
 from explog.logging_core.log.entries import read_start
-from explog.logging_core.log.paths import located, run_files
+from explog.logging_core.log.format import printable
+from explog.logging_core.log.paths import home, located, run_files
 
 if TYPE_CHECKING:
+    from explog.logging_core.analysis.listing import ListedRun
     from explog.logging_core.analysis.run import Run
 
 # Fewer files than this are read before a progress bar could be.
-_MANY_RANKS = 16
+_MANY = 16
+
+T = TypeVar("T")
 
 json_option = click.option(
     "--json", "json_output", is_flag=True, help="Print strict JSON, for programs."
@@ -24,10 +29,17 @@ json_option = click.option(
 
 
 def log_path(path: str | os.PathLike[str]) -> Path:
-    """Take `exp1` for `exp1.log`, also beside a folder `exp1` of the script's checkpoints."""
+    """Take `exp1` for `exp1.log`, also beside a folder `exp1` of the script's checkpoints.
+
+    What is no file here is looked for in `EXPLOG_DIR` first, unless it begins with `./`.
+    """
     name = os.fspath(path)
-    log = located(Path(f"{name}.log"))
-    return log if not os.path.isfile(name) and os.path.isfile(log) else Path(name)
+    if os.path.isfile(name):
+        return Path(name)
+    is_here = name.split(os.sep)[0] in (os.curdir, os.pardir)
+    there = name if is_here else os.path.join(home(), name)
+    logs = (located(Path(f"{each}.log")) for each in (there, name))
+    return next(filter(os.path.isfile, logs), Path(name if os.path.lexists(name) else there))
 
 
 class _LogPath(click.Path):
@@ -52,14 +64,40 @@ def load_with_progress(path: Path) -> "Run":
     # Imported late, since `tag`, `rm` and `sync` have no use for polars.
     from explog.logging_core.analysis.loading import load
 
-    return load(path, _track)
+    return load(path, lambda ranks: tracked(ranks, "Reading ranks"))
 
 
-def _track(ranks: list[int]) -> Iterable[int]:
-    if len(ranks) < _MANY_RANKS or not sys.stderr.isatty():
-        return ranks
+def runs_below(folders: Sequence[Path]) -> "list[ListedRun]":
+    """List the runs in and below folders. Show the progress, and say what cannot be read."""
+    from explog.logging_core.analysis.listing import Listing
+
+    listing = Listing(folders)
+    runs = listing.update(lambda unread: tracked(unread, "Reading runs"))
+    for problem in listing.problems:
+        say(f"left out: {printable(problem)}")
+    return runs
+
+
+def logs_of(paths: Iterable[Path]) -> list[Path]:
+    """Return a log for each run that is named or lies below a folder. `*.log` names every rank."""
+    from explog.logging_core.importers import run_files as files_of_any_run
+
+    logs: dict[Path, Path] = {}
+    for path in paths:
+        found = [Path(run.path) for run in runs_below([path])] if path.is_dir() else None
+        if found == []:
+            raise LogError(f"no runs in {printable(path)}; name another folder, or a log")
+        for log in found or [files_of_any_run(path).get(0, path)]:
+            logs.setdefault(log.resolve(), log)
+    return list(logs.values())
+
+
+def tracked(items: Sequence[T], doing: str) -> Iterable[T]:
+    """Go through items, with a bar on stderr if that is a terminal."""
+    if len(items) < _MANY or not sys.stderr.isatty():
+        return items
     from rich.progress import track  # Short runs do not pay for this import.
 
     from explog.cli.views.terminal import console_for
 
-    return track(ranks, "Reading ranks", console=console_for(sys.stderr), transient=True)
+    return track(items, doing, console=console_for(sys.stderr), transient=True)

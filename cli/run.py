@@ -18,6 +18,7 @@ from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.log.format import printable
+from explog.logging_core.log.paths import home
 from explog.logging_core.runs.endings import ending_of_status
 from explog.logging_core.runs.settings import STALL_AFTER, Settings
 
@@ -37,7 +38,12 @@ class _Run(click.Command):
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
 @click.option("--name", help="Write NAME.log. By default the log is named by script and time.")
 @click.option("--sink", "sinks", metavar="SPEC", multiple=True, help="Send rows there too.")
-@click.option("--log-dir", type=click.Path(path_type=Path), default=".", help="The log's folder.")
+@click.option(
+    "--log-dir",
+    type=click.Path(path_type=Path),
+    default=home,
+    help="The log's folder.  [default: $EXPLOG_DIR, or .]",
+)
 @click.option("--append", is_flag=True, help="Continue the log of that name, if there is one.")
 @click.option("--python", metavar="PATH", help="The Python, or the venv, that runs the script.")
 @click.option(

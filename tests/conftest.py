@@ -23,10 +23,17 @@ os.environ.update(
 )
 for name in ("WANDB_API_KEY", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "FORCE_COLOR"):
     os.environ.pop(name, None)
+os.environ.pop("EXPLOG_DIR", None)
 
 QUICK_START = Path(__file__).parent / "support/quick_start"
 # These folders test how a script starts and exits, so their Pythons stay as users have them.
 STOCK_PYTHON = {"run", "cuda"}
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """`explog ls` keeps the figures of other tools' runs there."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_collection_finish():

@@ -16,6 +16,7 @@ from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.hooks.start import Capture
+from explog.logging_core.log.paths import home
 from explog.logging_core.runs import active
 from explog.logging_core.runs.endings import ending_of
 from explog.logging_core.runs.settings import VARIABLE, Settings
@@ -29,7 +30,7 @@ def capture(
     name: str,
     sinks: Iterable[str] = (),
     *,
-    log_dir: str | os.PathLike[str] = ".",
+    log_dir: str | os.PathLike[str] | None = None,
     append: bool = False,
 ) -> Iterator[Path]:
     """Log the training inside a `with` block as `explog run` would, and give the log's path.
@@ -37,7 +38,7 @@ def capture(
     Args:
         name: The log is `NAME.log`. An earlier one of that name is moved aside.
         sinks: SPEC strings such as `"tensorboard"`.
-        log_dir: The log's folder.
+        log_dir: The log's folder. By default it is `$EXPLOG_DIR`, or the current one.
         append: Continue the log of that name, if there is one.
     """
     global _blocks
@@ -49,7 +50,8 @@ def capture(
             say(f"{name} is part of the run {training.settings.name}, which is being captured")
             log = Path(training.settings.log)
         else:
-            log = _capturing.enter_context(_captured(name, texts, Path(log_dir), append))
+            folder = home() if log_dir is None else Path(log_dir)
+            log = _capturing.enter_context(_captured(name, texts, folder, append))
         _blocks += 1
     with ExitStack() as block:
         block.push(_leave_block)

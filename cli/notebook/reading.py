@@ -10,19 +10,19 @@ import polars as pl
 from rich.console import Console
 from rich.text import Text
 
-from explog.cli.log_path import log_path
+from explog.cli.log_path import log_path, runs_below
 from explog.cli.views.summary import headline, summary_lines
 from explog.cli.views.terminal import WIDTH
-from explog.logging_core.analysis.listing import list_runs
 from explog.logging_core.analysis.loading import load
 from explog.logging_core.analysis.results import METRIC, Results, spelled
 from explog.logging_core.analysis.run import step_frame
 from explog.logging_core.analysis.summary import Summary, summarize
-from explog.logging_core.guard import say
-from explog.logging_core.log.format import encodable, printable
+from explog.logging_core.log.format import encodable
+from explog.logging_core.log.paths import home
 
 _HTML = '<pre style="line-height: 1.25">{code}</pre>'
 _RUN_FIELDS = ("path", "name", "status", "start_time", "world_size", "steps", "inputs_per_sec")
+_LAST_FIELDS = ("replaced", "note")
 
 
 class ShownSummary(Summary):
@@ -57,19 +57,21 @@ def read(path: str | os.PathLike[str]) -> LoadedRun:
     return LoadedRun(run.name, step_frame(run), ShownSummary(**vars(summarize(run))))
 
 
-def runs(folder: str | os.PathLike[str] = ".") -> pl.DataFrame:
-    """Return the table of `explog ls` with all its columns, and a row for each run."""
-    found, problems = list_runs(Path(folder).expanduser())
-    for problem in problems:
-        say(f"left out: {printable(problem)}")
+def runs(folder: str | os.PathLike[str] | None = None) -> pl.DataFrame:
+    """Return the table of `explog ls` with all its columns, and a row for each run.
+
+    It has the runs in and below `folder`. By default that is `$EXPLOG_DIR`, or the current one.
+    """
+    found = runs_below([home() if folder is None else Path(folder).expanduser()])
     table = Results(found)
     columns = {name: [getattr(run, name) for run in found] for name in _RUN_FIELDS}
     for column in (*table.arguments, *table.metrics):
-        name = column.qualified if column.name in {*columns, "tags"} else column.name
+        name = column.qualified if column.name in {*columns, "tags", *_LAST_FIELDS} else column.name
         has_best = column.kind == METRIC and column.direction
         columns[name] = table.parts(column.name, "best") if has_best else column.values
         for part in ("last", "best_step") if has_best else ():
             columns[f"{name}.{part}"] = table.parts(column.name, part)
+    columns |= {name: [getattr(run, name) for run in found] for name in _LAST_FIELDS}
     tags = [list(map(encodable, run.tags)) for run in found]
     frame = pl.DataFrame({encodable(name): _series(values) for name, values in columns.items()})
     return frame.insert_column(len(_RUN_FIELDS), pl.Series("tags", tags, pl.List(pl.String)))

@@ -199,11 +199,7 @@ def _watch(stall_after: float, pipe: int) -> None:
 def _print_table(paths: list[Path]) -> None:
     from explog.cli.views.listing import listing_lines
     from explog.cli.views.terminal import console_for, show
-    from explog.logging_core.analysis.listing import list_runs
+    from explog.logging_core.analysis.listing import listed_log
 
-    console, folder = console_for(sys.stdout), paths[0].parent
-    by_name = {
-        Path(run.path).name: run for run in list_runs(folder, only={path.name for path in paths})[0]
-    }
-    runs = [by_name[path.name] for path in paths if path.name in by_name]
+    console, runs = console_for(sys.stdout), [listed_log(path) for path in paths if path.exists()]
     show(console, listing_lines(runs, Path(), time.time(), console.width))

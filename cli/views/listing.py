@@ -1,86 +1,150 @@
 """The tables of `explog ls`. The report spells its heads and cells the same way."""
 
+import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.cells import cell_len, set_cell_size
 from rich.text import Span, Text
 
-from explog.cli.views.terminal import SHORTEST_NAME, grid, paragraph, shorten, status_color
+from explog.cli.views.documents import Sheet
+from explog.cli.views.terminal import grid, paragraph, shorten, status_color
 from explog.logging_core.analysis.listing import ListedRun
+from explog.logging_core.analysis.query import REPEATED, Answer, Group
 from explog.logging_core.analysis.results import (
     AGE_UNITS,
     ARGUMENT,
     METRIC,
     Column,
-    Group,
     Results,
+    as_number,
+    influences,
     spelled,
 )
-from explog.logging_core.analysis.units import UNKNOWN, figure, quantity, some_of
-from explog.logging_core.log.format import printable
+from explog.logging_core.analysis.units import UNKNOWN, counted, figure, quantity, some_of
+from explog.logging_core.log.format import escape, parse_number, printable
 from explog.logging_core.names import is_held_out, most_telling, parse, plain_name
 
-# Longer ones are cut in the middle, as far as the width needs it.
-_LONGEST_LOG = 28
+# In a terminal, longer ones may be cut in the middle.
 _LONGEST_CELL = 20
+_SHORTEST_HEAD = 12
 _MOST_NAMED = 5
+_UNCUT = 2**20
+# A mean has as many digits as show two of its spread, within these limits.
+_FEWEST_DIGITS, _MOST_DIGITS = 3, 5
 
 
 def listing_lines(runs: Sequence[ListedRun], folder: Path, now: float, width: int) -> list[Text]:
-    return table_lines(Results(runs, now), range(len(runs)), [], folder, width)
+    found = Answer(Results(runs, now), list(range(len(runs))), [], [], {}, {}, [])
+    return answer_lines(found, folder, width, may_cut=True)
 
 
-def table_lines(
-    table: Results, order: Sequence[int], asked: Sequence[Column], folder: Path, width: int
-) -> list[Text]:
+def answer_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list[Text]:
+    """Return the table of runs or of groups. Only with `may_cut` is any cell shortened."""
+    lines = (_group_lines if found.pools else _run_lines)(found, folder, width, may_cut)
+    texts = remarks(found, folder)
+    lines += (line for text in texts for line in paragraph(text, width if may_cut else _UNCUT))
+    if found.pools:
+        shares = influences(found.table, next(iter(found.pools)), found.left_out)
+        if parts := [f"{name} {share:.0%}" for name, share in shares.items()]:
+            lines += paragraph(f"Variance explained by {' · '.join(parts)}", width, style="dim")
+    return lines
+
+
+def remarks(found: Answer, folder: Path) -> list[str]:
+    """Return what has to be said under a table, and first which runs it does not count."""
+    if not found.left_out:
+        return list(map(printable, found.notes))
+    reasons = ", ".join(
+        f"{count:,} {'with the same settings and seed as a later one' if why == REPEATED else why}"
+        for why, count in Counter(found.left_out.values()).most_common()
+    )
+    runs = counted(len(found.left_out), "run")
+    if found.pools:
+        logs = [_relative(found.table.runs[index].path, folder) for index in found.left_out]
+        text = f"Left out {runs}: {reasons} ({some_of(logs, _MOST_NAMED)}); --all pools them"
+    else:
+        text = f"Not ranked, and listed last: {reasons}; --all ranks them"
+    return list(map(printable, [text, *found.notes]))
+
+
+def _run_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list[Text]:
     """Show the columns that were asked for, and of the usual ones as many as fit."""
-    basics = table.basics
-    needed = {c.qualified: c for c in (basics["status"], table.result, *asked)}
-    needed.pop("name", None)
-    logs = [printable(_relative(run.path, folder)) for run in table.runs]
-    room = width - min(max(map(cell_len, ["Log", *logs])), _LONGEST_LOG)
+    table, needed = found.table, _needed(found)
+    logs = ["Log", *(printable(_relative(table.runs[i].path, folder)) for i in found.order)]
+    room = width - min(_widest(logs), width // 2)
     shown: dict[str, list[str]] = {}
     for column in (*needed.values(), *_usual(table)):
         if column.qualified not in shown:
-            texts = [head(table, column), *cells(table, column)]
-            if column not in asked:
-                texts[1:] = (shorten(text, _LONGEST_CELL) for text in texts[1:])
-            size = max(map(cell_len, texts)) + 2
+            own = cells(table, column)
+            texts = [own[index] for index in found.order]
+            texts = _cut(texts, _LONGEST_CELL) if may_cut and column not in found.asked else texts
+            size = _widest(texts := [head(table, column), *texts]) + 2
             if column.qualified in needed or size <= room:
                 shown[column.qualified], room = texts, room - size
-    places = (
-        basics["status"],
-        *table.differing,
-        *table.arguments,
-        *table.metrics,
-        *basics.values(),
-    )
-    keys = [key for key in dict.fromkeys(column.qualified for column in places) if key in shown]
-    columns = [[shown[key][0], *(shown[key][index + 1] for index in order)] for key in keys]
-    # Names give way to the columns that were asked for, but only by half.
-    width_for_rows = width - min(room + _LONGEST_LOG // 2, 0)
-    lines = _run_lines(["Log", *(logs[index] for index in order)], columns, width_for_rows)
+    columns = {c.qualified: shown[c.qualified] for c in _places(table) if c.qualified in shown}
+    if may_cut and room < 0:  # Notes and heads give way. Names keep their half of the line.
+        if notes := columns.get("note"):
+            notes[:] = (shorten(n, max(_widest(notes) + room, _LONGEST_CELL)) for n in notes)
+        for texts in sorted(columns.values(), key=lambda texts: -cell_len(texts[0])):
+            room = width - min(_widest(logs), width // 2) - _width_of(columns)
+            least = max(_widest(texts[1:]), _SHORTEST_HEAD)
+            texts[0] = shorten(texts[0], max(cell_len(texts[0]) + min(room, 0), least))
+    if may_cut:
+        logs = _cut(logs, max(width - _width_of(columns), width // 2))
+    lines = _padded_lines(logs, columns)
     if left_out := [c.name for c in table.differing if c.qualified not in shown]:
         note = f"Also differing: {some_of(left_out, _MOST_NAMED)} (see --show)"
         lines += paragraph(note, width, style="dim")
     return lines
 
 
-def _run_lines(logs: list[str], columns: list[list[str]], width: int) -> list[Text]:
+def _needed(found: Answer) -> dict[str, Column]:
+    columns = (found.table.basics["status"], found.table.result, *found.asked)
+    return {column.qualified: column for column in columns if column.qualified != "name"}
+
+
+def _places(table: Results) -> list[Column]:
+    """Return all columns from left to right."""
+    status, basics = table.basics["status"], table.basics.values()
+    columns = (status, *table.differing, *table.arguments, *table.metrics, *basics)
+    return list(dict.fromkeys(columns))
+
+
+def _widest(texts: Sequence[str]) -> int:
+    return max(map(cell_len, set(texts)), default=0)
+
+
+def _width_of(columns: dict[str, list[str]]) -> int:
+    return sum(_widest(texts) + 2 for texts in columns.values())
+
+
+def _cut(texts: list[str], width: int) -> list[str]:
+    """Shorten texts to a width, or as far as those that differ still do."""
+    distinct = set(texts)
+    while width < _widest(texts):
+        short = {text: shorten(text, width) for text in distinct}
+        if len(set(short.values())) == len(distinct):
+            return [short[text] for text in texts]
+        width += max(width // 8, 1)
+    return texts
+
+
+def _padded_lines(logs: list[str], columns: dict[str, list[str]]) -> list[Text]:
     """Lay out the runs as `grid` would. Each column begins with its head; the first is the status.
 
     This is the one table that is padded by hand. For 1,000 runs all of `explog ls` takes 0.2 s, to
     which rich's `Table` would add 0.2 to 0.7 s, and tabulate 0.1 s.
     """
-    widths = [max(map(cell_len, column)) for column in columns]
-    room = min(max(map(cell_len, logs)), max(width - sum(widths) - 2 * len(widths), SHORTEST_NAME))
-    lines = []
-    for log, status, *others in zip(logs, *columns, strict=True):
-        name = set_cell_size(shorten(log, room), room + 2)
+    widths = [0 if key == "note" else _widest(texts) for key, texts in columns.items()]
+    room, lines = _widest(logs) + 2, []
+    for log, status, *others in zip(logs, *columns.values(), strict=True):
+        name = set_cell_size(log, room)
         figures = (
-            " " * (2 + size - cell_len(text)) + text
+            " " * max(2 + size - cell_len(text), 2) + text
             for text, size in zip(others, widths[1:], strict=True)
         )
         line = name + set_cell_size(status, widths[0]) + "".join(figures)
@@ -89,27 +153,109 @@ def _run_lines(logs: list[str], columns: list[list[str]], width: int) -> list[Te
     return [Text(lines[0].plain, "dim"), *lines[1:]]
 
 
-def group_lines(
-    groups: Sequence[Group], title: str, influences: Mapping[str, float], folder: Path, width: int
-) -> list[Text]:
-    """Show each group's statistics of the figure that `title` names."""
+def _group_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list[Text]:
+    """Show each group's statistics of one figure, or its mean and spread of several."""
+    if len(found.pools) > 1:
+        sheet = _group_sheet(found, for_programs=False)
+        return grid(sheet.heads, sheet.rows, _UNCUT, left=range(sheet.names))
+    ((column, groups),) = found.pools.items()
+    bests = [printable(_relative(g.best_run, folder)) if g.best_run else "" for g in groups]
     rows = []
-    for group in groups:
+    for group, best in zip(groups, _cut(bests, width // 3) if may_cut else bests, strict=True):
         values = ", ".join(map(_argument, group.args.values()))
         count = f"{group.count:,} of " * (group.count < group.runs) + f"{group.runs:,}"
         figures = map(figure, (group.mean, group.stdev, group.min, group.max))
-        best = shorten(_relative(group.best_run, folder), _LONGEST_CELL) if group.best_run else ""
         rows.append([values, count, *figures, best])
     heads = [", ".join(groups[0].args), "runs", "mean", "stdev", "min", "max", "best run"]
-    lines = [*paragraph(title, width, style="bold"), *grid(heads, rows, width, left=[6])]
-    if unfinished := [_relative(path, folder) for group in groups for path in group.unfinished]:
-        names = printable(some_of(unfinished, _MOST_NAMED))
-        lines += paragraph(
-            f"Not finished, but pooled: {names} (see --where status=finished)", width
-        )
-    if shares := [f"{name} {share:.0%}" for name, share in influences.items()]:
-        lines += paragraph(f"Variance explained by {' · '.join(shares)}", width, style="dim")
-    return lines
+    title = paragraph(long_head(found.table, column), width, style="bold")
+    return [*title, *grid(heads, rows, _UNCUT, left=[6])]
+
+
+def sheet_of(found: Answer, folder: Path, for_programs: bool) -> Sheet:
+    """Return the table for a document, or with every digit for a program or a spreadsheet."""
+    if found.pools:
+        return _group_sheet(found, for_programs)
+    table = found.table
+    telling = [column for column in table.differing if not column.is_label]
+    usual = _usual(table) if for_programs else (*telling, *_beside_the_result(table))
+    wanted = {*_needed(found), *(column.qualified for column in usual)}
+    columns = [column for column in _places(table) if column.qualified in wanted]
+    spell = _exact if for_programs else printable
+    texts = [[spell(_relative(run.path, folder)) for run in table.runs]]
+    for column in columns:
+        if not for_programs:
+            texts.append(cells(table, column))
+        elif column.qualified in ("status", "tag"):
+            texts.append([_exact(None if c == UNKNOWN else c) for c in cells(table, column)])
+        else:
+            texts.append(
+                list(map(_exact_argument if column.kind == ARGUMENT else _exact, column.values))
+            )
+    heads = ["log", *_heads(table, columns, for_programs)]
+    rows = [[own[index] for own in texts] for index in found.order]
+    return Sheet(heads, rows, 2 + sum(column.kind == ARGUMENT for column in columns))
+
+
+def _group_sheet(found: Answer, for_programs: bool) -> Sheet:
+    first = next(iter(found.pools.values()))
+    spell = _exact_argument if for_programs else _argument
+    heads = _heads(found.table, [*found.by, *found.pools], for_programs)
+    names = zip(heads, found.by, strict=False)
+    columns = [[title, *(spell(group.args[c.name]) for group in first)] for title, c in names]
+    for title, groups in zip(heads[len(found.by) :], found.pools.values(), strict=True):
+        if for_programs:
+            for part in ("mean", "stdev", "count"):
+                columns.append([f"{title}_{part}", *(_exact(vars(g)[part]) for g in groups)])
+        else:
+            columns.append([title, *_means(groups)])
+    columns.append(["n", *(str(group.runs) for group in first)])
+    titles, *rows = zip(*columns, strict=True)
+    return Sheet(titles, rows, len(found.by))
+
+
+def _heads(table: Results, columns: Sequence[Column], for_programs: bool) -> list[str]:
+    """A program gets the keys by which it can ask for these columns."""
+    if for_programs:
+        names = [plain_name(c.name) if c.kind == METRIC else c.name for c in columns]
+        pairs = zip(names, columns, strict=True)
+        return [_exact(n if names.count(n) == 1 else c.qualified) for n, c in pairs]
+    return [long_head(table, column) for column in columns]
+
+
+def _means(groups: Sequence[Group]) -> list[str]:
+    """Return `mean ± stdev` for each group, all with the same decimals as far as they can have."""
+
+    def magnitude(values: Iterator[float | None]) -> int | None:
+        known = [abs(value) for value in values if value and math.isfinite(value)]
+        return math.floor(math.log10(statistics.median_low(known)) + 1e-9) if known else None
+
+    size, spread = magnitude(g.mean for g in groups) or 0, magnitude(g.stdev for g in groups)
+    digits = _FEWEST_DIGITS + 1 if spread is None else size - spread + 2
+    decimals = max(min(max(digits, _FEWEST_DIGITS), _MOST_DIGITS) - 1 - size, 0)
+
+    def text(group: Group) -> str:
+        if group.mean is None:
+            return UNKNOWN
+        fits = not group.mean or (10 ** (1 - decimals) <= abs(group.mean) < 1e7 and decimals < 8)
+        values = [group.mean] if group.stdev is None else [group.mean, group.stdev]
+        shown = " ± ".join(f"{value:.{decimals}f}" if fits else figure(value) for value in values)
+        return shown + f" (n={group.count})" * (group.count < group.runs)
+
+    return list(map(text, groups))
+
+
+def _exact(value: object) -> str:
+    """Return a cell of CSV, in which a spreadsheet takes no text for a formula or a number."""
+    if value is None or isinstance(value, bool):
+        return "" if value is None else spelled(value)
+    if isinstance(value, int | float):
+        return f"{value:.12g}" if isinstance(value, float) else str(value)
+    return escape(text := printable(spelled(value)), mark=parse_number(text) is not None)
+
+
+def _exact_argument(value: object) -> str:
+    """A command line gives numbers as text."""
+    return _exact(value if (number := as_number(value)) is None else number)
 
 
 def head(table: Results, column: Column) -> str:
@@ -117,7 +263,8 @@ def head(table: Results, column: Column) -> str:
     name = column.name
     if column.kind == METRIC:
         alike = [c.name for c in table.metrics if plain_name(c.name) == plain_name(name)]
-        short = plain_name(name) if name == min(alike, key=len) else name
+        is_first = name == min(alike, key=len) or column is table.result
+        short = plain_name(name) if is_first else name
         name = f"{column.part} {short}".lstrip()
     elif column.kind == ARGUMENT:
         others = [f".{other.name}" for other in table.differing if other is not column]
@@ -129,7 +276,7 @@ def head(table: Results, column: Column) -> str:
         name = column.qualified if name in table.basics else name
     elif name == "throughput":
         name = "samples/s"
-    return shorten(printable(name), _LONGEST_LOG)
+    return printable(name)
 
 
 def long_head(table: Results, column: Column) -> str:
@@ -145,6 +292,8 @@ def cells(table: Results, column: Column) -> list[str]:
             return [UNKNOWN if r.source and s == "incomplete" else printable(s) for s, r in pairs]
         case "tag":
             return [printable(",".join(tags or ())) for tags in column.values]
+        case "note":
+            return [printable(" ".join((note or "").split())) for note in column.values]
         case "age":
             return list(map(_age, column.values))
         case "ranks" | "steps" | "throughput":
@@ -183,8 +332,10 @@ def _argument(value: object) -> str:
 
 
 def _relative(path: str, folder: Path) -> str:
-    parent, name = os.path.split(path)
-    return name if (parent or ".") == str(folder) else os.path.relpath(path, folder)
+    if str(folder) == os.curdir and not os.path.isabs(path):
+        return path
+    below = path.removeprefix(f"{folder}{os.sep}")
+    return below if below != path else os.path.relpath(path, folder)
 
 
 def _age(seconds: float) -> str:

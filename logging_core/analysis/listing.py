@@ -1,67 +1,55 @@
-"""The runs of a folder, each in a few figures.
+"""The runs below some folders, each in a few figures.
 
-The figures are cached beside each log. An entry holds the size, inode and change time of the run's
-files, as they were before they were read, and counts only while all are the same.
+The figures are cached: beside each of our logs, and for other tools' runs in the user's cache
+folder. An entry holds the size, inode and change time of the run's files, as they were before they
+were read, and counts only while all are the same.
 """
 
 import json
+import math
 import operator
 import os
-import re
+from array import array
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from hashlib import sha256
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from explog.logging_core.analysis.judging import Choice, Curve, Judge
+from explog.logging_core.analysis.search import Logs, find_runs
 from explog.logging_core.errors import LogError
-from explog.logging_core.importers import (
-    COMMON_FILES,
-    event_files,
-    is_as_written,
-    is_mlflow_run,
-    run_files,
-)
+from explog.logging_core.importers import ForeignRun, is_as_written, run_files
 from explog.logging_core.log import step_axis
 from explog.logging_core.log.entries import Damage, Rows
 from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, TIME, is_metric
-from explog.logging_core.log.locks import ignore_in_git, is_restarting, side_file, usual_path
-from explog.logging_core.log.paths import located, rank_path
+from explog.logging_core.log.locks import ignore_in_git, is_live, is_restarting, side_file
+from explog.logging_core.log.paths import located
 from explog.logging_core.log.reader import RunInfo, RunReader
 from explog.logging_core.log.record import mode_for_copy, restrict
-from explog.logging_core.names import loss_column
+from explog.logging_core.names import SOURCE_PREFIXES, loss_column, plain_name
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.run import Run
     from explog.logging_core.analysis.stats import Metric
 
-# Line 1 of a log, ours or another tool's. Console output and data sets are never read further.
-_FIRST_LINE = re.compile(
-    rb"\W*#\s*(?:\{|Namespace\()"
-    rb'|(?:.*[,;\t/])?\W*(?:epoch|(?:global_)?step|iter(?:ation)?|total_timesteps)"?'
-    rb" *(?:[,;\t]|\s*$)"
-    rb'|(?:\[\s*\{[^{}]*|\{.*)"(?:epoch|_?step|iter(?:ation)?|training_iteration)": *\d',
-    re.IGNORECASE,
-)
-_FIRST_LINE_BYTES = 4096
-EXPORT_START = re.compile(
-    (",".join(FIXED_COLUMNS) + r'|\{"' + '":[^,]*,"'.join(FIXED_COLUMNS)).encode()
-)
-"""How the CSV and JSON Lines files of `explog export` begin. No log does."""
-# In a run's folder, these are logs if they begin as one.
-_OTHER_FILES = ("log.txt", "metrics.json", "result.json", "vis_data/scalars.json")
-
 # From about here on, polars is faster.
 _MOST_SKIMMED_BYTES = 2**19
 # A first row with this many times the samples of another may count work from before the log.
 _INHERITED_FACTOR = 5
+# Two runs may share a score of so few digits by chance.
+_TELLING_DIGITS = 5
 
 # Another release may draw other figures from the same log.
 _INSTALLED = os.stat(__file__).st_mtime_ns
 
 Stamp = list[object]
+Found = Logs | ForeignRun
+Track = Callable[[list[Found]], Iterable[Found]]
+"""Goes through the runs that have to be read, and may show how far it has come."""
 
 
 class MetricResult(TypedDict):
@@ -76,8 +64,11 @@ class ListedRun:
 
     path: str
     name: str
+    experiment_id: str | None
     status: str
     stalled: bool
+    replaced: bool
+    """Whether a later run has taken its name, and moved its log aside."""
     source: str | None
     start_time: float
     world_size: int
@@ -90,6 +81,7 @@ class ListedRun:
     built: dict[str, Any]
     """The first model's size, and the first optimizer with its settings."""
     tags: list[str]
+    note: str | None
     metrics: dict[str, MetricResult]
     directions: dict[str, int]
     """1 or -1, for each metric of which higher or lower values are known to be better."""
@@ -97,23 +89,92 @@ class ListedRun:
     at_best: dict[str, float]
     """The other validation and test metrics, at the best step of `result`."""
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Another tool's log may not say how its run ended."""
+        return self.status != "finished" and not (self.source and self.status == "incomplete")
 
-def list_runs(
-    folder: Path, only: Container[str] | None = None
-) -> tuple[list[ListedRun], list[str]]:
-    """Return the runs in `folder` and right below it, and why any log could not be read.
+    def column(self, metric: str) -> str:
+        """Return its own name for a metric, which one run may log and another only print."""
+        if metric in self.metrics:
+            return metric
+        return next(filter(self.metrics.__contains__, spellings(metric)), metric)
 
-    `only` names the files of rank 0 that are wanted.
-    """
-    runs: list[ListedRun] = []
-    problems = []
-    for first, files in _candidates(folder).items():
-        try:
-            if only is None or any(path.name in only for path in files):
-                runs += _cached(first, files) or _read(first, files)
-        except (LogError, OSError) as error:
-            problems.append(str(error))
-    return runs, problems
+
+def spellings(metric: str) -> list[str]:
+    """Return the names that one value can have, the most exact first: printing rounds it."""
+    return [prefix + plain_name(metric) for prefix in ("", *SOURCE_PREFIXES)]
+
+
+class Listing:
+    """The runs in and below some folders. Each update reads only those that have changed."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.folders = folders
+        self.problems: list[str] = []
+        """Why any log could not be read in the last update."""
+        self._kept: dict[Path, tuple[Stamp, list[ListedRun]]] = {}
+
+    def update(self, track: Track = iter) -> list[ListedRun]:
+        """Return the runs by path. One that has not changed is the same object as before."""
+        found = find_runs(self.folders, known=self._kept)
+        earlier, kept, stamps, self.problems = self._kept, {}, {}, []
+        for each in found:
+            with suppress(FileNotFoundError):  # It has just been moved or deleted.
+                stamp = _stamp(each)
+                old_stamp, runs = earlier.get(each.path, (None, []))
+                runs = runs if stamp == old_stamp else _recalled(each, stamp)
+                if runs and _are_current(each, runs):
+                    kept[each.path] = stamp, runs
+                else:
+                    stamps[each.path] = stamp
+        for each in track([each for each in found if each.path in stamps]):
+            try:
+                kept[each.path] = stamps[each.path], _read(each, stamps[each.path])
+            except (LogError, OSError) as error:
+                self.problems.append(str(error))
+        self._kept = kept
+        ids = {r.experiment_id or "" for _, runs in kept.values() for r in runs if not r.source}
+        copies = {f.path for f in found if isinstance(f, ForeignRun) and f.copy_of in ids}
+        runs = [run for path, (_, runs) in kept.items() if path not in copies for run in runs]
+        return sorted(_without_copies(runs), key=lambda run: run.path)
+
+
+def _without_copies(runs: list[ListedRun]) -> list[ListedRun]:
+    """Leave out what a script's other loggers have written of a run that explog has logged."""
+    if not any(run.source for run in runs):
+        return runs
+    owners = defaultdict(list)
+    for run in runs:
+        for name, value in () if run.source else _marks(run):
+            if value != float(f"{value:.{_TELLING_DIGITS}g}"):
+                owners[name, value].append(run)
+
+    def is_copy(run: ListedRun) -> bool:
+        marks = _marks(run)
+        for own in (own for mark in marks for own in owners.get(mark, ())):
+            same, names = marks & _marks(own), {name for name, _ in _marks(own)}
+            shared = names.intersection(name for name, _ in marks)
+            if len(same) > 1 and 2 * len({name for name, _ in same}) > len(shared):
+                return True
+        return False
+
+    return [run for run in runs if not (run.source and is_copy(run))]
+
+
+def _marks(run: ListedRun) -> set[tuple[str, float]]:
+    """Return the last and best scores, as exactly as TensorBoard's single precision keeps them."""
+    return {
+        (plain_name(name), float(f"{array('f', [value])[0]:.7g}"))
+        for name in run.directions
+        for value in (run.metrics[name]["last"], run.metrics[name]["best"])
+        if value is not None and math.isfinite(value)
+    }
+
+
+def listed_log(path: Path, choice: Choice | None = None) -> ListedRun:
+    """Read the figures of the run that one log belongs to."""
+    return _skimmed([path], choice) or _loaded(path, choice)
 
 
 def judged_by(choice: Choice, run: ListedRun, shows_others: bool) -> ListedRun:
@@ -126,7 +187,7 @@ def judged_by(choice: Choice, run: ListedRun, shows_others: bool) -> ListedRun:
             return run
         if not shows_others and all(map(judge.has_own_best, run.at_best)):
             return replace(run, result=choice.column, at_best={})
-    return _skimmed([Path(run.path)], choice) or _loaded(Path(run.path), choice)
+    return listed_log(Path(run.path), choice)
 
 
 def listed(
@@ -150,7 +211,8 @@ def listed(
         )
     }
     fields = _common_fields(path, run.info, results, judge, run.curve)
-    fields.update(name=run.name, tags=run.ranks[0].info.tags)
+    first = run.ranks[0].info
+    fields.update(name=run.name, tags=first.tags, note=first.facts.get("note") or None)
     return ListedRun(
         **fields,
         status=outcome.status(run),
@@ -162,63 +224,63 @@ def listed(
 
 
 def remember(first: Path, stamp: Stamp, runs: Sequence[ListedRun]) -> None:
-    """Keep the runs of one name for later listings, unless they may change while their files don't.
+    """Keep the runs of one name for later listings, if the folder allows it.
 
-    A live run does so when its process dies, and another tool's when a file beside it changes.
+    A live run is not kept, since it changes when its process dies, while its files do not.
     """
-    if runs and not any(run.status == "running" or run.source for run in runs):
-        keep(first, stamp, [vars(run) | {"path": Path(run.path).name} for run in runs])
+    if not runs or any(run.status == "running" for run in runs):
+        return
+    entry = _foreign_entry(first) if runs[0].source else side_file(first, "listed")
+    records = [vars(run) | {"path": Path(run.path).name} for run in runs]
+    with suppress(OSError):
+        if runs[0].source:
+            entry.parent.mkdir(0o700, parents=True, exist_ok=True)
+        else:
+            entry.parent.mkdir(exist_ok=True)
+            ignore_in_git(entry)
+            restrict(entry, mode_for_copy(located(first), entry.parent))
+        entry.write_text(json.dumps([stamp, records]))  # Half an entry is no JSON, and so none.
 
 
-def _candidates(folder: Path) -> dict[Path, list[Path]]:
-    """Return what may be logs, under the name of rank 0."""
-    found: dict[Path, list[Path]] = defaultdict(list)
-    for path in sorted(folder.iterdir(), key=str):
-        try:
-            if path.is_dir():
-                tables = [path / name for name in _OTHER_FILES + COMMON_FILES]
-                if (tables := list(filter(_may_be_log, tables))) or _is_run_folder(path):
-                    found[path] = tables[-1:] or [path]
-            elif "tfevents" in path.name:
-                found[folder] = [folder]
-            elif _may_be_log(path):
-                found[rank_path(path, 0) if ".rank" in path.name else usual_path(path)].append(path)
-        except PermissionError:
-            continue
-    return found
+def _foreign_entry(path: Path) -> Path:
+    """Another tool's folders stay as they are. MLflow would take `.explog/` for an experiment."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "explog", sha256(os.fsencode(os.path.abspath(path))).hexdigest()[:32])
 
 
-def _is_run_folder(path: Path) -> bool:
-    return bool(event_files(path)) or is_mlflow_run(path)
+def _recalled(found: Found, stamp: Stamp) -> list[ListedRun]:
+    first = found.path
+    for place in (lambda log: side_file(log, "listed"), _foreign_entry):
+        with suppress(OSError, ValueError, TypeError, LookupError):  # It is missing or spoilt.
+            kept_stamp, records = json.loads(place(first).read_bytes())
+            if kept_stamp == stamp:
+                folder = os.path.dirname(first)
+                return [ListedRun(**r | {"path": os.path.join(folder, r["path"])}) for r in records]
+    return []
 
 
-def _may_be_log(path: Path) -> bool:
-    if path.name.startswith(".") or not path.is_file():
+def _stamp(found: Found) -> Stamp:
+    return stamp_of(found.files) if isinstance(found, Logs) else [_INSTALLED, *found.stamp]
+
+
+def stamp_of(files: Sequence[Path]) -> Stamp:
+    states = ((file.name, file.stat()) for file in sorted(files))
+    return [_INSTALLED, *([name, s.st_size, s.st_ino, s.st_ctime_ns] for name, s in states)]
+
+
+def _are_current(found: Found, runs: Sequence[ListedRun]) -> bool:
+    """Tell whether runs whose files have not changed are otherwise as they were, too."""
+    if any(run.replaced and not _has_successor(Path(run.path), run.name) for run in runs):
         return False
-    try:
-        with path.open("rb") as file:
-            line = file.readline(_FIRST_LINE_BYTES).replace(b"\0", b"")
-            if line.strip() == b"[":  # The first record of an indented JSON list follows.
-                line += file.read(_FIRST_LINE_BYTES)
-    except OSError:
-        return path.suffix == ".log"  # So that it is reported.
-    if EXPORT_START.match(line) or line.startswith(b"PAR1"):  # Its run is listed already.
-        return False
-    return path.name.endswith(COMMON_FILES) or bool(_FIRST_LINE.match(line))
+    if any(run.status == "running" for run in runs):
+        return isinstance(found, Logs) and any(map(is_live, found.files))
+    return isinstance(found, ForeignRun) or not is_restarting(found.path)
 
 
-def _cached(first: Path, files: list[Path]) -> list[ListedRun]:
-    try:
-        kept = [] if is_restarting(first) else recall(first, stamp_of(files))
-        return [ListedRun(**run | {"path": str(first.with_name(run["path"]))}) for run in kept]
-    except (OSError, ValueError, TypeError, LookupError):  # There is no entry, or a spoilt one.
-        return []
-
-
-def _read(first: Path, files: list[Path]) -> list[ListedRun]:
-    stamp = stamp_of(files)
+def _read(found: Found, stamp: Stamp) -> list[ListedRun]:
+    files = found.files if isinstance(found, Logs) else [found.path]
     runs = [_skimmed(own) or _loaded(own[0]) for own in _by_run(files)]
-    remember(first, stamp, runs)
+    remember(found.path, stamp, runs)
     return runs
 
 
@@ -236,7 +298,7 @@ def _skimmed(files: list[Path], choice: Choice | None = None) -> ListedRun | Non
     Return None for any log that needs the rules for damage, restarts or ranks.
     """
     path = files[0]
-    if len(files) > 1 or path.stat().st_size > _MOST_SKIMMED_BYTES or not is_as_written(path):
+    if len(files) > 1 or not is_as_written(path) or path.stat().st_size > _MOST_SKIMMED_BYTES:
         return None
     reader = RunReader(path)
     columns, info = _plain_columns(reader), reader.info
@@ -287,6 +349,8 @@ def _common_fields(
     return {
         "path": str(path),
         "name": str(info.facts.get("name") or path.stem),
+        "experiment_id": info.facts.get("experiment_id"),
+        "replaced": _is_replaced(path, info),
         "source": info.facts.get("source"),
         "start_time": path.stat().st_mtime if start is None else start,
         "loss_name": loss_name,
@@ -295,11 +359,30 @@ def _common_fields(
         "constants": info.facts.get("constants") or {},
         "built": _built(info),
         "tags": info.tags,
+        "note": info.facts.get("note") or None,
         "metrics": results,
         "directions": directions,
         "result": judge.deciding(results),
         "at_best": {name: value for name, (_, value) in at_best.items()},
     }
+
+
+def _is_replaced(path: Path, info: RunInfo) -> bool:
+    """A log that is moved aside bears its id. So does one that is named after its script."""
+    name, own_id = info.facts.get("name"), info.facts.get("experiment_id")
+    if not (name and own_id and path.name.startswith(own_id)) or "source" in info.facts:
+        return False
+    scripts = (
+        word.rpartition(".")[2] if before == "-m" else Path(word).stem
+        for before, word in pairwise(["", *info.facts.get("command", ())])
+        if before == "-m" or word.endswith(".py")
+    )
+    return name not in scripts and _has_successor(path, name)
+
+
+def _has_successor(path: Path, name: str) -> bool:
+    successor = located(path.parent / f"{name}.log")
+    return successor != path and os.path.isfile(successor)
 
 
 def _built(info: RunInfo) -> dict[str, Any]:
@@ -342,28 +425,3 @@ def _totals(columns: dict[str, tuple[Any, ...]]) -> tuple[int, float | None] | N
         return None
     is_inherited = inputs[0] > _INHERITED_FACTOR * sorted(inputs)[(len(inputs) - 1) // 2]
     return None if is_inherited else (steps[-1], sum(inputs) / sum(seconds))
-
-
-def stamp_of(files: Sequence[Path]) -> Stamp:
-    states = ((file.name, file.stat()) for file in sorted(files))
-    return [_INSTALLED, *([name, s.st_size, s.st_ino, s.st_ctime_ns] for name, s in states)]
-
-
-def entry_path(log: Path) -> Path:
-    return side_file(log, "listed")
-
-
-def recall(log: Path, stamp: Stamp) -> Any:
-    """Return what was kept under this stamp, or nothing if the stamp was another."""
-    kept_stamp, value = json.loads(entry_path(log).read_bytes())
-    return value if kept_stamp == stamp else []
-
-
-def keep(log: Path, stamp: Stamp, value: object) -> None:
-    """Write an entry if the folder allows it. Half an entry is no JSON, and counts as none."""
-    path = entry_path(log)
-    with suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
-        ignore_in_git(path)
-        restrict(path, mode_for_copy(located(log), path.parent))
-        path.write_text(json.dumps([stamp, value]))

@@ -1,6 +1,6 @@
 """The table of runs behind `explog ls`, `explog.runs` and the report.
 
-It names its columns by short keys, and filters, sorts and groups its runs. A run is given by its
+It names its columns by short keys, and filters and sorts its runs. A run is given by its
 index in the table.
 """
 
@@ -11,7 +11,7 @@ import operator
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -20,7 +20,7 @@ from typing import Any
 
 from explog.logging_core.analysis import units
 from explog.logging_core.analysis.judging import WAYS, Choice
-from explog.logging_core.analysis.listing import ListedRun, judged_by
+from explog.logging_core.analysis.listing import ListedRun, judged_by, spellings
 from explog.logging_core.analysis.units import some_of
 from explog.logging_core.errors import UsageError
 from explog.logging_core.log.format import printable
@@ -63,8 +63,11 @@ class Column:
 
 
 class Results:
-    def __init__(self, runs: Sequence[ListedRun], now: float | None = None) -> None:
+    def __init__(
+        self, runs: Sequence[ListedRun], now: float | None = None, takes_all: bool = False
+    ) -> None:
         self.runs = runs
+        self._takes_all = takes_all
         self._now = time.time() if now is None else now
 
     @cached_property
@@ -73,15 +76,22 @@ class Results:
         runs = self.runs
         columns = [
             Column(RUN, "name", [run.name for run in runs]),
-            Column(RUN, "status", ["stalled" if run.stalled else run.status for run in runs]),
+            Column(RUN, "status", list(map(_state, runs))),
             Column(RUN, "age", [self._now - run.start_time for run in runs]),
             Column(RUN, "ranks", [run.world_size for run in runs]),
             Column(RUN, "steps", [run.steps for run in runs], 1),
             Column(RUN, "throughput", [run.inputs_per_sec for run in runs], 1),
             Column(RUN, "loss", [run.loss for run in runs], -1),
             Column(RUN, "tag", [run.tags or None for run in runs]),
+            Column(RUN, "note", [run.note for run in runs]),
         ]
         return {column.name: column for column in columns}
+
+    @cached_property
+    def unranked(self) -> dict[int, str]:
+        """The status of each run whose scores stand against no other's."""
+        runs = enumerate(() if self._takes_all else self.runs)
+        return {index: _state(run) for index, run in runs if run.is_unfinished or run.replaced}
 
     @cached_property
     def arguments(self) -> list[Column]:
@@ -97,12 +107,19 @@ class Results:
         names = dict.fromkeys(chain.from_iterable(run.metrics for run in self.runs))
         return list(map(self._metric, names))
 
+    @cached_property
+    def distinct_metrics(self) -> list[Column]:
+        """The metrics, without those that are another under a second name."""
+        return _without_twins(self.metrics)
+
     def _metric(self, name: str) -> Column:
-        ways = Counter(run.directions[name] for run in self.runs if name in run.directions)
+        own = [(run, run.column(name)) for run in self.runs]
+        ways = Counter(run.directions[n] for run, n in own if n in run.directions)
         way = max(ways, key=ways.__getitem__, default=direction(name))
-        if parse(name).split == "test" or (is_held_out(name) and name != self._deciding and way):
-            known = zip(self.runs, self.parts(name, "best"), strict=True)
-            return Column(METRIC, name, [run.at_best.get(name, best) for run, best in known], way)
+        decides = self._deciding in spellings(name)
+        if parse(name).split == "test" or (is_held_out(name) and not decides and way):
+            known = zip(own, self.parts(name, "best"), strict=True)
+            return Column(METRIC, name, [run.at_best.get(n, best) for (run, n), best in known], way)
         part = "best" if way else "last"
         return Column(METRIC, name, self.parts(name, part), way, part)
 
@@ -124,8 +141,10 @@ class Results:
 
     @cached_property
     def _deciding(self) -> str | None:
-        votes = Counter(run.result for run in self.runs if run.result)
-        return most_telling([name for name in votes if votes[name] == max(votes.values())])
+        results = [run.result for run in self.runs if run.result]
+        votes = Counter(map(plain_name, results))
+        most = max(votes.values(), default=0)
+        return most_telling([n for n in dict.fromkeys(results) if votes[plain_name(n)] == most])
 
     def sorted_by(self, key: str, shows_others: bool) -> tuple["Results", Column]:
         """Parse `KEY`, `KEY:min` or `KEY:max`. Return the table that it judges, and its column."""
@@ -139,16 +158,15 @@ class Results:
                 f"neither the script nor the name says which way {key!r} is better; "
                 f"give --sort {printable(key)}:min or --sort {printable(key)}:max"
             )
-        runs = [judged_by(Choice(column.name, way), run, shows_others) for run in self.runs]
-        table = Results(runs, self._now)
-        table._deciding = (
-            column.name if any(r.result == column.name for r in runs) else self._deciding
-        )
+        runs = [judged_by(Choice(r.column(column.name), way), r, shows_others) for r in self.runs]
+        table = Results(runs, self._now, self._takes_all)
+        decides = any(run.result == run.column(column.name) for run in runs)
+        table._deciding = column.name if decides else self._deciding
         return table, table.column(column.qualified)
 
     def of(self, indices: Sequence[int]) -> "Results":
         """Return the table of some runs, with every column of this one."""
-        table = Results([self.runs[index] for index in indices], self._now)
+        table = Results([self.runs[index] for index in indices], self._now, self._takes_all)
         table.arguments = [
             replace(c, values=[c.values[i] for i in indices]) for c in self.arguments
         ]
@@ -157,7 +175,16 @@ class Results:
 
     def parts(self, metric: str, part: str) -> list[Any]:
         """Return each run's `last`, `best` or `best_step` of a metric."""
-        return [found.get(part) if (found := r.metrics.get(metric)) else None for r in self.runs]
+        results = (run.metrics.get(run.column(metric)) for run in self.runs)
+        return [result.get(part) if result else None for result in results]
+
+    def columns(self, texts: Iterable[str], among: Sequence[Column] | None = None) -> list[Column]:
+        """Return the columns of texts such as `model,lr`. A name may hold a comma itself."""
+        keys: list[str] = []
+        for text in texts:
+            is_whole = "," not in text or any(_fit(text, c) for c in self.arguments + self.metrics)
+            keys += [text] if is_whole else filter(None, map(str.strip, text.split(",")))
+        return [self.column(key, among) for key in keys]
 
     def column(self, key: str, among: Sequence[Column] | None = None) -> Column:
         """Return the column that a KEY names, wholly or by an ending that only one has."""
@@ -165,10 +192,7 @@ class Results:
             [*self.basics.values(), *self.arguments, *self.metrics] if among is None else among
         )
         fits = {column: fit for column in columns if (fit := _fit(key, column)) is not None}
-        closest = [column for column, fit in fits.items() if fit == min(fits.values())]
-        # What was both logged and printed is one metric, which printing has rounded.
-        copies = {f"printed/{plain_name(c.name)}" for c in closest if c.name.startswith("logged/")}
-        closest = [column for column in closest if column.name not in copies]
+        closest = _without_twins([c for c, fit in fits.items() if fit == min(fits.values())])
         if len(closest) == 1:
             return closest[0]
         if closest:
@@ -180,6 +204,20 @@ class Results:
         what = "argument or metric" if among is None else "argument"
         known = f"; there are {_listed(sorted(columns, key=unlikeness))}" if columns else ""
         raise UsageError(f"no run has an {what} {key!r}{known}")
+
+
+def _state(run: ListedRun) -> str:
+    return "stalled" if run.stalled else "replaced" if run.replaced else run.status
+
+
+def _without_twins(columns: Sequence[Column]) -> list[Column]:
+    names = {column.name for column in columns if column.kind == METRIC}
+    firsts = {next(filter(names.__contains__, spellings(name)), name) for name in names}
+    return [column for column in columns if column.kind != METRIC or column.name in firsts]
+
+
+def is_score(column: Column) -> bool:
+    return column.kind == METRIC or column.qualified == "loss"
 
 
 def as_number(value: object) -> float | None:
@@ -241,6 +279,8 @@ def _tell_apart(args: list[dict[str, Any]], more: Sequence[Mapping[str, Any]]) -
 
 def _fit(key: str, column: Column) -> tuple[int, ...] | None:
     """Return how well a key fits a column, where less is better, or None if it does not."""
+    if key == column.qualified == "note" and not any(column.values):
+        return (2,)  # A script may have an argument of that name.
     if key == column.qualified or (key, column.qualified) == ("tags", "tag"):
         return (-1,)
     key, name = key.replace("-", "_"), column.name.replace("-", "_")
@@ -262,23 +302,6 @@ def _listed(columns: Sequence[Column]) -> str:
     if len(names) == 1:
         names = [column.qualified for column in columns]
     return printable(some_of(names, _MOST_CANDIDATES))
-
-
-@dataclass(frozen=True)
-class Group:
-    """The runs that agree in some arguments, and the statistics of one figure over them."""
-
-    args: dict[str, Any]
-    runs: int
-    count: int
-    """How many of the runs have the figure."""
-    mean: float | None
-    stdev: float | None
-    min: float | None
-    max: float | None
-    best_run: str | None
-    unfinished: list[str]
-    """The runs whose figure counts though they crashed, were stopped or are still going."""
 
 
 def matching(table: Results, condition: str) -> tuple[Column, set[int]]:
@@ -324,7 +347,10 @@ def _test(column: Column, sign: str, text: str) -> Callable[[Any], bool]:
 
 
 def in_order(table: Results, column: Column, reverse: bool = False) -> list[int]:
-    """Return the runs with the best or else the lowest first, and those without a value last."""
+    """Return the runs with the best or else the lowest first, and those without a value last.
+
+    By a score, the unranked runs follow all the others.
+    """
     values = [run.path for run in table.runs] if column.qualified == "name" else column.values
     keys = {}
     for index, value in enumerate(values):
@@ -332,56 +358,26 @@ def in_order(table: Results, column: Column, reverse: bool = False) -> list[int]
             number = None if column.kind == RUN and isinstance(value, str) else as_number(value)
             keys[index] = (1, 0.0, spelled(value)) if number is None else (0, number, "")
     known = sorted(keys, key=keys.__getitem__, reverse=(column.direction > 0) != reverse)
-    return known + [index for index in range(len(values)) if index not in keys]
+    order = known + [index for index in range(len(values)) if index not in keys]
+    return sorted(order, key=table.unranked.__contains__) if is_score(column) else order
 
 
-def groups(
-    table: Results, by: Sequence[Column], figure: Column, order: Sequence[int] | None = None
-) -> list[Group]:
-    """Pool the runs that agree in `by`. Without an order of runs, the best mean comes first."""
-    found, sign = [], -1 if figure.direction > 0 else 1
-    for members in _partition(by, order or range(len(table.runs))):
-        known = _finite(figure, members)
-        values = list(known.values())
-        best = min(known, key=lambda i: sign * known[i], default=None) if figure.direction else None
-        found.append(
-            Group(
-                args={column.name: column.values[members[0]] for column in by},
-                runs=len(members),
-                count=len(values),
-                mean=sum(values) / len(values) if values else None,
-                stdev=math.sqrt(_squares(values) / (len(values) - 1)) if values[1:] else None,
-                min=min(values, default=None),
-                max=max(values, default=None),
-                best_run=None if best is None else table.runs[best].path,
-                unfinished=[table.runs[i].path for i in known if _is_unfinished(table.runs[i])],
-            )
-        )
-    if order is None:
-        found.sort(key=lambda group: math.inf if group.mean is None else sign * group.mean)
-    return found
-
-
-def _is_unfinished(run: ListedRun) -> bool:
-    """Another tool's log may not say how its run ended."""
-    return run.status != "finished" and not (run.source and run.status == "incomplete")
-
-
-def influences(table: Results, figure: Column) -> dict[str, float]:
+def influences(table: Results, figure: Column, left_out: Container[int] = ()) -> dict[str, float]:
     """Return the shares of a figure's variance that the most telling arguments explain.
 
     Each is judged on what those before it leave. Its share is epsilon squared, which gives an
     argument no credit for merely having many values.
     """
-    left = _finite(figure, range(len(table.runs)))
-    total, freedom = _squares(list(left.values())), len(left) - 1
-    candidates = {column.name: _partition([column], left) for column in table.differing}
+    runs = (i for i in range(len(table.runs)) if i not in left_out and i not in table.unranked)
+    left = finite_values(figure, runs)
+    total, freedom = squares(list(left.values())), len(left) - 1
+    candidates = {column.name: partition([column], left) for column in table.differing}
     shares: dict[str, float] = {}
 
     def share(name: str) -> float:
-        within = sum(_squares([left[index] for index in part]) for part in candidates[name])
+        within = sum(squares([left[index] for index in part]) for part in candidates[name])
         unexplained = within * freedom / (freedom - len(candidates[name]) + 1)
-        return (_squares(list(left.values())) - unexplained) / total
+        return (squares(list(left.values())) - unexplained) / total
 
     while 0 < total < math.inf and len(shares) < _MOST_INFLUENCES:
         names = [
@@ -398,18 +394,20 @@ def influences(table: Results, figure: Column) -> dict[str, float]:
     return shares
 
 
-def _partition(by: Sequence[Column], runs: Iterable[int]) -> list[list[int]]:
+def partition(by: Sequence[Column], runs: Iterable[int]) -> list[list[int]]:
+    """Return the groups of runs that agree in some columns."""
     parts = defaultdict(list)
     for index in runs:
         parts[tuple(identity(column.values[index]) for column in by)].append(index)
     return list(parts.values())
 
 
-def _finite(column: Column, runs: Iterable[int]) -> dict[int, float]:
+def finite_values(column: Column, runs: Iterable[int]) -> dict[int, float]:
     numbers = ((index, units.number(as_number(column.values[index]))) for index in runs)
     return {index: value for index, value in numbers if value is not None}
 
 
-def _squares(values: Sequence[float]) -> float:
+def squares(values: Sequence[float]) -> float:
+    """Return the sum of the squared distances from the mean."""
     mean = sum(values) / max(len(values), 1)
     return sum((value - mean) * (value - mean) for value in values)

@@ -91,7 +91,7 @@ def ordered_columns(columns: Iterable[str]) -> tuple[str, ...]:
 
 
 def encode_header(columns: Iterable[str]) -> bytes:
-    names = (_escape(name, mark=not name) for name in columns)
+    names = (escape(name, mark=not name) for name in columns)
     return b",".join(_quote(n) if _NEEDS_QUOTES.search(n) else n.encode() for n in names) + b"\n"
 
 
@@ -122,7 +122,7 @@ def decode_event(text: str | bytes) -> dict[str, Any]:
 
 def encode_text(text: str) -> bytes:
     """Return free text as comment lines, none of which can be taken for an event."""
-    lines = (_escape(line, mark=line.startswith("{")) for line in text.splitlines() or [""])
+    lines = (escape(line, mark=line.startswith("{")) for line in text.splitlines() or [""])
     return "".join(f"# {line}\n" for line in lines).encode()
 
 
@@ -176,7 +176,8 @@ def printable(value: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _escape(text: str, mark: bool) -> str:
+def escape(text: str, mark: bool) -> str:
+    """Lead with `'` if `mark` is set, or if a spreadsheet would take the text for a formula."""
     if _NOT_CSV.search(text):
         return "'\\" + json.dumps(text)
     return f"'{text}" if mark or text.startswith(_NEEDS_MARK) else text
@@ -187,7 +188,7 @@ def _encode_cell(value: Value | None) -> bytes:
         return b""
     if isinstance(value, str):
         # Text is always quoted, so that a line without quotes is known to hold only numbers.
-        return _quote(_escape(value, mark=not value or parse_number(value) is not None))
+        return _quote(escape(value, mark=not value or parse_number(value) is not None))
     if isinstance(value, float) and math.isfinite(value):
         return dumps(float(value))
     return str(value).encode()

@@ -32,6 +32,11 @@ _DELETED_NAMES = (".nfs", ".fuse_hidden")
 _COPY_BYTES = 2**20
 
 
+def home() -> Path:
+    """Return the folder of the project's runs: `EXPLOG_DIR`, or else the current one."""
+    return Path(os.path.expanduser(os.environ.get("EXPLOG_DIR", "")))
+
+
 def check_name(name: str) -> None:
     """Refuse a run name that cannot be the stem of its files."""
     if "/" in name or "\\" in name:

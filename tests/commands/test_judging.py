@@ -66,9 +66,7 @@ def test_a_group_names_the_runs_that_did_not_finish():
     for name, status in ("a", "finished"), ("b", "failed"):
         rows = steps(3, values=lambda _: {"val_acc": 0.5})
         write_log(f"{name}.log", rows, args={"lr": 1}, end={"event": "end", "status": status})
-    assert any(
-        line.startswith("Not finished, but pooled: b.log") for line in lines("--group-by=lr")
-    )
+    assert "Left out 1 run: 1 failed (b.log); --all pools them" in lines("--group-by=lr")
 
 
 def test_a_sweep_of_the_trainer_names_its_winner_and_its_checkpoint():

@@ -122,7 +122,7 @@ def test_a_run_is_read_once_and_again_when_any_of_its_files_changes(monkeypatch)
     path = write("b.log", rows(upto(5), loss=0.25))
     reads, read = [], listing._read
     monkeypatch.setattr(
-        listing, "_read", lambda *given: reads.append(given[0].stem) or read(*given)
+        listing, "_read", lambda *given: reads.append(given[0].path.stem) or read(*given)
     )
 
     def losses():
@@ -237,13 +237,15 @@ def test_stray_and_broken_files_do_not_spoil_the_list():
     assert [line.split()[3] for line in result.stderr.splitlines()] == ["cut.log", "newer.log"]
 
 
-def test_the_table_fits_80_columns_and_shows_names_as_plain_text():
+def test_the_table_fits_80_columns_and_shows_names_as_plain_text(monkeypatch):
+    for name in ("FORCE_COLOR", "NO_COLOR"):
+        monkeypatch.setenv(name, "1")
     write("x" * 150 + ".log", rows([10**6], batch=10**3), start_time=time.time() - 7300)
     write("[red]\x1b[2J.log", rows(upto(3), loss=0.5))
     write_ranks("pair", 4, 4)
     lines = ls("--sort", "name").stdout.splitlines()
     assert max(map(len, lines)) <= 80
-    assert lines[0].split() == ["Log", "status", "age", "ranks", "steps", "samples/s", "loss"]
+    assert lines[0].split() == ["Log", "status", "age", "ranks", "steps", "loss"]
     assert lines[1].startswith(r"[red]\x1b[2J.log")
     assert lines[3].split()[1:3] == ["finished", "2h"]
 

@@ -131,6 +131,7 @@ def test_groups_pool_seeds_and_say_which_argument_mattered(sweep):
         "0.01 2 0.91 0.01414 0.9 0.92 d.log",
         "0.001 2 0.71 0.01414 0.7 0.72 f.log",
         "0.1 2 of 3 0.51 0.01414 0.5 0.52 b.log",
+        "Besides the seed, pooled runs differ in amp, steps, sizes",
         "Variance explained by optimizer.lr 99% · seed 0% · amp 0%",
     ]
     first, *_ = records("--group-by", "seed", "--sort", "loss", "--where", "seed < 2")

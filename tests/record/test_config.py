@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from explog.logging_core.active.config_files import ConfigFiles
 from explog.logging_core.active.project import Project
-from explog.logging_core.analysis.listing import list_runs
+from explog.logging_core.analysis.listing import Listing
 from explog.logging_core.analysis.record import record_of
 from explog.logging_core.analysis.results import Results
 from explog.logging_core.log.values import plain_args, plain_config
@@ -29,7 +29,9 @@ def merged(words, args=None):
 
 
 def differing_in(folder):
-    runs = [run for run in list_runs(Path(folder))[0] if Path(run.path).parent == Path(folder)]
+    runs = [
+        run for run in Listing([Path(folder)]).update() if Path(run.path).parent == Path(folder)
+    ]
     return {column.name: column.values for column in Results(runs).differing}
 
 

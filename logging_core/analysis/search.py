@@ -1,0 +1,200 @@
+"""Finds what may be runs below folders, for every command that takes one.
+
+A project also holds data sets and environments. Those are known by a few of their entries, so that
+a search costs little more than a look at the runs themselves.
+"""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from explog.logging_core.importers import COMMON_FILES, ForeignRun, runs_in
+from explog.logging_core.log.format import FIXED_COLUMNS
+from explog.logging_core.log.locks import state_folder, usual_path
+from explog.logging_core.log.paths import rank_path
+
+# Line 1 of a log, ours or another tool's. Console output and data sets are never read further.
+_OUR_LINE = re.compile(rb"\W*#\s*(?:\{|Namespace\()")
+_TABLE_LINE = re.compile(
+    rb'(?:.*[,;\t/])?\W*(?:epoch|(?:global_)?step|iter(?:ation)?|total_timesteps)"?'
+    rb" *(?:[,;\t]|\s*$)"
+    rb'|(?:\[\s*\{[^{}]*|\{.*)"(?:epoch|_?step|iter(?:ation)?|training_iteration)": *\d',
+    re.IGNORECASE,
+)
+_FIRST_LINE_BYTES = 4096
+EXPORT_START = re.compile(
+    f"(?:run,)?{','.join(FIXED_COLUMNS)}".encode()
+    + rb'|\{(?:"run":"(?:[^"\\]|\\.)*",)?"'
+    + '":[^,]*,"'.join(FIXED_COLUMNS).encode()
+)
+"""How the CSV and JSON Lines files of `explog export` begin. No log does."""
+# In a run's folder, these are logs if they begin as one.
+_RUN_FILES = ("log.txt", "metrics.json", "result.json", *COMMON_FILES)
+
+_CODE_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
+_ENVIRONMENT_SIGNS = {"pyvenv.cfg", "conda-meta"}
+# Below these, a table with a column `step` is data. Some tools do keep their runs there.
+_DATA_FOLDERS = {"data", "dataset", "datasets"}
+_SAMPLE_ENDINGS = {
+    *("jpg", "jpeg", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "exr", "dcm", "nii"),
+    *("wav", "flac", "mp3", "ogg", "opus", "mp4", "avi", "mkv", "webm", "ply", "obj", "off", "pdb"),
+    *("npy", "npz", "mat", "h5", "parquet", "arrow", "tfrecord", "tar", "gz", "xml"),
+}
+# After so many files of one ending that are no logs, a folder's others are not opened.
+_MOST_MISSES = 50
+# If so many of a folder's subfolders, evenly spread, hold only samples, it is a data set.
+_PROBES = 16
+
+
+@dataclass(frozen=True)
+class Logs:
+    """The files that bear one run's name. `path` is the usual name of rank 0."""
+
+    path: Path
+    files: list[Path]
+
+
+def find_runs(folders: Iterable[Path], known: Container[Path] = ()) -> list[Logs | ForeignRun]:
+    """Return what may be runs in these folders and all below them, each once.
+
+    A file in place of a folder stands for itself. Those in `known` are logs, and are not opened.
+    """
+    search, files = _Search(known), defaultdict(set)
+    for path in folders:
+        if path.is_dir():
+            search.visit(path, is_named=True)
+        else:
+            files[path.parent].add(path.name)
+    for folder, names in files.items():
+        search.visit(folder, is_named=True, only=names)
+    # Links come last, so that a run keeps its own path, and never lead back above themselves.
+    for link, is_in_data in search.links:
+        if not link.parent.resolve().is_relative_to(link.resolve()):
+            search.visit(link, is_in_data=is_in_data)
+    if not search.linked_files:
+        return search.found
+    by_target: dict[str, Logs | ForeignRun] = {}
+    for found in sorted(search.found, key=lambda found: found.path in search.linked_files):
+        by_target.setdefault(os.path.realpath(found.path), found)
+    return list(by_target.values())
+
+
+class _Search:
+    def __init__(self, known: Container[Path]) -> None:
+        self.found: list[Logs | ForeignRun] = []
+        self.links: list[tuple[Path, bool]] = []
+        self.linked_files: set[Path] = set()
+        self._known = known
+        self._seen: set[tuple[int, int]] = set()
+
+    def visit(
+        self,
+        folder: Path,
+        is_named: bool = False,
+        is_in_data: bool = False,
+        only: Container[str] = (),
+    ) -> bool:
+        """Take the runs in and below a folder. Tell whether it holds samples and no run."""
+        before = len(self.found)
+        try:
+            state = folder.stat()
+            if (state.st_dev, state.st_ino) in self._seen:
+                return False
+            self._seen.update([] if only else [(state.st_dev, state.st_ino)])
+            with os.scandir(folder) as scan:
+                entries = {entry.name: entry for entry in scan if entry.name[0] != "."}
+            entries = {name: entries[name] for name in entries if name in only} if only else entries
+            if not is_named and not _ENVIRONMENT_SIGNS.isdisjoint(entries):
+                return False
+            names = sorted(
+                name
+                for name, entry in entries.items()
+                if _ending(name) not in _SAMPLE_ENDINGS or _is_folder(entry)
+            )
+            foreign, taken = runs_in(folder, names)
+        except OSError:
+            if is_named:
+                raise
+            return False
+        self.found += foreign
+        passed = {*taken, *_CODE_FOLDERS}
+        left = [entries[name] for name in names if name not in passed]
+        files = [entry for entry in left if not _is_folder(entry)]
+        self.found += self._logs(folder, files, is_named, is_in_data or bool(foreign))
+        data = self._visit_inner(folder, list(filter(_is_folder, left)), is_in_data)
+        samples = len(entries) - len(names) + data
+        return len(self.found) == before and 2 * samples >= len(entries) > 0
+
+    def _visit_inner(self, folder: Path, inner: list[os.DirEntry[str]], is_in_data: bool) -> int:
+        """Visit subfolders, and return how many of them hold samples and no run."""
+
+        def holds_samples(entry: os.DirEntry[str]) -> bool:
+            path, is_data = folder / entry.name, is_in_data or entry.name.lower() in _DATA_FOLDERS
+            if entry.is_symlink():
+                self.links.append((path, is_data))
+            return not entry.is_symlink() and self.visit(path, is_in_data=is_data)
+
+        places = {n * (len(inner) - 1) // (_PROBES - 1) for n in range(_PROBES if inner else 0)}
+        probes = [holds_samples(inner[place]) for place in sorted(places)]
+        rest = [entry for place, entry in enumerate(inner) if place not in places]
+        if not all(probes):
+            return sum(probes) + sum(map(holds_samples, rest))
+        for entry in rest:
+            if os.path.isdir(state_folder(folder / entry.name / "any.log")):
+                holds_samples(entry)
+        return len(inner)
+
+    def _logs(
+        self, folder: Path, files: list[os.DirEntry[str]], is_named: bool, is_strict: bool
+    ) -> Iterator[Logs]:
+        """Yield a folder's logs. With `is_strict`, a table needs a name that tools use."""
+        by_name = defaultdict(list)
+        if not is_named:  # A folder with such a log is one run, and its other tables are parts.
+            names = {entry.name for entry in files}
+            tables = (folder / name for name in reversed(_RUN_FILES) if name in names)
+            if table := next((each for each in tables if _is_log(each, takes_tables=True)), None):
+                by_name[table], is_strict = [table], True
+        misses, hits = Counter[str](), {"log"}
+        for entry in files:
+            ending, path = _ending(entry.name), folder / entry.name
+            is_due = ending in hits or misses[ending] < _MOST_MISSES or entry.name in _RUN_FILES
+            if not is_due or (entry.name in _RUN_FILES and not is_named):
+                continue
+            if path in self._known or _is_log(path, takes_tables=is_named or not is_strict):
+                hits.add(ending)
+                by_name[rank_path(path, 0) if ".rank" in entry.name else usual_path(path)] += [path]
+                self.linked_files.update([path] * entry.is_symlink())
+            else:
+                misses[ending] += 1
+        return (Logs(first, paths) for first, paths in by_name.items())
+
+
+def _ending(name: str) -> str:
+    return name.rpartition(".")[2].lower() if "." in name else ""
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # A link may lead round in a circle.
+        return entry.is_dir()
+    return False
+
+
+def _is_log(path: Path, takes_tables: bool) -> bool:
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            line = file.readline(_FIRST_LINE_BYTES).replace(b"\0", b"")
+            if line.strip() == b"[":  # The first record of an indented JSON list follows.
+                line += file.read(_FIRST_LINE_BYTES)
+    except OSError:
+        return path.suffix == ".log"  # So that it is reported.
+    if _OUR_LINE.match(line):
+        return True
+    if not takes_tables or EXPORT_START.match(line) or line.startswith(b"PAR1"):
+        return False
+    return path.name.endswith(COMMON_FILES) or bool(_TABLE_LINE.match(line))
