@@ -17,7 +17,9 @@ from explog.cli.views.summary import headline, metric_table
 from explog.cli.views.terminal import console_for, fill, grid, labelled, sections, shorten, show
 from explog.logging_core.analysis.listing import listed
 from explog.logging_core.analysis.record import (
+    Evaluation,
     Record,
+    evaluations_of,
     record_of,
     rerun_words,
     shell_word,
@@ -32,7 +34,7 @@ from explog.logging_core.log.paths import rank_path, run_files
 from explog.logging_core.log.record import OUTPUT, content_path, mode_for_copy, read_content
 from explog.logging_core.log.values import dotted
 from explog.logging_core.masking import MASK
-from explog.logging_core.names import result_column
+from explog.logging_core.names import plain_name, result_column
 
 _OF_THE_SUMMARY = (
     *("name", "experiment_id", "tags", "status", "exit_code", "signal", "error", "traceback"),
@@ -40,7 +42,7 @@ _OF_THE_SUMMARY = (
 )
 
 _LABEL_WIDTH = 11
-_LAST_CHECKPOINTS = 5
+_LAST_CHECKPOINTS = _MOST_STEPS = 5
 _MOST_FILES = 4
 
 
@@ -65,21 +67,26 @@ def command(log: Path, json_output: bool, output: bool, code: Path | None) -> No
     else:
         run = load_with_progress(log)
         summary, record = summarize(run), record_of(log, run.ranks[0].info)
+        evaluations = evaluations_of(record.log, run.ranks[0].info)
         if json_output:
             fields = {name: getattr(summary, name) for name in _OF_THE_SUMMARY}
             fields["metrics"] = listed(log, run, summary.metrics).metrics
+            fields["evaluations"] = evaluations
             click.echo(strict_json(fields | as_json(record)))
         else:
             console = console_for(sys.stdout)
-            show(console, _screen(summary, record, console.width))
+            show(console, _screen(summary, record, evaluations, console.width))
 
 
-def _screen(summary: Summary, record: Record, width: int) -> list[Text]:
+def _screen(
+    summary: Summary, record: Record, evaluations: list[Evaluation], width: int
+) -> list[Text]:
     return sections(
         headline(summary, width),
         _facts(summary, record, width),
         metric_table(summary, width, everything=False),
         _checkpoints(summary, width),
+        *(_evaluation(each, record, width) for each in evaluations),
         [Text(printable(line)) for line in (summary.traceback or "").expandtabs().splitlines()],
     )
 
@@ -102,10 +109,8 @@ def _facts(summary: Summary, record: Record, width: int) -> Iterator[Text]:
 
     yield from wrapped("Tags", ", ".join(summary.tags))
     yield from wrapped("Note", record.note)
-    with suppress(OverflowError, ValueError, OSError):
-        if record.start_time:
-            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.start_time))
-            yield from wrapped("Started", f"{when} on {record.host}" if record.host else when)
+    if when := _when(record.start_time):
+        yield from wrapped("Started", f"{when} on {record.host}" if record.host else when)
     if record.folder:
         yield from _for_a_shell("Folder", [shell_word(record.folder)], room)
     if record.command:
@@ -123,6 +128,32 @@ def _facts(summary: Summary, record: Record, width: int) -> Iterator[Text]:
     versions = [f"{name} {version}" for name, version in record.versions.items()]
     installed = [f"({len(record.packages):,} installed)"] if record.packages else []
     yield from packed("Packages", versions + installed)
+
+
+def _when(moment: float | None) -> str | None:
+    with suppress(OverflowError, ValueError, OSError):
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) if moment else None
+    return None
+
+
+def _evaluation(job: Evaluation, record: Record, width: int) -> Iterator[Text]:
+    room = width - _LABEL_WIDTH
+    status = "" if job.status == "finished" else ": ".join(filter(None, [job.status, job.error]))
+    heading = ", ".join(filter(None, [_when(job.start_time), status]))
+    yield from labelled("Evaluated", printable(heading), width, _LABEL_WIDTH)
+    if job.folder and job.folder != record.folder:
+        yield from _for_a_shell("Folder", [shell_word(job.folder)], room)
+    if job.command:
+        words = list(map(shell_word, [os.path.basename(job.command[0]), *job.command[1:]]))
+        yield from _for_a_shell("Command", words, room)
+    for step, scores in list(job.scores.items())[-_MOST_STEPS:]:
+        pairs = (f"{plain_name(name)}={value_text(value)}" for name, value in scores.items())
+        text = shorten(printable("  ".join(pairs)), 3 * room)
+        yield from labelled("", f"step {step:,}: {text}", width, _LABEL_WIDTH)
+    if (hidden := len(job.scores) - _MOST_STEPS) > 0:
+        yield from labelled(
+            "", f"and {counted(hidden, 'step')} more; --json lists them", width, _LABEL_WIDTH
+        )
 
 
 def _for_a_shell(label: str, words: list[str], room: int) -> Iterator[Text]:

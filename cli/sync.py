@@ -57,7 +57,7 @@ def _sync(log: Path, specs: list[SinkSpec], follow: bool, again: bool, prefix: s
     damage: Counter[str] = Counter()
 
     def is_over() -> bool:
-        return feeders[0].info.end is not None or not tracker.is_live()
+        return feeders[0].info.job.end is not None or not tracker.is_live()
 
     def read() -> Iterator[stream.Item]:
         damage.clear()

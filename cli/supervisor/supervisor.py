@@ -34,6 +34,7 @@ from explog.logging_core.log.paths import (
 from explog.logging_core.runs import endings
 from explog.logging_core.runs.claims import (
     Claim,
+    adopt_scores,
     adopt_values,
     adopted_args,
     move_ranks_aside,
@@ -163,7 +164,8 @@ class Supervisor:
         """Return the logs that are worth a summary."""
         if not self._claims and self.settings.alone and not locks.is_written(self._log):
             with Guard("no log could be written"):
-                open_own_log(self.settings, adopted_args(self.settings))[0].close(finished=False)
+                args = adopted_args(self.settings)
+                open_own_log(self.settings, args, trains=False)[0].close(finished=False)
             self._read_claims()
         why = {"stopped_on": self._alerts.stopped_on} if self._alerts.stopped_on else {}
         claims = list(self._claims.values())
@@ -289,12 +291,15 @@ class Supervisor:
             tracker.close()
             writer, progress = take_over(tracker.path)
             # A script whose folder was deleted finds no supervisor, and writes an `end` itself.
-            own = progress.info.exit or progress.info.end or {}
+            job = progress.info.job
+            own = job.exit or job.end or {}
             if not progress.has_rows and len(self._claims) == 1:
                 progress.has_rows = adopt_values(self.settings, writer)
+            elif claim.rank == 0 and not is_trial:
+                adopt_scores(self.settings, writer, progress)
             self._has_rows |= progress.has_rows
             self._has_captured |= progress.has_timed_rows or "error" in own
-            facts = progress.info.facts
+            facts = job.facts
             waited = max(facts["start_time"] - self.settings.start_time, 0.0)
             elapsed = facts.get("elapsed", 0.0) + time.monotonic() - self._started - waited
             is_direct = claim.pid in (self._pid, os.getpid(), 0) or "pool_worker" in facts

@@ -19,6 +19,7 @@ from explog.logging_core.log.entries import Cells, Event, Rows
 from explog.logging_core.log.format import STEP, TIME, encode_row
 from explog.logging_core.log.paths import LogTracker, rank_path
 from explog.logging_core.log.reader import RunReader
+from explog.logging_core.log.step_axis import begins_job
 from explog.logging_core.names import is_held_out, is_loss, loss_column
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ class Watch:
         """Yield each new alert, with the path of the log that it belongs in."""
         for name, run in list(self._runs.items()):
             first = run.logs[min(run.logs)]
-            has_ended = bool(first.info.exit or first.info.end)
+            has_ended = bool(first.info.job.exit or first.info.job.end)
             for finding in run.poll(time.monotonic(), is_last or has_ended):
                 from explog.logging_core.analysis.summary import as_json
 
@@ -172,7 +173,7 @@ class ThinnedLog:
             self.has_news = True
             if isinstance(item, Event):
                 self.is_urgent |= item.kind == "stall"
-                if item.kind == "segment":  # What went wrong before a restart is no news.
+                if begins_job(item):  # What went wrong before a restart is no news.
                     self._begin_segment()
             elif isinstance(item, Rows):
                 for row in self._needed(item).decode():

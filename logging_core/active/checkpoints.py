@@ -2,24 +2,23 @@
 
 import math
 import os
-import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 from explog.logging_core.active.run import ActiveRun
+from explog.logging_core.errors import LogError
 from explog.logging_core.log import format as fmt
+from explog.logging_core.log.checksums import alike, identify, identify_bytes
 from explog.logging_core.log.events import Checkpoint
-from explog.logging_core.log.paths import rank_path
-from explog.logging_core.log.reader import RunReader
+from explog.logging_core.log.paths import located, rank_path
+from explog.logging_core.log.reader import RunInfo, RunReader
 from explog.logging_core.masking import scrub
 from explog.logging_core.runs.launchers import find_rank
 
-# torch's files end with the checksums of all their parts, so the end is enough to identify one.
-_END_BYTES = 65_536
 # A script may load any number of data files before it trains, but its checkpoint comes late.
 _MAX_LOADED = 64
 
@@ -33,19 +32,21 @@ class Checkpoints:
         self._restored: set[str] = set()
         """Those whose weights went into a model. The script may only have looked at the others."""
         self._last_restored: list[str] = []
-        self._of_first_rank: list[Checkpoint] | None = None
+        self._found: dict[str, list[Checkpoint]] = {}
+        """Which of the log's checkpoints each of them is."""
+        self._of_first_rank: RunInfo | None = None
         self._unplaced: Checkpoint | None = None
         self._opened: str | None = None
         """Bytes that wait for their file, and a file that waits for its bytes."""
 
     def saved(self, path: str, step: int, fingerprints: Iterable[float]) -> None:
-        if found := _identify(path):
+        if found := identify(path):
             self._log(path, Checkpoint(step=step, fingerprints=sorted(fingerprints)) | found)
 
     def serialized(self, data: bytes, step: int, fingerprints: Iterable[float]) -> None:
         """Take weights as bytes. The script opens their file just before, or after."""
-        saved = Checkpoint(step=step, fingerprints=sorted(fingerprints), bytes=len(data))
-        self._unplaced = saved | {"checksum": zlib.crc32(data[-_END_BYTES:])}
+        saved = Checkpoint(step=step, fingerprints=sorted(fingerprints))
+        self._unplaced = saved | identify_bytes(data)
         if (path := self._opened) and os.path.isfile(path) and not os.path.getsize(path):
             self.will_write(path)
 
@@ -74,6 +75,7 @@ class Checkpoints:
     def loaded(self, path: str, weights: Iterable[Any]) -> None:
         """Remember a file that the script loads before its first step."""
         self._loaded.append((path, _storages(weights)))
+        self._found.pop(path, None)
         self._share()
 
     def restored(self, weights: Iterable[Any]) -> None:
@@ -83,26 +85,40 @@ class Checkpoints:
         self._restored.update(self._last_restored)
         self._share()
 
+    def logs(self) -> list[RunInfo]:
+        """Return this rank's events and rank 0's. Looking at them must not open a log."""
+        run = self._run
+        if run.is_open and not (run.opened_at.has_rows and run.info.facts["rank"]):
+            return [run.info]
+        if self._of_first_rank is None:
+            self._of_first_rank = RunInfo()
+            first = rank_path(run.writer.path, 0) if run.is_open else Path(self._settings.log)
+            with suppress(OSError, LogError):
+                self._of_first_rank = RunReader(located(first)).skip_rows()
+        return [run.info, self._of_first_rank] if run.is_open else [self._of_first_rank]
+
     def known(self) -> list[Checkpoint]:
         """Return the run's checkpoints: this rank's, and those that rank 0 has saved before."""
-        run = self._run.open()
-        if self._of_first_rank is None:
-            first, self._of_first_rank = rank_path(run.writer.path, 0), []
-            if run.opened_at.has_rows and run.info.facts["rank"] and first.exists():
-                self._of_first_rank += RunReader(first).skip_rows().checkpoints.values()
-        return [*run.info.checkpoints.values(), *self._of_first_rank]
+        return [each for info in self.logs() for each in info.checkpoints.values()]
 
-    def restored_step(self) -> int | None:
-        """Return the step of the file that last went into a model, until the script trains."""
-        found = (each for path in self._last_restored for each in _matches(path, self.known()))
-        return max((each["step"] for each in found), default=None)
+    def step_in_use(self) -> int | None:
+        """Return the step of the checkpoint that a script which has yet to train is using."""
+        steps = {each["step"] for path in self._files_in_use() for each in self._matches(path)}
+        return steps.pop() if len(steps) == 1 else None
+
+    def overwritten(self) -> str | None:
+        """Return the file in use, if it has a checkpoint's name and no longer its content."""
+        for path in self._files_in_use():
+            if os.path.exists(path) and not self._matches(path) and _at(path, self.known()):
+                return scrub(path)
+        return None
 
     def resume(self) -> None:
         """Go on from the checkpoint that was loaded, or say that the start is unknown."""
-        run, self._last_restored = self._run, []
+        run, self._found = self._run, {}  # It may have been found out before the log was chosen.
         if not run.open().opened_at.has_timed_rows:
             return
-        if paths := {each["step"]: each["path"] for each in self._in_use()}:
+        if paths := {each["step"]: each["path"] for each in self._starting_points()}:
             step = max(paths)
             self.resume_after(step, checkpoint=paths[step])
             if len(paths) > 1:
@@ -118,7 +134,7 @@ class Checkpoints:
 
     def resume_after(self, step: int, **fields: Any) -> None:
         """Number the next step `step + 1`. Readers and sinks drop the earlier rows after `step`."""
-        run, progress = self._run.open(), self._run.opened_at
+        run, progress = self._run.open_to_train(), self._run.opened_at
         if step < progress.step:
             progress.inputs = total_until(run.writer.path, fmt.TOTAL_INPUTS, step)
         elif step > progress.step:
@@ -129,15 +145,39 @@ class Checkpoints:
         run.step = progress.step = step
         run.event("resume", step=step, inputs=progress.inputs, **fields)
 
-    def _in_use(self) -> list[Checkpoint]:
+    def _starting_points(self) -> list[Checkpoint]:
         """Return the log's checkpoints that the script may go on from."""
-        settings, known = self._settings, self.known()
+        settings = self._settings
         loaded = {path for path, _ in self._loaded}
         if self._run.open().info.facts["world_size"] > 1:
             for note in settings.folder.glob("*.loaded"):
                 loaded.update(settings.read_note(note.name, []))
-        restored = [each for path in self._restored for each in _matches(path, known)]
-        return restored or [each for path in loaded for each in _matches(path, known)]
+        restored = [each for path in self._restored for each in self._matches(path)]
+        return restored or [each for path in loaded for each in self._matches(path)]
+
+    def _files_in_use(self) -> list[str]:
+        """Return those that last went into a model, or were last loaded, or that options name."""
+        if self._last_restored:
+            return self._last_restored
+        for path, _ in reversed(self._loaded):  # The others are data.
+            if self._matches(path) or _at(path, self.known()):
+                return [path]
+        assert self._run.record is not None
+        named = list(self._run.record.named_paths().values())
+        # `from_pretrained` takes a folder, and reads its files in ways that no hook sees.
+        names = {os.path.basename(each["path"]) for each in self.known()} if named else ()
+        return [*named, *(os.path.join(path, name) for path in named for name in names)]
+
+    def _matches(self, path: str) -> list[Checkpoint]:
+        """Return the checkpoint that a file is, also if it was copied or moved since."""
+        if path not in self._found:
+            known = self.known()
+            found = known and alike(path, known)
+            found = found or alike(path, (each for info in self.logs() for each in info.replaced))
+            # Weights that stood still were saved alike at several steps, so the path decides.
+            found = _at(path, found) or found
+            self._found[path] = found[:1] if len({each["step"] for each in found}) == 1 else []
+        return self._found[path]
 
     def _share(self) -> None:
         if find_rank()[1] > 1:  # One rank may load for all, and then broadcast the weights.
@@ -159,30 +199,10 @@ def _storages(weights: Iterable[Any]) -> "WeakSet[Any]":
     return storages
 
 
-def _identify(path: str) -> Checkpoint | None:
-    """Return the size and checksum of a file, or of a distributed checkpoint's folder."""
-    with suppress(OSError):
-        is_folder = os.path.isdir(path)
-        file = Path(path, ".metadata") if is_folder else Path(path)
-        if file.is_file():  # Reading a pipe would take the script's data.
-            size = file.stat().st_size
-            with file.open("rb") as stream:
-                stream.seek(max(size - _END_BYTES, 0))
-                checksum = zlib.crc32(stream.read(_END_BYTES))
-            if is_folder:
-                size = sum(part.stat().st_size for part in Path(path).iterdir())
-            return {"bytes": size, "checksum": checksum}
-    return None
-
-
-def _matches(path: str, known: list[Checkpoint]) -> Iterator[Checkpoint]:
-    """Yield the checkpoint that a file is, also if it was copied or moved while no run was live."""
-    if known and (found := _identify(path)):
-        alike = [each for each in known if found.items() <= each.items()]
-        same = [each for each in alike if os.path.realpath(each["path"]) == os.path.realpath(path)]
-        # Two safetensors files end alike if their last weights are frozen, so the path decides.
-        if len({each["step"] for each in same or alike}) == 1:
-            yield (same or alike)[0]
+def _at(path: str, known: list[Checkpoint]) -> list[Checkpoint]:
+    real, name = os.path.realpath(path), os.path.basename(path)
+    named = (each for each in known if os.path.basename(each["path"]) == name)
+    return [each for each in named if os.path.realpath(each["path"]) == real]
 
 
 def total_until(path: Path, column: str, step: int) -> int:

@@ -25,6 +25,8 @@ class Values(dict[str, Any]):
     """The step that the script gave to its logger."""
     weights_step: int | None = None
     """The step whose weights were scored, if the script has gone back to earlier ones."""
+    overwritten: str | None = None
+    """The checkpoint that was scored, if it no longer holds what the run saved."""
 
 
 class Columns:

@@ -160,6 +160,21 @@ class Record:
     def has_job_ended(self) -> bool:
         return self._jobs[-1].ending is not None
 
+    def named_paths(self) -> dict[str, str]:
+        """Return the files and folders that the script's settings name, by the setting's key."""
+        args = self._args_at_open or self._jobs[-1].args or guess_args(sys.argv[1:])
+        words: dict[str, Any] = {}
+        for key, value in dotted(args).items():
+            items = enumerate(value) if isinstance(value, list) else ()
+            words |= {key: value, **{f"{key}[{index}]": item for index, item in items}}
+        return {
+            key: os.path.abspath(path)
+            for folder in (self.settings.start_folder, os.curdir)  # Hydra may have moved on.
+            for key, word in words.items()
+            if isinstance(word, str) and word
+            if os.path.exists(path := os.path.join(folder, os.path.expanduser(word)))
+        }
+
     def _all_args(self) -> dict[str, Any]:
         with Guard("settings that the script has changed are not recorded"):
             self._take_changes()
@@ -196,23 +211,28 @@ class Record:
 
     # The logs.
 
-    def open_log(self, start_time: float | None) -> tuple[LogWriter, Progress]:
+    def open_log(self, start_time: float | None, trains: bool) -> tuple[LogWriter, Progress]:
         self._job = self._jobs[-1]
         self._job.has_log = True
         self._learn_secrets()
         self._args_at_open = args = mask_args(self._all_args())
-        writer, progress = open_own_log(self.settings, args, self._logs, start_time)
+        writer, progress = open_own_log(self.settings, args, self._logs, start_time, trains)
         self._logs += 1
         self._keep_private(writer.path, args)
         return writer, progress
 
     def keep(self, run: ActiveRun) -> None:
         """Fill the record folder of a run whose log has just opened."""
-        facts, project = run.info.facts, self._project
         run.add_facts(pool_worker=is_pool_worker() or None)
         self._keep_output(run)
         for note in self._config_files.notes if self._config_files else ():
             run.add_note(masking.scrub(note))
+        if not run.info.is_evaluating:
+            self.keep_sources(run)
+
+    def keep_sources(self, run: ActiveRun) -> None:
+        """An evaluation keeps none, since they would replace those that were trained with."""
+        facts, project = run.info.facts, self._project
         with project.guard:
             if facts["rank"] == 0:
                 folder = record_folder(run.writer.path, facts["experiment_id"])

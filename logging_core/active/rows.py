@@ -4,25 +4,19 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from explog.logging_core.active.checkpoints import rounded, total_until
 from explog.logging_core.active.run import ActiveRun
-from explog.logging_core.log.entries import Cells
 from explog.logging_core.log.format import (
     CAPTURED_LOSS,
     GPU_IDLE,
     GPU_LEAD,
     GPU_SYNC,
-    STEP,
-    TIME,
     TOKENS,
 )
-from explog.logging_core.log.reader import RunReader
-from explog.logging_core.log.values import plain_number
 from explog.logging_core.log.writer import EMPTY, Count, Row
-from explog.logging_core.names import is_loss, plain_name
+from explog.logging_core.names import is_loss
 from explog.logging_core.steps.events import Timestamps
 from explog.logging_core.steps.losses import Items
 from explog.logging_core.steps.phases import charge, on_device
@@ -66,7 +60,6 @@ class StepRows:
         """The step of each fingerprint of the weights, or None if several steps had it."""
         self._fingerprints: list[float] = []
         """Those of the step that is yet to be written."""
-        self._own_values: dict[int, Cells] = {}
         self._inputs = 0
         self._earlier_env_steps: int | None = None
         self._keeps_sums: bool | None = None
@@ -147,22 +140,7 @@ class StepRows:
             run.write_values(read_values(by_step[step], is_readable), step)
         while reports.scores:
             step, scores = reports.scores.popitem()
-            self.write_scores(read_values(scores, is_readable), step)
-
-    def write_scores(self, scores: Mapping[Any, Any], step: int) -> None:
-        """Write the scores of an earlier step's weights, beside any others of the same names."""
-        run = self.run.open()
-        if step not in self._own_values:
-            self._own_values[step] = _values_of_step(run.writer.path, step)
-        own, values = self._own_values[step], {}
-        for name, value in scores.items():
-            if name not in own:
-                values[name] = value
-            elif not _is_same(own[name], value):
-                plain = plain_name(name)
-                values[f"{name.removesuffix(plain)}reloaded/{plain}"] = value
-        if values:
-            run.write_values(values, step)
+            run.write_scores(read_values(scores, is_readable), step)
 
     def measure(self, step: Step, gpu: Timestamps | None) -> tuple[Times, dict[str, Any]]:
         """Return a step's time by phase, and its values."""
@@ -259,25 +237,6 @@ def read_values(values: Mapping[str, Any], is_readable: bool = True) -> dict[str
 def apart_from_captured(values: Mapping[Any, Any]) -> dict[Any, Any]:
     """Rename a user's keys that capture writes too, so that the two are not mixed."""
     return {f"user/{k}" if _CAPTURED.fullmatch(str(k)) else k: v for k, v in values.items()}
-
-
-def _values_of_step(path: Path, step: int) -> Cells:
-    """Return what a log has at a step from the job that trained it, and not from later ones."""
-    own: Cells = {}
-    for item in RunReader(path).backwards(lambda rows: rows.at_count(step)):
-        if isinstance(item, dict):
-            own = item | own if item.get(STEP) == step else own
-        elif item.kind == "segment":
-            if TIME in own:
-                break
-            own = {}
-    return own if TIME in own else {}
-
-
-def _is_same(logged: object, value: object) -> bool:
-    number = plain_number(value)
-    is_number = isinstance(logged, int | float) and number is not None
-    return math.isclose(logged, number, rel_tol=1e-6) if is_number else logged == value  # type: ignore[arg-type]
 
 
 def _group_rates(rates: Sequence[object], suffix: str) -> dict[str, float]:

@@ -27,7 +27,7 @@ from explog.logging_core.exiting import (
     parent_pid,
 )
 from explog.logging_core.guard import Guard, muted
-from explog.logging_core.log.entries import Event
+from explog.logging_core.log.entries import Cells, Event
 from explog.logging_core.log.events import Ending, Facts
 from explog.logging_core.log.opening import Progress, check_folder, open_log
 from explog.logging_core.log.paths import new_experiment_id
@@ -37,6 +37,7 @@ from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.names import TIMER_PREFIX
 from explog.logging_core.provenance import git_state, host_facts
 from explog.logging_core.runs.endings import after_signal
+from explog.logging_core.runs.scores import beside, values_of_step
 from explog.logging_core.timing.clocks import gpu_in_use
 from explog.logging_core.timing.phases import NANOSECONDS, PhaseTotals, Times
 
@@ -109,6 +110,8 @@ class ActiveRun:
         """The sink objects, which are called in line."""
         self._sink_steps = SinkSteps()
         self._facts: dict[str, Any] = {}
+        self._trains = False
+        self._own_values: dict[int, Cells] = {}
         self._timers, self._totals = _OpenTimers(), PhaseTotals()
         self._parent = parent
         self._for_parent: list[tuple[Mapping[str, Any], int | None]] = []
@@ -151,12 +154,21 @@ class ActiveRun:
     def open(self, start_time: float | None = None) -> "ActiveRun":
         with self._opening:
             if not self.is_open and self.record and self.training:
-                writer, progress = self.record.open_log(start_time)
-                self._attach(writer, progress, moment_of(progress.info.facts["start_time"]))
+                writer, progress = self.record.open_log(start_time, self._trains)
+                self._attach(writer, progress, moment_of(progress.info.job.facts["start_time"]))
                 if self._facts:
                     self.event("facts", **self._facts)
                 at_child_exit(self.training.finish, last=True)
                 self.record.keep(self)
+        return self
+
+    def open_to_train(self, start_time: float | None = None) -> "ActiveRun":
+        """Do as `open`. A job that has so far counted as an evaluation becomes a segment."""
+        with self._opening:
+            self._trains = True
+            if self.open(start_time).info.is_evaluating and self.record:
+                self.event("segment", trains_after_all=True)
+                self.record.keep_sources(self)
         return self
 
     def _attach(self, writer: LogWriter, progress: Progress, started: int) -> "ActiveRun":
@@ -185,7 +197,8 @@ class ActiveRun:
         run = ActiveRun(self.record)
         run.training = self.training
         run._facts = {key: self._facts[key] for key in _PROCESS_FACTS if key in self._facts}
-        run.open(time.time() - (time.perf_counter_ns() - moment) / NANOSECONDS).has_steps = True
+        started = time.time() - (time.perf_counter_ns() - moment) / NANOSECONDS
+        run.open_to_train(started).has_steps = True
         return run
 
     def for_forked_child(self) -> "ActiveRun":
@@ -219,6 +232,13 @@ class ActiveRun:
             if step is None:
                 step = self.step = self.step + (not self.has_steps)
             self.write((EMPTY, self.elapsed(), EMPTY, EMPTY, step, EMPTY), values)
+
+    def write_scores(self, scores: Mapping[Any, Any], step: int) -> None:
+        """Write the scores of an earlier step's weights, beside any others of the same names."""
+        if step not in self._own_values:
+            self._own_values[step] = values_of_step(self.open().writer.path, step)
+        if values := beside(self._own_values[step], scores):
+            self.write_values(values, step)
 
     def take_waiting(self) -> dict[str, Any]:
         with self.writer.lock:
@@ -256,7 +276,7 @@ class ActiveRun:
             self.write_args(args)
 
     def write_args(self, args: dict[str, Any]) -> None:
-        if any(self.info.args.get(key, ...) != value for key, value in args.items()):
+        if any(self.info.job.args.get(key, ...) != value for key, value in args.items()):
             self.event("args", args=args)
             for sink in self.sinks if self._pid == os.getpid() else ():
                 sink.update_runtime_args(self.info.sink_args())

@@ -56,6 +56,8 @@ class Training:
         """Reads a tensor without waiting for its device, once torch is there."""
         self.scored_step: Callable[[bool], int | None] = lambda may_wait: None
         """Gives the step of the weights that were last called, if they are not the latest."""
+        self.is_in_step: Callable[[], bool] = lambda: False
+        """Tells whether the script has an optimizer, and has made a forward pass for training."""
         self.profiler: Profiler | None = None
         self._begin_process(ActiveRun(record))
 
@@ -107,7 +109,7 @@ class Training:
         self.started = True
         facts, clock = host_facts(), "cuda" if self.pipeline.gpu else "host"
         self.run.add_facts(clock=clock, versions=facts["versions"], hardware=facts["hardware"])
-        self.run.open().has_steps = True
+        self.run.open_to_train().has_steps = True
         self.pipeline.writes = not self.joined
         if not (self.joined or self._is_numbered):
             with self.new_guard("the steps are counted on from the log's last"):
@@ -153,11 +155,11 @@ class Training:
         step = values.weights_step = self.scored_step(_are_numbers(values))
         if not self.started:
             follows_log = self._last_log_call.precedes_caller()
-            if step is not None:
-                self.pipeline.rows.write_scores(read_values(values), step)
+            if step is not None and (self.run.is_open or self.settings.is_first_process()):
+                self.run.write_scores(read_values(values), step)
                 return
             if not self.joined:
-                self._pending.report(values, self.is_learning, follows_log)
+                self._pending.report(self._of_checkpoint(values), self.is_learning, follows_log)
                 return
             if follows_log:
                 self.run.write_values(read_values(values), self.run.step)
@@ -183,8 +185,13 @@ class Training:
             return self.run.opened_at.step + self.pipeline.tracker.steps_completed()
 
     def may_know_weights(self) -> bool:
-        """Tell whether there are earlier weights: of this training, or in a log that goes on."""
-        return self.started or (self.settings.append and not self._pending.is_helper())
+        """Tell whether there are earlier weights: of this training, or in an earlier one's log."""
+        return self.started or self.settings.append or self._pending.follows_training()
+
+    def needs_optimizer(self) -> bool:
+        """Tell whether this job is appended to a training that had one."""
+        earlier = self.pipeline.checkpoints.logs() if self.settings.append else []
+        return any(info.facts.get("optimizers") for info in earlier)
 
     def steps_of(self, fingerprints: set[float]) -> dict[float, int]:
         """Return the step of each fingerprint that the weights had at one earlier step alone."""
@@ -204,6 +211,14 @@ class Training:
             later and later > step for later in (*saved, *self.pipeline.rows.evaluated.values())
         )
 
+    def _of_checkpoint(self, values: Values) -> Values:
+        """Go by the script's files, where its models have not shown whose weights were scored."""
+        checkpoints = self.pipeline.checkpoints
+        if values.weights_step is None and self.may_know_weights():
+            values.weights_step = checkpoints.step_in_use()
+            values.overwritten = None if values.weights_step else checkpoints.overwritten()
+        return values
+
     def _watch(self) -> None:
         if not self.watcher.sees_training:
             self._follow_streams()
@@ -221,14 +236,24 @@ class Training:
             values = apart_from_captured(values)
             if given is not None and given > step + 1:
                 self.run.add_note(_STEP_AHEAD)
-        if given is None and (earlier := self.scored_step(_are_numbers(values))) is not None:
+        earlier = self.scored_step(_are_numbers(values)) if given is None else None
+        if earlier is not None and (
+            self.started or self.run.open().opened_at.has_rows or self.joined
+        ):
             scores, values = split_scores(values) if self.started else (dict(values), {})
-            self.pipeline.rows.write_scores(scores, earlier)
+            self.run.write_scores(scores, earlier)
         if values and (self.started or self.joined):
             self.run.write_values(values, step if given is None else given)
         elif values:
             self._last_log_call.mark()
-            self._pending.log(values, self._time_in_timers(), given)
+            if self.is_in_step():
+                self.run.open_to_train()
+            own = (
+                self._of_checkpoint(Values(values))
+                if self.run.open().info.is_evaluating
+                else Values(values)
+            )
+            self._pending.log(own, self._time_in_timers(), given)
 
     def _time_in_timers(self) -> Times:
         times: Counter[str] = Counter()
@@ -285,7 +310,7 @@ class Training:
             self.timeline.use_host_clock()
             self.pipeline.tracker.splits_runs = False
             self.run.add_facts(joined=True, clock="host")
-            self.joined = self.run.open().has_phases = True
+            self.joined = self.run.open_to_train().has_phases = True
         self._watch()
         return self.run
 
@@ -316,7 +341,11 @@ class Training:
     def finish(self, error: BaseException | None = None) -> None:
         """End this process's part, on `error` or else on the exception that is ending it."""
         self.watcher.stop()
-        if not self.has_unwritten() or self._pending.is_launcher():
+        if not self.has_unwritten():
+            return
+        if self._pending.is_launcher():
+            with Guard("the scores of a checkpoint are not logged"):
+                self._pending.flush(trained=False)
             return
         self._finished, error = True, error or uncaught_error()
         with Guard("the last steps could not be timed"):
@@ -329,7 +358,7 @@ class Training:
             if type(error).__name__ == "OutOfMemoryError":
                 self.run.add_facts(out_of_memory=gpu_memory())
         with Guard("the log could not be closed"):
-            self._pending.flush(trained=False)
+            self._pending.finish()
             self.watcher.report_places()
             if not self._pending.is_helper():
                 self.record.end_last(self.run.open(), error)

@@ -54,9 +54,15 @@ def load(path: Path, track: Callable[[list[int]], Iterable[int]] = iter) -> Run:
 
 def combine(logs: Iterable[tuple[int, RankLog]], alone: bool) -> Run:
     """Make a run of ranks and their logs, given in order. `alone` says that there is just one."""
-    ranks = []
+    ranks: list[Rank] = []
     groups: dict[bool, _Group] = {}
     for number, log in logs:
+        if (
+            ranks
+            and ranks[0].info.evaluations
+            and number >= ranks[0].info.facts.get("world_size", 1)
+        ):
+            break  # An evaluation had more ranks than the training.
         ranks.append(rank := rank_of(number, log, alone))
         joined = bool(log.info.facts.get("joined")) and fmt.TIME in log.steps.names
         if joined in groups:
@@ -278,6 +284,7 @@ def resolve_restarts(
     found = renumber(counts, rows.names, rows.__getitem__, totals, timed, events)
     steps, notes = found.steps, found.notes
     rows = rows.replace({fmt.STEP: steps})
+    rows = rows.replace(_latest_scores(rows, events))
     if found.behind.any():
         # Such rows trained on no samples. Those that a later job put at old steps took no time.
         late = found.behind & (steps < steps.set(~(timed & found.keep), None).cum_max())
@@ -293,6 +300,19 @@ def resolve_restarts(
     return rows.replace(_carry_inputs(rows)), starts, tuple(notes)
 
 
+def _latest_scores(rows: Table, events: Sequence[tuple[int, Event]]) -> dict[str, pl.Series]:
+    """Return the columns that evaluations gave twice for a step, with only the later values."""
+    jobs = pairwise([*((row, event.kind) for row, event in events), (rows.height, "")])
+    spans = (range(start, stop) for (start, kind), (stop, _) in jobs if kind == "evaluation")
+    scored = pl.Series(chain.from_iterable(spans), dtype=pl.UInt32)
+    columns = {}
+    for name in filter(fmt.is_metric, rows.names if len(scored) > 1 else ()):
+        own = scored.filter(rows[name].gather(scored).is_not_null())
+        if len(earlier := own.filter(~rows[fmt.STEP].gather(own).is_last_distinct())):
+            columns[name] = rows[name].clone().scatter(earlier, None)
+    return columns
+
+
 def by_step(rows: Table) -> Table:
     """Return one row for each step: amounts add up, and of other values the last one stands."""
     steps = rows[fmt.STEP]
@@ -304,7 +324,14 @@ def by_step(rows: Table) -> Table:
     def merge(name: str) -> pl.Series:
         if name == fmt.RATE:
             return finite(merged.numbers(fmt.INPUTS) / merged.numbers(fmt.TIME))
-        cells = pl.DataFrame({"slot": slots, "cell": rows[name]}).drop_nulls()
+        cells = pl.DataFrame({"slot": slots, "cell": rows[name]})
+        if name == fmt.ELAPSED and not steps.is_sorted():  # A later score does not move its step.
+            cells = cells.filter(
+                (steps == steps.cum_max())
+                | rows[fmt.TIME].is_not_null()
+                | steps.is_first_distinct()
+            )
+        cells = cells.drop_nulls()
         if not (cells["slot"][1:] > cells["slot"][:-1]).all():
             adds = is_amount(name) and cells["cell"].dtype.is_numeric()
             cell = pl.col("cell")

@@ -72,6 +72,7 @@ def notes(run: Run) -> Iterator[str]:
     if survived := ending(run).get("survived"):
         step = survived.get("step") or 0
         yield f"The script handled {survived.get('signal')} after step {step:,.0f}, and trained on."
+    yield from _evaluation_notes(run)
     yield from _capture_notes(run)
     yield from _rank_notes(run)
     yield from run.counted[0].notes
@@ -86,6 +87,16 @@ def notes(run: Run) -> Iterator[str]:
         yield f"Left out {counted(count, 'damaged line')}{place}: {reason}."
     if lost := sum(rank.info.lost_rows for rank in run.ranks):
         yield f"Lost {counted(lost, 'row')} while the disk took no writes."
+
+
+def _evaluation_notes(run: Run) -> Iterator[str]:
+    info = run.ranks[0].info
+    yield from dict.fromkeys(n for job in info.evaluations for n in job.facts.get("notes", []))
+    end = (info.job.exit or Ending()) | (info.job.end or Ending())
+    if info.is_evaluating and end.get("status") in ("failed", "killed"):
+        how = "failed" if end["status"] == "failed" else "was stopped"
+        why = f": {end['error']}" if end.get("error") else "."
+        yield f"The latest job made no step, so the run keeps its status. That job {how}{why}"
 
 
 def _capture_notes(run: Run) -> Iterator[str]:

@@ -4,15 +4,33 @@ import json
 import os
 import shlex
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from explog.logging_core.importers import open_reader, run_files
+from explog.logging_core.log.entries import Event, Rows
+from explog.logging_core.log.format import STEP, is_metric
 from explog.logging_core.log.paths import record_folder
-from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.reader import RunInfo, RunReader
 from explog.logging_core.log.record import SOURCES, Source, read_packages, read_sources
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A job that was appended to a run, and did not train."""
+
+    command: list[str]
+    folder: str | None
+    args: dict[str, Any]
+    start_time: float | None
+    git: dict[str, Any]
+    status: str
+    error: str | None
+    scores: dict[int, dict[str, Any]]
+    """By step."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +86,35 @@ def record_of(log: Path, info: RunInfo | None = None) -> Record:
         changed_sources=sorted({s.path for s in listed if s.digest != sources[s.path].digest}),
         not_kept=_why_not_kept(facts, store),
     )
+
+
+def evaluations_of(log: Path, info: RunInfo) -> list[Evaluation]:
+    """Return the evaluations in the log of rank 0, of which `info` has been read."""
+    reader = RunReader(log)
+    scores: dict[int, dict[int, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+    for entry in reader.update() if info.evaluations else ():
+        if isinstance(entry, Rows) and reader.info.is_evaluating:
+            for row in entry.decode():
+                if isinstance(row, dict) and isinstance(step := row.get(STEP), int):
+                    values = {name: cell for name, cell in row.items() if is_metric(name)}
+                    scores[len(reader.info.evaluations)][step].update(values)
+        elif isinstance(entry, Event) and entry.kind == "evaluation":
+            scores.pop(len(reader.info.evaluations), None)  # Those of a job that then trained.
+    return [
+        Evaluation(
+            command=job.facts.get("command", []),
+            folder=job.facts.get("folder"),
+            args=job.args,
+            start_time=job.facts.get("start_time"),
+            git=job.facts.get("git") or {},
+            status=job.status(log)
+            if job is reader.info.job
+            else (job.end or {}).get("status", "incomplete"),
+            error=(job.end or {}).get("error"),
+            scores=dict(scores[number]),
+        )
+        for number, job in enumerate(reader.info.evaluations, 1)
+    ]
 
 
 def value_text(value: Any) -> str:

@@ -83,7 +83,8 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
     is_timed = timed.any() and "source" not in log.info.facts
     numbers = steps[fmt.STEP].filter(timed) if is_timed else steps[fmt.STEP]
     times = [(event or {}).get("elapsed") for event in (log.info.exit, log.info.end)]
-    times.append(number(steps.numbers(fmt.ELAPSED).max()))
+    is_over = log.info.is_evaluating and log.info.end  # Later rows are in no time of the training.
+    times.append(None if is_over else number(steps.numbers(fmt.ELAPSED).max()))
     resources = [name for name in steps.names if name.startswith(RESOURCE_PREFIX)]
     gauges = [] if alone else [*resources, *(n for n in steps.names if n.startswith(TIMER_PREFIX))]
     timings = None if alone else timings_of(steps, log.info)

@@ -14,7 +14,7 @@ from explog.logging_core.guard import Guard, describe_with_line, muted
 from explog.logging_core.log.entries import Cells, Event
 from explog.logging_core.log.format import ELAPSED, STEP, TIME, is_builtin
 from explog.logging_core.log.reader import RunReader
-from explog.logging_core.log.step_axis import EVENTS, Rewind, StepAxis, final_step
+from explog.logging_core.log.step_axis import EVENTS, Rewind, StepAxis, begins_job, final_step
 
 # A script logs a few values between loading a checkpoint and its first step.
 _MAX_EARLY_ROWS = 100
@@ -124,7 +124,7 @@ class SinkSteps:
     def note(self, event: Event) -> None:
         self._events += event.kind in EVENTS
         self._axis.note(event)
-        if event.kind == "segment":
+        if begins_job(event):
             self._settled = self._highest
         elif event.kind == "start":
             self.start_time = event.fields.get("start_time")

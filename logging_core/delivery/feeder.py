@@ -266,9 +266,8 @@ class SinkFeeder:
         """Say how the run ended, if that is known, and close the sink, if it was started."""
         if self._args is not None:
             if status is not None or "source" in self.info.facts:
-                elapsed = max(self._elapsed, (self.info.end or {}).get("elapsed") or 0.0)
                 has_clock = self._log.start_time is not None
-                self._log.end_time = self.info.wall_time(elapsed) if has_clock else time.time()
+                self._log.end_time = self.info.end_time(self._elapsed) if has_clock else time.time()
             told = status is None or self.sink.set_status(status, exit_code)
             if self.sink.close() and told:
                 self._cursor.closed = self._state(status)

@@ -230,7 +230,8 @@ class _Worker:
         return False
 
     def _status(self) -> tuple[str, int | None]:
-        end = self._feeder.info.end or self._ending() or {}
+        info = self._feeder.info
+        end = info.end or (None if info.is_evaluating else self._ending()) or {}
         return end.get("status", "incomplete"), end.get("exit_code")
 
     def _ending(self) -> dict[str, Any] | None:

@@ -17,7 +17,7 @@ from explog.logging_core.hooks.failures import Failures
 from explog.logging_core.hooks.models import Models
 from explog.logging_core.hooks.observer import Observer, Threads
 from explog.logging_core.hooks.optimizers import Optimizers, Updates
-from explog.logging_core.hooks.weights import Files, Weights
+from explog.logging_core.hooks.weights import IN_STEP, Files, Weights
 from explog.logging_core.patching import FAILED, Around, Patches, Swap
 from explog.logging_core.steps import events as ev
 from explog.logging_core.steps.events import Scalar, Timeline, Update
@@ -50,6 +50,7 @@ class TorchState:
         self._has_updated = False
         """Whether an optimizer has updated inside the present backward pass."""
         training.read_later, training.scored_step = self.read, self.weights.scored_step
+        training.is_in_step = lambda: self.weights.pause is IN_STEP and self.optimizers.count > 0
         self.call_swap = Swap()
         self.threads = Threads(self)
 
@@ -100,6 +101,8 @@ class TorchState:
         """Take a backward pass or an update. Tell whether its thread is the one that is logged."""
         training, self._has_updated = self.training, False
         if timeline is not training.timeline or not self.has_trained or self.models.has_new:
+            if not (self.has_trained or self.optimizers.count) and training.needs_optimizer():
+                return False  # An attack or a saliency map in an evaluation.
             if not training.adopt(timeline, self.optimizers.count):
                 return False
             self._look_at_training(timeline, loss)

@@ -147,7 +147,7 @@ class Weights:
                 steps += found.values()
                 if not found:
                     self._unknown.add(module)
-        return max(steps, default=self._training.pipeline.checkpoints.restored_step())
+        return max(steps, default=None)
 
     def _step_gone_back_to(self, fingerprints: set[float]) -> int | None:
         """Return the step of weights that were put back by hand, as with `copy_`.

@@ -28,7 +28,7 @@ class Loader(TypedDict, total=False):
 
 
 class Facts(TypedDict, total=False):
-    """The fields of line 1 and of `segment` events. A `facts` event adds to them."""
+    """The fields of line 1, `segment` and `evaluation`. A `facts` event adds to them."""
 
     # Which run it is.
     format: int
@@ -118,6 +118,8 @@ class Checkpoint(TypedDict, total=False):
     step: int
     bytes: int
     checksum: int
+    tensors_checksum: int
+    """Of a safetensors file, whose end may be that of any other with the same frozen weights."""
     fingerprints: list[float]
     """By which its weights are known again."""
     renamed_from: str

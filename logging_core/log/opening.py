@@ -52,10 +52,13 @@ class Progress:
     has_timed_rows: bool = False
 
 
-def open_log(path: Path, facts: dict[str, Any], append: bool) -> tuple[LogWriter, Progress]:
-    """Start a segment at `path` that is described by `facts`.
+def open_log(
+    path: Path, facts: dict[str, Any], append: bool, trains: bool = True
+) -> tuple[LogWriter, Progress]:
+    """Start a job at `path` that is described by `facts`.
 
-    An earlier log there is continued if `append` is set, and otherwise moved aside.
+    An earlier log there is continued if `append` is set, and otherwise moved aside. A job that is
+    not known to train counts as an evaluation, unless it repeats the command of an unfinished run.
     """
     with _locked(path, writer_lock(path), supervisor=facts.get("supervisor")) as lock:
         check_ours(path)
@@ -64,7 +67,10 @@ def open_log(path: Path, facts: dict[str, Any], append: bool) -> tuple[LogWriter
             kept = {key: value for key, value in facts.items() if key != "experiment_id"}
             if "tags" in kept:
                 kept["tags"] = list(dict.fromkeys([*progress.info.tags, *kept["tags"]]))
-            event = _fitted(Event("segment", kept | {"elapsed": progress.elapsed}))
+            is_finished = (progress.info.end or {}).get("status") == "finished"
+            is_retry = not is_finished and progress.info.facts.get("command") == kept.get("command")
+            kind = "segment" if trains or is_retry or not progress.has_rows else "evaluation"
+            event = _fitted(Event(kind, kept | {"elapsed": progress.elapsed}))
             writer.event(event.kind, **event.fields)
         else:
             move_aside(path)

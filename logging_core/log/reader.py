@@ -37,16 +37,22 @@ from explog.logging_core.log.events import (
 from explog.logging_core.log.format import SIGNATURE
 from explog.logging_core.log.locks import is_live, is_restarting
 from explog.logging_core.log.paths import LogTracker
+from explog.logging_core.log.step_axis import begins_job
 
 # An NFS client shows NUL bytes where data is still on its way. After this long they are damage.
 _HOLE_PATIENCE = 5.0
 _BOOKMARK_BYTES = 4096
 _NO_BOOKMARK = (-1, 0, b"")
+# The user's labels are the run's, whichever job came last.
+_LABELS = ("tags", "tag_changes", "note")
 
 
 @dataclass
 class RunInfo:
-    """The events of a log so far, folded together. Later ones override earlier ones."""
+    """The events of a log so far, folded together. Later ones override earlier ones.
+
+    They describe the training. What an evaluation says about itself is kept apart.
+    """
 
     facts: Facts = field(default_factory=Facts)
     """The fields of line 1 and of `segment` and `facts` events, except the arguments."""
@@ -61,19 +67,37 @@ class RunInfo:
     hotspots: Hotspots = field(default_factory=Hotspots)
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
     """What was last saved under each path, the oldest first."""
+    replaced: list[Checkpoint] = field(default_factory=list)
+    """Those that the run has since saved over. The user may have kept a copy."""
+    evaluations: "list[RunInfo]" = field(default_factory=list)
+    """The appended jobs that did not train."""
+    is_evaluating: bool = False
+    """Whether the latest job is one of them."""
+
+    @property
+    def job(self) -> "RunInfo":
+        """The latest job, whether it trains or not."""
+        return self.evaluations[-1] if self.is_evaluating else self
 
     def add(self, event: Event) -> None:
         match event.kind:
-            case "start" | "segment" | "facts" | "args":
-                facts = checked(Facts, event.fields)
-                self.args.update(facts.pop("args", {}))
-                if "tag_changes" in facts:
-                    # Its `tags` lack those that another job was adding at the same moment.
-                    facts["tags"] = self.tags_after(facts.pop("tag_changes"))
-                self.facts.update(facts)
-                if event.kind == "segment":
-                    self.segments += 1
-                    self.exit = self.end = None
+            case "evaluation":
+                self.evaluations.append(RunInfo())
+                self.is_evaluating = True
+                self.add(Event("facts", event.fields))
+            case "facts" | "args" | "exit" | "end" | "hotspots" if self.is_evaluating:
+                self.job.add(event)
+                self._add_facts({key: event.fields[key] for key in _LABELS if key in event.fields})
+            case "segment":
+                if self.is_evaluating and not begins_job(event):
+                    job = self.evaluations.pop()
+                    self._add_facts(job.facts | {"args": job.args, "tags": self.tags})
+                else:
+                    self._add_facts(event.fields)
+                self.segments += 1
+                self.exit, self.end, self.is_evaluating = None, None, False
+            case "start" | "facts" | "args":
+                self._add_facts(event.fields)
             case "exit":
                 self.exit = checked(Ending, event.fields)
             case "end":
@@ -85,12 +109,21 @@ class RunInfo:
             case "hotspots":
                 self.hotspots = checked(Hotspots, event.fields)
             case "checkpoint" if path := (saved := checked(Checkpoint, event.fields)).get("path"):
-                for replaced in (path, saved.get("renamed_from", path)):
-                    self.checkpoints.pop(replaced, None)
+                self.replaced += [self.checkpoints.pop(path)] if path in self.checkpoints else []
+                self.checkpoints.pop(saved.get("renamed_from", path), None)
                 self.checkpoints[path] = saved
             case "resume" if (step := checked(Resume, event.fields).get("step")) is not None:
                 known = self.checkpoints.items()
                 self.checkpoints = {p: each for p, each in known if each.get("step", 0) <= step}
+                self.replaced = [each for each in self.replaced if each.get("step", 0) <= step]
+
+    def _add_facts(self, fields: Mapping[str, Any]) -> None:
+        facts = checked(Facts, fields)
+        self.args.update(facts.pop("args", {}))
+        if "tag_changes" in facts:
+            # Its `tags` lack those that another job was adding at the same moment.
+            facts["tags"] = self.tags_after(facts.pop("tag_changes"))
+        self.facts.update(facts)
 
     @property
     def tags(self) -> list[str]:
@@ -104,12 +137,22 @@ class RunInfo:
 
     def status(self, path: Path) -> str:
         """Return `finished`, `failed`, `killed`, `running` or `incomplete`."""
-        if self.end is not None and not is_restarting(path):
-            return str(self.end.get("status"))
-        return "running" if is_live(path) else "incomplete"
+        if self.end is None:
+            return "running" if is_live(path) else "incomplete"
+        status = str(self.end.get("status"))
+        # What seems an evaluation of an unfinished run may be about to train on.
+        may_train = status != "finished" and self.job.end is None and is_live(path)
+        return "running" if may_train or is_restarting(path) else status
 
     def wall_time(self, elapsed: float) -> float:
-        """Return the Unix time of a row of the latest segment, from its cumulative time."""
+        """Return the Unix time of a row of the latest job, from its cumulative time."""
+        facts = self.job.facts
+        return facts.get("start_time", 0.0) + elapsed - facts.get("elapsed", 0.0)
+
+    def end_time(self, elapsed: float) -> float:
+        """Return the Unix time at which the training ended, given that of the last row."""
+        elapsed = self.job.facts.get("elapsed", 0.0) if self.is_evaluating else elapsed
+        elapsed = (self.end or {}).get("elapsed") or elapsed
         return self.facts.get("start_time", 0.0) + elapsed - self.facts.get("elapsed", 0.0)
 
     def sink_args(self) -> dict[str, Any]:

@@ -16,10 +16,15 @@ from explog.logging_core.log.entries import Cells, Event
 from explog.logging_core.log.format import COUNTS, STEP, TIME, TOTAL_INPUTS, is_metric
 from explog.logging_core.names import is_held_out, is_loss
 
-EVENTS = ("segment", "resume")
+EVENTS = ("segment", "evaluation", "resume")
 """The kinds of event that bear on steps."""
 # Stands for the metrics of a row that has only timings.
 _TIMINGS = ""
+
+
+def begins_job(event: Event) -> bool:
+    """A job that seemed an evaluation, and then trains, has an event of each kind."""
+    return event.kind in ("segment", "evaluation") and not event.fields.get("trains_after_all")
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ class StepAxis:
 
     def note(self, event: Event) -> None:
         step = event.fields.get("step")
-        if event.kind == "segment":
+        if begins_job(event):
             self.is_resuming, self._kept_from = self.step is not None, self.row
         elif event.kind == "resume" and isinstance(step, int):
             if not self.is_resuming and self.step is not None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from explog.logging_core.log.values import plain_values
 from explog.logging_core.log.writer import EMPTY, LogWriter
 from explog.logging_core.provenance import host_facts
 from explog.logging_core.runs.launchers import find_rank, job_key, rank_in_run
+from explog.logging_core.runs.scores import beside, values_of_step
 from explog.logging_core.runs.settings import Settings
 
 # If so many names are refused, the name is not the problem.
@@ -52,7 +54,11 @@ def read_claims(settings: Settings) -> list[Claim]:
 
 
 def open_own_log(
-    settings: Settings, args: dict[str, Any], earlier_runs: int = 0, start_time: float | None = None
+    settings: Settings,
+    args: dict[str, Any],
+    earlier_runs: int = 0,
+    start_time: float | None = None,
+    trains: bool = True,
 ) -> tuple[LogWriter, Progress]:
     """Open this process's log. The first to train takes the run's name, and others number it."""
     rank, world_size = rank_in_run(settings)
@@ -73,9 +79,9 @@ def open_own_log(
         "group": {"supervisor": settings.supervisor, "job": job_key(world_size)},
     }
     if not earlier_runs and (restarted := _before_restart(settings)) is not None:
-        opened = _continue(settings, restarted, facts | {"start_time": time.time()})
+        opened = _continue(settings, restarted, facts | {"start_time": time.time()}, trains)
     else:
-        opened = _open_first_free(settings, facts, earlier_runs)
+        opened = _open_first_free(settings, facts, earlier_runs, trains)
     log = usual_path(opened[0].path)
     claim = Claim(str(log), rank, world_size, os.getpid(), os.getppid())
     with Guard(f"explog run cannot be told of {claim.log}, and will not end it or feed its sinks"):
@@ -95,12 +101,15 @@ def _before_restart(settings: Settings) -> Path | None:
 
 
 def _open_first_free(
-    settings: Settings, facts: dict[str, Any], run: int
+    settings: Settings, facts: dict[str, Any], run: int, trains: bool
 ) -> tuple[LogWriter, Progress]:
     logs, refusals = _claim_free_logs(settings, facts, run), 0
     while True:
         try:
-            return _open(settings, next(logs), facts)
+            log = next(logs)
+            if settings.append:
+                return _continue(settings, log, facts, trains)
+            return _open_anew(settings, log, facts)
         except UsageError as error:
             if (refusals := refusals + 1) > _MAX_REFUSALS:
                 raise
@@ -136,9 +145,7 @@ def _is_other_run(claim: Claim, world_size: int) -> bool:
     return claim.world_size != world_size and not writer_lock(Path(claim.log)).is_held()
 
 
-def _open(settings: Settings, log: Path, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
-    if settings.append:
-        return _continue(settings, log, facts)
+def _open_anew(settings: Settings, log: Path, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
     path = _place(settings, log, facts["rank"])
     if facts["world_size"] > 1:
         _part_from_earlier_run(settings, path, facts)
@@ -196,7 +203,9 @@ def _move_together(files: Iterable[Path]) -> None:
             move_aside(path, first.get("experiment_id"))
 
 
-def _continue(settings: Settings, log: Path, facts: dict[str, Any]) -> tuple[LogWriter, Progress]:
+def _continue(
+    settings: Settings, log: Path, facts: dict[str, Any], trains: bool
+) -> tuple[LogWriter, Progress]:
     """Open this rank's file as part of the run that wrote `log`, or else that file, if any did."""
     path = _place(settings, log, facts["rank"])
     own = read_start(path)
@@ -206,7 +215,7 @@ def _continue(settings: Settings, log: Path, facts: dict[str, Any]) -> tuple[Log
             key: start.fields.get(key) or facts[key] for key in ("experiment_id", "group")
         }
     belongs = start == own or bool(start and own and paths.same_run(start.fields, own.fields))
-    return open_log(path, facts, append=belongs)
+    return open_log(path, facts, belongs, trains)
 
 
 def _agree(filename: str, facts: dict[str, Any], run: int) -> str:
@@ -228,13 +237,15 @@ def _marker(settings: Settings, log: Path) -> Path:
     return settings.folder / f"{log.name}.claim"
 
 
-def leave_values(settings: Settings, values: Mapping[str, Any]) -> None:
+def leave_values(settings: Settings, values: Mapping[str, Any], step: int | None) -> None:
     """Keep what a process that claims no log has printed, in case nothing else logs anything.
 
     It may be scoring a baseline before the training, or be all the training there is. Only the end
-    of the run tells which.
+    of the run tells which. `step` is that of the checkpoint that it has loaded.
     """
-    line = json.dumps([time.time() - settings.start_time, plain_values(values, lambda *_: None)])
+    line = json.dumps(
+        [time.time() - settings.start_time, plain_values(values, lambda *_: None), step]
+    )
     with suppress(OSError), (settings.folder / f"{os.getpid()}.values").open("a") as file:
         print(line, file=file)
 
@@ -249,11 +260,27 @@ def adopt_values(settings: Settings, writer: LogWriter) -> bool:
     """Write the rows of the helper that has left the most. Tell whether there was one."""
     if (note := _longest_note(settings)) is None:
         return False
-    rows = map(json.loads, note.read_bytes().splitlines())
-    with writer.lock, suppress(ValueError):  # A kill may have cut the last line off.
-        for step, (elapsed, values) in enumerate(rows, 1):
+    with writer.lock:
+        for step, (elapsed, values, _) in enumerate(_left_in(note), 1):
             writer.write((EMPTY, elapsed, EMPTY, EMPTY, step, EMPTY), values)
     return True
+
+
+def adopt_scores(settings: Settings, writer: LogWriter, progress: Progress) -> None:
+    """Write the scores that helpers gave to the run's checkpoints, as in a shell's loop."""
+    last = progress.step if progress.info.is_evaluating else None
+    began = progress.info.job.facts.get("elapsed", 0.0)
+    own = cache(partial(values_of_step, writer.path))
+    left = (row for note in settings.folder.glob("*.values") for row in _left_in(note))
+    with writer.lock:
+        for elapsed, values, found in sorted(left, key=lambda row: row[0]):
+            if (step := found or last) and (scores := beside(own(step), values)):
+                writer.write((EMPTY, began + elapsed, EMPTY, EMPTY, step, EMPTY), scores)
+
+
+def _left_in(note: Path) -> Iterator[Any]:
+    with suppress(ValueError):  # A kill may have cut the last line off.
+        yield from map(json.loads, note.read_bytes().splitlines())
 
 
 def _longest_note(settings: Settings) -> Path | None:
