@@ -14,8 +14,18 @@ from rich.text import Text
 
 from explog.cli.log_path import LOG, json_option, load_with_progress
 from explog.cli.views.summary import headline, metric_table
-from explog.cli.views.terminal import console_for, fill, grid, labelled, sections, shorten, show
+from explog.cli.views.terminal import (
+    console_for,
+    fill,
+    grid,
+    labelled,
+    paragraph,
+    sections,
+    shorten,
+    show,
+)
 from explog.logging_core.analysis.listing import listed
+from explog.logging_core.analysis.origins import Origin, checkpoints_at, origins_of
 from explog.logging_core.analysis.record import (
     Evaluation,
     Record,
@@ -25,12 +35,13 @@ from explog.logging_core.analysis.record import (
     shell_word,
     value_text,
 )
+from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.summary import Summary, as_json, strict_json, summarize
-from explog.logging_core.analysis.units import counted, quantity, size, some_of
+from explog.logging_core.analysis.units import counted, figure, quantity, size, some_of
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.log.format import printable
-from explog.logging_core.log.paths import rank_path, run_files
+from explog.logging_core.log.format import is_metric, printable
+from explog.logging_core.log.paths import home, rank_path, run_files
 from explog.logging_core.log.record import OUTPUT, content_path, mode_for_copy, read_content
 from explog.logging_core.log.values import dotted
 from explog.logging_core.masking import MASK
@@ -47,7 +58,7 @@ _MOST_FILES = 4
 
 
 @click.command()
-@click.argument("log", type=LOG)
+@click.argument("log", metavar="LOG|CHECKPOINT", type=LOG)
 @json_option
 @click.option("--output", is_flag=True, help="Print what the script printed.")
 @click.option(
@@ -57,9 +68,14 @@ _MOST_FILES = 4
     help="Write the run's sources into this new or empty folder.",
 )
 def command(log: Path, json_output: bool, output: bool, code: Path | None) -> None:
-    """Show what a run was: its command, config, code, best values, checkpoints and end."""
+    """Show what a run was: its command, config, code, best values, checkpoints and end.
+
+    Given a checkpoint, show the run and step that saved it.
+    """
     if json_output + output + (code is not None) > 1:
         raise UsageError("give only one of --json, --output and --code")
+    if origins := _origins(log):
+        log = Path(origins[0].log)
     if output:
         _print_output(log, record_of(log))
     elif code is not None:
@@ -71,11 +87,40 @@ def command(log: Path, json_output: bool, output: bool, code: Path | None) -> No
         if json_output:
             fields = {name: getattr(summary, name) for name in _OF_THE_SUMMARY}
             fields["metrics"] = listed(log, run, summary.metrics).metrics
-            fields["evaluations"] = evaluations
+            fields["checkpoints"] = [as_json(c) | {"state": c.state} for c in summary.checkpoints]
+            fields |= {"evaluations": evaluations, "origins": origins}
             click.echo(strict_json(fields | as_json(record)))
         else:
             console = console_for(sys.stdout)
-            show(console, _screen(summary, record, evaluations, console.width))
+            saved = (line for each in origins for line in _origin(each, run, console.width))
+            show(console, sections(saved, _screen(summary, record, evaluations, console.width)))
+
+
+def _origins(path: Path) -> list[Origin]:
+    """Return the runs that saved a checkpoint, or nothing if the path is a log."""
+    files = checkpoints_at(path)
+    origins = origins_of(files, dict.fromkeys([home(), Path()])) if files else []
+    # A folder with checkpoints in it may be another tool's run.
+    if files == [path] and not origins:
+        raise LogError(
+            f"no run below {home().resolve()} has saved {path}; "
+            "if your runs are elsewhere, set EXPLOG_DIR to their folder"
+        )
+    return origins
+
+
+def _origin(origin: Origin, run: Run, width: int) -> list[Text]:
+    text = f"{origin.file} was saved by {origin.log} at step {quantity(origin.step)}"
+    if os.path.realpath(origin.saved_as) != os.path.realpath(origin.file):
+        text += f", as {_from_here(origin.saved_as)}"
+    name = run.judge.deciding(filter(is_metric, run.values.names))
+    is_shown = Path(origin.log) == run.ranks[0].path
+    scores = dict(zip(*run.curve(name), strict=True)) if name and is_shown else {}
+    if origin.abandoned:
+        text += ". The run was later resumed from an earlier step"
+    elif name and origin.step in scores:
+        text += f", where {plain_name(name)} was {figure(scores[origin.step])}"
+    return list(paragraph(printable(f"{text}."), width, style="bold"))
 
 
 def _screen(
@@ -184,18 +229,22 @@ def _checkpoints(summary: Summary, width: int) -> list[Text]:
         return []
     name = summary.result or result_column(summary.metrics)
     best = summary.metrics[name].best_step if name else None
-    present = [each for each in saved if os.path.exists(each.path)]
-    nearest = None
-    if best is not None and (stepped := [c for c in present or saved if c.step is not None]):
-        nearest = min(stepped, key=lambda each: abs((each.step or 0) - best))
-    shown = [each for each in saved if each is nearest or each in saved[-_LAST_CHECKPOINTS:]]
+    stepped = [each for each in saved if each.step is not None and best is not None]
+    stepped.sort(key=lambda each: abs((each.step or 0) - (best or 0)))
+    present = next((each for each in stepped if each.state == "present"), None)
+    nearest = present or next((each for each in stepped if each.state == "gone"), None)
+    lost = [each for each in stepped[:1] if each.state == "overwritten"]
+    shown = [each for each in saved if each in (nearest, *lost, *saved[-_LAST_CHECKPOINTS:])]
     rows = [
-        [_from_here(c.path), quantity(c.step), size(c.bytes), "" if c in present else "gone"]
+        [_from_here(c.path), quantity(c.step), size(c.bytes), c.state.removeprefix("present")]
         for c in shown
     ]
     lines = grid(["Checkpoint", "step", "size", ""], rows, width)
     if hidden := len(saved) - len(shown):
         lines.append(Text(f"and {hidden:,} more; --json lists them", "dim"))
+    for path in (_from_here(each.path) for each in lost):
+        text = f"{path} no longer holds this run's weights; `explog show` of it says whose."
+        lines += paragraph(printable(text), width, style="yellow")
     if nearest is not None:
         text = f"Nearest the best {name} (step {best:,}): {_from_here(nearest.path)}"
         lines.append(Text(printable(text), "bold"))

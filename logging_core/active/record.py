@@ -20,8 +20,9 @@ from explog.logging_core.active.constants import config_object, constants_of, si
 from explog.logging_core.active.project import Project, file_of
 from explog.logging_core.active.run import ActiveRun, moment_of
 from explog.logging_core.exiting import is_multiprocessing_child, is_pool_worker, parent_pid
-from explog.logging_core.guard import Guard
-from explog.logging_core.log.events import Ending
+from explog.logging_core.guard import Guard, muted
+from explog.logging_core.log.checksums import describe_data
+from explog.logging_core.log.events import Data, Ending
 from explog.logging_core.log.locks import supervisor_lock
 from explog.logging_core.log.opening import Progress
 from explog.logging_core.log.paths import record_folder
@@ -47,6 +48,9 @@ _JOBS_WITHOUT_LOG = (
     "{} of Hydra's {} jobs began no training of their own. What they logged, if anything, is in "
     "another job's log."
 )
+_DATA_FOLDER = r"(?i)data|root|train|val|test|im(?:age|g)|corpus|input|ann|label"
+_OUTPUT = r"(?i)(?<![a-z])(?:out|save|log|result|cache|tmp|work|resume|ckpt|checkpoint|model(?!\.))"
+_MAX_DATA = 8
 _RULES_CHANGED = os.stat(masking.__file__).st_mtime
 
 _searched: set[str] = set()
@@ -242,6 +246,24 @@ class Record:
         with Guard("the script's constants are not recorded"):
             if facts["rank"] == 0 and self.settings.snapshot:
                 run.add_facts(constants=constants_of(project, run.writer.path) or None)
+        with Guard("the data files are not recorded"):
+            if facts["rank"] == 0:
+                run.add_facts(data=self._data(run.writer.path) or None)
+
+    def _data(self, log: Path) -> dict[str, Data]:
+        """Describe the inputs that the settings name. Outputs would differ in every run."""
+        found: dict[str, Data] = {}
+        for key, path in self.named_paths().items():
+            name = f"{key} {os.path.basename(path)}"
+            if os.path.isdir(path):
+                is_input = re.search(_DATA_FOLDER, name) and not log.is_relative_to(path)
+            else:
+                is_input = os.path.isfile(path) and path not in self._project.files
+            is_private = masking.is_secret_name(key) or masking.is_secret_name(Path(path).stem)
+            if is_input and not (is_private or re.search(_OUTPUT, key)) and len(found) < _MAX_DATA:
+                with muted, suppress(OSError):
+                    found[key] = describe_data(path)
+        return found
 
     def end_early(self, run: ActiveRun, moment: int, signals_until: float) -> None:
         """End a run at the `moment` at which the process went on to its next training."""

@@ -5,17 +5,20 @@ import os
 import shlex
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from explog.logging_core.analysis.units import size
 from explog.logging_core.importers import open_reader, run_files
 from explog.logging_core.log.entries import Event, Rows
+from explog.logging_core.log.events import Data
 from explog.logging_core.log.format import STEP, is_metric
 from explog.logging_core.log.paths import record_folder
 from explog.logging_core.log.reader import RunInfo, RunReader
 from explog.logging_core.log.record import SOURCES, Source, read_packages, read_sources
+from explog.logging_core.log.values import dotted
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Record:
     models: list[dict[str, Any]]
     versions: dict[str, Any]
     packages: dict[str, str]
+    data: dict[str, Data]
     sources: dict[str, Source]
     changed_sources: list[str]
     """The files that the run used in more than one form, as after `--append`. The last is kept."""
@@ -82,10 +86,30 @@ def record_of(log: Path, info: RunInfo | None = None) -> Record:
         models=facts.get("models", []),
         versions=facts.get("versions", {}),
         packages=read_packages(store),
+        data=facts.get("data") or {},
         sources=dict(sorted(sources.items())),
         changed_sources=sorted({s.path for s in listed if s.digest != sources[s.path].digest}),
         not_kept=_why_not_kept(facts, store),
     )
+
+
+def data_changes(old: Record, new: Record) -> Iterator[str]:
+    """Say which of the files and folders that both runs name were not the same."""
+    args = dotted(old.args), dotted(new.args)
+    for key in sorted(old.data.keys() & new.data.keys()):
+        before, after = old.data[key], new.data[key]
+        setting, _, index = key.rstrip("]").partition("[")
+        if (value := args[0].get(setting)) != args[1].get(setting):
+            continue
+        paths = dict(enumerate(value)) if isinstance(value, list) and index.isdigit() else {}
+        name = f"{value_text(paths.get(int(index)) if paths else value)} ({setting})"
+        if before.get("checksum") != after.get("checksum"):
+            sizes = [size(each["bytes"]) for each in (before, after) if each.get("bytes")]
+            yield f"{name} has changed" + (", from {} to {}." if len({*sizes}) > 1 else ".").format(
+                *sizes
+            )
+        elif not before.get("is_whole") and before.get("modified") != after.get("modified"):
+            yield f"{name} may have changed: it was written to, and is too large to compare whole."
 
 
 def evaluations_of(log: Path, info: RunInfo) -> list[Evaluation]:

@@ -1,8 +1,9 @@
 """A run: the steps of all its ranks together, and what is known of each rank."""
 
+import os
 import statistics
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from explog.logging_core.analysis.judging import Curve, Judge
 from explog.logging_core.analysis.stats import StepTimings, timings_of
 from explog.logging_core.analysis.table import Table, mean, windows
 from explog.logging_core.analysis.units import number
+from explog.logging_core.log import events
 from explog.logging_core.log import format as fmt
+from explog.logging_core.log.checksums import alike
 from explog.logging_core.log.events import Ending
 from explog.logging_core.log.format import COUNTS
 from explog.logging_core.log.reader import RunInfo
@@ -136,6 +139,15 @@ class Checkpoint:
     path: str
     step: int | None
     bytes: int | None
+    saved: events.Checkpoint = field(repr=False, compare=False)
+
+    @cached_property
+    def state(self) -> str:
+        """`present`, `gone` or `overwritten`, as of now."""
+        if not os.path.exists(self.path):
+            return "gone"
+        is_known = "checksum" in self.saved and os.access(self.path, os.R_OK)
+        return "overwritten" if is_known and not alike(self.path, [self.saved]) else "present"
 
 
 @dataclass(frozen=True)
@@ -210,7 +222,7 @@ class Run:
     def checkpoints(self) -> tuple[Checkpoint, ...]:
         """What any rank has saved, by step."""
         saved = {
-            path: Checkpoint(path, fields.get("step"), fields.get("bytes"))
+            path: Checkpoint(path, fields.get("step"), fields.get("bytes"), fields)
             for rank in reversed(self.ranks)
             for path, fields in rank.info.checkpoints.items()
         }

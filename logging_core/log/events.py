@@ -27,6 +27,16 @@ class Loader(TypedDict, total=False):
     persistent_workers: bool
 
 
+class Data(TypedDict, total=False):
+    """A file or folder that a setting names, as it was at the first step."""
+
+    bytes: int | None
+    checksum: int
+    is_whole: bool
+    """Whether the checksum is of all its bytes."""
+    modified: float
+
+
 class Facts(TypedDict, total=False):
     """The fields of line 1, `segment` and `evaluation`. A `facts` event adds to them."""
 
@@ -69,6 +79,8 @@ class Facts(TypedDict, total=False):
     optimizers: list[dict[str, Any]]
     constants: dict[str, Any] | None
     """The settings that stand in the script's code."""
+    data: dict[str, Data] | None
+    """By the key of the setting that names it."""
     loader: Loader
     losses: dict[str, str]
     """The models that each optimizer's loss column trains."""
