@@ -103,7 +103,8 @@ def _rows(
         bests = (each.metrics[name].best if name in each.metrics else None for each in summaries)
         rows.append([name, *map(figure, bests)])
     lasts = [{name: metric.last for name, metric in run.summary.metrics.items()} for run in runs]
-    metrics = [name for last in lasts for name in last if is_metric(name)]
+    own = ((name, run.summary) for run in runs for name in run.summary.metrics)
+    metrics = [name for name, summary in own if is_metric(name) and name not in summary.repeats]
     metrics.sort(key=lambda name: sum(name not in last for last in lasts))
     for name in section("Last value", metrics):
         rows.append([name, *(figure(last.get(name)) for last in lasts)])

@@ -3,12 +3,13 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from explog.logging_core.errors import LogError
+from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.format import printable
@@ -67,29 +68,47 @@ def load_with_progress(path: Path) -> "Run":
     return load(path, lambda ranks: tracked(ranks, "Reading ranks"))
 
 
-def runs_below(folders: Sequence[Path]) -> "list[ListedRun]":
-    """List the runs in and below folders. Show the progress, and say what cannot be read."""
+def runs_below(folders: Sequence[Path], problems: list[str] | None = None) -> "list[ListedRun]":
+    """List the runs in and below folders, with progress. What cannot be read is said and noted."""
     from explog.logging_core.analysis.listing import Listing
 
     listing = Listing(folders)
     runs = listing.update(lambda unread: tracked(unread, "Reading runs"))
     for problem in listing.problems:
         say(f"left out: {printable(problem)}")
+    if problems is not None:
+        problems += listing.problems
     return runs
 
 
-def logs_of(paths: Iterable[Path]) -> list[Path]:
+def or_home(paths: Sequence[Path]) -> Sequence[Path]:
+    if not paths and not os.environ.get("EXPLOG_DIR"):
+        raise UsageError("name a log or a folder of runs, or set EXPLOG_DIR")
+    return paths or [home()]
+
+
+def holds_runs(path: Path) -> bool:
+    from explog.logging_core.importers.places import is_database
+
+    return path.is_dir() or is_database(path)
+
+
+def logs_of(paths: Sequence[Path], problems: list[str] | None = None) -> list[Path]:
     """Return a log for each run that is named or lies below a folder. `*.log` names every rank."""
     from explog.logging_core.importers import run_files as files_of_any_run
 
-    logs: dict[Path, Path] = {}
-    for path in paths:
-        found = [Path(run.path) for run in runs_below([path])] if path.is_dir() else None
-        if found == []:
-            raise LogError(f"no runs in {printable(path)}; name another folder, or a log")
-        for log in found or [files_of_any_run(path).get(0, path)]:
-            logs.setdefault(log.resolve(), log)
-    return list(logs.values())
+    logs: list[Path] = []
+    for are_folders, group in groupby(paths, holds_runs):
+        if not are_folders:
+            logs += (min(files_of_any_run(path).items())[1] for path in group)
+        elif runs := runs_below(folders := list(group), problems):
+            logs += (Path(run.path) for run in runs)
+        else:
+            raise LogError(f"no runs in {printable(folders[0])}; name another folder, or a log")
+    by_target: dict[Path, Path] = {}
+    for log in logs:
+        by_target.setdefault(log.resolve(), log)
+    return list(by_target.values())
 
 
 def tracked(items: Sequence[T], doing: str) -> Iterable[T]:

@@ -18,7 +18,7 @@ COMMANDS = {
     "run": "Run a training script and log it.",
     "summarize": "Say where a run's time went, and what to do about it.",
     "compare": "Set runs side by side.",
-    "ls": "List the runs of a folder.",
+    "ls": "List the runs below a folder, or make a table of their means.",
     "show": "Show a run's command, config, code, output and checkpoints.",
     "diff": "Show what differs between two runs.",
     "tag": "Add tags or a note to runs.",

@@ -1,31 +1,32 @@
 """`explog report`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from explog.cli.log_path import LOG, load_with_progress
+from explog.cli.log_path import LOG, load_with_progress, logs_of, or_home, tracked
 from explog.cli.views.report.data import plots_of
 from explog.cli.views.report.page import BEGINNING, ReportedRun, page
 from explog.logging_core.analysis.listing import listed
+from explog.logging_core.analysis.loading import load
+from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.units import counted, size
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.log.paths import run_files
 
 _PATH = click.Path(path_type=Path, readable=False)
 
 
 @click.command()
-@click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=LOG)
+@click.argument("logs", metavar="LOG|DIR...", nargs=-1, type=LOG)
 @click.option("-o", "--output", default="report.html", show_default=True, type=_PATH)
 def command(logs: tuple[Path, ...], output: Path) -> None:
     """Write one offline HTML page about runs: their table, curves, verdicts and phases."""
     _check_replaceable(output)
-    paths = _one_for_each_run(logs)
-    runs = [_condensed(path, len(paths)) for path in paths]
+    paths = logs_of(or_home(logs))
+    read = load if len(paths) > 1 else load_with_progress
+    runs = [_condensed(path, read(path), len(paths)) for path in tracked(paths, "Drawing runs")]
     written = output.write_bytes(page(runs).encode())
     say(f"wrote {output} with {counted(len(runs), 'run')} ({size(written)})")
 
@@ -39,19 +40,8 @@ def _check_replaceable(output: Path) -> None:
                 raise UsageError(f"{output} exists and is no report; choose another name")
 
 
-def _one_for_each_run(logs: Sequence[Path]) -> list[Path]:
-    """Drop the logs of a run that is already named, since `*.log` names every rank."""
-    paths, seen = [], set[Path]()
-    for path in logs:
-        if path.resolve() not in seen:
-            paths.append(path)
-            seen.update(file.resolve() for file in run_files(path).values())
-    return paths
-
-
-def _condensed(path: Path, runs: int) -> ReportedRun:
+def _condensed(path: Path, run: Run, runs: int) -> ReportedRun:
     """Keep only what the page needs, so that one run's rows are in memory at a time."""
-    run = load_with_progress(path)
     summary = summarize(run)
     figures = listed(path, run, summary.metrics)
     return ReportedRun(figures, summary, dict(run.info.facts), plots_of(run, summary, runs))

@@ -7,20 +7,20 @@ from pathlib import Path
 
 import click
 
-from explog.cli.log_path import LOG
+from explog.cli.log_path import LOG, logs_of, or_home
 from explog.logging_core.delivery import stream
 from explog.logging_core.delivery.feeder import SinkFeeder, feed
 from explog.logging_core.delivery.spec import SinkSpec, parse_spec
 from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
-from explog.logging_core.importers import open_reader, run_files
+from explog.logging_core.importers import open_reader
 from explog.logging_core.log.entries import Damage, Event, Rows
 from explog.logging_core.log.locks import is_live
 from explog.logging_core.log.paths import LogTracker
 
 
 @click.command()
-@click.argument("logs", metavar="LOG...", type=LOG, nargs=-1, required=True)
+@click.argument("logs", metavar="LOG|DIR...", type=LOG, nargs=-1)
 @click.option(
     "--sink",
     "texts",
@@ -34,13 +34,14 @@ from explog.logging_core.log.paths import LogTracker
 def command(logs: tuple[Path, ...], texts: tuple[str, ...], follow: bool, again: bool) -> None:
     """Send logs to sinks, with their original times. Each sink gets only the rows that it lacks."""
     specs = [parse_spec(text) for text in dict.fromkeys(texts)]
-    runs = {(first := run_files(log).get(0, log)).resolve(): first for log in logs}
+    unread: list[str] = []
+    runs = logs_of(or_home(logs), unread)
     if len(runs) == 1:
-        sys.exit(not _sync(runs.popitem()[1], specs, follow, again))
+        sys.exit(not _sync(runs[0], specs, follow, again) or bool(unread))
     if follow:
         raise UsageError("--follow takes one run; give each of the others a command of its own")
-    failed = False
-    for log in runs.values():
+    failed = bool(unread)
+    for log in runs:
         try:
             failed |= not _sync(log, specs, follow, again, f"{log}: ")
         except ExplogError as error:  # One bad file in a sweep must not hold up the others.

@@ -9,11 +9,12 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 
 import click
 from rich.console import Console
+from rich.text import Text
 
 from explog.cli.log_path import LOG, log_path
 from explog.cli.summarize import print_summary
@@ -46,11 +47,12 @@ RECENT_ROWS = 200  # Enough for steady figures, and few enough to analyse at eve
 
 @click.command()
 @click.argument("log", type=LOG)
-def command(log: Path) -> None:
+@click.option("--follow", is_flag=True, help="Stay through kills and restarts, until it finishes.")
+def command(log: Path, follow: bool) -> None:
     """Show a live run until it ends. LOG need not exist yet. In a pipe, print the view once."""
     console = console_for(sys.stdout)
     live = sys.stdout.isatty() and not console.is_dumb_terminal
-    deadline = time.monotonic() + (math.inf if live else PIPE_PATIENCE)
+    deadline = time.monotonic() + (math.inf if live or follow else PIPE_PATIENCE)
     with suppress(KeyboardInterrupt):
         if _is_awaited(log := _log_of(log)):
             say(f"waiting for {printable(log)}; a run opens its log at its first step")
@@ -61,7 +63,9 @@ def command(log: Path) -> None:
             print_summary(log, sys.stdout)
             say("only explog's own logs can be followed, so this is the summary")
         elif live:
-            _follow(frames(log.resolve()), console)
+            _show_live(_restarted(log) if follow else frames(log.resolve()), console, follow)
+        elif follow:
+            _print_changes(_restarted(log), console)
         else:
             frame = next(frames(log.resolve()))
             show(console, live_lines(frame, console.width, _ONCE_HEIGHT))
@@ -89,6 +93,17 @@ def frames(log: Path) -> Iterator[Frame]:
             for rank in files.keys() - ranks.keys():
                 ranks[rank] = _ShownRank(files[rank], is_whole=rank == min(files))
         yield _frame({rank: ranks[rank].update() for rank in sorted(ranks)})
+
+
+def _restarted(log: Path) -> Iterator[Frame]:
+    """Do as `frames`, but once the run has stopped, go over to a new one that has its name."""
+    while True:
+        start = read_start(log)
+        for frame in frames(log.resolve()):
+            later = None if frame.summary.status == "running" else read_start(log)
+            if start and later and not later.starts_same_log(start):
+                break
+            yield frame
 
 
 class _ShownRank:
@@ -149,21 +164,37 @@ def _frame(kept: dict[int, RankLog]) -> Frame:
     return Frame(summary, counted[0].steps, kept[min(kept)].steps, silence)
 
 
-def _follow(frames: Iterator[Frame], console: Console) -> None:
+def _paced(frames: Iterator[Frame]) -> Iterator[Frame]:
+    began = math.inf  # The first frame is of the whole log, and no measure of the later ones.
+    for frame in frames:
+        yield frame
+        time.sleep(max(REFRESH_SECONDS, _IDLE_FACTOR * (time.process_time() - began)))
+        began = time.process_time()
+
+
+def _show_live(frames: Iterator[Frame], console: Console, follow: bool) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # It too gives the terminal back.
-    frame, began = next(frames), time.process_time()
+    frame = next(frames := _paced(frames))
     with suppress(KeyboardInterrupt), console.screen():
-        while frame.summary.status == "running":
-            lines = live_lines(frame, *(size := _size()))
+        while (status := frame.summary.status) == "running" or (follow and status != "finished"):
+            width, height = _size()
+            waiting = [Text("Waiting for a restart; Ctrl-C ends", "dim")] * (status != "running")
+            lines = [*live_lines(frame, width, height - len(waiting)), *waiting]
             for line in lines:
-                line.truncate(size[0], pad=True)
+                line.truncate(width, pad=True)
             print("\x1b[H", end="")  # Writing over the last frame from the top does not flicker.
             show(console, lines)
             print("\x1b[J", end="", flush=True)
-            time.sleep(max(REFRESH_SECONDS, _IDLE_FACTOR * (time.process_time() - began)))
-            began = time.process_time()
             frame = next(frames)
     show(console, live_lines(frame, _size()[0], _ONCE_HEIGHT))
+
+
+def _print_changes(frames: Iterator[Frame], console: Console) -> None:
+    """Print the view whenever the status changes, until the run has finished."""
+    for status, alike in groupby(_paced(frames), lambda frame: frame.summary.status):
+        show(console, [*live_lines(next(alike), console.width, _ONCE_HEIGHT), Text()])
+        if status == "finished":
+            return
 
 
 def _size() -> tuple[int, int]:

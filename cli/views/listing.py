@@ -123,14 +123,19 @@ def _width_of(columns: dict[str, list[str]]) -> int:
 
 
 def _cut(texts: list[str], width: int) -> list[str]:
-    """Shorten texts to a width, or as far as those that differ still do."""
+    """Cut texts to a width, in the middle or else at an end, but keep them distinct."""
     distinct = set(texts)
     while width < _widest(texts):
-        short = {text: shorten(text, width) for text in distinct}
-        if len(set(short.values())) == len(distinct):
-            return [short[text] for text in texts]
+        for cut in (shorten, _beginning, lambda text, size: _beginning(text[::-1], size)[::-1]):
+            short = {text: cut(text, width) for text in distinct}
+            if len(set(short.values())) == len(distinct):
+                return [short[text] for text in texts]
         width += max(width // 8, 1)
     return texts
+
+
+def _beginning(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else f"{set_cell_size(text, width - 1)}…"
 
 
 def _padded_lines(logs: list[str], columns: dict[str, list[str]]) -> list[Text]:

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from explog.cli.views.summary import headline, phase_bars, rank_table
 from explog.cli.views.terminal import shorten
+from explog.logging_core.analysis.stats import repeats
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.table import Table, as_floats, ratio
 from explog.logging_core.analysis.units import counted, duration, figure, quantity
@@ -61,6 +62,8 @@ def _charts(frame: Frame, width: int, height: int) -> list[Text]:
     """Draw as many curves as fit, the most telling first, and list the last values of the rest."""
     table = frame.curves
     names = [n for n in table.names if n == RATE or is_metric(n) or n.startswith(TIMER_PREFIX)]
+    twins = repeats(table, names)
+    names = [name for name in names if name not in twins]
     names.sort(key=lambda n: (n != "loss", n != RATE, not is_result(n), not direction(n)))
     found = ((name, _curve(table, name)) for name in names)
     curves = dict(islice(((name, curve) for name, curve in found if len(curve)), _MAX_CURVES))

@@ -134,8 +134,10 @@ class Listing:
             except (LogError, OSError) as error:
                 self.problems.append(str(error))
         self._kept = kept
-        ids = {r.experiment_id or "" for _, runs in kept.values() for r in runs if not r.source}
-        copies = {f.path for f in found if isinstance(f, ForeignRun) and f.copy_of in ids}
+        origins = {f.path: f.copy_of for f in found if isinstance(f, ForeignRun) and f.copy_of}
+        originals = (runs for path, (_, runs) in kept.items() if path not in origins)
+        ids = {run.experiment_id for runs in originals for run in runs}
+        copies = {path for path, origin in origins.items() if origin in ids}
         runs = [run for path, (_, runs) in kept.items() if path not in copies for run in runs]
         return sorted(_without_copies(runs), key=lambda run: run.path)
 

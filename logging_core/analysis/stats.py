@@ -1,9 +1,11 @@
 """The figures of a run's rows: which steps are steady, their times and phases, and the metrics."""
 
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import combinations
 
 import polars as pl
 
@@ -22,6 +24,7 @@ from explog.logging_core.analysis.units import number
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.format import STEP
 from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.names import plain_name
 
 PAUSES = ("eval", "checkpoint")
 
@@ -41,6 +44,7 @@ _SAMPLE_ROWS = 20_000
 CURVE_POINTS = 12
 # What printing a value to four digits can change.
 _SAME_WITHIN = 1e-3
+_FEW_DIGITS = 3  # Tables such as those of Stable-Baselines3 show so many.
 _MOST_DECIMALS = 9
 
 
@@ -284,12 +288,25 @@ def metric(rows: Table, name: str, direction: int = 0) -> Metric | None:
     )
 
 
-def is_repeat(steps: Table, name: str, of: str) -> bool:
+def repeats(steps: Table, names: Collection[str]) -> frozenset[str]:
+    """Return the metrics that only repeat another, as `printed/loss` may repeat `loss`."""
+    by_plain_name: dict[str, list[str]] = {}
+    for name in sorted(names, key=len):
+        by_plain_name.setdefault(plain_name(name), []).append(name)
+    pairs = (pair for group in by_plain_name.values() for pair in combinations(group, 2))
+    copies = [copy for name, copy in pairs if _is_repeat(steps, copy, of=name)]
+    rates = (name for name in names if "lr" in names and re.fullmatch(r"lr_\d+", name))
+    return frozenset([*copies, *(name for name in rates if steps[name].equals(steps["lr"]))])
+
+
+def _is_repeat(steps: Table, name: str, of: str) -> bool:
     """Tell whether each value of a column is that of another at the same step, perhaps rounded."""
     copy = as_floats(steps[name])
     copy, original = copy.drop_nulls(), as_floats(steps[of]).filter(copy.is_not_null())
     decimals = next((d for d in range(1, _MOST_DECIMALS) if copy.round(d).equals(copy)), math.inf)
-    is_near = (copy - original).abs() <= original.abs() * _SAME_WITHIN + 0.5 * 10**-decimals
+    is_short = ((copy - copy.round_sig_figs(_FEW_DIGITS)).abs() <= copy.abs() * 1e-9).all()
+    within = 5.1 * 10**-_FEW_DIGITS if is_short else _SAME_WITHIN
+    is_near = (copy - original).abs() <= original.abs() * within + 0.5 * 10**-decimals
     # polars takes NaN for equal to itself, and for greater than any number.
     return bool(((copy == original) | (is_near & original.is_finite())).fill_null(False).all())
 

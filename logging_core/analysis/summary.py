@@ -3,10 +3,8 @@
 import dataclasses
 import json
 import math
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import combinations
 from typing import Any
 
 from explog.logging_core.analysis import outcome, stats
@@ -20,7 +18,6 @@ from explog.logging_core.analysis.run import Checkpoint, Run
 from explog.logging_core.analysis.stats import Metric, Phase, StepTime
 from explog.logging_core.analysis.units import counted
 from explog.logging_core.log import format as fmt
-from explog.logging_core.names import plain_name
 
 _NO_BOTTLENECK = "No bottleneck found."
 # With fewer steps or rows after the warm-up, one slow step would decide the diagnosis.
@@ -139,7 +136,7 @@ def summarize(run: Run) -> Summary:
         phases=phases,
         result=run.judge.deciding(filter(fmt.is_metric, metrics)),
         metrics=metrics | _test_scores(run, metrics),
-        repeats=_repeats(run, metrics),
+        repeats=stats.repeats(run.steps, metrics),
         checkpoints=run.checkpoints,
         ranks=_ranks(run, phases),
         profile=profile_of(run),
@@ -201,16 +198,6 @@ def _test_scores(run: Run, metrics: Mapping[str, Metric]) -> dict[str, Metric]:
         for name, (step, value) in run.judge.at_best(best_steps, run.curve).items()
         if metrics[name].direction and not run.judge.has_own_best(name)
     }
-
-
-def _repeats(run: Run, names: Collection[str]) -> frozenset[str]:
-    by_plain_name: dict[str, list[str]] = {}
-    for name in sorted(names, key=len):
-        by_plain_name.setdefault(plain_name(name), []).append(name)
-    pairs = (pair for group in by_plain_name.values() for pair in combinations(group, 2))
-    copies = [copy for name, copy in pairs if stats.is_repeat(run.steps, copy, of=name)]
-    rates = (name for name in names if "lr" in names and re.fullmatch(r"lr_\d+", name))
-    return frozenset([*copies, *(n for n in rates if run.steps[n].equals(run.steps["lr"]))])
 
 
 def _ranks(run: Run, phases: dict[str, Phase]) -> tuple[RankSummary, ...]:

@@ -21,6 +21,7 @@ from explog.logging_core.exiting import at_child_exit, uncaught_error, unwatch, 
 from explog.logging_core.guard import muted, say
 from explog.logging_core.log.entries import read_start
 from explog.logging_core.log.format import encode_header, encode_text, ordered_columns
+from explog.logging_core.log.paths import home
 from explog.logging_core.log.values import plain_args, plain_number
 from explog.logging_core.log.writer import EMPTY
 from explog.logging_core.masking import scrub
@@ -73,7 +74,8 @@ class ModelTrainerLog:
             if (path or append) and not training.settings.append:
                 say("ModelTrainerLog joins this run, so its file is set by --name and --append")
         else:
-            active.logs.append(run := ActiveRun.alone(str(expname), args, path, append))
+            placed = str(expname) if os.sep in str(expname) else os.path.join(home(), str(expname))
+            active.logs.append(run := ActiveRun.alone(placed, args, path, append))
         self._attach(run, specs, token=os.urandom(8).hex())
         watch()
         atexit.register(self._close_at_exit)

@@ -46,14 +46,18 @@ def piped(path):
 class Terminal:
     """`explog watch e.log` on a pseudo-terminal."""
 
-    def __init__(self):
+    def __init__(self, *options):
         self.output = b""
         self.fd, inner = pty.openpty()
         os.set_blocking(self.fd, False)
         self.resize(80, 24)
         environment = os.environ | {"TERM": "xterm", "NO_COLOR": "1"}
         self.process = subprocess.Popen(
-            [*EXPLOG, "watch", "e.log"], stdin=inner, stdout=inner, stderr=inner, env=environment
+            [*EXPLOG, "watch", "e.log", *options],
+            stdin=inner,
+            stdout=inner,
+            stderr=inner,
+            env=environment,
         )
         os.close(inner)
 
@@ -81,8 +85,8 @@ class Terminal:
 
 
 @pytest.fixture
-def terminal():
-    opened = Terminal()
+def terminal(request):
+    opened = Terminal(*getattr(request, "param", ()))
     yield opened
     opened.process.kill()
     opened.process.wait(TIMEOUT)
@@ -102,6 +106,36 @@ def test_a_terminal_waits_for_the_log_follows_a_resize_and_ends_with_the_run(ter
     rest = terminal.after_the_end()
     assert "finished · 6 steps · 48 samples" in rest
     assert "loss 0.125" in rest
+
+
+@pytest.mark.parametrize("terminal", [["--follow"]], indirect=True)
+@pytest.mark.parametrize("append", [True, False])
+def test_follow_stays_through_a_kill_and_ends_with_the_restarted_run(terminal, append):
+    write_log("e.log", steps(5), end={"event": "end", "status": "killed"}, experiment_id="e_1")
+    wait_for(lambda: "killed" in terminal.text() and "Waiting for a restart" in terminal.text())
+    with explog.ModelTrainerLog("e", {}, filename="e.log", append=append) as log:
+        log.log(192, 6, {"loss": 0.125})
+        wait_for(lambda: "running · 6 steps" in terminal.text())
+    assert "finished · 6 steps" in terminal.after_the_end()
+
+
+def test_follow_prints_each_change_of_status_into_a_pipe(monkeypatch):
+    write_log("e.log", steps(5), end={"event": "end", "status": "killed"})
+    changes = iter([lambda: None, lambda: ModelTrainerLog("e", {}, filename="e.log").close()])
+    monkeypatch.setattr(watch.time, "sleep", lambda _: next(changes)())
+    output = CliRunner().invoke(watch.command, ["e", "--follow"], catch_exceptions=False).stdout
+    assert re.findall(r"^e .*?(killed|finished)", output, re.MULTILINE) == ["killed", "finished"]
+
+
+def test_a_value_that_is_logged_and_printed_is_one_curve():
+    def values(step):
+        exact = {"logged/reward": step * 10.25, "logged/acc": 0.5}
+        printed = {"printed/reward": float(f"{step * 10.25:.3g}"), "printed/acc": 0.75}
+        return exact | printed if step < 120 else {}
+
+    write_log("e.log", steps(400, values=values))
+    shown = re.findall(r"\w+/(?:reward|acc)", "\n".join(screen(next(frames("e.log")), 120, 60)))
+    assert sorted(shown) == ["logged/acc", "logged/reward", "printed/acc"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
