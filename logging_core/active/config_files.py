@@ -7,23 +7,20 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
-from itertools import combinations, islice
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from explog.logging_core.active.project import CONFIGS, MAX_CONFIG_BYTES, Project
 from explog.logging_core.guard import raise_if_signalled
+from explog.logging_core.log.configs import MAX_VALUES, bounded, parse_yaml
 from explog.logging_core.log.record import PUBLIC, mode_for_copy
 from explog.logging_core.log.values import dotted, plain_args
 from explog.logging_core.masking import MASK
 from explog.logging_core.runs.settings import guess_args
 
-_MAX_VALUES = 1000
-# In a file with more values than that, a longer entry is a vocabulary or other data.
-_MAX_IN_ENTRY = 200
 _TOO_LARGE = "The config leaves out {}, since a file may have at most {}."
 _BASE = r"(?i)(?<![a-z])(base|defaults?|common)(?![a-z])"
-_FLOAT = r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"
 
 
 class ConfigFiles:
@@ -129,30 +126,11 @@ class ConfigFiles:
             return {}
         if not isinstance(settings, dict):
             return {}
-        if _size(settings, _MAX_VALUES) > _MAX_VALUES:
-            whole, settings = settings, _short_entries(settings)
-            others = [str(key) for key in whole if key not in settings]
+        whole, settings = settings, bounded(settings)
+        if others := [str(key) for key in whole if key not in settings]:
             which = ", ".join(others[:3]) + " and more" * (len(others) > 3)
-            self.notes.append(_TOO_LARGE.format(f"{which} in {name}", f"{_MAX_VALUES:,} values"))
+            self.notes.append(_TOO_LARGE.format(f"{which} in {name}", f"{MAX_VALUES:,} values"))
         return plain_args(settings)
-
-
-def _size(value: Any, limit: int) -> int:
-    """Count the values within one, but stop past a limit: YAML's aliases can stand for billions."""
-    count, waiting = -1, [value]
-    while waiting and count <= limit:
-        count, item = count + 1, waiting.pop()
-        if isinstance(item, dict | list):
-            waiting += islice(item.values() if isinstance(item, dict) else item, limit + 1)
-    return count
-
-
-def _short_entries(settings: dict[Any, Any]) -> dict[Any, Any]:
-    kept, room = {}, _MAX_VALUES
-    for key, value in islice(settings.items(), _MAX_VALUES):
-        if (size := _size(value, _MAX_IN_ENTRY) + 1) <= min(room, _MAX_IN_ENTRY):
-            kept[key], room = value, room - size
-    return kept
 
 
 def _parsed(path: str, text: str) -> Any:
@@ -161,18 +139,7 @@ def _parsed(path: str, text: str) -> Any:
     if path.endswith(".toml"):
         names = [name for name in ("tomllib", "tomli", "toml") if name in sys.modules]
         return import_module(names[0] if names else "tomllib").loads(text)
-    yaml = import_module("yaml")
-    loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
-    loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(_FLOAT), "-+.0123456789")
-    loader.add_multi_constructor("", _untagged)
-    return yaml.load(text, loader)
-
-
-def _untagged(loader: Any, tag: str, node: Any) -> Any:
-    """Read what has a tag, such as `!!python/tuple`, as plain data. Nothing is run."""
-    if node.id == "scalar":
-        return f"{tag} {node.value}".strip()
-    return getattr(loader, f"construct_{node.id}")(node, deep=True)
+    return parse_yaml(text)
 
 
 def _merged(base: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:

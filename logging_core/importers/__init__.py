@@ -5,6 +5,7 @@ This file tells what a path holds. It imports the importers late, because they l
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from explog.logging_core.errors import LogError
+from explog.logging_core.importers import places
 from explog.logging_core.importers.places import COMMON_FILES, ForeignRun, runs_in
 from explog.logging_core.log import paths
 from explog.logging_core.log.entries import (
@@ -22,7 +24,6 @@ from explog.logging_core.log.entries import (
 )
 from explog.logging_core.log.format import FIXED_COLUMNS
 from explog.logging_core.log.reader import RunReader
-from explog.logging_core.names import SPLIT
 
 if TYPE_CHECKING:
     from explog.logging_core.importers.frames import Imported
@@ -33,7 +34,6 @@ __all__ = ["COMMON_FILES", "ForeignRun", "is_as_written", "open_reader", "run_fi
 _VAGUE_FILES = ("log.txt", "metrics.json", "result.json", "nohup.out", "output.log")
 # MMEngine and W&B put one of these between the run's folder and its log.
 _INNER_FOLDERS = ("vis_data", "files")
-_SPLIT = re.compile(rf"(?i)({SPLIT})(_inner|_?\d)?")
 
 # The start of the header and of a row, exactly as our writer spells them.
 _HEADER = ",".join(FIXED_COLUMNS).encode()
@@ -98,19 +98,6 @@ def run_name(path: Path) -> str:
     return path.name if path.is_dir() else path.stem
 
 
-def event_files(folder: Path) -> list[Path]:
-    """Return the TensorBoard files in a folder and its splits; none if it is not one run."""
-    own, inner = sorted(folder.glob("*tfevents*")), sorted(folder.glob("*/*tfevents*"))
-    splits = [file for file in inner if _SPLIT.fullmatch(file.parent.name)]
-    return [file for file in own + splits if file.is_file()] if own or splits == inner else []
-
-
-def is_mlflow_run(folder: Path) -> bool:
-    return (folder / "metrics").is_dir() and any(
-        (folder / name).exists() for name in ("meta.yaml", "params", "tags")
-    )
-
-
 def _first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(64)
@@ -118,15 +105,27 @@ def _first_bytes(path: Path) -> bytes:
 
 def _import(path: Path) -> "Imported":
     """Pick the importer by what the file holds, whatever it is called."""
-    from explog.logging_core.importers import console, resaved, tables, text, trackers
+    from explog.logging_core.importers import (
+        console,
+        mlflow,
+        resaved,
+        tables,
+        text,
+        trackers,
+        wandb,
+    )
 
+    if store := next(filter(places.is_database, (path, *path.parents)), None):
+        return mlflow.read_database(store, "/".join(path.relative_to(store).parts))
     if not path.exists():
         raise LogError(f"{path} does not exist; `explog ls` lists the runs of a folder")
     if not path.is_file() and not path.is_dir():
         raise LogError(f"{path} is a pipe or a device; save the log to a file first")
-    if is_mlflow_run(path):
-        return trackers.read_mlflow(path)
-    if path.is_dir() or "tfevents" in path.name or b"\x1a\rbrain.Event:" in _first_bytes(path):
+    if path.is_dir():
+        return _import_folder(path)
+    if path.suffix == ".wandb" or path.name == places.WANDB_SUMMARY:
+        return wandb.read(path)
+    if "tfevents" in path.name or b"\x1a\rbrain.Event:" in _first_bytes(path):
         return trackers.read_tensorboard(path)
     if _first_bytes(path).startswith(b"PAR1"):
         return resaved.read_parquet(path)
@@ -141,7 +140,7 @@ def _import(path: Path) -> "Imported":
     if _JSON_START.match(start) or '"log_history": [' in start:
         return _import_json(path)
     if _MLFLOW_LINE.fullmatch(head[0]):
-        return trackers.read_mlflow(path)
+        return mlflow.read_folder(path)
     file = text.CsvFile(path, lines)
     if resaved.is_ours(file):
         return resaved.read_ours(file)
@@ -153,6 +152,27 @@ def _import(path: Path) -> "Imported":
         if printed := console.read(path, text.read_lines(path)):
             return printed
         raise
+
+
+def _import_folder(path: Path) -> "Imported":
+    from explog.logging_core.importers import mlflow, trackers, wandb
+
+    names = os.listdir(path)
+    if places.is_mlflow_run(path, names):
+        return mlflow.read_folder(path)
+    if places.is_wandb_run(path, names):
+        return wandb.read(path)
+    if places.event_files(path, names)[0]:
+        return trackers.read_tensorboard(path)
+    if own := places.own_run(path, names).runs:
+        return _import(own[0].path)
+    inside = chain(
+        (run.path for run in runs_in(path, names).runs),
+        (file.parent for name in ("*/*tfevents*", "*/*/metrics") for file in path.glob(name)),
+        (file for name in ("*.log", "*.csv") for file in path.glob(name)),
+    )
+    example = next((f", such as {run}" for run in inside), "")
+    raise LogError(f"{path} is a folder, and not that of one run; name a log{example}")
 
 
 def _import_json(path: Path) -> "Imported":

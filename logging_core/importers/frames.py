@@ -6,10 +6,11 @@ A column with any text is of type `String`, and its cells are escaped as in form
 import hashlib
 import os
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,8 @@ _DATE_AND_TIME = r"""(?xi)
     [T_,\s]+ (?<hour>\d\d?) : (?<minute>\d\d) : (?<second>\d\d(?:[.,]\d+)?) (?:\s?(?<half>[ap])m\b)?
 """
 _DATE_ORDERS = ("%Y %m %d", "%m %d %Y", "%d %m %Y", "%d %B %Y", "%B %d %Y")
+# A live run may be silent for this many seconds, or for twice as long as it ever was.
+_PATIENCE = 600
 
 FINAL = "final/"
 FINAL_NOTE = (
@@ -88,6 +91,17 @@ class ForeignLog:
             note = f"{repeated:,} values repeat a metric within a step"
             self.notes.append(f"{note}; a table of steps has the last.")
         return self.entries(rows)
+
+    def end_by_silence(self, times: Iterable[float]) -> None:
+        """End a run that its tracker would have marked as ended, given when it has logged."""
+        times = sorted(times) or [0]
+        longest = max((later - earlier for earlier, later in pairwise(times)), default=0)
+        is_live = time.time() - times[-1] < max(_PATIENCE, 2 * longest)
+        if not is_live:
+            self.notes.append(
+                "The run never ended and has long been silent, so it counts as killed."
+            )
+        self.others.append(Event("end", {"status": "running" if is_live else "killed"}))
 
     def entries(self, rows: pl.DataFrame) -> Imported:
         """Return a `start` event, the rows, and the other entries."""
@@ -168,6 +182,22 @@ def pivoted(
             for part in cells.partition_by("name")
         ]
     )
+
+
+def rows_of_scalars(scalars: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
+    """Join single values into rows. Each has a step, a time, a `name` and a `value`, by time.
+
+    A metric that is given no step is stored at step 0. It belongs where the others had got to.
+    """
+    if scalars.is_empty():
+        return pl.DataFrame()
+    step = pl.col(STEP)
+    counted = pl.when((step != 0).any().over("name")).then(step)
+    scalars = scalars.with_columns(counted.forward_fill().fill_null(0))
+    rows = pivoted(scalars.select(STEP, ELAPSED), scalars["name"], scalars["value"], [STEP], notes)
+    if rows.height > 1 and rows[STEP].n_unique() == 1:  # The script gave no steps at all.
+        return rows.with_columns(pl.int_range(1, rows.height + 1).alias(STEP))
+    return rows
 
 
 def _names_that_fit(counts: Mapping[str, int], height: int, notes: list[str]) -> set[str]:

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,23 +29,25 @@ COMMON_FILES = (
 HPARAMS = "hparams.yaml"
 
 _WANDB_FOLDER = re.compile(r"(?:offline-run|run|dryrun)-\d{8}_\d{6}-(.+)")
-_WANDB_FILE = re.compile(r"run-.+\.wandb")
+_WANDB_FILE = re.compile(r"run-(.+)\.wandb")
+_WANDB_PARTS = ("files", "logs", "tmp")
 WANDB_HISTORY, WANDB_SUMMARY = "wandb-history.jsonl", "wandb-summary.json"
-_RANDOM_ID = re.compile(r"[a-z\d]{8}")
+# No sink has made a run whose id W&B chose.
+_RANDOM_ID = re.compile(r".*_\d{6}-[a-z\d]{8}")
 # The config's entry, as a protocol buffer spells it. It stands in the first record.
 _EXPERIMENT_ID = re.compile(rb'\rexperiment_id\x82\x01.{1,2}?("(?:[^"\\]|\\.)+")', re.DOTALL)
 _WANDB_HEAD_BYTES = 2**17
 
 _MLFLOW_ID, _MLFLOW_MODEL = re.compile(r"[\da-f]{32}"), re.compile(r"m-[\da-f]{32}")
-_SINK_TAGS = ("explog.run", "explog.replaced")
+SINK_TAGS = ("explog.run", "explog.replaced")
 _DATABASE_ENDINGS = (".db", ".sqlite", ".sqlite3")
-SQLITE_START = b"SQLite format 3\0"
+_SQLITE_START = b"SQLite format 3\0"
 _WAL_FLAG = slice(18, 19)
 # Rows are only ever added, so the last row of a run in each table tells whether it has changed.
 _RUN_STATES = f"""
     SELECT run_uuid,
         (SELECT p.value FROM params p JOIN tags t USING (run_uuid)
-            WHERE p.run_uuid = runs.run_uuid AND p.key = 'experiment_id' AND t.key IN {_SINK_TAGS}),
+            WHERE p.run_uuid = runs.run_uuid AND p.key = 'experiment_id' AND t.key IN {SINK_TAGS}),
         name, status, lifecycle_stage, end_time,
         (SELECT max(rowid) FROM metrics m WHERE m.run_uuid = runs.run_uuid),
         (SELECT max(rowid) FROM params p WHERE p.run_uuid = runs.run_uuid),
@@ -54,6 +56,7 @@ _RUN_STATES = f"""
 """
 
 _SPLIT = re.compile(rf"(?i)({SPLIT})(_inner|_?\d)?")
+_COUNTER = re.compile(rb"(?i)epoch|step|iter")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 # A writer that was given nothing leaves a file of at most this size, with the format's version.
 _EMPTY_EVENT_BYTES = 88
@@ -86,9 +89,9 @@ def runs_in(folder: Path, names: Collection[str]) -> Found:
         "artifacts" in names and _MLFLOW_ID.fullmatch(folder.name)
     ):
         return Found([], names)
-    if any(_WANDB_FILE.fullmatch(name) for name in names if name.endswith(".wandb")):
+    if is_wandb_run(folder, names):
         return Found([_wandb_run(wandb_folders(folder))], names)
-    parts = [find(folder, names) for find in (_wandb_runs, _database_runs, _folders_own_run)]
+    parts = [find(folder, names) for find in (_wandb_runs, _database_runs, own_run)]
     return Found([run for part in parts for run in part.runs], {n for p in parts for n in p.taken})
 
 
@@ -118,13 +121,20 @@ def _first_bytes(file: Path, count: int) -> bytes:
     return b""
 
 
-def wandb_files(folder: Path) -> list[Path]:
+def is_wandb_run(folder: Path, names: Collection[str]) -> bool:
+    """One that was renamed, or is reached by a link, has only W&B's own entries."""
+    is_pure = "files" in names and all(name in _WANDB_PARTS or name.startswith(("run-", ".")) for name in names)
+    return bool((is_pure or _WANDB_FOLDER.fullmatch(folder.name)) and wandb_files(folder))
+
+
+def wandb_files(path: Path) -> list[Path]:
     """Return the best record of a run in a W&B folder. Shared folders often lack the binary one."""
-    names = names_in(folder)
-    if binary := [folder / name for name in names if _WANDB_FILE.fullmatch(name)]:
-        return binary
-    place = folder / "files" if "files" in names else folder
-    return [file for name in (WANDB_HISTORY, WANDB_SUMMARY) if (file := place / name).is_file()][:1]
+    if not (names := names_in(path)):
+        return [path] if path.is_file() else []
+    place = path / "files" if "files" in names else path
+    binary = (path / name for name in names if _WANDB_FILE.fullmatch(name))
+    files = chain(binary, (place / name for name in (WANDB_HISTORY, WANDB_SUMMARY)))
+    return list(islice(filter(Path.is_file, files), 1))
 
 
 def wandb_folders(folder: Path) -> list[Path]:
@@ -132,7 +142,15 @@ def wandb_folders(folder: Path) -> list[Path]:
     real = folder.resolve()  # It may be `latest-run`.
     if not (named := _WANDB_FOLDER.fullmatch(real.name)):
         return [folder]
-    return _by_wandb_id(real.parent, os.listdir(real.parent))[named[1]] or [folder]
+    parent = folder.parent if folder.name == real.name else real.parent
+    return _by_wandb_id(parent, os.listdir(parent))[named[1]] or [folder]
+
+
+def wandb_id(folder: Path) -> str:
+    real = folder.resolve()
+    place = real.parent.parent if real.name == WANDB_SUMMARY else real
+    named = _WANDB_FOLDER.fullmatch(place.name) or _WANDB_FILE.fullmatch(place.name)
+    return named[1] if named else place.name
 
 
 def _by_wandb_id(folder: Path, names: Iterable[str]) -> dict[str, list[Path]]:
@@ -144,7 +162,8 @@ def _by_wandb_id(folder: Path, names: Iterable[str]) -> dict[str, list[Path]]:
 
 
 def _wandb_runs(folder: Path, names: Collection[str]) -> Found:
-    groups = _by_wandb_id(folder, names).values()
+    loose = ([folder / name] for name in names if _WANDB_FILE.fullmatch(name))
+    groups = chain(_by_wandb_id(folder, names).values(), loose)
     runs = [(run, group) for group in groups if (run := _wandb_run(group)).stamp]
     taken = [part.name for _, group in runs for part in group]
     return Found([run for run, _ in runs], [*taken, "latest-run"] if runs else [])
@@ -153,7 +172,7 @@ def _wandb_runs(folder: Path, names: Collection[str]) -> Found:
 def _wandb_run(folders: list[Path]) -> ForeignRun:
     files = [file for folder in folders for file in wandb_files(folder)]
     copy_of = None
-    if files and not _RANDOM_ID.fullmatch(folders[0].name.rpartition("-")[2]):
+    if files and not _RANDOM_ID.fullmatch(folders[0].name):
         head = _first_bytes(files[0], _WANDB_HEAD_BYTES)
         if STEP.encode() in head and (found := _EXPERIMENT_ID.search(head)):
             with suppress(ValueError):
@@ -175,13 +194,13 @@ def _mlflow_run(folder: Path) -> ForeignRun:
     files = [f"{folder}/{name}" for name in ("meta.yaml", "params", "tags")]
     files += sorted(f"{top}/{n}" for top, _, names in os.walk(f"{folder}/metrics") for n in names)
     copy_of = None
-    if any(os.path.exists(f"{folder}/tags/{tag}") for tag in _SINK_TAGS):
+    if any(os.path.exists(f"{folder}/tags/{tag}") for tag in SINK_TAGS):
         copy_of = _first_bytes(folder / "params" / "experiment_id", 1024).decode(errors="replace")
     return ForeignRun(folder, _stamp(files), copy_of or None)
 
 
 def is_database(path: Path) -> bool:
-    return _first_bytes(path, len(SQLITE_START)) == SQLITE_START
+    return _first_bytes(path, len(_SQLITE_START)) == _SQLITE_START
 
 
 @contextmanager
@@ -224,7 +243,7 @@ class EventFile(NamedTuple):
     """What goes before and after each of its tags."""
     suffix: str = ""
     is_result: bool = False
-    """Whether `add_hparams` wrote it, which gives its scores no step."""
+    """Whether `add_hparams` wrote it, with scores that are no points of a curve."""
 
 
 def event_files(folder: Path, names: Collection[str]) -> tuple[list[EventFile], list[Path]]:
@@ -293,7 +312,7 @@ def hparams_of(value: Any) -> dict[str, Any]:
     }
 
 
-def _folders_own_run(folder: Path, names: Collection[str]) -> Found:
+def own_run(folder: Path, names: Collection[str]) -> Found:
     """Find the one run that a folder's event files, table and checkpoints all tell of."""
     events = [file.path for file in event_files(folder, names)[0]]
     saves = sorted((int(m[1]), m[0]) for m in map(_CHECKPOINT.fullmatch, names) if m)
@@ -301,6 +320,7 @@ def _folders_own_run(folder: Path, names: Collection[str]) -> Found:
     states = [state for state in states if state.is_file()]
     has_tool = bool(events or states) or HPARAMS in names
     tables = [folder / name for name in COMMON_FILES if has_tool and name in names]
+    tables = [table for table in tables if _COUNTER.search(_first_bytes(table, 4096))]
     tables = states + tables if "trainer_state.json" in names else tables + states
     taken = {file.relative_to(folder).parts[0] for file in events + tables}
     if states and len(names_in(folder / "runs")) == 1:  # Trainer's own copy for TensorBoard.

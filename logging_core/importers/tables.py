@@ -37,7 +37,9 @@ from explog.logging_core.importers.frames import (
     stacked,
     text_among_numbers,
 )
+from explog.logging_core.importers.places import HPARAMS
 from explog.logging_core.importers.resaved import EXPORT, arguments_above
+from explog.logging_core.importers.settings import arguments, read_yaml
 from explog.logging_core.importers.text import (
     Body,
     CsvFile,
@@ -151,6 +153,7 @@ def read_csv(file: CsvFile) -> Imported:
     above = [line for line in file.head if line.number < header.number]
     log = ForeignLog(file.path, "CSV table", [*body.others.values()], body.notes)
     args = log.start["args"] = arguments_above(above)
+    args |= arguments(read_yaml(file.path.with_name(HPARAMS), log.notes))
     if isinstance(args.get("t_start"), float):  # As in the monitor of Stable-Baselines3.
         log.start["start_time"] = args.pop("t_start")
     return _convert(log, rows)
@@ -254,14 +257,14 @@ def read_json_lines(path: Path, first: Record) -> Imported:
     for block in read_blocks(path):
         sampled = set(_JSON_KEY.findall(block[-_SAMPLE_BYTES:]))
         if len(sampled) > len(first) + _NEW_KEYS or (rows := _flat_rows(block, above)) is None:
-            rows = _rows_of(_records(block, above, log.others), left_out, log.notes)
+            rows = _rows_of(numbered_records(block, above, log.others), left_out, log.notes)
         frames.append(rows)
         above += block.count(b"\n")
         names.update(rows.columns)
         if log.notes or len(names) > len(first) + MAX_NAMES:
             # Only the whole file can tell which of so many names to keep.
             log, whole = ForeignLog(path, log.source), b"".join(read_blocks(path))
-            frames = [_rows_of(_records(whole, 0, log.others), left_out, log.notes)]
+            frames = [_rows_of(numbered_records(whole, 0, log.others), left_out, log.notes)]
             break
     return _convert_json(log, stacked(frames), first, left_out)
 
@@ -333,7 +336,7 @@ def _flat_rows(block: bytes, above: int) -> pl.DataFrame | None:
     return pl.DataFrame([*plain, lines.alias(LINE)])
 
 
-def _records(block: bytes, above: int, damage: list[Entry]) -> Iterator[tuple[int, Record]]:
+def numbered_records(block: bytes, above: int, damage: list[Entry]) -> Iterator[tuple[int, Record]]:
     lines = block.decode().split("\n")
     for number, line in enumerate(lines, above + 1):
         if (record := json_record(line)) is not None:

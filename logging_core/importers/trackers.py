@@ -1,7 +1,7 @@
-"""Reads what TensorBoard, MLflow and Hugging Face's Trainer store about a run."""
+"""Reads what TensorBoard and Hugging Face's Trainer store about a run."""
 
+import os
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.errors import LogError
-from explog.logging_core.importers import event_files, tfrecords
+from explog.logging_core.importers import places, tfrecords
 from explog.logging_core.importers.frames import (
     EXACT_INTEGERS,
     FINAL,
@@ -17,11 +17,10 @@ from explog.logging_core.importers.frames import (
     ForeignLog,
     Imported,
     frame_of,
-    pivoted,
+    rows_of_scalars,
 )
-from explog.logging_core.importers.resaved import literal
-from explog.logging_core.importers.text import read_blocks
-from explog.logging_core.log.entries import Cells, Damage, Entry, Event
+from explog.logging_core.importers.settings import arguments, read_yaml, value_of
+from explog.logging_core.log.entries import Cells, Damage, Event
 from explog.logging_core.log.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin, parse_number
 from explog.logging_core.log.values import plain_args, plain_values
 
@@ -34,8 +33,8 @@ _TYPES = {
     3: ("int_val", "<i"),
     9: ("int64_val", "<q"),
 }
-_MLFLOW_ENDINGS = {3: "finished", 4: "failed", 5: "killed"}
-_UNIX_MILLISECONDS = 1e12
+# Lightning logs this so that TensorBoard shows the hyperparameters.
+_PLACEHOLDER = ("hp_metric", -1)
 # The rest of Trainer's state is progress, not settings.
 _TRAINER_ARGUMENTS = (
     *("eval_steps", "logging_steps", "max_steps", "num_train_epochs", "save_steps"),
@@ -49,7 +48,9 @@ class _TensorBoardRun(ForeignLog):
     """The step, Unix time, name and value of each, and the number of its file."""
     spans: list[tuple[float, float]] = field(default_factory=list)
     """The first and the last time of each file."""
-    hparams: dict[str, Any] = field(default_factory=dict)
+    hparams: dict[str, Any] | None = None
+    curves: set[str] = field(default_factory=set)
+    """The names so far, but for those of `add_hparams`."""
     other_tags: set[str] = field(default_factory=set)
     folders: dict[Path, set[int]] = field(default_factory=dict)
     """The numbers of the files that were read from each folder."""
@@ -57,43 +58,30 @@ class _TensorBoardRun(ForeignLog):
 
 def read_tensorboard(path: Path) -> Imported:
     """Read an event file, or the folder of a run."""
-    files = event_files(path) if path.is_dir() else [path]
-    if not files:
-        inside = (file for name in ("*/*tfevents*", "*.log", "*.csv") for file in path.glob(name))
-        example = next((f", such as {f.parent if f.parent != path else f}" for f in inside), "")
-        raise LogError(
-            f"{path} is a folder, and not that of a TensorBoard run; name a log{example}"
-        )
+    folder = path if path.is_dir() else path.parent
+    files, others = (
+        places.event_files(path, os.listdir(path))
+        if path.is_dir()
+        else ([places.EventFile(path)], [])
+    )
     run = _TensorBoardRun(path, "TensorBoard events")
     for file in files:
-        is_split = path.is_dir() and file.parent != path
-        _read_file(file, run, prefix=f"{file.parent.name}/" if is_split else "")
-    others = [
-        file
-        for file in sorted(set(path.glob("*/**/*tfevents*")) - set(files))
-        if not _read_if_grouped(file, file.parent.relative_to(path).as_posix(), run)
-    ]
-    if not run.scalars:
+        _read_file(file, run)
+    if (folder / places.HPARAMS).is_file():  # It has the values as they were, and None too.
+        run.hparams = read_yaml(folder / places.HPARAMS, run.notes) or run.hparams or {}
+    if not run.scalars and (run.hparams is None or others or not run.spans):
         causes = [f"; a record is {e.reason}" for e in run.others if isinstance(e, Damage)]
         causes += [f"; name a folder inside, such as {file.parent}" for file in others]
         raise LogError(f"{path} holds no scalars{causes[0] if causes else ''}")
-    run.start = {"args": plain_args(run.hparams), "start_time": min(run.spans)[0]}
+    args = arguments(run.hparams or {}, is_copy=files[0].path.suffix == ".explog")
+    run.start = {"args": args, "start_time": min(run.spans)[0]}
     if run.other_tags:
         tags = f"{len(run.other_tags):,}, such as {min(run.other_tags)}"
         run.notes.append(f"Tags that are not scalars are left out ({tags}).")
     if others:
         run.notes.append(f"Folders inside, such as {others[0].parent.name}, are runs of their own.")
-    return run.convert(_rows_of(_in_running_time(run), run.notes))
-
-
-def _read_if_grouped(file: Path, folder: str, run: _TensorBoardRun) -> bool:
-    """Read a file of `add_scalars("loss", {"val": x})`: it lies in loss_val, with the tag loss."""
-    values = (value for event in _events(file, []) for value in event.summary.value)
-    tag = next((value.tag for value in values if _scalar(value) is not None), None)
-    if tag is None or not folder.replace("/", "_").startswith(tag.replace("/", "_") + "_"):
-        return False
-    _read_file(file, run, suffix=f"/{folder[len(tag) + 1 :]}")
-    return True
+    scalars = _in_running_time(run) if run.scalars else pl.DataFrame()
+    return run.convert(rows_of_scalars(scalars, run.notes))
 
 
 def _in_running_time(run: _TensorBoardRun) -> pl.DataFrame:
@@ -110,21 +98,10 @@ def _in_running_time(run: _TensorBoardRun) -> pl.DataFrame:
     return scalars.with_columns((scalars[ELAPSED] - idle.gather(latest_file)).round(6))
 
 
-def _events(path: Path, damage: list[Entry]) -> Iterator[Any]:
-    from google.protobuf.message import DecodeError  # Protocol buffers are slow to import.
-    from tensorboard.compat.proto import event_pb2
-
-    for record in tfrecords.read(path, damage):
-        try:
-            yield event_pb2.Event.FromString(record)
-        except DecodeError:
-            damage.append(Damage(f"not an event, in {path.name}", b""))
-
-
-def _read_file(path: Path, run: _TensorBoardRun, prefix: str = "", suffix: str = "") -> None:
-    times, is_ours = [], path.suffix == ".explog"
+def _read_file(file: places.EventFile, run: _TensorBoardRun) -> None:
+    path, times, is_ours = file.path, [], file.path.suffix == ".explog"
     (siblings := run.folders.setdefault(path.parent, set())).add(len(run.spans))
-    for event in _events(path, run.others):
+    for event in tfrecords.events(path, run.others):
         if event.HasField("session_log") and event.session_log.status == event.session_log.START:
             # `SummaryWriter(purge_step=N)` discards what its folder has from step N on.
             kept = [each for each in run.scalars if each[0] < event.step or each[4] not in siblings]
@@ -134,14 +111,21 @@ def _read_file(path: Path, run: _TensorBoardRun, prefix: str = "", suffix: str =
         if event.wall_time or event.summary.value:
             times.append(event.wall_time)
         for value in event.summary.value:
-            name = prefix + value.tag + suffix
+            name = file.prefix + value.tag + file.suffix
+            name = f"summary/{name}" if name in run.curves and file.is_result else name
             if is_ours and name in (ELAPSED, TOTAL_INPUTS):
                 continue  # 32 bits are too few for totals, which the rows give anyway.
             if (number := _scalar(value)) is not None:
+                if (name, number) == _PLACEHOLDER:
+                    continue
+                if not file.is_result:
+                    run.curves.add(name)
                 name = f"user/{name}" if is_builtin(name) and not is_ours else name
                 run.scalars.append((event.step, event.wall_time, name, number, len(run.spans)))
             elif value.metadata.plugin_data.plugin_name == "hparams":
-                run.hparams.update(_hparams(value.metadata.plugin_data.content))
+                given = places.hparams_of(value).items()  # Lists and None have become text.
+                values = {k: value_of(v) if isinstance(v, str) else v for k, v in given}
+                run.hparams = (run.hparams or {}) | values
             else:
                 run.other_tags.add(name)
     if times:
@@ -159,90 +143,6 @@ def _scalar(value: Any) -> float | None:
     if len(tensor.tensor_content) == struct.calcsize(packing):
         return float(struct.unpack(packing, tensor.tensor_content)[0])
     return next(map(float, getattr(tensor, listed)), None)
-
-
-def _hparams(content: bytes) -> dict[str, Any]:
-    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
-
-    given = HParamsPluginData.FromString(content).session_start_info.hparams
-    args = {name: getattr(v, v.WhichOneof("kind") or "string_value") for name, v in given.items()}
-    # The format has one type of number, so a batch size comes back as 32.0.
-    return {
-        name: int(value) if isinstance(value, float) and value.is_integer() else value
-        for name, value in sorted(args.items())
-    }
-
-
-def _rows_of(scalars: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
-    """Join single values, in the order of time, into rows."""
-    rows = pivoted(scalars.select(STEP, ELAPSED), scalars["name"], scalars["value"], [STEP], notes)
-    if rows.height > 1 and rows[STEP].n_unique() == 1:  # The script gave no steps.
-        return rows.with_columns(pl.int_range(1, rows.height + 1).alias(STEP))
-    return rows
-
-
-def read_mlflow(path: Path) -> Imported:
-    """Read the folder of a run in MLflow's file store, or the file of one metric."""
-    files = _files_in(path / "metrics") if path.is_dir() else {path.name: path}
-    log = ForeignLog(path, "MLflow metrics")
-    if len(keys := [key for key in files if not key.startswith("system/")]) < len(files):
-        log.notes.append("The system/ metrics count samples and not steps, so they are left out.")
-    parts = [_mlflow_scalars(key, block, log) for key in keys for block in read_blocks(files[key])]
-    if not any(part.height for part in parts):
-        raise LogError(f"{path} is an MLflow run that has logged no metric")
-    scalars = pl.concat(parts).sort(ELAPSED, STEP, maintain_order=True)
-    start, meta = scalars[ELAPSED][0], _mlflow_meta(path / "meta.yaml")
-    if isinstance(stated := meta.get("start_time"), int) and stated > _UNIX_MILLISECONDS:
-        start = min(start, stated / 1000)
-    else:
-        log.notes.append("The time is counted from the first value.")
-    if isinstance(status := meta.get("status"), int) and status in _MLFLOW_ENDINGS:
-        log.others.append(Event("end", {"status": _MLFLOW_ENDINGS[status]}))
-    if meta.get("lifecycle_stage") == "deleted":
-        log.notes.append("This run was deleted in MLflow.")
-    params = {name: literal(_text(file)) for name, file in _files_in(path / "params").items()}
-    log.start = {"args": plain_args(params), "start_time": start}
-    if (title := path / "tags" / "mlflow.runName").is_file():
-        log.start["name"] = _text(title)
-    scalars = scalars.with_columns((pl.col(ELAPSED) - start).round(3))
-    return log.convert(_rows_of(scalars, log.notes))
-
-
-def _mlflow_meta(path: Path) -> dict[str, Any]:
-    import yaml
-
-    try:
-        meta = yaml.safe_load(_text(path)) if path.is_file() else None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise LogError(f"{path} is not valid YAML; mend or remove it to read the run") from None
-    return meta if isinstance(meta, dict) else {}
-
-
-def _mlflow_scalars(name: str, block: bytes, log: ForeignLog) -> pl.DataFrame:
-    lines = pl.Series(block.decode().split("\n")).str.strip_chars()
-    time, value, step = lines.filter(lines != "").str.split_exact(" ", 2).struct.unnest()
-    clock = time.cast(pl.Float64, strict=False)
-    scalars = pl.DataFrame(
-        {
-            STEP: step.fill_null("0").cast(pl.Int64, strict=False),
-            ELAPSED: (clock / 1000).zip_with((clock > _UNIX_MILLISECONDS).fill_null(True), clock),
-            "value": value.cast(pl.Float64, strict=False),
-        }
-    )
-    whole = scalars.drop_nulls()
-    damage = Damage(f"not a time, a value and a step, in {name}", b"")
-    log.others += [damage] * (scalars.height - whole.height)
-    return whole.with_columns(name=pl.lit(f"user/{name}" if is_builtin(name) else name))
-
-
-def _files_in(folder: Path) -> dict[str, Path]:
-    """Return the files by key. A key with a slash lies in a folder."""
-    files = (file for file in sorted(folder.rglob("[!.]*")) if file.is_file())
-    return {file.relative_to(folder).as_posix(): file for file in files}
-
-
-def _text(file: Path) -> str:
-    return b"".join(read_blocks(file)).decode().strip()
 
 
 def read_trainer_state(path: Path, state: dict[str, Any]) -> Imported:
