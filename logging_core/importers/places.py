@@ -123,7 +123,9 @@ def _first_bytes(file: Path, count: int) -> bytes:
 
 def is_wandb_run(folder: Path, names: Collection[str]) -> bool:
     """One that was renamed, or is reached by a link, has only W&B's own entries."""
-    is_pure = "files" in names and all(name in _WANDB_PARTS or name.startswith(("run-", ".")) for name in names)
+    is_pure = "files" in names and all(
+        name in _WANDB_PARTS or name.startswith(("run-", ".")) for name in names
+    )
     return bool((is_pure or _WANDB_FOLDER.fullmatch(folder.name)) and wandb_files(folder))
 
 

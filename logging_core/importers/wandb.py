@@ -55,6 +55,8 @@ class _WandbRun(ForeignLog):
 
     def add_row(self, values: dict[str, Any]) -> None:
         self.rows.append(row := self.cells(values))
+        for name in self.summary.keys() & values.keys():
+            del self.summary[name]
         if isinstance(time := row.get("_timestamp"), int | float):
             self.times.append(time)
 
@@ -108,6 +110,11 @@ def _read_records(file: Path, run: _WandbRun) -> None:
                 _take(kind, getattr(record, kind), run)
         except (DecodeError, ValueError, RecursionError):
             run.others.append(Damage(f"not a record, in {file.name}", b""))
+    # A killed job loses the file's last block, and its summary may be further on.
+    if run.exit_code is None and run.rows:
+        summary = _json(file.parent / "files" / places.WANDB_SUMMARY)
+        if isinstance(step := summary.get("_step"), int) and step > float(run.rows[-1]["_step"]):
+            run.add_row(summary)
 
 
 def _take(kind: str, part: Any, run: _WandbRun) -> None:
@@ -179,7 +186,6 @@ def _read_texts(file: Path, run: _WandbRun) -> None:
     meta, summary = (
         _json(file.with_name(n)) for n in ("wandb-metadata.json", places.WANDB_SUMMARY)
     )
-    run.summary |= summary
     with suppress(ValueError):
         started = datetime.fromisoformat(str(meta.get("startedAt"))[:19])
         run.start.setdefault("start_time", started.replace(tzinfo=timezone.utc).timestamp())
@@ -189,6 +195,7 @@ def _read_texts(file: Path, run: _WandbRun) -> None:
     if file.name == places.WANDB_HISTORY:
         for _, record in numbered_records(text_of(file).encode(), 0, run.others):
             run.add_row(record)
+        run.summary |= summary
     else:
         run.add_row(summary)
         run.notes.append(
@@ -197,7 +204,9 @@ def _read_texts(file: Path, run: _WandbRun) -> None:
 
 
 def _json(file: Path) -> dict[str, Any]:
-    return (file.is_file() and json_record(text_of(file))) or {}
+    with suppress(OSError, LogError):
+        return json_record(text_of(file)) or {}
+    return {}
 
 
 def _add_summary(run: _WandbRun) -> None:
