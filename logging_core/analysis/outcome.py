@@ -11,7 +11,7 @@ from explog.logging_core.log.events import Ending
 from explog.logging_core.log.format import ELAPSED, GPU_MEMORY, INPUTS, TOKENS
 
 # Where ranks disagree, the first of these stands for the run.
-_STATUSES = ("running", "failed", "killed", "incomplete", "finished")
+_STATUSES = ("deleted", "running", "failed", "killed", "incomplete", "finished")
 _LISTED_RANKS = 5
 _BUSY_PERCENT = 25
 
