@@ -12,7 +12,7 @@ import polars as pl
 
 from explog.logging_core.errors import LogError
 from explog.logging_core.importers.frames import ForeignLog, Imported, rows_of_scalars
-from explog.logging_core.importers.places import SINK_TAGS, database
+from explog.logging_core.importers.places import RUN_NAME, SINK_TAGS, database
 from explog.logging_core.importers.settings import arguments, read_yaml, text_of, value_of
 from explog.logging_core.importers.text import read_blocks
 from explog.logging_core.log.entries import Damage, Event
@@ -116,19 +116,16 @@ def _record(store: sqlite3.Connection, query: str, key: object) -> dict[str, Any
 
 
 def _run_id(store: sqlite3.Connection, file: Path, wanted: str) -> str:
-    named = "LEFT JOIN tags t ON t.run_uuid = r.run_uuid AND t.key = 'mlflow.runName'"
-    names = dict(store.execute(f"SELECT r.run_uuid, coalesce(t.value, name) FROM runs r {named}"))
+    names = dict(store.execute(f"SELECT run_uuid, {RUN_NAME} FROM runs"))
     is_id = len(wanted) >= _SHORTEST_ID or not wanted
     found = [run for run in names if names[run] == wanted != ""]
     found = found or [run for run in names if is_id and run.startswith(wanted)]
     if len(found) == 1:
         return str(found[0])
     which = f" of the name or id {wanted!r}" if wanted else ""
-    hint = f"; `explog ls {file.parent}` lists them" * bool(names)
-    example = f", and one is named as {file / next(iter(found or names))}" if names else ""
-    raise LogError(
-        f"{file} has {f'{len(found):,} runs' if found else 'no run'}{which}{hint}{example}"
-    )
+    if not found:
+        raise LogError(f"{file} has no run{which}; `explog ls {file.parent}` lists the runs")
+    raise LogError(f"{file} has {len(found):,} runs{which}; name one, such as {file / found[0]}")
 
 
 def _pages(store: sqlite3.Connection, run: str) -> list[pl.DataFrame]:

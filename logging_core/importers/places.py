@@ -10,7 +10,7 @@ import re
 import shutil
 import sqlite3
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -43,12 +43,16 @@ SINK_TAGS = ("explog.run", "explog.replaced")
 _DATABASE_ENDINGS = (".db", ".sqlite", ".sqlite3")
 _SQLITE_START = b"SQLite format 3\0"
 _WAL_FLAG = slice(18, 19)
+RUN_NAME = """coalesce(
+    (SELECT value FROM tags t WHERE t.run_uuid = runs.run_uuid AND key = 'mlflow.runName'), name
+)"""
+_PLAIN_NAME = re.compile(r"\w[\w.,=+@-]{0,99}")
 # Rows are only ever added, so the last row of a run in each table tells whether it has changed.
 _RUN_STATES = f"""
     SELECT run_uuid,
         (SELECT p.value FROM params p JOIN tags t USING (run_uuid)
             WHERE p.run_uuid = runs.run_uuid AND p.key = 'experiment_id' AND t.key IN {SINK_TAGS}),
-        name, status, lifecycle_stage, end_time,
+        {RUN_NAME}, status, lifecycle_stage, end_time,
         (SELECT max(rowid) FROM metrics m WHERE m.run_uuid = runs.run_uuid),
         (SELECT max(rowid) FROM params p WHERE p.run_uuid = runs.run_uuid),
         (SELECT sum(length(value)) FROM tags t WHERE t.run_uuid = runs.run_uuid)
@@ -68,7 +72,7 @@ _MOST_TAG_PARTS = 4
 @dataclass(frozen=True)
 class ForeignRun:
     path: Path
-    """What any command takes as its LOG. For a run in a database it is `mlflow.db/RUN_ID`."""
+    """What any command takes as its LOG. A run in a database is `mlflow.db/NAME`, or `/ID`."""
     stamp: list[object]
     """Plain JSON that changes when the run does. A cache must not be kept inside `path`."""
     copy_of: str | None = None
@@ -232,10 +236,14 @@ def _database_runs(folder: Path, names: Collection[str]) -> Found:
         try:
             with database(path) as store:
                 states = store.execute(_RUN_STATES).fetchall()
-            runs += (ForeignRun(path / run, state, copy_of) for run, copy_of, *state in states)
         except (sqlite3.Error, OSError):
             if "mlflow" in path.name:  # Reading it will say what is wrong. Others are no stores.
                 runs.append(ForeignRun(path, _stamp([path])))
+            continue
+        uses = Counter(state[2] for state in states)
+        for run, copy_of, name, *rest in states:
+            is_named = uses[name] == 1 and _PLAIN_NAME.fullmatch(name or "")
+            runs.append(ForeignRun(path / (name if is_named else run), [run, name, *rest], copy_of))
     return Found(runs, taken)
 
 

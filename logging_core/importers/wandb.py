@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -101,11 +102,12 @@ def read(folder: Path) -> Imported:
 
 def _read_records(file: Path, run: _WandbRun) -> None:
     from google.protobuf.message import DecodeError
-    from wandb.proto.wandb_internal_pb2 import Record  # It takes most of a second.
+
+    records = import_module("wandb.proto.wandb_internal_pb2").Record
 
     for data in _records(file, run.others):
         try:
-            record = Record.FromString(data)
+            record = records.FromString(data)
             if kind := record.WhichOneof("record_type"):
                 _take(kind, getattr(record, kind), run)
         except (DecodeError, ValueError, RecursionError):

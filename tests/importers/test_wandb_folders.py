@@ -23,8 +23,8 @@ JOBS = f"""
         run.define_metric("val/gap", summary="min")
         run.config.update({{"seed": 1}})
         for epoch, score in enumerate([0.5, 0.8, 0.7]):
-            weights = wandb.Histogram(np.arange(9))
-            run.log({{"loss": [3, float("nan"), 1][epoch], "seen": {{"weights": weights}}}}, commit=False)
+            seen = {{"weights": wandb.Histogram(np.arange(9))}}
+            run.log({{"loss": [3, float("nan"), 1][epoch], "seen": seen}}, commit=False)
             run.log({{"val": {{"acc": score, "gap": score}}}})
         run.summary["test_acc"] = 0.6
         run.summary["loss"] = 0.5
