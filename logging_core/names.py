@@ -9,7 +9,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection, Iterable
+    from collections.abc import Collection, Iterable, Mapping
 
 TIMER_PREFIX, RESOURCE_PREFIX = "timer/", "sys/"
 SOURCE_PREFIXES = ("logged/", "printed/")
@@ -32,19 +32,20 @@ _QUANTITIES = (
     (LOWER, LIKELY, "error=errors=err=errd=errg cross_entropy=ce=bce=xent cost recon kld"),
     (LOWER, LIKELY, "cer eer fid lpips mape=smape=wmape epe mpjpe brier ece msle=rmsle nmse=nrmse"),
     (LOWER, LIKELY, "hausdorff=hd_95 chamfer crps mase rmsd abs_rel=sq_rel minade minfde niqe"),
-    (LOWER, LIKELY, "l_pix=l_total=l_g=l_d"),  # BasicSR's losses.
+    (LOWER, LIKELY, "mindcf l_pix=l_total=l_g=l_d"),  # The latter are BasicSR's losses.
     (LOWER, NONE, "rse=rrse rae"),
     (LOWER, NONE, "distance=dist divergence=kl_div deviance hinge huber=log_cosh l_1=l_2 regret"),
     (LOWER, NONE, "bits_per_byte=bits_per_char=bits_per_character=bits_per_dim ade fde assd=asd"),
-    (LOWER, NONE, "fpr=false_positive_rate=fall_out fnr=false_negative_rate=miss_rate min_dcf"),
+    (LOWER, NONE, "fpr=false_positive_rate=fall_out fnr=false_negative_rate=miss_rate"),
     (LOWER, NONE, "kid fvd fad mcd ter der mmd emd davies_bouldin brisque mean_rank=median_rank"),
     (LOWER, NONE, "false_positives false_negatives edit_rate ranked_probability patch_similarity"),
-    (HIGHER, SURE, "accuracy=acc=aacc=bacc=macc=acc_norm f_1 auc=auroc miou psnr ssim"),
+    (HIGHER, SURE, "accuracy=acc=aacc=bacc=macc=acc_norm f_1 auc=auroc=rocauc miou psnr ssim"),
     (HIGHER, SURE, "reward bleu=sacrebleu rouge=rougel=rougelsum ndcg"),
     (HIGHER, LIKELY, "rewards=rew=return=returns=ep_ret=rewmean success accuracies=accs"),
+    (HIGHER, LIKELY, "rewards=r_avg=r_mean=avg_r=mean_r=ep_r=episode_r"),
     (HIGHER, LIKELY, "top_#=rank_1_$=rank_5_$ precision=prec=p_@ recall=r_@=sensitivity"),
-    (HIGHER, LIKELY, "specificity f_score=f_measure=f_beta=fb_1 exact_match=exact=em pass_@"),
-    (HIGHER, LIKELY, "map=ap=aps=apm=apl=maps=mapm=mapl ar aupr=auprc hit_rate=hit=hits=hr"),
+    (HIGHER, LIKELY, "specificity f_score=f_measure=f_beta=fb_1=f_$ exact_match=exact=em pass_@"),
+    (HIGHER, LIKELY, "map=ap=aps=apm=apl=maps=mapm=mapl ar aupr=auprc=prauc hit_rate=hit=hits=hr"),
     (HIGHER, LIKELY, "mrr=reciprocal_rank"),
     (HIGHER, LIKELY, "dice=dsc=mdice iou=jaccard=mean_iu pck meteor cider chrf nmi ari r_2"),
     (HIGHER, LIKELY, "correlation=corr=corrcoef=pearson=pearsonr=spearman=spearmanr mcc=matthews"),
@@ -69,6 +70,9 @@ _FINAL_SCORES = (
     *("success", "win_rate", "map", "bleu", "rouge", "meteor", "cider", "ndcg", "hit_rate"),
     *("mrr", "fid"),
 )
+# A script computes these because accuracy says too little about its task.
+_TASK_SCORES = ("f_1", "f_score", "dice", "iou", "miou", "map")
+_LOSS_TERMS = ("cross_entropy", "recon", "kld", "divergence", "cost")
 _SPLITS = {
     "train": "train training trn",
     "val": "val vali valid validate validating validation dev holdout heldout "
@@ -96,7 +100,10 @@ _FIGURE_AFTER = _FIGURE_BEFORE | _set(
 # They are the quantity itself in `dice_coef`.
 _COEFFICIENTS = ("dice", "iou", "correlation", "mcc", "kappa", "silhouette", "concordance")
 # A word without a mark between its parts may begin or end with these, as `valdice` or `dloss`.
-_GLUED_STARTS = ("train", "valid", "val", "eval", "test", "dev", "avg", "mean", "best")
+_GLUED_STARTS = (
+    *("train", "valid", "val", "eval", "test", "dev"),
+    *("average", "avg", "mean", "best", "min", "max", "std"),
+)
 _GLUED_ENDS = _set(
     "loss losses accuracy reward rewards return returns epret rewmean score error likelihood "
     "entropy"
@@ -107,9 +114,11 @@ _SECONDARY = _set("best step batch min max 5")
 _MEANS = _set("mean avg average running moving rewmean")
 _WHOLE_LOSS = _set("printed train training total loss")
 _LONGEST_SPELLING = 3
+_LONGEST_WORD = 100
 _MAX_REMEMBERED = 16_384
 
 _SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words.split()}
+_NO_QUALIFIERS = {*_SPLIT_OF, *_MEANS, "logged", "printed", "total", "overall", "top", "macro"}
 _SPELLINGS = {
     key: (row, entry.partition("=")[0])
     for row, (_, _, entries) in enumerate(_QUANTITIES)
@@ -149,6 +158,8 @@ class Name:
     """How sure the quantity is to be a metric when it is printed."""
     ends_with_quantity = False
     """Whether nothing but a number follows it."""
+    qualifiers = 0
+    """How many words narrow it down, as `liver` does in `mean_val_dice_liver`."""
     is_setting = False
     """Whether the other words make a setting of the quantity, as in `loss_weight`."""
 
@@ -194,7 +205,7 @@ def is_reward(name: str) -> bool:
 def is_result(name: str) -> bool:
     """Tell whether a value says how good the model is, beyond its fit to the training data."""
     found = parse(name)
-    is_final = found.quantity in _FINAL_SCORES and found.split != "train"
+    is_final = (found.quantity in _FINAL_SCORES or is_reward(name)) and found.split != "train"
     return bool(found.direction) and (is_final or is_held_out(name))
 
 
@@ -229,35 +240,62 @@ def result_column(names: Iterable[str]) -> str | None:
     return most_telling(results) or loss_column(names) or next(iter(names), None)
 
 
-def most_telling(results: Collection[str], declared: Collection[str] = ()) -> str | None:
-    """Return the first of some results: validation before test, and a score before a loss."""
+def most_telling(
+    results: Collection[str],
+    declared: Collection[str] = (),
+    reported: Mapping[str, str] | None = None,
+) -> str | None:
+    """Return the first of some results: validation before test, and a score before a loss.
+
+    `reported` says in which order and how a script reports them, as the fact `scores` does.
+    """
+    how = reported or {}
+    order = {name: index for index, name in enumerate(how)}
 
     def kind(name: str) -> str:
         return "reward" if is_reward(name) else parse(name).quantity
 
-    # `after_eval_acc` may be an epoch's training average, and `reward` one episode's.
     marked = {name for name in results if is_held_out(name) and "after" not in parse(name).words}
     marked_kinds = set(map(kind, marked))
 
+    def is_doubtful(name: str) -> bool:
+        """`after_eval_acc` may be a training average, and a last `acc` be about the test data."""
+        if is_held_out(name):
+            return name not in marked
+        is_vague = how.get(name) == "final" or parse(name).quantity == "score"
+        return kind(name) in marked_kinds or (is_vague and bool(marked))
+
     def rank(name: str) -> tuple[int, ...]:
         found = parse(name)
-        is_doubtful = name not in marked and (
-            bool(marked) if is_held_out(name) else kind(name) in marked_kinds
-        )
         is_half_a_score = found.quantity in ("precision", "recall") and "1" not in found.words
         is_one_episode = is_reward(name) and _MEANS.isdisjoint(found.words)
         return (
-            is_doubtful,
+            is_doubtful(name),
             found.split == "test",
+            how.get(name) != "saves",
             name not in declared,
+            how.get(name) == "batches",
+            found.quantity in _LOSS_TERMS,
             found.quantity == "loss",
             not is_held_out(name),
+            how.get(name) == "final" and found.split != "test",
             is_half_a_score or not _SECONDARY.isdisjoint(found.words),
+            not is_headline(name),
             is_one_episode,
-            len(name),
+            found.quantity not in _TASK_SCORES,
         )
 
-    return min(results, key=rank, default=None)
+    def place(name: str) -> tuple[int, ...]:
+        return order.get(name, len(order)), len(name)
+
+    def plainness(name: str) -> tuple[int, ...]:
+        return parse(name).qualifiers, name.startswith("printed/"), *place(name)
+
+    # Of equals, the script names its main quantity first, but perhaps each class's before the mean.
+    ranks = {name: rank(name) for name in results}
+    least = min(ranks.values(), default=None)
+    best = sorted((name for name in results if ranks[name] == least), key=place)
+    return min((name for name in best if kind(name) == kind(best[0])), key=plainness, default=None)
 
 
 def loss_column(names: Iterable[str]) -> str | None:
@@ -307,6 +345,7 @@ def _parse(text: str) -> Name:
     name.certainty = max(_QUANTITIES[each[0]][1] for each in found)
     name.ends_with_quantity = all(map(str.isdigit, words[stop:]))
     before, after = set(words[:start]), set(words[stop:])
+    name.qualifiers = sum(word.isalpha() for word in (before | after) - _NO_QUALIFIERS)
     if name.quantity in _COEFFICIENTS:
         after -= {"coef", "coeff", "coefficient"}
     # A word that only qualifies another, as in `loss_time_series`, is not what the name is about.
@@ -339,15 +378,15 @@ def _words(name: str) -> list[str]:
 
 
 def _unglued(word: str) -> tuple[str, ...]:
-    if word in _SPELLINGS or word in _SPLIT_OF or len(word) < 5:
+    if word in _SPELLINGS or word in _SPLIT_OF or not 5 <= len(word) <= _LONGEST_WORD:
         return (word,)
+    start = next(filter(word.startswith, _GLUED_STARTS), "")
+    if start and (rest := _unglued(word[len(start) :]))[-1] in _SPELLINGS:
+        return start, *rest
     for end in _GLUED_ENDS:
         # One letter may name a network, as in `dloss`, but `terror` is no error.
         if word.endswith(end) and len(word) - len(end) > (0 if end.startswith("loss") else 1):
             return word.removesuffix(end), end
-    for start in _GLUED_STARTS:
-        if word.startswith(start) and word.removeprefix(start) in _SPELLINGS:
-            return start, word.removeprefix(start)
     return (word,)
 
 

@@ -7,13 +7,13 @@ import dataclasses
 import os
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.active.project import Project, file_of
+from explog.logging_core.active.project import KEY_VALUE_FILES, Project, file_of, is_library
 from explog.logging_core.log.record import mode_for_copy
 from explog.logging_core.log.values import plain_args
 from explog.logging_core.masking import is_secret
@@ -23,6 +23,12 @@ _MAX_CONSTANTS, _MAX_ITEMS, _MAX_TEXT, _MAX_DEPTH = 200, 64, 200, 2
 _SETTINGS = r"(?i)\w*?(conf(ig)?|cfg|settings|h?params|hp|args|opts?|options|constants)$"
 _ASSIGNMENT = r"(?m)^[ \t]*([A-Za-z]\w*) *(?::[^=\n]+)?([-+*/]?)=(?!=) *([^#;\n]*)"
 _LITERAL = r"""[-+]?\.?\d[\d._]*(e[-+]?\d+)?|True|False|(["'])[\w./-]{1,40}\2"""
+_ENTRY = r"(?m)^\ufeff?([A-Za-z][\w.]*) *[=:] *([^\s#;]+)(?=[ \t\r]*$|[ \t]+[#;])"
+# An attribute, a keyword, a default or a dict's entry that is given a number.
+_INLINE = (
+    r"""\b([A-Za-z]\w*)(?:["'] *:|(?: *: *\w+)? *=) *"""
+    r"(?m:([-+]?\.?\d[\d._]*(?:e[-+]?\d+)?|True|False) *(?:[,)}]|\r?$))"
+)
 # Any other call may give the time, a random number or data.
 _OTHER_CALL = r"\b(?!(?:int|float|bool|str|dict|get|getenv)\()\w+\("
 
@@ -45,16 +51,45 @@ def config_object() -> dict[str, Any]:
 
 
 def constants_of(project: Project, log: Path) -> dict[str, Any]:
-    """Return the constants of the script and of modules such as `config.py`, masked."""
+    """Return the constants of the script, and of files such as `config.py` and `run.ini`, masked.
+
+    Of the project's other modules, the numbers in capitals count, such as `GAMMA`.
+    """
     found: dict[str, Any] = {}
+    lesser: dict[str, Any] = {}
     readers = log.stat().st_mode & 0o044
+
+    def text_of(file: str) -> str:
+        content = project.files.get(project.place_of(file) or os.path.realpath(file))
+        is_readable = content and not readers & ~mode_for_copy(Path(file), log.parent)
+        return content.decode(errors="replace") if content and is_readable else ""
+
     for name, module in list(sys.modules.items()):
-        is_wanted = name == "__main__" or re.match(_SETTINGS, name.rpartition(".")[2])
-        if is_wanted and (file := file_of(module)):
-            content = project.files.get(project.place_of(file) or os.path.realpath(file))
-            if content and not readers & ~mode_for_copy(Path(file), log.parent):
-                found = dict(_constants(content.decode(errors="replace"), vars(module))) | found
+        file = file_of(module)
+        if not (file and (name == "__main__" or not is_library(file)) and (text := text_of(file))):
+            continue
+        if name == "__main__" or re.match(_SETTINGS, name.rpartition(".")[2]):
+            found = dict(_constants(text, vars(module))) | found
+            lesser = dict(_inline_numbers(text)) | lesser
+        else:
+            own = list(vars(module).items())
+            lesser |= {k: v for k, v in own if str(k).isupper() and type(v) in (int, float, bool)}
+    for path in [path for path in list(project.files) if path.endswith(KEY_VALUE_FILES)]:
+        entries = re.findall(_ENTRY, text_of(path))
+        found |= simple_settings({key: guess_value(value) for key, value in entries})
+    found |= {name: value for name, value in lesser.items() if name not in found}
     return plain_args(dict(islice(found.items(), _MAX_CONSTANTS)))
+
+
+def _inline_numbers(source: str) -> Iterator[tuple[str, Any]]:
+    """Yield the names that are given one number only, as in `Adam(weights, lr=0.1)`."""
+    given = defaultdict(set)
+    for name, text in re.findall(_INLINE, re.sub("#.*", "", source)):
+        given[name].add(text)
+    assigned = {name for name, _, _ in re.findall(_ASSIGNMENT, source)}
+    for name, texts in given.items():
+        if len(texts) == 1 and name not in assigned:
+            yield name, guess_value(texts.pop().replace("_", ""))
 
 
 def _constants(source: str, variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

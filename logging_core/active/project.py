@@ -13,7 +13,8 @@ import explog
 from explog.logging_core import masking
 from explog.logging_core.guard import Guard, muted
 
-CODE = (".py", ".sh", ".gin", ".cfg", ".conf", ".ini")
+KEY_VALUE_FILES = (".gin", ".cfg", ".conf", ".config", ".ini")
+CODE = (".py", ".sh", *KEY_VALUE_FILES)
 CONFIGS = (".yaml", ".yml", ".json", ".toml")
 MAX_CODE_BYTES = 10**6
 # A larger JSON or YAML file is data.

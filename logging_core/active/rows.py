@@ -218,7 +218,8 @@ class StepRows:
         self.run.add_facts(partial=[name for name, lacks in lacking if len(set(lacks)) > 1] or None)
         for note in history.notes.values():
             self.run.add_note(note)
-        self.run.add_facts(**history.record, after_eval=history.reports.after_eval or None)
+        after_eval, scores = history.reports.after_eval, history.reports.kinds
+        self.run.add_facts(**history.record, after_eval=after_eval or None, scores=scores or None)
         if len(optimizers := history.optimizers) > 1:
             self.run.add_facts(
                 losses={f"loss{_suffix(n)}": each.name for n, each in optimizers.items()}

@@ -50,7 +50,8 @@ class Judge:
         if self.choice and self.choice.column in results and self.has_own_best(self.choice.column):
             return self.choice.column
         monitored = list(filter(self._is_monitored, results))
-        return names.most_telling(monitored or results, list(filter(self._declared, results)))
+        declared = list(filter(self._declared, results))
+        return names.most_telling(monitored or results, declared, self.facts.get("scores"))
 
     def has_own_best(self, column: str) -> bool:
         """A test score has none: its best value is that of weights which nobody could pick."""

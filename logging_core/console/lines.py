@@ -51,7 +51,7 @@ _PAIR = rf"""(?x)
 _NUMBER_FIRST = r"(?<![\w.])(\d+(?:\.\d+)?) ?% (?:accuracy|correct)|correct \((\d+\.\d+)%?\)"
 _LISTS = (
     r"(?<![\w/])([a-z][\w@]*(?:(?:, ?|/)[a-z][\w@]*){1,20}) ?[:=]? +"
-    r"(-?\d+\.\d+(?:(?:,? |/)-?\d+\.\d+)+)$"
+    r"(-?\d+\.\d+(?:(?:,? |/)-?\d+\.\d+)+)(?=$| [a-z])"
 )
 _WARNING = r"/?[A-Za-z]\S{0,300}\.py:\d+: \w*Warning: .*"
 _NOT_A_REPORT = r"""(?x)
@@ -77,6 +77,7 @@ _NO_RESULT = (
     r"|count|samples|examples|images|data(set)?|set|(run)?time|took|takes|taken|elapsed|duration"
     r"|eta|cost|latency|speed|throughput|fps|per|s|ms|secs?|seconds|mem(ory)?|[kmg]i?b|version"
     r"|interval|every|freq|thr(es|esh|eshold)?|seed|eps(ilon)?|std|min|max|lr|wd|weights?|scale"
+    r"|t|nan|inf"
     rf"|{_FILLER})\d*(_|$)"
 )
 # One of these may be part of a progress line. Two make it a dump of settings.
@@ -101,6 +102,12 @@ _TWO_SPLITS = (
     rf"(?:([a-z][\w@]*) \(?)?train ?/ ?({SPLIT})\)?(?: ([a-z][\w@]*))? ?[:=]? +"
     rf"({NUMBER}%?) ?/ ?({NUMBER}%?)(?![\d.]| ?/)"
 )
+_STATISTIC = r"(?:mean|avg|median|min|max|std)"
+_STATISTICS = (
+    rf"\b({_STATISTIC}(?:/{_STATISTIC})+) ([a-z][\w@]*) ?[:=]? +({NUMBER}(?:/{NUMBER})+)(?![\d.])"
+)
+# What else an agent is evaluated by goes without saying.
+_EPISODES = rf"\b({SPLIT}) (?:over|of|on|across|using|for) \d+ episodes(?=: *-?\d+\.\d)"
 _WORDS_BEFORE = r"(?<![\w./%'-])(?:[a-z][\w-]*\.? )+$"
 _SPLIT_WORD = (
     rf"(?<![\w/.=-])((?:{SPLIT})(?: \(ema\))?)"
@@ -197,7 +204,8 @@ def _template_of(line: str, split: str) -> _Template:
     if not (shape := outline(_without_warning(line))):
         return _Template()
     template = _apply_rules(text := _rewritten(line), split)
-    if template.certainty < LIKELY and (reworded := _reworded(line)) != text:
+    may_be_other = template.certainty < LIKELY or compiled(_LISTS).search(text)
+    if may_be_other and (reworded := _reworded(line)) != text:
         template = _apply_rules(reworded, split)
         template.rewrite = _reworded
     elif text != line.lower():
@@ -243,7 +251,17 @@ def _rewritten(line: str) -> str:
         text = compiled(_SPLIT_AFTER).sub(r"| \4 \1: \3", text)
     if "train/" in text or "train /" in text:
         text = compiled(_TWO_SPLITS).sub(_one_pair_each, text)
+    if "/m" in text or "/std" in text or "/avg" in text:
+        text = compiled(_STATISTICS).sub(_one_statistic_each, text)
+    if " episodes:" in text:
+        text = compiled(_EPISODES).sub(r"\1 reward", text)
     return text
+
+
+def _one_statistic_each(found: re.Match[str]) -> str:
+    """`mean/median reward 2.5/2.0` has two values."""
+    pairs = zip(found[1].split("/"), found[3].split("/"), strict=False)
+    return "".join(f"| {statistic} {found[2]}: {number} " for statistic, number in pairs)
 
 
 def _one_pair_each(found: re.Match[str]) -> str:
@@ -287,6 +305,8 @@ def _apply_rules(text: str, split: str) -> _Template:
             continue
         if name == "cost" and (template.certainty == SURE or template.proofs):
             continue  # Beside a metric, it is the time taken.
+        if compiled(SPLIT).fullmatch(name) and (sibling := _in_other_split(previous, name)):
+            name, level = sibling, template.certainty
         may_prove = level == LIKELY and _may_be_measured(pair, name)
         name = names.in_split(name, split)
         subject = subject if numbers else _subject(text[: pair.start()], name, template)
@@ -313,6 +333,16 @@ def _apply_rules(text: str, split: str) -> _Template:
     elif means and template.names_split and compiled(_BATCH_OF_MANY).search(text):
         numbers.update({name: mean for name, mean in means.items() if names.is_held_out(name)})
     return template
+
+
+def _in_other_split(previous: str, split: str) -> str:
+    """Name the `test` of `acc train: 0.9 test: 0.8`. After `train loss`, it may be any score."""
+    own = names.own_split(previous)
+    if not own or not names.direction(previous):
+        return ""
+    if names.is_loss(previous) and previous.startswith(own):
+        return ""
+    return names.joined(*(split if word == own else word for word in previous.split("_")))
 
 
 def _subject(opening: str, name: str, template: _Template) -> str | None:
@@ -354,6 +384,8 @@ def certainty(last: str, name: str) -> int:
         return names.NONE
     if (level := names.parse(last).certainty) >= LIKELY:
         return LIKELY if compiled(r"[a-z]\.[a-z]").search(last) else level
+    if whole.certainty >= LIKELY and whole.ends_with_quantity and whole.direction:
+        return LIKELY  # As in `mean reciprocal rank`.
     is_companion = whole.certainty == names.COMPANION and whole.ends_with_quantity
     return names.COMPANION if is_companion or name.startswith("l_") else names.NONE
 
@@ -415,7 +447,7 @@ def _weigh(pair: re.Match[str], name: str, level: int) -> int:
         return LIKELY if sign and compiled(r"\d\d?\.\d{2,6}").fullmatch(number) else names.NONE
     if is_whole:  # It is more often a count, above all within a sentence.
         stands_alone = sign or compiled(r"\s*(?:$|[|,;])").match(pair.string, pair.end())
-        is_count = level == LIKELY and not compiled("re(w|turn)|score").search(name)
+        is_count = level == LIKELY and not compiled("re(w|turn)|ep_?ret|score").search(name)
         if not is_count and (sign in ("|", "│") or (sign and names.is_held_out(name))):
             return level if level == names.COMPANION else SURE
         return min(level, LIKELY) if stands_alone and not is_count else names.NONE

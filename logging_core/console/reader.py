@@ -39,6 +39,8 @@ _HEADING_WORD = (
     rf"{SPLIT}|{COUNTER}|results?|metrics?|scores?|performance|stats|summary|set|data(?:set)?|split"
     r"|phase|model|final|run(?:ning)?|start(?:ing)?|begin|on|the|of|for|at|after|info"
 )
+# A heading holds across a line such as `Batch size = 64`.
+_FIGURE = rf"(?!.*(?:train|epoch|step|iter))[\w @#-]+[:=] *{NUMBER} *"
 _BORDER = r"[|│┃║]"
 _PROGRESS_BAR = r"(?:: *| )\d{1,3}%(?:\|| *[━─]).*"
 _LOG_PREFIX = r"^.*(?:INFO\W* |\d\d:\d\d:\d\d\S* (?:- )?(?=.* .* ))"
@@ -66,9 +68,9 @@ class LineReader:
         """The last line that was not indented."""
         self._heading = ""
         """The split of the heading that holds."""
-        self._below_heading: set[str] = set()
+        self._below_heading: set[tuple[str, ...]] = set()
         self._without_heading: set[str] = set()
-        """The shapes of the lines that have stood under that heading, and under none."""
+        """The kinds of line that have stood under that heading, and under none."""
         self._on_screen: dict[str, str] = {}
 
     def read(self, line: str, redrawn: bool = False) -> Metrics:
@@ -110,20 +112,32 @@ class LineReader:
         """Give a heading's split to the lines right below it, until one may be the training's."""
         if self._heading and not (split or metrics.names_split):
             named = parse(line, self._heading)
-            is_known = named.shape in self._below_heading or named.shape in self._without_heading
+            kind = named.shape, *named
+            is_known = kind in self._below_heading or named.shape in self._without_heading
             if named and not (is_known or compiled(PROGRESS).search(line.lower())):
-                self._below_heading.add(named.shape)
+                self._below_heading.add(kind)
                 return named
         if metrics:
             self._heading = ""
             if not metrics.names_split and len(self._without_heading) < _MAX_ON_SCREEN:
                 self._without_heading.add(metrics.shape)
         elif "%|" not in line and (words := compiled("[a-z]+").findall(line[:200].lower())):
-            is_heading = all(map(compiled(_HEADING_WORD).fullmatch, words))
-            splits = list(filter(compiled(SPLIT).fullmatch, words)) if is_heading else []
-            self._heading = "".join(filter(names.is_held_out, splits[-1:]))
-            self._below_heading.clear()
+            if all(map(compiled(_HEADING_WORD).fullmatch, words)):
+                self._take_heading(names.own_split(" ".join(words)))
+            elif self._heading and not compiled(_FIGURE).fullmatch(line[:200].lower()):
+                self._heading = ""
         return metrics
+
+    def _take_heading(self, split: str) -> None:
+        # One function may print `Eval results` for the validation, and for the test.
+        if (
+            split.startswith("eval")
+            and self._heading.startswith("test")
+            and not self._below_heading
+        ):
+            split = self._above = self._heading
+        self._heading = split if names.is_held_out(split) else ""
+        self._below_heading.clear()
 
     def _drop_unchanged(self, metrics: Metrics) -> None:
         """Drop what a progress bar merely shows again, such as the last epoch's validation loss."""

@@ -96,6 +96,9 @@ class Facts(TypedDict, total=False):
     """The metric by which the script keeps its best weights."""
     after_eval: list[str] | None
     """The columns of scores that name no split, and only ever follow an evaluation."""
+    scores: dict[str, str] | None
+    """The first scores, in the script's order. Each is one that it `saves` its weights by, another
+    `curve`, a `final` figure, or that of an evaluation's `batches`."""
     joined: bool
     """Whether a `ModelTrainerLog` writes the rows."""
     notes: list[str]

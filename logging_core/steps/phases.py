@@ -74,9 +74,10 @@ def charge(step: Step) -> tuple[Times, dict[str, Any], list[Any]]:
     del times[SETUP]
     if OVERHEAD in times:
         times["other"] = times.get("other", 0) + times.pop(OVERHEAD)
-    history = step.history
-    values = history.reports.merge(reports, step.is_last and history.steps > 0) if reports else {}
-    return times, values, sampled
+    if not reports:
+        return times, {}, sampled
+    is_last = step.is_last and step.history.steps > 0
+    return times, step.history.reports.merge(reports, is_last, "checkpoint" in times), sampled
 
 
 def _mark_closures(events: list[Event]) -> None:

@@ -3,11 +3,21 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 from explog.logging_core.console.lines import Metrics
-from explog.logging_core.names import in_split, is_about_weights, may_be_score
+from explog.logging_core.names import (
+    direction,
+    in_split,
+    is_about_weights,
+    is_headline,
+    is_held_out,
+    is_loss,
+    is_result,
+    may_be_score,
+    parse,
+)
 
 Report = tuple[Mapping[str, Any], str, bool]
 """The values of a line or a call, the phase it came in, and whether the step had evaluated by then.
@@ -21,6 +31,26 @@ _MAX_SCORES = 32
 
 
 @dataclass(slots=True)
+class _Picker:
+    """Finds out whether the script saves its weights whenever a score is at its best, only then."""
+
+    direction: int
+    best: float
+    """Since the first save, and signed so that higher is better."""
+    has_saved: bool = False
+    has_passed_over: bool = False
+
+    def agrees(self, value: float, is_saved: bool) -> bool:
+        """A printed value is rounded, so one that equals the best says nothing."""
+        signed = value * self.direction
+        is_better, is_worse = signed > self.best, signed < self.best
+        if is_better:
+            self.best, self.has_saved = signed, True
+        self.has_passed_over |= is_worse
+        return not (is_worse if is_saved else is_better)
+
+
+@dataclass(slots=True)
 class Reports:
     """What the reports of one run have shown so far."""
 
@@ -31,35 +61,83 @@ class Reports:
     """Those of all steps that have ended."""
     after_eval: list[str] = field(default_factory=list)
     """The scores that name no split, and have only ever been reported after an evaluation."""
+    kinds: dict[str, str] = field(default_factory=dict)
+    """How each score is reported, as the fact `scores` has it. Replaced, as `after_eval` is."""
+    _pickers: dict[str, _Picker] | None = None
+    """From the first save on, the scores that may yet be the one by which the script saves."""
     scores: dict[int, dict[str, Any]] = field(default_factory=dict)
     """The scores of earlier weights, by their step, for the caller to take."""
     curves: dict[str, list[tuple[int | None, Any]]] = field(default_factory=dict)
     """What was logged after the loop, with the script's own numbers, for the caller to take."""
 
-    def merge(self, reports: Sequence[Report], is_last: bool = False) -> dict[str, Any]:
+    def merge(
+        self, reports: Sequence[Report], is_last: bool = False, is_saved: bool = False
+    ) -> dict[str, Any]:
         """Return the last value of each column, but for those that belong to earlier steps."""
         values: dict[str, Any] = {}
         shapes: Counter[str] | None = None
         curves = self._find_curves(reports) if is_last else {}
+        kept = []
         for report, _, evaluated in reports:
             line, step = _line_of(report), getattr(report, "weights_step", None)
             if line and evaluated and not line.names_split:
                 shapes = shapes or Counter(x.shape for r in reports if (x := _line_of(r[0])))
                 report = self._apart_from_training(report, line, shapes[line.shape])
-            elif line and not evaluated and len(self.training_shapes) < _MAX_SHAPES:
+            elif line and evaluated:
+                report = self._in_split_of_line(report)
+            elif line and len(self.training_shapes) < _MAX_SHAPES:
                 self.training_shapes.add(line.shape)
                 self.training_columns.update(report)
+            # A score that first comes after the loop, and beside no loss, is an evaluation's.
+            evaluated = evaluated or (is_last and not (curves or any(map(is_loss, report))))
             if evaluated or self.after_eval:
                 self._note_scores(report, evaluated and not (line and line.names_split), values)
             if curves:
                 report = {name: value for name, value in report.items() if name not in curves}
+            kept.append(report)
             if step is not None:
                 scores, report = split_scores(report)
                 self.scores.setdefault(step, {}).update(scores)
             values.update(report)
         self.curves.update(curves)
-        self.columns.update(values)
+        if is_last or not self.columns.issuperset(values):
+            self._note_kinds(kept, [_line_of(report[0]) for report in reports], is_last)
+            self.columns.update(values)
+        if (self._pickers or (is_saved and self._pickers is None)) and not (is_last and is_saved):
+            self._follow_saves(values, is_saved)  # Most scripts save at the end in any case.
         return values
+
+    def _note_kinds(
+        self, reports: Sequence[Mapping[str, Any]], lines: Sequence[Metrics | None], is_last: bool
+    ) -> None:
+        """Note the scores that are new in a step. The last statement to give one has its value."""
+        times: Counter[tuple[str, str]] = Counter()
+        kinds = {}
+        for report, line in zip(reports, lines, strict=True):
+            for name in report:
+                is_score = is_result(name) or name in self.after_eval
+                if is_score and name not in self.columns and is_headline(name):
+                    times[statement := (name, line.shape if line else "")] += 1
+                    is_of_batch = times[statement] > 1 and is_held_out(name)
+                    kinds[name] = "batches" if is_of_batch else "final" if is_last else "curve"
+        if kinds and len(self.kinds) < _MAX_SCORES:
+            self.kinds = dict(islice((self.kinds | kinds).items(), _MAX_SCORES))
+
+    def _follow_saves(self, values: Mapping[str, Any], is_saved: bool) -> None:
+        if self._pickers is None:
+            self._pickers = {
+                name: _Picker(direction(name), values[name] * direction(name))
+                for name, kind in self.kinds.items()
+                if kind == "curve" and isinstance(values.get(name), float)
+            } or None
+            return
+        for name in self._pickers.keys() & values.keys():
+            picker, value = self._pickers[name], values[name]
+            if not (isinstance(value, float) and picker.agrees(value, is_saved)):
+                self.kinds = self.kinds | {name: "curve"}
+                del self._pickers[name]
+            elif picker.has_saved and picker.has_passed_over:
+                self.kinds = self.kinds | {name: "saves"}
 
     def _note_scores(
         self, report: Mapping[str, Any], is_after_eval: bool, earlier: Mapping[str, Any]
@@ -81,11 +159,21 @@ class Reports:
         split = "eval" if times > 1 else "after_eval"
         values = {}
         for column, value in report.items():
-            source, _, name = column.partition("/")
             if column in self.training_columns:
-                column, value = f"{source}/{in_split(name, split)}", line.means.get(name, value)
+                mean = line.means.get(column.partition("/")[2], value)
+                column, value = _in_split(column, split), mean
             values[column] = value
         return values
+
+    def _in_split_of_line(self, report: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The `acc` of `acc 0.9, test loss 0.3` is no point on the training's curve of `acc`."""
+        bare = [name for name in report if name in self.training_columns and not parse(name).split]
+        bare = [name for name in bare if direction(name) and not is_loss(name)]
+        others = [parse(name) for name in report if direction(name) and name not in bare]
+        splits = {other.split_word if other.quantity == "loss" else "" for other in others}
+        if not bare or len(splits) != 1 or not is_held_out(split := splits.pop()):
+            return report
+        return {_in_split(name, split) if name in bare else name: report[name] for name in report}
 
     def _find_curves(self, reports: Sequence[Report]) -> dict[str, list[tuple[int | None, Any]]]:
         """Return the names that a logger is first given after the loop, and then several times."""
@@ -128,6 +216,11 @@ def _is_curve(points: Sequence[tuple[int | None, Any]]) -> bool:
     numbers = [number for number, _ in points if number is not None]
     rise = all(0 <= before < after for before, after in pairwise(numbers))
     return len(points) > 1 and rise and len(numbers) in (0, len(points))
+
+
+def _in_split(column: str, split: str) -> str:
+    source, _, name = column.partition("/")
+    return f"{source}/{in_split(name, split)}"
 
 
 def _line_of(report: Mapping[str, Any]) -> Metrics | None:

@@ -103,6 +103,14 @@ REPORTS = [
     ("a_loss,b_loss,c_loss 1.5 2.5 3.5", {"a_loss": 1.5, "b_loss": 2.5, "c_loss": 3.5}),
     ("loss: 0.5, grad_norm: 2.5, data cost: 0.125 s", {"loss": 0.5, "grad_norm": 2.5}),
     ("loss 0.5/lib/torch/f.py:19: UserWarning: acc 0.5", {"loss": 0.5}),
+    ("auc train: 0.875 test: 0.625", {"auc_train": 0.875, "auc_test": 0.625}),
+    ("epoch 1 train loss: 0.875 test: 0.625", {"train_loss": 0.875, "test": 0.625}),
+    ("mean/max return 2.5/-7.0, step 9", {"mean_return": 2.5, "max_return": -7}),
+    ("Evaluation across 5 episodes: -12.50", {"evaluation_reward": -12.5}),
+    ("9  t_eval 0.125  eval_r_mean 20.25", {"eval_r_mean": 20.25}),
+    ("new low; mae,rmse: 0.25 0.375 on fold one", {"mae": 0.25, "rmse": 0.375}),
+    ("Mean reciprocal rank: 0.375", {"mean_reciprocal_rank": 0.375}),
+    ("| MeanEpRet | 96 |", {"meanepret": 96}),
     ("loss inf, ppl -Infinity", {"loss": math.inf, "ppl": -math.inf}),
 ]
 
@@ -143,6 +151,7 @@ LOOK_ALIKES = [
     "The company reported a net loss of 3.5 million in the third quarter",
     "Sample: he shot with an accuracy of 92.5% and won",
     "val loss: 0.75 -> 0.5",
+    "Validation score fell (inf --> 0.125)",
     "loss: tensor([0.5, 0.75])",
     "loss: 0,53",
     "Accuracy: 3 out of 10",

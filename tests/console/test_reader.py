@@ -152,6 +152,15 @@ def test_no_jumble_raises(pieces):
         ("Testing...\nstep 1 loss 1.5", [{"loss": 1.5}]),
         ("Testing...\nacc 0.5\nacc 0.25", [{"test_acc": 0.5}, {"acc": 0.25}]),
         ("Testing...\ntest acc 0.5\nloss 1.5", [{"test_acc": 0.5}, {"loss": 1.5}]),
+        (
+            "Validation:\nItems: 7\nHits @10: 0.5\nHits @1: 0.25\ntest_evaluation\nHits @1: 0.75",
+            [{"val_hits@10": 0.5}, {"val_hits@1": 0.25}, {"test_hits@1": 0.75}],
+        ),
+        (
+            "Eval results\n  acc = 0.5\nOn the test set\n  Size = 9\nEval results\n  acc = 0.25",
+            [{"eval_acc": 0.5}, {"test_acc": 0.25}],
+        ),
+        ("Testing...\nTraining examples: 9\nloss 1.5", [{"loss": 1.5}]),
         ("Loading the test data\nloss 1.5", [{"loss": 1.5}]),
     ],
 )

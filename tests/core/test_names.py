@@ -16,11 +16,13 @@ DIRECTIONS = {
         rollout/ep_rew_mean charts/episodic_return eval_f1 val_weighted_f1 mIoU eval_rougeL AUROC
         eval_matthews_correlation eval_exact_match val_sparse_categorical_accuracy bbox/AP50
         val_dsc valDice val_dice_coef val/acc_norm test_neg_mean_squared_error val_MulticlassF1Score
-        val_BinaryAUROC Rank-1 R@10 pass@1 valPSNR val_si_sdr meandice""",
+        val_BinaryAUROC Rank-1 R@10 pass@1 valPSNR val_si_sdr meandice dev_f rocauc
+        averagetestepret eval_R_avg""",
     0: """eval_runtime eval_samples_per_second lr grad_norm epoch loss_scale top_k top_p
         grad_acc_steps reward_std rollout/ep_len_mean losses/explained_variance losses/entropy
         losses/approx_kl losses/qf1_values rewards/rejected timer/loss time_loss sys/cpu_percent
-        terror apex val_foo elbo lambda_loss loss_weight num_errors std_reward phase/loss""",
+        terror apex val_foo elbo lambda_loss loss_weight num_errors std_reward phase/loss
+        stdtestepret""",
 }
 
 
@@ -71,6 +73,13 @@ def test_names_are_known_without_any_other_import():
         "NDCG@10 loss retrieval_loss",
         "printed/test_accuracy printed/test_loss loss",
         "loss value_loss train_acc",
+        "score loss",
+        "val_loss score",
+        "val_mean_iou val_acc",
+        "val_mean_dice val_dice_lv val_dice_0",
+        "test_instance_acc test_class_acc",
+        "test_loss test_bce test_kld",
+        "ndcg after_eval_acc",
     ],
 )
 def test_the_result_is_the_most_telling_metric(names):

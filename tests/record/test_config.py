@@ -201,6 +201,32 @@ def test_ls_shows_constants_only_where_the_arguments_are_the_same(monkeypatch):
     assert "DUMMY" not in all_kept_text()
 
 
+def test_ls_shows_a_number_that_was_edited_in_a_call_a_module_or_an_ini_file():
+    source = """
+        import explog, agent
+        class Net:
+            def __init__(self, heads: int = {n}, bias=True):
+                self.drop = 0.{n}  # self.drop = 0.9
+        def main():
+            open("run.ini").close()
+            explog.log(loss=len(dict(a=Net(), width={n}6, b={{"decay": {n}e-3}})))
+        main()
+    """
+    for name, n in (("a", 1), ("b", 2)):
+        write("agent.py", f"GAMMA = 0.9{n * '9'}\nseen = {n}")
+        write("run.ini", f"[model]\r\nlayers = {n} ; deep\r\npassword: DUMMY12{n}\r\n#old = {n}")
+        explog("run", "--name", name, write("t.py", source.format(n=n)))
+    assert differing_in(".") == {
+        "layers": [1, 2],
+        "heads": [1, 2],
+        "drop": [0.1, 0.2],
+        "width": [16, 26],
+        "decay": [0.001, 0.002],
+        "GAMMA": [0.99, 0.999],
+    }
+    assert "DUMMY" not in all_kept_text()
+
+
 def test_without_a_known_parser_the_scripts_config_object_gives_the_defaults():
     source = """
         import dataclasses, sys, explog

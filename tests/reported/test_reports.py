@@ -37,6 +37,14 @@ def test_what_follows_an_evaluation_stays_out_of_the_trainings_columns(lines, ex
     assert step(reports, *lines) == expected
 
 
+def test_a_score_beside_only_a_test_loss_is_the_tests():
+    reports = Reports()
+    step(reports, "err 9.125 train loss 1.5")
+    lines = "EVAL", "err 7.125 test loss 2.5"
+    assert step(reports, *lines) == {"test_err": 7.125, "test_loss": 2.5}
+    assert step(reports, "EVAL", "err 8.125 val err 7.125") == {"err": 8.125, "val_err": 7.125}
+
+
 def logged(numbers, phase="other"):
     found = []
     columns = Columns("l", 99, lambda values: found.append((values, phase, False)))
