@@ -13,6 +13,7 @@ import click
 from rich.text import Text
 
 from explog.cli.log_path import LOG, json_option, load_with_progress
+from explog.cli.views.media_files import write_media
 from explog.cli.views.summary import headline, metric_table
 from explog.cli.views.terminal import (
     console_for,
@@ -67,19 +68,29 @@ _MOST_FILES = 4
     type=click.Path(path_type=Path),
     help="Write the run's sources into this new or empty folder.",
 )
-def command(log: Path, json_output: bool, output: bool, code: Path | None) -> None:
+@click.option(
+    "--media",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="Write its pictures, histograms, text and tables into this new or empty folder.",
+)
+def command(
+    log: Path, json_output: bool, output: bool, code: Path | None, media: Path | None
+) -> None:
     """Show what a run was: its command, config, code, best values, checkpoints and end.
 
     Given a checkpoint, show the run and step that saved it.
     """
-    if json_output + output + (code is not None) > 1:
-        raise UsageError("give only one of --json, --output and --code")
+    if json_output + output + (code is not None) + (media is not None) > 1:
+        raise UsageError("give only one of --json, --output, --code and --media")
     if origins := _origins(log):
         log = Path(origins[0].log)
     if output:
         _print_output(log, record_of(log))
     elif code is not None:
         _restore(record_of(log), code)
+    elif media is not None:
+        click.echo(write_media(load_with_progress(log), media))
     else:
         run = load_with_progress(log)
         summary, record = summarize(run), record_of(log, run.ranks[0].info)

@@ -10,6 +10,7 @@ from typing import Any
 
 from explog.logging_core.errors import UsageError
 from explog.logging_core.log.format import ELAPSED, FIXED_COLUMNS, STEP, encodable
+from explog.logging_core.log.media import MediaItem
 from explog.logging_core.log.values import dotted
 
 
@@ -28,6 +29,11 @@ def split_row(log_dict: Mapping[str, Any]) -> tuple[int, float, dict[str, Any]]:
 
 def is_late(log_dict: Mapping[str, Any]) -> bool:
     return getattr(log_dict, "is_late", False)
+
+
+def has_pixels(item: MediaItem) -> bool:
+    """Tell whether an item is a picture that trackers can show, as a PDF or an SVG is not."""
+    return (path := item.path) is not None and path.suffix not in (".pdf", ".svg")
 
 
 def as_float(number: int | float) -> float:

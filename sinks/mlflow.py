@@ -16,9 +16,11 @@ from typing import Any
 from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict, RunLog
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
+from explog.logging_core.log.format import encodable
 from explog.logging_core.log.locks import Lock, state_folder
+from explog.logging_core.log.media import MediaItem
 from explog.logging_core.log.paths import numbered
-from explog.sinks.common import as_float, flat_args, split_row, writable_folder
+from explog.sinks.common import as_float, flat_args, has_pixels, split_row, writable_folder
 
 _ID_TAG, _REPLACED_TAG = "explog.run", "explog.replaced"
 # These say where a run came from, and MLflow has its own places for two of them.
@@ -30,21 +32,30 @@ _FACT_TAGS = {
 }
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED"}
 _MAX_KEY, _MAX_VALUE = 250, 6000
+_FILE_KEY = (r"[^a-zA-Z0-9_./ -]", 120)
+"""What a key may not hold if it becomes part of a file's name, and how long it may then be."""
 _SEND_SECONDS = 2.0
 _REFUSES_FOLDERS_FROM = [3, 13]
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 class MlflowSink(ExternalLogger):
-    """Sends metrics and params to MLflow. It needs explog's extra `mlflow`.
+    """Sends metrics, params and media to MLflow. It needs explog's extra `mlflow`.
 
     Args:
         tracking_uri: By default MLFLOW_TRACKING_URI, or else `sqlite:///mlflow.db`.
         experiment: MLflow's group of runs. By default MLFLOW_EXPERIMENT_NAME or
             MLFLOW_EXPERIMENT_ID, or else `explog`.
+        saved_pictures: Also send the pictures that the script only saved to disk.
     """
 
-    def __init__(self, tracking_uri: str | None = None, experiment: str | None = None) -> None:
+    def __init__(
+        self,
+        tracking_uri: str | None = None,
+        experiment: str | None = None,
+        saved_pictures: bool = False,
+    ) -> None:
+        self.saved_pictures = saved_pictures
         uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
         local = uri.startswith("sqlite:///")
         for module in ("mlflow", "sqlalchemy", "alembic") if local else ("mlflow",):
@@ -110,6 +121,27 @@ class MlflowSink(ExternalLogger):
         )
         if time.monotonic() - self._sent_at >= _SEND_SECONDS:
             self.flush()
+
+    def log_media(self, item: MediaItem) -> None:
+        """MLflow has steps for pictures alone. A table gets a column for it, and a file a name."""
+        from PIL import Image
+
+        client, key, self._has_rows = self._client, _key(item.name, *_FILE_KEY), True
+        file = f"media/{key}/{item.label}"
+        if (path := item.path) and has_pixels(item):
+            with Image.open(path) as image:
+                moment = _milliseconds(item.wall_time)
+                client.log_image(
+                    self._id, image, key=key, step=item.step, timestamp=moment, synchronous=True
+                )
+        elif path:
+            client.log_artifact(self._id, path, file)
+        elif item.kind == "text":
+            client.log_text(self._id, encodable(item.value), f"{file}.txt")
+        elif item.kind == "table":
+            client.log_table(self._id, _with_steps(item), f"media/{key}.json")
+        elif item.kind == "histogram":
+            client.log_dict(self._id, item.value, f"{file}.json")
 
     def rewind(self, step: int) -> None:
         """MLflow cannot drop a value, so a new run takes the place of this one."""
@@ -218,6 +250,15 @@ def _client(uri: str) -> Any:
         lock.release()
 
 
+def _with_steps(table: MediaItem) -> dict[str, list[Any]]:
+    value = table.value
+    columns = {"step": [table.step] * len(value["rows"])}
+    for place, name in enumerate(value["columns"]):
+        free = next(each for each in numbered(name, "_") if each not in columns)
+        columns[free] = [row[place] for row in value["rows"]]
+    return columns
+
+
 def _milliseconds(seconds: float | None) -> int | None:
     return None if seconds is None else round(seconds * 1000)
 
@@ -238,10 +279,10 @@ def _check_folders_allowed(uri: str) -> None:
 
 
 @lru_cache(maxsize=8192)
-def _key(name: str) -> str:
+def _key(name: str, unfit: str = r"[^\w./: -]", length: int = _MAX_KEY) -> str:
     """Return a name that MLflow takes. One that had to change gets a mark to keep it distinct."""
-    parts = re.sub(r"[^\w./: -]", "_", name).split("/")
+    parts = re.sub(unfit, "_", name).split("/")
     key = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
-    if key == name and len(key) <= _MAX_KEY:
+    if key == name and len(key) <= length:
         return key
-    return f"{key[: _MAX_KEY - 9]}_{zlib.crc32(ascii(name).encode()):08x}"
+    return f"{key[: length - 9]}_{zlib.crc32(ascii(name).encode()):08x}"

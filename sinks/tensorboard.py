@@ -4,13 +4,15 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import chain, count, takewhile
+from itertools import chain, count, pairwise, takewhile
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict, RunLog
 from explog.logging_core.log.format import ELAPSED, encodable
+from explog.logging_core.log.media import MediaItem
+from explog.logging_core.log.record import PUBLIC, mode_for_copy, restrict
 from explog.sinks.common import as_float, flat_args, is_late, split_row, writable_folder
 
 _FILE = "events.out.tfevents.{:06d}.explog"
@@ -25,13 +27,17 @@ _BUFFER_BYTES = 2**18
 
 
 class TensorBoardSink(ExternalLogger):
-    """Writes scalars, text and hparams as one TensorBoard run.
+    """Writes scalars, media and hparams as one TensorBoard run.
 
     Args:
         log_dir: The folder of runs. This one is the subfolder named by its experiment id.
+        saved_pictures: Also write the pictures that the script only saved to disk.
     """
 
-    def __init__(self, log_dir: str | os.PathLike[str] = "runs") -> None:
+    def __init__(
+        self, log_dir: str | os.PathLike[str] = "runs", saved_pictures: bool = True
+    ) -> None:
+        self.saved_pictures = saved_pictures
         self._root = self._folder = writable_folder(log_dir, "log_dir")
         self._file: BinaryIO | None = None
         self._buffers = False
@@ -88,6 +94,22 @@ class TensorBoardSink(ExternalLogger):
         event.step, event.wall_time = step, wall_time
         self._write(self._frame(event.SerializeToString()), flush=not self._buffers)
 
+    def log_media(self, item: MediaItem) -> None:
+        if (path := item.path) and path.suffix == ".pdf":
+            return
+        if path:  # The events are now a copy of the picture.
+            restrict(self._path, mode_for_copy(path, self._folder))
+        # TensorBoard shows one value for a tag and a step.
+        tag = encodable(f"{item.name}/{item.index}" if item.index else item.name)
+        event = self._proto.Event(step=item.step, wall_time=item.wall_time or time.time())
+        _fill(event.summary.value.add(tag=tag), item)
+        self._read_earlier_steps()
+        if self._last_steps.get(tag, item.step) > item.step:
+            self._inserts.append(event)
+        else:
+            self._last_steps[tag] = item.step
+            self._write(self._frame(event.SerializeToString()), flush=not self._buffers)
+
     def rewind(self, step: int) -> None:
         """TensorBoard's default loader ignores the restart mark, so the run is written anew."""
         if self._log is None:
@@ -112,13 +134,16 @@ class TensorBoardSink(ExternalLogger):
             finally:
                 self._file.close()
 
-    def _hold_back(self, cells: dict[str, Any], step: int, wall_time: float) -> None:
-        """Take out the values whose tags have later ones, which TensorBoard would drop for them."""
+    def _read_earlier_steps(self) -> None:
         for event in self._events(self._unread):
             for value in event.summary.value:
                 tag = value.tag.removesuffix(_TEXT) if value.HasField("tensor") else value.tag
                 self._last_steps[tag] = max(self._last_steps.get(tag, event.step), event.step)
         self._unread = []
+
+    def _hold_back(self, cells: dict[str, Any], step: int, wall_time: float) -> None:
+        """Take out the values whose tags have later ones, which TensorBoard would drop for them."""
+        self._read_earlier_steps()
         passed = [tag for tag in cells if tag != ELAPSED and self._last_steps.get(tag, step) > step]
         if passed:
             self._inserts.append(event := _event_of_any({tag: cells.pop(tag) for tag in passed}))
@@ -152,7 +177,10 @@ class TensorBoardSink(ExternalLogger):
         if self._file is not None:
             self._file.close()
         earlier = self._files()
-        self._file = (self._folder / _FILE.format(len(earlier) + 1)).open("xb", _BUFFER_BYTES)
+        self._path = self._folder / _FILE.format(len(earlier) + 1)
+        self._file = self._path.open("xb", _BUFFER_BYTES)
+        if earlier:  # It may get their pictures.
+            restrict(self._path, earlier[-1].stat().st_mode & PUBLIC)
         self._write(self._record(file_version=_VERSION), flush=True)
         return earlier
 
@@ -179,22 +207,52 @@ class TensorBoardSink(ExternalLogger):
         return self._frame(self._proto.Event(wall_time=time.time(), **fields).SerializeToString())
 
 
+def _fill(value: Any, item: MediaItem) -> None:
+    if path := item.path:
+        value.image.encoded_image_string = path.read_bytes()
+    elif item.kind == "histogram":
+        edges, counts = item.value["edges"] or [0.0], item.value["counts"]
+        middles = [
+            ((low + high) / 2, n) for (low, high), n in zip(pairwise(edges), counts, strict=True)
+        ]
+        histogram = value.histo
+        histogram.min, histogram.max, histogram.num = edges[0], edges[-1], sum(counts)
+        histogram.sum = sum(middle * n for middle, n in middles)
+        histogram.sum_squares = sum(middle * middle * n for middle, n in middles)
+        histogram.bucket_limit.extend(edges)
+        histogram.bucket.extend([0, *counts])
+    elif item.kind == "text":
+        _fill_text(value, [item.value])
+    elif item.kind == "table":  # It is shown as one if the text has two dimensions.
+        columns, rows = item.value["columns"], item.value["rows"]
+        cells = ("" if cell is None else str(cell) for row in rows for cell in row)
+        _fill_text(value, [*(f"**{column}**" for column in columns), *cells])
+        for size in (len(rows) + 1, len(columns)):
+            value.tensor.tensor_shape.dim.add(size=size)
+
+
+def _fill_text(value: Any, texts: Iterable[str]) -> None:
+    from tensorboard.compat.proto import types_pb2
+
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.dtype = types_pb2.DT_STRING
+    value.tensor.string_val.extend(encodable(text).encode() for text in texts)
+
+
 def _template(tags: tuple[str, ...]) -> tuple[Any, list[Any]]:
     event = _event_of_any(dict.fromkeys(tags, 0.0))
     return event, list(event.summary.value)
 
 
 def _event_of_any(cells: dict[str, Any]) -> Any:
-    from tensorboard.compat.proto import event_pb2, types_pb2
+    from tensorboard.compat.proto import event_pb2
 
     event = event_pb2.Event()
     for tag, cell in cells.items():
         value = event.summary.value.add(tag=encodable(tag))
         if isinstance(cell, str):
             value.tag += _TEXT
-            value.metadata.plugin_data.plugin_name = "text"
-            value.tensor.dtype = types_pb2.DT_STRING
-            value.tensor.string_val.append(encodable(cell).encode())
+            _fill_text(value, [cell])
         else:
             value.simple_value = as_float(cell)
     return event

@@ -9,6 +9,7 @@ import math
 import os
 import re
 import select
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from subprocess import PIPE, Popen
@@ -26,7 +27,8 @@ from explog.logging_core.delivery.feeder import position_file
 from explog.logging_core.errors import ExplogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.log.format import ELAPSED, STEP
-from explog.sinks.common import is_late, split_row, writable_folder
+from explog.logging_core.log.media import MediaItem
+from explog.sinks.common import has_pixels, is_late, split_row, writable_folder
 
 _CHILD = "explog.sinks.wandb_child"
 # W&B's own defaults are 90 seconds and for ever.
@@ -54,12 +56,14 @@ _HALVING_ROWS = 7000
 # A key is rare if it comes in at most one row of this many, or for so many values in a row.
 _RARE_GAP = 50
 _RARE_BURST = 1000
+# W&B shows no more pictures in one list.
+_MEDIA_IN_ROW = 108
 
 Row = dict[str, Any]
 
 
 class WandbSink(ExternalLogger):
-    """Sends config and history to W&B, or logs offline where there is no key or no server.
+    """Sends config, history and media to W&B, or logs offline where there is no key or no server.
 
     Args:
         project: By default WANDB_PROJECT, or else `explog`.
@@ -68,6 +72,7 @@ class WandbSink(ExternalLogger):
         mode: By default WANDB_MODE, or else online.
         dir: Where the folder `wandb` goes. By default WANDB_DIR, or else the current folder.
         every_row: Do not thin a run to W&B's advice of 1,000 rows a minute and 500,000 in all.
+        saved_pictures: Also send the pictures that the script only saved to disk.
     """
 
     def __init__(
@@ -78,7 +83,9 @@ class WandbSink(ExternalLogger):
         mode: Literal["online", "offline", "disabled"] | None = None,
         dir: str | os.PathLike[str] | None = None,
         every_row: bool = False,
+        saved_pictures: bool = False,
     ) -> None:
+        self.saved_pictures = saved_pictures
         env = os.environ
         project = project or env.get("WANDB_PROJECT") or "explog"
         tags = [tags] if isinstance(tags, str) else list(tags)
@@ -104,6 +111,8 @@ class WandbSink(ExternalLogger):
         self._exit_code = 0
         self._wall_time = 0.0
         self._budget = None if every_row else RowBudget()
+        self._media: list[MediaItem] = []
+        """Those of one step, which become one row."""
 
     @property
     def destination(self) -> str:
@@ -132,8 +141,10 @@ class WandbSink(ExternalLogger):
         self._call("configure", runtime_args)
 
     def log(self, log_dict: LogDict) -> None:
+        if self._media:
+            self._send_media()
         step, wall_time, cells = split_row(log_dict)
-        row = {f"user/{key}" if key.startswith("_") else key: cell for key, cell in cells.items()}
+        row = {_key(key): cell for key, cell in cells.items()}
         row |= {STEP: step, "_timestamp": wall_time}
         if (budget := self._budget) is None:
             self._call("log", row)
@@ -149,9 +160,16 @@ class WandbSink(ExternalLogger):
                 f"sends them all"
             )
 
+    def log_media(self, item: MediaItem) -> None:
+        if self._media and (self._media[0].step != item.step or len(self._media) == _MEDIA_IN_ROW):
+            self._send_media()
+        if item.kind != "image" or has_pixels(item):
+            self._media.append(item)
+
     def rewind(self, step: int) -> None:
         """W&B cannot drop a row, so a new run takes the place of this one."""
         if self._log is not None:
+            self._media = []
             self._call("start_over")
             self._budget = self._budget and RowBudget()
             self._log.send_again()
@@ -160,6 +178,7 @@ class WandbSink(ExternalLogger):
         self._call("alert", finding, wait=True)
 
     def flush(self) -> None:
+        self._send_media()
         rows = self._call("count_rows", wait=True)  # The answer comes after the rows before it.
         if self._budget is not None:  # A run that is continued has rows from before.
             self._budget.sent = max(self._budget.sent, rows)
@@ -170,12 +189,20 @@ class WandbSink(ExternalLogger):
     def close(self) -> None:
         try:
             if self._child is not None:
+                self._send_media()
                 for row in self._budget.release() if self._budget else ():
                     self._call("log", row)
                 self._call("finish", self._exit_code, wait=True)
                 self._child.wait(_MARGIN_SECONDS)
         finally:
             self._stop()
+
+    def _send_media(self) -> None:
+        items, self._media = self._media, []
+        if items:
+            row = {STEP: items[0].step, "_timestamp": items[0].wall_time or time.time()}
+            media = [(_key(i.name), i.kind, i.path or i.value, i.caption) for i in items]
+            self._call("log_media", row, media)
 
     def _set_environment(self, **defaults: str) -> None:
         defaults = {**_TIMEOUTS, "WANDB_ERROR_REPORTING": "false", **defaults}
@@ -231,6 +258,10 @@ class WandbSink(ExternalLogger):
         if "error" in answer:
             raise SinkDiedError(f"W&B: {answer['error']}")
         return answer["result"]
+
+
+def _key(name: str) -> str:
+    return f"user/{name}" if name.startswith("_") else name
 
 
 class RowBudget:

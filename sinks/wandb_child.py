@@ -1,6 +1,7 @@
 """The process in which `WandbSink` drives the W&B client."""
 
 import hashlib
+import html
 import json
 import os
 import queue
@@ -114,6 +115,21 @@ class _Client:
         self._has_rows = self._is_uploading = True
         self.run.log(row)
 
+    def log_media(self, row: dict[str, Any], media: list[list[Any]]) -> None:
+        """Log the media of one step. Several pictures under one name become a list."""
+        values: dict[str, Any] = {}
+        for name, kind, content, caption in media:
+            if (value := _media(kind, content, caption)) is None:
+                continue
+            if name in values and kind == "image":
+                earlier = values[name]
+                value = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
+            elif name in values:
+                self.log(values | row)
+                values = {}
+            values[name] = value
+        self.log(values | row)
+
     def count_rows(self) -> int:
         return int(self.run.step or 0)
 
@@ -170,6 +186,21 @@ class _Client:
 
     def _folder(self) -> str:
         return os.path.dirname(str(self.run.dir))
+
+
+def _media(kind: str, content: Any, caption: str | None) -> Any:
+    import wandb
+
+    if kind == "histogram":
+        counts = content["counts"]
+        return wandb.Histogram(np_histogram=(counts, content["edges"])) if counts else None
+    if kind == "text":
+        return wandb.Html(f'<pre style="white-space: pre-wrap">{html.escape(content)}</pre>')
+    if kind == "table":
+        return wandb.Table(content["columns"], content["rows"], allow_mixed_types=True)
+    with suppress(OSError):  # Thinning may just have deleted it.
+        return content and wandb.Image(content, caption=caption)
+    return None
 
 
 def run_id(experiment_id: str) -> str:

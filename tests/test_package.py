@@ -15,7 +15,8 @@ def test_the_public_names_are_these():
     assert sorted(explog.__all__) == [
         *["AMPEngine", "AccelerateEngine", "CPUMetric", "CUDAMetric", "DataParallelEngine"],
         *["DeviceEngine", "DistributedDataParallelEngine", "ExplogError", "ExternalLogger"],
-        *["IEngine", "MetricsLogger", "ModelTrainerLog", "TimerMetric", "TrainerBase"],
+        *["Histogram", "IEngine", "Image", "MetricsLogger", "ModelTrainerLog", "Table", "Text"],
+        *["TimerMetric", "TrainerBase"],
         *["capture", "config", "log", "read", "runs", "step", "timer"],
     ]
     assert all(callable(getattr(explog, name)) for name in explog.__all__)

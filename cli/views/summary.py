@@ -82,6 +82,7 @@ def summary_lines(summary: Summary, width: int, everything: bool = False) -> lis
         _profile_lines(summary.profile, width, everything),
         metric_table(summary, width, everything),
         _timer_table(summary.metrics, width, everything),
+        _media_table(summary, width, everything),
         [line for note in summary.notes for line in labelled("Note", note, width)],
     )
 
@@ -258,6 +259,19 @@ def metric_table(summary: Summary, width: int, everything: bool) -> list[Text]:
     if not rows:
         return []
     return grid(rows[0], rows[1:], sys.maxsize if everything else width, left=[5]) + _more(hidden)
+
+
+def _media_table(summary: Summary, width: int, everything: bool) -> list[Text]:
+    rows: list[list[str | Text]] = [
+        [name, series.kind, quantity(series.count), quantity(series.last_step)]
+        for name, series in sorted(
+            summary.media.items(), key=lambda pair: pair[1].kind == "histogram"
+        )
+    ]
+    hidden = _hidden(len(rows), everything)
+    heads = ["Media", "kind", "count", "last step"]
+    lines = grid(heads, rows[: len(rows) - hidden], sys.maxsize if everything else width)
+    return lines + _more(hidden) if rows else []
 
 
 def _timer_table(metrics: Mapping[str, Metric], width: int, everything: bool) -> list[Text]:

@@ -15,7 +15,13 @@ from typing import TYPE_CHECKING
 from explog.logging_core.guard import Guard, muted, say
 from explog.logging_core.log.entries import Event
 from explog.logging_core.log.events import Media
-from explog.logging_core.log.media import MediaEvents, file_name, media_folder, survivors
+from explog.logging_core.log.media import (
+    MediaEvents,
+    file_name,
+    is_between,
+    media_folder,
+    survivors,
+)
 from explog.logging_core.log.reader import RunReader
 from explog.logging_core.log.record import PUBLIC, digest_of, mode_for_copy, write_whole
 from explog.logging_core.log.values import Content
@@ -85,14 +91,19 @@ class MediaKeeper:
             fields["saved"] = True
         series.place, series.latest = (step, index), _Item(fields, content)
         series.count += 1
-        if not fields["number"] % series.every:
+        if not is_between(fields, series.every):
             self._keep_latest(name, series)
 
-    def is_waiting(self) -> bool:
-        return bool(self._series) and not self.has_begun
+    def release(self, step: int | None = None) -> None:
+        """Do as `begin`, if anything waits."""
+        if self._series:
+            with self._run.open().writer.lock:
+                self.begin(step)
 
     def begin(self, step: int | None = None) -> None:
         """Write what has waited, at `step` if one is given, after what the log has from before."""
+        if self.has_begun:
+            return
         waiting, self._series, self.has_begun = self._series, {}, True
         self._bytes.clear()
         if self._run.opened_at.has_rows:
@@ -131,6 +142,8 @@ class MediaKeeper:
                 return
             if self.has_begun:
                 self._write(item, content)
+            if series.kept and is_between(series.kept[-1].fields, series.every):
+                self._forget(series, series.kept.pop())
             series.kept.append(item)
             self._bytes[is_picture] += item.size
             if len(series.kept) > MAX_ITEMS:
@@ -162,12 +175,15 @@ class MediaKeeper:
         if self.has_begun:
             self._run.event("thinned", name=name, every=every)
         for at in set(range(len(items))).difference(staying):
-            self._bytes[series.kind == "image"] -= items[at].size
-            if file := file_name(items[at].fields):
-                self._users[file] -= 1
-                if not self._users[file]:
-                    del self._users[file]
-                    (self._folder() / file).unlink(missing_ok=True)
+            self._forget(series, items[at])
+
+    def _forget(self, series: _Series, item: _Item) -> None:
+        self._bytes[series.kind == "image"] -= item.size
+        if file := file_name(item.fields):
+            self._users[file] -= 1
+            if not self._users[file]:
+                del self._users[file]
+                (self._folder() / file).unlink(missing_ok=True)
 
     def _write(self, item: _Item, content: Content) -> None:
         if content.kind == "image":

@@ -105,6 +105,11 @@ class PendingValues:
         values, self._first_step = self._first_step, Values()
         return values
 
+    def last_step(self) -> int:
+        """Return the step of the latest values, should no training follow."""
+        is_numbered = self._keys_of_step or (self._run.is_open and self._run.info.is_evaluating)
+        return self._run.step + (0 if is_numbered else len(self._waiting))
+
     def has_values(self) -> bool:
         return bool(self._waiting or self._first_step)
 

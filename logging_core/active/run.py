@@ -17,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from explog.logging_core.active.media import MediaKeeper
 from explog.logging_core.delivery.contained import ContainedSink, SinkSteps
 from explog.logging_core.delivery.external_logger import RunLog
 from explog.logging_core.dynamo import dynamo_skip_recursive
@@ -32,6 +33,7 @@ from explog.logging_core.log.events import Ending, Facts
 from explog.logging_core.log.opening import Progress, check_folder, open_log
 from explog.logging_core.log.paths import new_experiment_id
 from explog.logging_core.log.reader import RunInfo
+from explog.logging_core.log.values import Content, NamedMedia
 from explog.logging_core.log.writer import EMPTY, Counts, LogWriter, secondary_writer
 from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.names import TIMER_PREFIX
@@ -108,6 +110,7 @@ class ActiveRun:
         """How the training ended, if badly. It holds though the script goes on and exits with 0."""
         self.sinks: list[ContainedSink] = []
         """The sink objects, which are called in line."""
+        self.media = MediaKeeper(self)
         self._sink_steps = SinkSteps()
         self._facts: dict[str, Any] = {}
         self._trains = False
@@ -173,6 +176,7 @@ class ActiveRun:
 
     def _attach(self, writer: LogWriter, progress: Progress, started: int) -> "ActiveRun":
         self.writer, self.info, self.opened_at = writer, progress.info, progress
+        writer.on_media = self.add_media
         self.origin = started - round(progress.elapsed * NANOSECONDS)
         self.step, self.has_steps, self.is_open = progress.step, progress.has_timed_rows, True
         return self
@@ -217,13 +221,13 @@ class ActiveRun:
     ) -> bytes:
         """Write a row and hand it to the sink objects. Return its line."""
         with self.writer.lock:
-            line = self.writer.write(counts, values, phases)
             # A sink that logs is muted, or it would call itself for ever.
-            if self.sinks and self._pid == os.getpid() and not muted.depth:
+            if has_sinks := self.sinks and self._pid == os.getpid() and not muted.depth:
+                # The row's media, which follow it in the log, go by its step.
                 self._sink_steps.place(self.writer.cells(counts, values, phases), time.time())
-                for sink in self.sinks:
-                    sink.log.path = self.writer.path
-                    self._sink_steps.send_to_object(sink)
+            line = self.writer.write(counts, values, phases)
+            if has_sinks:
+                self._sink_steps.send_to_objects(self.sinks, self.writer.path)
         return line
 
     def write_values(self, values: Mapping[str, Any], step: int | None = None) -> None:
@@ -248,6 +252,23 @@ class ActiveRun:
     def flush(self) -> None:
         if waiting := self.take_waiting():
             self.write_values(waiting, self.step)
+        with self.writer.lock:
+            self.media.flush()
+
+    def add_media(self, media: NamedMedia, step: int, is_saved: bool = False) -> None:
+        with self.writer.lock:
+            self.media.begin()
+            for name, content in media:
+                self.media.add(name, content, step, is_saved)
+
+    def add_early_media(self, name: str, content: Content, step: int, is_saved: bool) -> None:
+        """Take a picture or the like from before any training. It opens no log, but waits."""
+        if self._parent and not self.is_open:
+            self._parent.add_media([(name, content)], self._parent.step, is_saved)
+        elif self.media.has_begun or (self.is_open and self.step > self.opened_at.step):
+            self.add_media([(name, content)], step, is_saved)
+        else:
+            self.media.add(name, content, step, is_saved)
 
     def event(self, kind: str, /, **fields: Any) -> None:
         """Write an event, and keep `info` and the sink objects up to date with it."""
@@ -384,6 +405,7 @@ class ActiveRun:
     def close_sinks(self, ending: Ending) -> None:
         with self.writer.lock:  # Another thread may be inside a sink.
             sinks, self.sinks = self.sinks, []
+            self._sink_steps.send_last_media(sinks, self.writer.path)
         for sink in sinks:
             sink.set_status(ending["status"], ending["exit_code"])
             sink.close()

@@ -19,7 +19,7 @@ from explog.logging_core.active.run import ActiveRun, SharedStep
 from explog.logging_core.dynamo import dynamo_skip_recursive, is_interruption
 from explog.logging_core.exiting import is_loader_worker, uncaught_error
 from explog.logging_core.guard import Guard
-from explog.logging_core.log.values import plain_number
+from explog.logging_core.log.values import Content, plain_number
 from explog.logging_core.provenance import host_facts
 from explog.logging_core.sampling.heartbeat import watch_worker
 from explog.logging_core.sampling.resources import gpu_memory
@@ -114,6 +114,8 @@ class Training:
         if not (self.joined or self._is_numbered):
             with self.new_guard("the steps are counted on from the log's last"):
                 self.pipeline.checkpoints.resume()
+        with self.pipeline.lock:
+            self.run.media.release(self.run.opened_at.step)
         if values := self._pending.take_first_step():
             self.report(Values(values))
         self.pipeline.share_step()
@@ -168,6 +170,19 @@ class Training:
             if hasattr(value, "device"):
                 values[key] = self.read_later(value)
         self.timeline.note(ev.VALUES, values)
+
+    def keep_media(self, name: str, content: Content, is_saved: bool = False) -> None:
+        """Take a picture or the like that the script has saved, or given to another logger."""
+        if is_loader_worker():
+            return
+        step = self.scored_step(False)
+        with self.pipeline.lock:
+            if self.started or self.joined:
+                now = self.step_in_progress()  # It may begin the next run.
+                self.run.add_media([(name, content)], now if step is None else step, is_saved)
+            else:
+                step = step or self._of_checkpoint(Values()).weights_step
+                self.run.add_early_media(name, content, step or self._pending.last_step(), is_saved)
 
     def step_in_progress(self) -> int:
         if not self.started or self.joined:
@@ -311,6 +326,7 @@ class Training:
             self.pipeline.tracker.splits_runs = False
             self.run.add_facts(joined=True, clock="host")
             self.joined = self.run.open_to_train().has_phases = True
+            self.run.media.release(self.run.opened_at.step)
         self._watch()
         return self.run
 
@@ -361,6 +377,7 @@ class Training:
             self._pending.finish()
             self.watcher.report_places()
             if not self._pending.is_helper():
+                self.run.media.release()
                 self.record.end_last(self.run.open(), error)
 
 

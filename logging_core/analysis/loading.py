@@ -24,11 +24,12 @@ from explog.logging_core.analysis.table import (
 )
 from explog.logging_core.importers import open_reader, run_files
 from explog.logging_core.importers.frames import narrowed
-from explog.logging_core.importers.steps import renumber
+from explog.logging_core.importers.steps import Renumbered, renumber
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log import step_axis
 from explog.logging_core.log.entries import Entry, Event, Rows
 from explog.logging_core.log.format import FIXED_COLUMNS, is_amount, split_cells
+from explog.logging_core.log.media import MediaEvents, media_folder
 from explog.logging_core.log.reader import RunReader
 from explog.logging_core.log.step_axis import Merge, merge_of
 
@@ -125,7 +126,10 @@ class RankLoader:
         """The rows that turned out not to be whole."""
         self._store = Store()
         self._step_events: list[tuple[int, Event]] = []
+        self._media = MediaEvents()
         self._blocks: list[Rows] = []
+        self._counted = (0, 0)
+        """How many of `_blocks` have had their rows counted, and that count."""
         self._names: set[str] = set()
         self._depth = 0.0
         """The bytes in one column of `_blocks`, to tell their size once padded to all `_names`."""
@@ -144,11 +148,25 @@ class RankLoader:
             elif isinstance(entry, Event) and entry.kind in step_axis.EVENTS:
                 self._parse()
                 self._step_events.append((self._store.height, entry))
+                self._media.add(entry, self._store.height)
+            elif isinstance(entry, Event) and entry.kind in ("media", "thinned"):
+                self._media.add(entry, self._rows_so_far())
         self._parse()
-        rows, starts, notes = resolve_restarts(self._store.table(), self._step_events)
+        rows, starts, notes, numbering = resolve_restarts(self._store.table(), self._step_events)
         path, info, (status, damage) = self._reader.path, self._reader.info, self._reader.outcome()
         damage = self._damage + damage
-        return RankLog(path, replace(info), status, damage, rows, by_step(rows), starts, notes)
+        steps, media = (
+            by_step(rows),
+            self._media.series(media_folder(path, info.facts), numbering.step_at),
+        )
+        return RankLog(path, replace(info), status, damage, rows, steps, starts, notes, media)
+
+    def _rows_so_far(self) -> int:
+        """Count the rows that wait, since parsing them for each picture would be slow."""
+        self._keep_parsed(None)
+        blocks, rows = self._counted
+        self._counted = len(self._blocks), rows + sum(map(Rows.count, self._blocks[blocks:]))
+        return self._store.height + self._counted[1]
 
     def _add_rows(self, rows: Rows) -> None:
         depth = len(rows.data) / max(len(rows.columns), 1)
@@ -171,6 +189,7 @@ class RankLoader:
 
     def _take_blocks(self) -> list[Rows]:
         taken, self._blocks, self._names, self._depth = self._blocks, [], set(), 0.0
+        self._counted = (0, 0)
         return taken
 
     def _keep_parsed(self, following: Future[Parsed] | None) -> None:
@@ -272,8 +291,8 @@ def _read_csv(data: bytes, types: Sequence[pl.DataType]) -> list[pl.Series]:
 
 def resolve_restarts(
     rows: Table, events: Sequence[tuple[int, Event]]
-) -> tuple[Table, tuple[int, ...], tuple[str, ...]]:
-    """Return the rows that count, the first step of each segment, and notes on what was done.
+) -> tuple[Table, tuple[int, ...], tuple[str, ...], Renumbered]:
+    """Return the rows that count, each segment's first step, notes, and how rows got their steps.
 
     `events` are those of `step_axis.EVENTS`, each with the number of rows before it.
     """
@@ -297,7 +316,7 @@ def resolve_restarts(
     spans = ((start, trains[start:stop]) for start, stop in pairwise(edges))
     starts = tuple(steps[start + (span.arg_max() or 0)] for start, span in spans if span.any())
     rows = rows.filter(found.keep)
-    return rows.replace(_carry_inputs(rows)), starts, tuple(notes)
+    return rows.replace(_carry_inputs(rows)), starts, tuple(notes), found
 
 
 def _latest_scores(rows: Table, events: Sequence[tuple[int, Event]]) -> dict[str, pl.Series]:

@@ -19,6 +19,7 @@ from explog.logging_core.log import format as fmt
 from explog.logging_core.log.checksums import alike
 from explog.logging_core.log.events import Ending
 from explog.logging_core.log.format import COUNTS
+from explog.logging_core.log.media import MediaSeries
 from explog.logging_core.log.reader import RunInfo
 from explog.logging_core.names import RESOURCE_PREFIX, TIMER_PREFIX
 
@@ -45,6 +46,7 @@ class RankLog:
     starts: tuple[int, ...]
     """The first step of each segment."""
     notes: tuple[str, ...]
+    media: dict[str, MediaSeries]
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Rank:
     status: str
     damage: Counter[str]
     notes: tuple[str, ...]
+    media: dict[str, MediaSeries]
     steps: int
     inputs: int | float | None
     tokens: int | float | None
@@ -98,6 +101,7 @@ def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:
         status=log.status,
         damage=log.damage,
         notes=log.notes,
+        media=log.media,
         steps=numbers[-1] if len(numbers) else 0,
         inputs=_count(steps.counts(fmt.TOTAL_INPUTS).max()) or _sum(steps, fmt.INPUTS),
         tokens=_sum(steps, fmt.TOKENS),
@@ -227,6 +231,14 @@ class Run:
             for path, fields in rank.info.checkpoints.items()
         }
         return tuple(sorted(saved.values(), key=lambda checkpoint: checkpoint.step or 0))
+
+    @cached_property
+    def media(self) -> dict[str, MediaSeries]:
+        """The series of pictures, histograms, text and tables, each from its lowest rank."""
+        found: dict[str, MediaSeries] = {}
+        for rank in self.ranks:
+            found |= {name: series for name, series in rank.media.items() if name not in found}
+        return found
 
     @cached_property
     def timings(self) -> StepTimings:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from explog.logging_core.analysis.findings.memory import memory_growth, out_of_m
 from explog.logging_core.analysis.profile import Profile, profile_of
 from explog.logging_core.analysis.run import Checkpoint, Run
 from explog.logging_core.analysis.stats import Metric, Phase, StepTime
-from explog.logging_core.analysis.units import counted
+from explog.logging_core.analysis.units import counted, some_of
 from explog.logging_core.log import format as fmt
 
 _NO_BOTTLENECK = "No bottleneck found."
@@ -37,6 +37,13 @@ class RankSummary:
     compute: float | None
     """The seconds of a usual step in which the rank waits neither for data nor for a rank."""
     wait: float | None
+
+
+@dataclass(frozen=True)
+class MediaSummary:
+    kind: str
+    count: int
+    last_step: int
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,7 @@ class Summary:
     repeats: frozenset[str] = field(repr=False)
     """The metrics that only repeat another, as `printed/loss` may repeat `loss`."""
     checkpoints: tuple[Checkpoint, ...]
+    media: dict[str, MediaSummary]
     ranks: tuple[RankSummary, ...]
     profile: Profile | None
     findings: tuple[Finding, ...]
@@ -138,10 +146,14 @@ def summarize(run: Run) -> Summary:
         metrics=metrics | _test_scores(run, metrics),
         repeats=stats.repeats(run.steps, metrics),
         checkpoints=run.checkpoints,
+        media={
+            name: MediaSummary(series.kind, len(series.items), series.items[-1].step)
+            for name, series in run.media.items()
+        },
         ranks=_ranks(run, phases),
         profile=profile_of(run),
         findings=findings,
-        notes=(*outcome.notes(run), *run.judge.notes()),
+        notes=(*outcome.notes(run), *run.judge.notes(), *_media_notes(run)),
     )
 
 
@@ -198,6 +210,12 @@ def _test_scores(run: Run, metrics: Mapping[str, Metric]) -> dict[str, Metric]:
         for name, (step, value) in run.judge.at_best(best_steps, run.curve).items()
         if metrics[name].direction and not run.judge.has_own_best(name)
     }
+
+
+def _media_notes(run: Run) -> Iterator[str]:
+    if thinned := [series for series in run.media.values() if series.every > 1]:
+        names = some_of([f"{series.name} (1 in {series.every:,})" for series in thinned], 3)
+        yield f"Media are thinned evenly, with the first and the last kept: {names}."
 
 
 def _ranks(run: Run, phases: dict[str, Phase]) -> tuple[RankSummary, ...]:

@@ -3,16 +3,18 @@
 import copy
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from explog.logging_core.delivery.external_logger import Checkpoint, LogDict, RunLog, SinkDiedError
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.guard import Guard, describe_with_line, muted
 from explog.logging_core.log.entries import Cells, Event
+from explog.logging_core.log.events import Media
 from explog.logging_core.log.format import ELAPSED, STEP, TIME, is_builtin
+from explog.logging_core.log.media import MediaItem, checked_media, item_of, media_folder
 from explog.logging_core.log.reader import RunReader
 from explog.logging_core.log.step_axis import EVENTS, Rewind, StepAxis, begins_job, final_step
 
@@ -21,6 +23,15 @@ _MAX_EARLY_ROWS = 100
 
 _Placed = tuple[Cells, float, int, bool]
 """A row's cells, its Unix time, its step, and whether it is late."""
+
+
+class _WaitingMedia(NamedTuple):
+    key: Any
+    media: Media
+    rank: int
+    row: int
+    """The one whose fate it shares."""
+    step: int
 
 
 def check_sink(sink: object) -> None:
@@ -75,6 +86,12 @@ class ContainedSink:
     def update_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         self.attempt("update_runtime_args", copy.deepcopy(runtime_args))
 
+    def log_media(self, item: MediaItem) -> bool:
+        """Pass an item on, unless the sink may not have it, or it is a picture that is gone."""
+        is_allowed = not item.is_saved or getattr(self.sink, "saved_pictures", False)
+        is_there = item.kind != "image" or item.path is not None
+        return not (is_allowed and is_there) or self.attempt("log_media", item)
+
     def set_status(self, status: str, exit_code: int | None) -> bool:
         return self.attempt("set_status", status, exit_code)
 
@@ -114,6 +131,9 @@ class SinkSteps:
         self._early: deque[tuple[int, _Placed]] = deque(maxlen=_MAX_EARLY_ROWS)
         self._row: _Placed = ({}, 0.0, 0, False)
         self._moved: list[_Placed] = []
+        self._facts: dict[str, Any] = {}
+        self._media: list[_WaitingMedia] = []
+        self._restart_row = 0
 
     def again(self) -> "SinkSteps":
         """Return one that reads the log from its start, and knows the rewinds that this one met."""
@@ -124,14 +144,42 @@ class SinkSteps:
     def note(self, event: Event) -> None:
         self._events += event.kind in EVENTS
         self._axis.note(event)
+        if event.kind in EVENTS:
+            self._restart_row = self._axis.row
         if begins_job(event):
-            self._settled = self._highest
+            self._settled, last = self._highest, self._axis.row - 1
+            self._media = [each._replace(row=min(each.row, last)) for each in self._media]
         elif event.kind == "start":
-            self.start_time = event.fields.get("start_time")
+            self.start_time, self._facts = event.fields.get("start_time"), event.fields
+
+    def add_media(self, media: Media, rank: int, key: object = None) -> None:
+        row = max(self._axis.row - 1, self._restart_row)
+        self._media.append(_WaitingMedia(key, media, rank, row, media["step"] + self._axis.offset))
+
+    def take_media(self, log: Path, is_last: bool = False) -> list[tuple[Any, MediaItem | None]]:
+        """Return the media that were added, with their keys, and None for those that are redone.
+
+        They wait for the next row if that may rewind the sink, which would then drop them.
+        """
+        axis = self._axis
+        may_rewind = axis.is_resuming or len(axis.rewinds) > self._rewinds or not self._placed
+        if not self._media or (may_rewind and not is_last):
+            return []
+        taken, rewinds = [], max(self._coming, axis.rewinds, key=len)
+        for key, media, rank, row, count in self._media:
+            folder, step = (
+                media_folder(log, self._facts | {"rank": rank}),
+                final_step(rewinds, row, count),
+            )
+            taken.append((key, None if step is None else item_of(media, step, folder)))
+        self._media = []
+        return taken
 
     def tell(self, event: Event, sinks: Iterable[ContainedSink]) -> None:
-        """Do as `note`, and pass a checkpoint on to sinks that have no position."""
+        """Do as `note`, and pass checkpoints and media on to sinks that have no position."""
         self.note(event)
+        if event.kind == "media" and (media := checked_media(event.fields)):
+            self.add_media(media, self._facts.get("rank", 0))
         for sink in sinks if event.kind == "checkpoint" else ():
             if checkpoint := self.checkpoint(event):
                 sink.attempt("log_checkpoint", checkpoint)
@@ -202,12 +250,25 @@ class SinkSteps:
             arrived &= sink.attempt("log", LogDict.of(*row))
         return arrived
 
-    def send_to_object(self, sink: ContainedSink) -> None:
-        """Do as `send` for a sink without a position, or give it the whole log if it asks."""
-        self.send(sink)
-        if sink.log.is_wanted_again:
-            with Guard("a sink lacks the rows before this one; the log has every row"):
-                self._send_again(sink)
+    def send_to_objects(self, sinks: Sequence[ContainedSink], log: Path) -> None:
+        """Do as `send` for sinks without a position, or give one the whole log if it asks."""
+        media = self.take_media(log) if self._media else ()
+        for sink in sinks:
+            sink.log.path = log
+            self.send(sink)
+            if sink.log.is_wanted_again:
+                with Guard("a sink lacks the rows before this one; the log has every row"):
+                    self._send_again(sink)
+                continue
+            for _, item in media:
+                if item:
+                    sink.log_media(item)
+
+    def send_last_media(self, sinks: Sequence[ContainedSink], log: Path) -> None:
+        for _, item in self.take_media(log, is_last=True):
+            for sink in sinks:
+                if item:
+                    sink.log_media(item)
 
     def _send_again(self, sink: ContainedSink) -> None:
         steps, reader = self.again(), RunReader(sink.log.path)
@@ -219,6 +280,7 @@ class SinkSteps:
                 wall_time = reader.info.wall_time(float(item.get(ELAPSED, 0.0)))
                 if steps.place(item, wall_time):
                     steps.send(sink)
+        steps.send_last_media([sink], sink.log.path)
 
     def _follow_rewinds(self) -> None:
         """Find what the new rewinds change of the rows that a sink may have."""

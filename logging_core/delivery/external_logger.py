@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from explog.logging_core.errors import ExplogError
 from explog.logging_core.log.format import FIXED_COLUMNS, STEP, Value
+from explog.logging_core.log.media import MediaItem
 
 _UNMEASURED = dict.fromkeys(FIXED_COLUMNS, math.nan)
 
@@ -87,6 +88,9 @@ class ExternalLogger(abc.ABC):
     One that can drop rows should define `rewind(step)`, to drop those after `step` on a resume.
     """
 
+    saved_pictures = False
+    """Whether `log_media` also gets the pictures that the script only saved to disk."""
+
     @abc.abstractmethod
     def set_runtime_args(self, runtime_args: dict[str, Any]) -> None:
         """Called once, before any row. `experiment_id` and `hostname` are among the arguments."""
@@ -103,6 +107,9 @@ class ExternalLogger(abc.ABC):
 
     def log_checkpoint(self, checkpoint: Checkpoint) -> None:  # noqa: B027
         """Called once for each checkpoint that the script saves, copies or renames."""
+
+    def log_media(self, item: MediaItem) -> None:  # noqa: B027
+        """Called once for each picture, histogram, text or table that the run keeps."""
 
     def alert(self, finding: Alert) -> None:  # noqa: B027
         """Called once for each finding that was made while the run was live, such as a NaN loss."""

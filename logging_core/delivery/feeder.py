@@ -5,6 +5,7 @@ import json
 import os
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,8 +18,10 @@ from explog.logging_core.delivery.stream import SEGMENT, Item, RankValues
 from explog.logging_core.errors import ExplogError
 from explog.logging_core.guard import Guard
 from explog.logging_core.log.entries import Cells, Event
+from explog.logging_core.log.events import Facts, checked
 from explog.logging_core.log.format import ELAPSED
 from explog.logging_core.log.locks import Lock, state_folder
+from explog.logging_core.log.media import checked_media
 from explog.logging_core.log.paths import LogTracker
 from explog.logging_core.log.reader import RunInfo
 
@@ -46,6 +49,8 @@ class SinkCursor:
         """The keys of the alerts that have been sent."""
         self.checkpoints = 0
         """How many checkpoints have been sent."""
+        self.media: dict[str, tuple[int, list[list[int]]]] = {}
+        """The same as `row` and `gaps` for `logged` media, and for `saved` pictures."""
         self._identity = {"experiment_id": ascii(experiment_id)[1:-1], "rank": rank}
         self._path = position_file(log, experiment_id, rank, destination)
         self._lock = Lock(self._path.with_suffix(".lock"))
@@ -64,6 +69,7 @@ class SinkCursor:
                 self.row, self.gaps, self.closed = int(saved["row"]), saved["gaps"], saved["closed"]
                 self.alerts = saved.get("alerts", [])
                 self.extra, self.checkpoints = saved.get("extra", 0), saved.get("checkpoints", 0)
+                self.media = saved.get("media", {})
         return True
 
     def release(self) -> None:
@@ -82,18 +88,22 @@ class SinkCursor:
             self.save()
 
     def lacks(self, row: int) -> bool:
-        return row >= self.row or any(start <= row < stop for start, stop in self.gaps)
+        return row >= self.row or _is_within(row, self.gaps)
+
+    def lacks_media(self, group: str, number: int) -> bool:
+        sent, gaps = self.media.get(group, (0, []))
+        return number >= sent or _is_within(number, gaps)
+
+    def record_media(self, group: str, number: int, arrived: bool) -> None:
+        sent, gaps = self.media.get(group, (0, []))
+        self.media[group] = (
+            max(sent, number + 1),
+            _gaps_after(gaps, sent, number, number + 1, arrived),
+        )
 
     def record(self, start: int, stop: int, arrived: bool) -> None:
         """Note what became of the rows `[start, stop)`, all of which the sink lacked."""
-        if arrived and self.gaps:
-            parts = (([a, min(b, start)], [max(a, stop), b]) for a, b in self.gaps)
-            self.gaps = [part for pair in parts for part in pair if part[0] < part[1]]
-        elif not arrived and stop > self.row:
-            if self.gaps and (self.gaps[-1][1] >= start or len(self.gaps) >= _MAX_GAPS):
-                self.gaps[-1][1] = stop
-            else:
-                self.gaps.append([start, stop])
+        self.gaps = _gaps_after(self.gaps, self.row, start, stop, arrived)
         if stop > self.row:
             self.row, self.extra = stop, 0
         self.closed = None
@@ -109,13 +119,31 @@ class SinkCursor:
     def save(self) -> None:
         # One write in place is cheap enough for every row, and no kill can divide it.
         state = {"row": self.row, "gaps": self.gaps, "closed": self.closed, "alerts": self.alerts}
-        state |= {"extra": self.extra, "checkpoints": self.checkpoints}
+        state |= {"extra": self.extra, "checkpoints": self.checkpoints, "media": self.media}
         data = json.dumps(self._identity | state, separators=(",", ":")).encode()
         self._size = max(self._size, len(data))
         with self._guard:
             if self._fd is None:
                 self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
             os.pwrite(self._fd, data.ljust(self._size), 0)
+
+
+def _is_within(number: int, gaps: list[list[int]]) -> bool:
+    return any(start <= number < stop for start, stop in gaps)
+
+
+def _gaps_after(
+    gaps: list[list[int]], sent: int, start: int, stop: int, arrived: bool
+) -> list[list[int]]:
+    """Return the gaps below `sent`, once `[start, stop)` has arrived or failed."""
+    if arrived and gaps:
+        parts = (([a, min(b, start)], [max(a, stop), b]) for a, b in gaps)
+        return [part for pair in parts for part in pair if part[0] < part[1]]
+    if arrived or stop <= sent:
+        return gaps
+    if gaps and (gaps[-1][1] >= start or len(gaps) >= _MAX_GAPS):
+        return [*gaps[:-1], [gaps[-1][0], stop]]
+    return [*gaps, [start, stop]]
 
 
 def position_file(log: Path, *key: object) -> Path:
@@ -197,10 +225,13 @@ class SinkFeeder:
     def claim(self, start: Event) -> None:
         """Take the destination's position, or raise `BusyError`."""
         self.info.add(start)
+        self._steps.note(start)
         self._log.start_time = start.fields.get("start_time")
         cls, keywords = self.spec.load()
-        unheard = ExternalLogger.log_checkpoint
-        self._takes_checkpoints = getattr(cls, "log_checkpoint", unheard) is not unheard
+        self._takes_checkpoints, self._takes_media = (
+            getattr(cls, method, None) not in (None, getattr(ExternalLogger, method))
+            for method in ("log_checkpoint", "log_media")
+        )
         source, _, name = self.spec.target.rpartition(":")
         shown = {k: sorted(v) if isinstance(v, set | frozenset) else v for k, v in keywords.items()}
         # `slack.py:Slack`, `./slack.py:Slack` and `slack:Slack` are one sink.
@@ -226,6 +257,8 @@ class SinkFeeder:
             self._take_alert(Alert(item.fields))
         elif isinstance(item, Event) and item.kind == "checkpoint":
             self._take_checkpoint(item)
+        elif isinstance(item, Event) and item.kind == "media":
+            self._take_media(item)
         elif isinstance(item, Event):
             self.info.add(item)
             self._steps.note(item)
@@ -244,6 +277,7 @@ class SinkFeeder:
         self._flush()
         if is_wanted := self._log.is_wanted_again:
             self._cursor.checkpoints = self.sent = self.replaced = 0
+            self._cursor.media = {}
             self._cursor.forget_from(0)
             self._log.is_wanted_again = False
         run = self.info.facts.get("experiment_id")
@@ -253,6 +287,7 @@ class SinkFeeder:
         self._steps = self._steps.again()
         self._begin()
         self.info.add(start)
+        self._steps.note(start)
         if is_wanted:
             self._look_ahead()
 
@@ -260,7 +295,7 @@ class SinkFeeder:
         """Start the sink if it has yet to hear of this ending, and send what is held back."""
         if self._cursor.closed != self._state(status):
             self._start()
-        self._flush()
+        self._flush(is_last=True)
 
     def end(self, status: str | None, exit_code: int | None) -> None:
         """Say how the run ended, if that is known, and close the sink, if it was started."""
@@ -288,6 +323,9 @@ class SinkFeeder:
         self._extra = 0
         """How many of the other ranks' own rows have come since rank 0's last."""
         self._checkpoints: set[str] = set()
+        self._media_counts: Counter[str] = Counter()
+        self._media_ranks: dict[str, int] = {}
+        """The lowest rank that has had each series."""
 
     def _state(self, status: str | None) -> str:
         state = f"segment {self.info.segments}: {status}"
@@ -392,16 +430,49 @@ class SinkFeeder:
                 self._cursor.checkpoints = number
                 self._cursor.save()
 
+    def _take_media(self, event: Event) -> None:
+        if not self._takes_media or (media := checked_media(event.fields)) is None:
+            return
+        own_rank = self.info.facts.get("rank", 0)
+        name, rank = media["name"], checked(Facts, event.fields).get("rank", own_rank)
+        self._media_ranks[name] = min(self._media_ranks.get(name, rank), rank)
+        # Saved pictures are counted apart, so that a sink which asks for them later gets them.
+        group = "saved" if media.get("saved") else "logged"
+        is_unwanted = group == "saved" and self.sink.sink is not None and not self._takes_saved()
+        if rank > self._media_ranks[name] or is_unwanted:
+            return
+        key = group, self._media_counts[group]
+        self._media_counts[group] += 1
+        if self._cursor.lacks_media(*key):
+            self._start()
+            if group == "logged" or self._takes_saved():
+                self._steps.add_media(media, rank, key)
+
+    def _takes_saved(self) -> bool:
+        return bool(getattr(self.sink.sink, "saved_pictures", False))
+
+    def _flush_media(self, is_last: bool) -> None:
+        if self._log.is_wanted_again or not (
+            media := self._steps.take_media(self._log.path, is_last)
+        ):
+            return
+        results = [(key, item is None or self.sink.log_media(item)) for key, item in media]
+        is_flushed = self.sink.attempt("flush")
+        for (group, number), arrived in results:
+            self._cursor.record_media(group, number, arrived and is_flushed)
+        self._cursor.save()
+
     def _flush_when_due(self) -> None:
         size = self._batch + self._batch_extra
         if size >= self._batch_limit or time.monotonic() >= self._batch_due:
             self._flush()
 
-    def _flush(self) -> None:
+    def _flush(self, is_last: bool = False) -> None:
         """Flush the rows since the last time. They count as sent only if no call failed."""
         if self._batch or self._batch_extra:
             arrived = self.sink.attempt("flush") and self._batch_arrived
             if self._log.is_wanted_again:  # A kill must not lose that wish.
+                self._cursor.media = {}
                 self._cursor.forget_from(0)
             elif self._batch:
                 self._cursor.record(self.rows - self._batch, self.rows, arrived)
@@ -412,3 +483,5 @@ class SinkFeeder:
             self._batch_arrived = arrived or not self._batch_extra
             self._batch = self._batch_sent = self._batch_extra = 0
             self._batch_due = time.monotonic() + BATCH_SECONDS
+        if self._media_counts:
+            self._flush_media(is_last)

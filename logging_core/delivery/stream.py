@@ -80,7 +80,8 @@ class _Peer(_RankFile):
     values: dict[Place, tuple[int, Cells]] = field(default_factory=dict)
     """The values of each step that have not been passed on, with the number of their last row."""
     last_values: Place = (0, 0, 0, 0)
-    checkpoints: deque[tuple[Place, Event]] = field(default_factory=deque)
+    events: deque[tuple[Place, Event]] = field(default_factory=deque)
+    """The checkpoints and media that have not been passed on."""
     total: float = 0
     elapsed: float = 0
     """The rank's own time at the row that rank 0 has reached."""
@@ -162,7 +163,7 @@ class Ranks:
             self._merge(row, place)
 
     def due(self) -> Iterator[RankValues | Event]:
-        """Yield the other ranks' own values and checkpoints that follow rank 0's latest row.
+        """Yield the other ranks' own values and events that follow rank 0's latest row.
 
         The files alone decide that, and no clock, so that a later delivery finds the same order.
         """
@@ -175,8 +176,8 @@ class Ranks:
                 if at[0] > place[0] or _elapsed(cells) > until or not (has_steps or at < place):
                     break
                 yield from self._alone(at)
-            while peer.checkpoints and peer.checkpoints[0][0] < self._own.place:
-                yield peer.checkpoints.popleft()[1]
+            while peer.events and peer.events[0][0] < self._own.place:
+                yield peer.events.popleft()[1]
 
     def rest(self, before: int) -> Iterator[RankValues | Event]:
         """Do as `due` for all that is left of the segments before this one, which have ended."""
@@ -186,8 +187,8 @@ class Ranks:
         for peer in self._peers.values():
             for at in [at for at in peer.values if at < end]:
                 yield from self._alone(at)
-            while peer.checkpoints and peer.checkpoints[0][0] < end:
-                yield peer.checkpoints.popleft()[1]
+            while peer.events and peer.events[0][0] < end:
+                yield peer.events.popleft()[1]
 
     def has_ended(self) -> bool:
         return bool(self._peers) and (self._own.info.end is not None or not is_live(self._log))
@@ -259,8 +260,10 @@ class Ranks:
                 peer.note(item)
                 if item.kind == "alert":
                     self._alerts.append(Event("alert", item.fields | {SEGMENT: peer.info.segments}))
-                elif item.kind == "checkpoint":
-                    peer.checkpoints.append((max(peer.place, (peer.info.segments, 0, -1, 0)), item))
+                elif item.kind in ("checkpoint", "media"):
+                    if item.kind == "media":
+                        item.fields["rank"] = peer.info.facts.get("rank", 0)
+                    peer.events.append((max(peer.place, (peer.info.segments, 0, -1, 0)), item))
             elif isinstance(item, dict) and self._counts_alike(peer):
                 peer.awaited_since = None
                 peer.add(item)

@@ -1,25 +1,31 @@
-"""Copies the scalars that a script gives to TensorBoard, W&B, Lightning and the HF Trainer."""
+"""Copies what a script gives to TensorBoard, W&B, Lightning and the HF Trainer."""
 
 import os
 import re
+import sys
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-from explog.logging_core.active.columns import Columns, Report
+from explog.logging_core.active.columns import MAX_NAME_LENGTH, Columns, Report
 from explog.logging_core.names import SPLIT, own_split
 from explog.logging_core.patching import Depth
+
+if TYPE_CHECKING:
+    from explog.logging_core.log.values import Content
 
 # Room for a value per layer of a large model, and half of what a log can hold.
 MAX_COLUMNS = 2000
 _MAX_NESTING = 16
+_WRITER_MODULES = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 
 
 class Loggers:
     """Each hook gets the result of a call, and then its arguments."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, keep_media: Callable[[str, "Content"], None]) -> None:
         """`report` gets `logged/...` values: numbers, or copies of tensors on an accelerator."""
+        self._keep_media = keep_media
         self.repeating = Depth()
         """Counts the methods under way that pass values on again, or log a sanity check's."""
         self._columns = Columns("logged", MAX_COLUMNS, report)
@@ -48,10 +54,26 @@ class Loggers:
     ) -> None:
         self.add_scalar(_, writer, main_tag, tag_scalar_dict, *rest, **more)
 
+    def made_summary(self, summary: Any, *args: Any, **more: Any) -> None:
+        """Take a picture, a histogram or a text that a `SummaryWriter` has encoded."""
+        if not self.repeating.depth:
+            tag: Any = args[0] if args else more.get("tag", more.get("name"))
+            writer = _calling_writer()
+            name = tag if writer is None else self._writers.name(writer, tag)
+            self._copy_media(name, _of_summary(summary.value[0]))
+
     def wandb_log(
         self, _: Any, run: Any, /, data: Any, step: Any = None, *rest: Any, **more: Any
     ) -> None:
-        self._copy(data, step)
+        if not self.repeating.depth:
+            values = dict(_scalars(data, True, (), self._wandb_media))
+            self._columns.report(values, number=_step_number(step))
+
+    def _wandb_media(self, name: str, value: Any) -> None:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if not hasattr(item, "to_json"):
+                return
+            self._copy_media(name, _of_wandb(item))
 
     def wandb_summary(self, _: Any, summary: Any, /, d: Any) -> None:
         """A final figure under the name of a curve is kept apart from that curve."""
@@ -79,6 +101,10 @@ class Loggers:
     def lightning_epoch(self, value: Any, metric: Any) -> None:
         self._copy({_lightning_name(metric.meta, on_step=False): value})
 
+    def _copy_media(self, name: str, content: "Content | None") -> None:
+        if content is not None and not content.problem:
+            self._keep_media(f"logged/{str(name)[:MAX_NAME_LENGTH]}", content)
+
     def _copy(self, values: Mapping[Any, Any], step: object = None, is_read: bool = True) -> None:
         """`is_read` says that the library reads them too, so reading one on MPS adds no wait."""
         if not self.repeating.depth:
@@ -86,15 +112,20 @@ class Loggers:
 
 
 def _scalars(
-    values: Mapping[Any, Any], is_read: bool, path: tuple[str, ...] = ()
+    values: Mapping[Any, Any],
+    is_read: bool,
+    path: tuple[str, ...] = (),
+    on_other: Callable[[str, Any], None] | None = None,
 ) -> Iterator[tuple[str, Any]]:
-    """Flatten `values`, and leave out text, images, tables and the like."""
+    """Flatten `values`, and leave text, pictures, tables and the like to `on_other`."""
     for name, value in values.items():
         if isinstance(value, Mapping):
             if len(path) < _MAX_NESTING:
-                yield from _scalars(value, is_read, (*path, str(name)))
+                yield from _scalars(value, is_read, (*path, str(name)), on_other)
         elif (scalar := _scalar(value, is_read)) is not None:
             yield "/".join((*path, str(name))), scalar
+        elif on_other:
+            on_other("/".join((*path, str(name))), value)
 
 
 def _scalar(value: Any, is_read: bool) -> Any:
@@ -108,6 +139,49 @@ def _scalar(value: Any, is_read: bool) -> Any:
         return value.detach().clone() if value.numel() == 1 and not value.is_meta else None
     is_number = isinstance(value, numbers.Number) or hasattr(type(value), "item")
     return plain_number(value) if is_number else None
+
+
+def _of_summary(value: Any) -> "Content | None":
+    from explog.logging_core.api import media
+
+    if value.HasField("image"):
+        return media.Image(value.image.encoded_image_string)
+    if value.HasField("histo"):
+        # A bucket has only its upper limit, and the outer ones reach beyond the values.
+        low, high = value.histo.min, value.histo.max
+        edges = [low, *(min(max(limit, low), high) for limit in value.histo.bucket_limit)]
+        counts = list(value.histo.bucket)
+        return (
+            media.Binned(edges[1:], counts[1:])
+            if counts[:1] == [0]
+            else media.Binned(edges, counts)
+        )
+    texts = value.tensor.string_val
+    return media.Text(texts[0].decode(errors="replace")) if texts else None
+
+
+def _of_wandb(item: Any) -> "Content | None":
+    from explog.logging_core.api import media
+
+    wandb = sys.modules["wandb"]
+    if isinstance(item, wandb.Image) and item._path:
+        picture = media.Image(item._path, item._caption)
+        if item._is_tmp:  # The script gave no file, so W&B's own says nothing of who may see it.
+            picture.source = None
+        return picture
+    if isinstance(item, wandb.Histogram):
+        return media.Binned(item.bins, item.histogram)
+    return media.Table(item.columns, item.data) if isinstance(item, wandb.Table) else None
+
+
+def _calling_writer() -> Any:
+    """Find the `SummaryWriter` on the stack. A wrapper where it writes would slow each scalar."""
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_globals.get("__name__") in _WRITER_MODULES and "self" in frame.f_locals:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
 
 
 def _step_number(step: Any) -> int | None:

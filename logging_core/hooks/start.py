@@ -21,6 +21,7 @@ from explog.logging_core.hooks.console import Console
 from explog.logging_core.hooks.goals import Declarations
 from explog.logging_core.hooks.loggers import Loggers
 from explog.logging_core.hooks.own_log_file import OwnLogFile
+from explog.logging_core.hooks.pictures import SavedPictures
 from explog.logging_core.imports import forget, when_imported
 from explog.logging_core.patching import Patches
 from explog.logging_core.runs import active
@@ -28,6 +29,7 @@ from explog.logging_core.runs import active
 if TYPE_CHECKING:
     from explog.logging_core.active.training import Training
     from explog.logging_core.hooks.torch_state import TorchState
+    from explog.logging_core.log.values import Content
 
 
 class Capture:
@@ -61,7 +63,8 @@ class Capture:
         taken = fields["taken"] if os.getppid() == fields["supervisor_pid"] else ()
         patches.apply(table.of_parsers(Parsers(self._add_parsed, taken)))
         patches.apply(table.of_configs(configs))
-        patches.apply(table.of_loggers(Loggers(self._report)))
+        patches.apply(table.of_loggers(Loggers(self._report, self._keep_media)))
+        patches.apply(table.of_pictures(SavedPictures(self.training)))
         patches.apply(table.of_goals(self._declarations))
         report = self._report if fields["printed"] else None
         self._console = Console(report, fields["patterns"], self._saw_error)
@@ -154,6 +157,10 @@ class Capture:
             plateau.see(values)
         if training := self._training or self.training():
             training.report(values)
+
+    def _keep_media(self, name: str, content: "Content") -> None:
+        if training := self.training():
+            training.keep_media(name, content)
 
     def _saw_error(self, error: BaseException | None) -> None:
         if self._torch is not None:

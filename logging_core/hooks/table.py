@@ -16,6 +16,7 @@ from explog.logging_core.hooks.console import Console, as_part_of_logging
 from explog.logging_core.hooks.goals import Declarations
 from explog.logging_core.hooks.loggers import Loggers
 from explog.logging_core.hooks.own_log_file import OwnLogFile
+from explog.logging_core.hooks.pictures import SavedPictures
 from explog.logging_core.patching import (
     Around,
     Function,
@@ -174,6 +175,11 @@ def of_loggers(loggers: Loggers) -> Table:
                 "add_scalars": loggers.add_scalars,
             }.items()
         },
+        "media given to SummaryWriter are no longer kept": {
+            f"{package}.summary:{kind}": after(loggers.made_summary)
+            for package in ("torch.utils.tensorboard", "tensorboardX")
+            for kind in ("image", "image_boxes", "video", "histogram", "histogram_raw", "text")
+        },
         "values given to wandb.log are no longer captured": {
             "wandb.sdk.wandb_run:Run.log": after(loggers.wandb_log),
             "wandb.sdk.lib.noop_run:NoopRun.log": after(loggers.wandb_log),  # W&B is disabled.
@@ -200,6 +206,25 @@ def of_loggers(loggers: Loggers) -> Table:
                 "loggers.tensorboard:TensorBoardLogger.log_hyperparams": repeats,
             }.items()
         },
+    }
+
+
+def of_pictures(pictures: SavedPictures) -> Table:
+    libraries = {
+        "torchvision": {
+            "torchvision.utils:save_image": around(pictures.save_tensor),
+            "torchvision.io.image:write_png": around(pictures.save_tensor),
+            "torchvision.io.image:write_jpeg": around(pictures.save_tensor),
+        },
+        "matplotlib": {
+            "matplotlib.backend_bases:FigureCanvasBase.print_figure": around(pictures.save_figure),
+            "matplotlib.image:imsave": around(pictures.save_array),
+        },
+        "PIL": {"PIL.Image:Image.save": around(pictures.save_pil)},  # imageio saves with it too.
+        "OpenCV": {"cv2:imwrite": around(pictures.save_opencv)},
+    }
+    return {
+        f"pictures that {name} saves are no longer kept": rows for name, rows in libraries.items()
     }
 
 

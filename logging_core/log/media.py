@@ -19,7 +19,7 @@ from typing import Any
 from explog.logging_core.log.entries import Event
 from explog.logging_core.log.events import Media, MediaValue, Thinned, checked
 from explog.logging_core.log.paths import rank_path, record_folder
-from explog.logging_core.log.step_axis import EVENTS
+from explog.logging_core.log.step_axis import EVENTS, begins_job
 
 KINDS = ("image", "histogram", "text", "table")
 MEDIA_TYPES = {
@@ -56,6 +56,11 @@ class MediaItem:
     wall_time: float | None
     _fields: Mapping[str, Any] = field(repr=False, compare=False)
     _folder: Path = field(repr=False, compare=False)
+
+    @property
+    def label(self) -> str:
+        """A stem for its file, by which those of a series sort in order."""
+        return f"step_{self.step:07d}" + (f"_{self.index:05d}" if self.index else "")
 
     @property
     def path(self) -> Path | None:
@@ -107,9 +112,14 @@ def item_of(media: Media, step: int, folder: Path) -> MediaItem:
     return MediaItem(media["name"], step, media["kind"], *details, media.get("time"), media, folder)
 
 
+def is_between(media: Media, every: int) -> bool:
+    """Tell whether a series that keeps one of `every` has this item only while it is the last."""
+    return media.get("number", 0) % every != 0
+
+
 def survivors(series: Sequence[Media], every: int) -> list[int]:
     """Return the places of the items that a thinning leaves: one of `every`, and the last."""
-    on_stride = (at for at, media in enumerate(series[:-1]) if not media.get("number", 0) % every)
+    on_stride = (at for at, media in enumerate(series[:-1]) if not is_between(media, every))
     return [*on_stride, len(series) - 1] if series else []
 
 
@@ -141,8 +151,12 @@ class MediaEvents:
     def add(self, event: Event, rows_before: int = 0) -> None:
         if event.kind in EVENTS:
             self._restart_row = rows_before
+            for series in self.by_name.values() if begins_job(event) else ():
+                series.rows = [min(row, rows_before - 1) for row in series.rows]
         elif event.kind == "media" and (media := checked_media(event.fields)):
             series = self.by_name.setdefault(media["name"], LoggedSeries())
+            if series.events and is_between(series.events[-1], series.every):
+                del series.events[-1], series.rows[-1]
             series.events.append(media)
             # A resume that abandons the row before it abandons it too.
             series.rows.append(max(rows_before - 1, self._restart_row))

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from explog.cli.notebook.capturing import capture
     from explog.cli.notebook.reading import read, runs
     from explog.logging_core.api.calls import config, log, step, timer
+    from explog.logging_core.api.media import Histogram, Image, Table, Text
     from explog.logging_core.api.model_trainer_log import ModelTrainerLog
     from explog.logging_core.delivery.external_logger import ExternalLogger
     from explog.logging_core.engines.accelerated import AccelerateEngine
@@ -36,9 +37,13 @@ __all__ = [
     "DistributedDataParallelEngine",
     "ExplogError",
     "ExternalLogger",
+    "Histogram",
     "IEngine",
+    "Image",
     "MetricsLogger",
     "ModelTrainerLog",
+    "Table",
+    "Text",
     "TimerMetric",
     "TrainerBase",
     "capture",
@@ -58,6 +63,7 @@ _HOMES = {
     "log": "logging_core.api.calls",
     "step": "logging_core.api.calls",
     "timer": "logging_core.api.calls",
+    **dict.fromkeys(("Histogram", "Image", "Table", "Text"), "logging_core.api.media"),
     "AccelerateEngine": "logging_core.engines.accelerated",
     "AMPEngine": "logging_core.engines.device",
     "DataParallelEngine": "logging_core.engines.device",
