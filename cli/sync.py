@@ -68,7 +68,7 @@ def _sync(log: Path, specs: list[SinkSpec], follow: bool, again: bool, prefix: s
         info = feeders[0].info
         status = info.status(tracker.path)
         # Most other tools' logs never say how the run ended, which is no sign that it went wrong.
-        unknown = status == "running" or (info.end is None and "source" in info.facts)
+        unknown = status in ("running", "deleted") or (info.end is None and "source" in info.facts)
         return None if unknown else status, (info.end or {}).get("exit_code")
 
     start = next(filter(None, items := read()))

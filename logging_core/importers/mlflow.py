@@ -20,8 +20,7 @@ from explog.logging_core.log.format import ELAPSED, STEP, TOTAL_INPUTS, is_built
 from explog.logging_core.masking import scrub
 
 # A folder has the number of a status, and a database its name.
-_STATUSES = {1: "RUNNING", 2: "SCHEDULED", 3: "FINISHED", 4: "FAILED", 5: "KILLED"}
-_ENDINGS = ("FINISHED", "FAILED", "KILLED")
+_STATUSES = {"3": "FINISHED", "4": "FAILED", "5": "KILLED"}
 _UNIX_MILLISECONDS = 1e12
 _SCALARS = pl.Schema(
     {STEP: pl.Int64(), ELAPSED: pl.Float64(), "value": pl.Float64(), "name": pl.String()}
@@ -181,12 +180,12 @@ def _facts(run: _Stored, is_copy: bool) -> dict[str, Any]:
 
 
 def _add_ending(log: ForeignLog, run: _Stored, times: list[Any]) -> None:
-    status = run.meta.get("status")
-    status = _STATUSES.get(status) if isinstance(status, int) else status
+    status = str(run.meta.get("status", ""))
+    status = _STATUSES.get(status, status)
     if "deleted" in (run.meta.get("lifecycle_stage"), run.experiment.get("lifecycle_stage")):
         log.notes.append("This run was deleted in MLflow.")
         log.others.append(Event("end", {"status": "deleted"}))
-    elif status in _ENDINGS:
+    elif status in _STATUSES.values():
         log.others.append(Event("end", {"status": status.lower()}))
-    elif status is not None:
+    elif status:
         log.end_by_silence(times)

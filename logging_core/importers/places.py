@@ -99,6 +99,16 @@ def runs_in(folder: Path, names: Collection[str]) -> Found:
     return Found([run for part in parts for run in part.runs], {n for p in parts for n in p.taken})
 
 
+def store_of(log: Path) -> Path:
+    """Return the `mlflow.db`, `mlruns` or `wandb` that holds a run, or else the run's own path."""
+    if log.parent.is_file():
+        return log.parent
+    if log.parent.name == "wandb" and _WANDB_FOLDER.fullmatch(log.name):
+        return log.parent
+    is_in_mlruns = _MLFLOW_ID.fullmatch(log.name) and (log.parent / "meta.yaml").is_file()
+    return log.parent.parent if is_in_mlruns else log
+
+
 def names_in(folder: Path | str) -> list[str]:
     """Return the entries of what may be a part of a run. A data set is not listed to its end."""
     try:
@@ -149,7 +159,8 @@ def wandb_folders(folder: Path) -> list[Path]:
     if not (named := _WANDB_FOLDER.fullmatch(real.name)):
         return [folder]
     parent = folder.parent if folder.name == real.name else real.parent
-    return _by_wandb_id(parent, os.listdir(parent))[named[1]] or [folder]
+    names = (name for name in os.listdir(parent) if name.endswith(named[1]))
+    return _by_wandb_id(parent, names)[named[1]] or [folder]
 
 
 def wandb_id(folder: Path) -> str:
@@ -324,7 +335,8 @@ def hparams_of(value: Any) -> dict[str, Any]:
 
 def own_run(folder: Path, names: Collection[str]) -> Found:
     """Find the one run that a folder's event files, table and checkpoints all tell of."""
-    events = [file.path for file in event_files(folder, names)[0]]
+    files, others = event_files(folder, names)
+    events = [file.path for file in files]
     saves = sorted((int(m[1]), m[0]) for m in map(_CHECKPOINT.fullmatch, names) if m)
     states = [folder / name / "trainer_state.json" for _, name in saves]
     states = [state for state in states if state.is_file()]
@@ -338,7 +350,11 @@ def own_run(folder: Path, names: Collection[str]) -> Found:
     stamp = _stamp([*(tables[-1:] or events), *([folder / HPARAMS] * (HPARAMS in names))])
     if tables:
         return Found([ForeignRun(tables[-1], stamp)], taken)
-    if all(os.path.getsize(file) <= _EMPTY_EVENT_BYTES for file in events):
+    # The folder of a sweep has a file that only declares the hyperparameters.
+    tags = (value.tag for file in events for value in _first_values(file))
+    if all(os.path.getsize(file) <= _EMPTY_EVENT_BYTES for file in events) or (
+        others and all(tag.startswith("_hparams_/") for tag in tags)
+    ):
         return Found([], taken)
     is_copy = events[0].suffix == ".explog"
     return Found([ForeignRun(folder, stamp, folder.resolve().name if is_copy else None)], taken)

@@ -48,7 +48,7 @@ class _TensorBoardRun(ForeignLog):
     """The step, Unix time, name and value of each, and the number of its file."""
     spans: list[tuple[float, float]] = field(default_factory=list)
     """The first and the last time of each file."""
-    hparams: dict[str, Any] | None = None
+    hparams: dict[str, Any] = field(default_factory=dict)
     curves: set[str] = field(default_factory=set)
     """The names so far, but for those of `add_hparams`."""
     other_tags: set[str] = field(default_factory=set)
@@ -67,13 +67,13 @@ def read_tensorboard(path: Path) -> Imported:
     run = _TensorBoardRun(path, "TensorBoard events")
     for file in files:
         _read_file(file, run)
-    if (folder / places.HPARAMS).is_file():  # It has the values as they were, and None too.
-        run.hparams = read_yaml(folder / places.HPARAMS, run.notes) or run.hparams or {}
-    if not run.scalars and (run.hparams is None or others or not run.spans):
+    # Lightning's file has the values as they were, and the events have many as text.
+    hparams = read_yaml(folder / places.HPARAMS, run.notes) or run.hparams
+    if not run.scalars and (run.others or others or not run.spans):
         causes = [f"; a record is {e.reason}" for e in run.others if isinstance(e, Damage)]
         causes += [f"; name a folder inside, such as {file.parent}" for file in others]
         raise LogError(f"{path} holds no scalars{causes[0] if causes else ''}")
-    args = arguments(run.hparams or {}, is_copy=files[0].path.suffix == ".explog")
+    args = arguments(hparams, is_copy=files[0].path.suffix == ".explog")
     run.start = {"args": args, "start_time": min(run.spans)[0]}
     if run.other_tags:
         tags = f"{len(run.other_tags):,}, such as {min(run.other_tags)}"
@@ -124,8 +124,7 @@ def _read_file(file: places.EventFile, run: _TensorBoardRun) -> None:
                 run.scalars.append((event.step, event.wall_time, name, number, len(run.spans)))
             elif value.metadata.plugin_data.plugin_name == "hparams":
                 given = places.hparams_of(value).items()  # Lists and None have become text.
-                values = {k: value_of(v) if isinstance(v, str) else v for k, v in given}
-                run.hparams = (run.hparams or {}) | values
+                run.hparams |= {k: value_of(v) if isinstance(v, str) else v for k, v in given}
             else:
                 run.other_tags.add(name)
     if times:

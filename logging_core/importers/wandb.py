@@ -114,8 +114,9 @@ def _read_records(file: Path, run: _WandbRun) -> None:
             run.others.append(Damage(f"not a record, in {file.name}", b""))
     # A killed job loses the file's last block, and its summary may be further on.
     if run.exit_code is None and run.rows:
-        summary = _json(file.parent / "files" / places.WANDB_SUMMARY)
-        if isinstance(step := summary.get("_step"), int) and step > float(run.rows[-1]["_step"]):
+        summary = _json(file.parent / "files" / places.WANDB_SUMMARY, run.notes)
+        steps = summary.get("_step"), run.rows[-1].get("_step")
+        if isinstance(steps[0], int) and isinstance(steps[1], int) and steps[0] > steps[1]:
             run.add_row(summary)
 
 
@@ -186,7 +187,7 @@ def _read_texts(file: Path, run: _WandbRun) -> None:
     config = read_yaml(file.with_name("config.yaml"), run.notes)
     run.config |= {k: v["value"] for k, v in config.items() if isinstance(v, dict) and "value" in v}
     meta, summary = (
-        _json(file.with_name(n)) for n in ("wandb-metadata.json", places.WANDB_SUMMARY)
+        _json(file.with_name(n), run.notes) for n in ("wandb-metadata.json", places.WANDB_SUMMARY)
     )
     with suppress(ValueError):
         started = datetime.fromisoformat(str(meta.get("startedAt"))[:19])
@@ -205,9 +206,11 @@ def _read_texts(file: Path, run: _WandbRun) -> None:
         )
 
 
-def _json(file: Path) -> dict[str, Any]:
-    with suppress(OSError, LogError):
-        return json_record(text_of(file)) or {}
+def _json(file: Path, notes: list[str]) -> dict[str, Any]:
+    with suppress(LogError):
+        if (record := json_record(text_of(file)) if file.is_file() else {}) is not None:
+            return record
+    notes.append(f"{file.name} is not one whole JSON object, and is left out.")
     return {}
 
 
