@@ -17,6 +17,7 @@ from explog.logging_core.delivery.spec import SinkSpec, names_its_destination
 from explog.logging_core.delivery.stream import SEGMENT, Item, RankValues
 from explog.logging_core.errors import ExplogError
 from explog.logging_core.guard import Guard
+from explog.logging_core.importers.places import store_of
 from explog.logging_core.log.entries import Cells, Event
 from explog.logging_core.log.events import Facts, checked
 from explog.logging_core.log.format import ELAPSED
@@ -152,7 +153,9 @@ def position_file(log: Path, *key: object) -> Path:
 
 
 def _folder(log: Path) -> Path:
-    return state_folder(log.resolve()) / "positions"
+    """Stay out of another tool's store, unless an earlier release has kept positions in it."""
+    beside = state_folder(log := log.resolve()) / "positions"
+    return beside if os.path.isdir(beside) else state_folder(store_of(log)) / "positions"
 
 
 class BusyError(ExplogError):

@@ -1,12 +1,11 @@
 """Reads a run of MLflow from its folder in `mlruns` or from its SQLite store, without MLflow."""
 
 import json
-import sqlite3
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -18,6 +17,9 @@ from explog.logging_core.importers.text import read_blocks
 from explog.logging_core.log.entries import Damage, Event
 from explog.logging_core.log.format import ELAPSED, STEP, TOTAL_INPUTS, is_builtin
 from explog.logging_core.masking import scrub
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
 
 # A folder has the number of a status, and a database its name.
 _STATUSES = {"3": "FINISHED", "4": "FAILED", "5": "KILLED"}
@@ -92,6 +94,8 @@ def _lines(name: str, block: bytes, log: ForeignLog) -> pl.DataFrame:
 
 def read_database(file: Path, wanted: str = "") -> Imported:
     """Read the run that has this name or id, or an id that begins so, or else the only run."""
+    import sqlite3  # Late, as in `database`.
+
     try:
         with database(file) as store:
             run = _run_id(store, file, wanted)
@@ -108,13 +112,13 @@ def read_database(file: Path, wanted: str = "") -> Imported:
     return _converted(ForeignLog(file / run, "MLflow metrics"), stored)
 
 
-def _record(store: sqlite3.Connection, query: str, key: object) -> dict[str, Any]:
+def _record(store: "Connection", query: str, key: object) -> dict[str, Any]:
     cursor = store.execute(query, [key])
     names = (column[0] for column in cursor.description)
     return dict(zip(names, next(iter(cursor.fetchall()), ()), strict=False))
 
 
-def _run_id(store: sqlite3.Connection, file: Path, wanted: str) -> str:
+def _run_id(store: "Connection", file: Path, wanted: str) -> str:
     names = dict(store.execute(f"SELECT run_uuid, {RUN_NAME} FROM runs"))
     is_id = len(wanted) >= _SHORTEST_ID or not wanted
     found = [run for run in names if names[run] == wanted != ""]
@@ -127,7 +131,7 @@ def _run_id(store: sqlite3.Connection, file: Path, wanted: str) -> str:
     raise LogError(f"{file} has {len(found):,} runs{which}; name one, such as {file / found[0]}")
 
 
-def _pages(store: sqlite3.Connection, run: str) -> list[pl.DataFrame]:
+def _pages(store: "Connection", run: str) -> list[pl.DataFrame]:
     pages, last = [], 0
     while rows := store.execute(_PAGE, [run, last]).fetchall():
         page = pl.DataFrame(rows, {**_SCALARS, "row": pl.Int64()}, orient="row")

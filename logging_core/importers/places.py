@@ -7,19 +7,19 @@ can, reads at most the start of a file, and never imports polars.
 import json
 import os
 import re
-import shutil
-import sqlite3
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from explog.logging_core.log.format import STEP
 from explog.logging_core.names import SPLIT
+
+if TYPE_CHECKING:
+    import sqlite3
 
 # Many tools give every run's file the same name, and put the run's name on the folder.
 COMMON_FILES = (
@@ -221,11 +221,15 @@ def is_database(path: Path) -> bool:
 
 
 @contextmanager
-def database(path: Path) -> Iterator[sqlite3.Connection]:
+def database(path: Path) -> "Iterator[sqlite3.Connection]":
     """Open an SQLite file so that nothing in its folder changes. MLflow's client would migrate it.
 
     With write-ahead logging even a reader creates the -wal and -shm files that it does not find.
     """
+    import shutil
+    import sqlite3  # Late, since some builds of Python lack it.
+    import tempfile
+
     path = path.resolve()
     wal, options = Path(f"{path}-wal"), "mode=ro"
     with ExitStack() as stack:
@@ -244,6 +248,8 @@ def _database_runs(folder: Path, names: Collection[str]) -> Found:
     runs: list[ForeignRun] = []
     taken = sorted(n for n in names if n.endswith(_DATABASE_ENDINGS) and is_database(folder / n))
     for path in (folder / name for name in taken):
+        import sqlite3
+
         try:
             with database(path) as store:
                 states = store.execute(_RUN_STATES).fetchall()
@@ -270,52 +276,55 @@ class EventFile(NamedTuple):
 def event_files(folder: Path, names: Collection[str]) -> tuple[list[EventFile], list[Path]]:
     """Return the TensorBoard files of the run in a folder, and those of other runs inside it."""
     own = [EventFile(folder / name) for name in sorted(n for n in names if "tfevents" in n)]
-    own = [file for file in own if file.path.is_file()]
-    splits = [name for name in names if _SPLIT.fullmatch(name)]
-    if not own and not any(_events_below(folder / name, 1) for name in splits):
+    own = [file for file in own if os.path.isfile(file.path)]
+    splits = list(filter(_SPLIT.fullmatch, names))
+    if not own and not any(_events_below(folder, name, 1) for name in splits):
         return [], []
     depth = _MOST_TAG_PARTS if own else 1
-    inner = [file for name in sorted(names) for file in _events_below(folder / name, depth)]
+    below = sorted(name for name in names if "tfevents" not in name)
+    inner = [found for name in below for found in _events_below(folder, name, depth)]
     parts, others, results = [], [], {}
-    for file in inner:
-        place = file.parent.relative_to(folder).as_posix()
-        values = _first_values(file) if own and place not in splits else []
-        tags = [value.tag for value in values]
+    for place, file in inner:
         if place in splits:
             parts.append(EventFile(file, prefix=f"{place}/"))
-        elif tags and place.replace("/", "_").startswith(tags[0].replace("/", "_") + "_"):
+            continue
+        values = _first_values(file) if own else iter(())
+        tag = next((value.tag for value in values), "")
+        if tag and place.replace("/", "_").startswith(tag.replace("/", "_") + "_"):
             # `add_scalars("loss", {"val": x})` writes to loss_val, with the tag loss.
-            parts.append(EventFile(file, suffix=f"/{place[len(tags[0]) + 1 :]}"))
-        elif "_hparams_/session_end_info" in tags and len(set(tags)) == len(tags):
-            results[file] = [hparams_of(value) for value in values if hparams_of(value)]
+            parts.append(EventFile(file, suffix=f"/{place[len(tag) + 1 :]}"))
+        elif tag == "_hparams_/experiment" and _is_result(rest := list(values)):
+            results[file] = rest[0]
         else:
             others.append(file)
     # One writer may serve a whole sweep, and then each call of `add_hparams` is a run.
-    if any(each != next(iter(results.values())) for each in results.values()):
+    if len(results) > 1 and len({repr(hparams_of(value)) for value in results.values()}) > 1:
         others, results = [*others, *results], {}
     parts += (EventFile(file, is_result=True) for file in results)
-    return (own + parts, others) if own or not others else ([], inner)
+    return (own + parts, others) if own or not others else ([], [file for _, file in inner])
 
 
-def _events_below(folder: Path, depth: int) -> list[Path]:
-    names = [] if folder.name.startswith(".") else names_in(folder)
-    files = [folder / name for name in names if "tfevents" in name]
+def _events_below(folder: Path, place: str, depth: int) -> list[tuple[str, Path]]:
+    """Return the nearest event files at or below a place in a folder, each with its own place."""
+    names = [] if place.startswith(".") else names_in(f"{folder}/{place}")
+    files = [f"{folder}/{place}/{name}" for name in names if "tfevents" in name]
     if files or depth == 1 or len(names) == _MOST_ENTRIES:
-        return [file for file in files if file.is_file()]
-    return [file for name in names for file in _events_below(folder / name, depth - 1)]
+        return [(place, Path(file)) for file in files if os.path.isfile(file)]
+    return [each for name in names for each in _events_below(folder, f"{place}/{name}", depth - 1)]
 
 
-def _first_values(file: Path) -> list[Any]:
-    """Return a file's values up to the first whose tag repeats."""
+def _first_values(file: Path) -> Iterator[Any]:
     from explog.logging_core.importers.tfrecords import events  # Most folders need no look.
 
-    values: list[Any] = []
     with suppress(OSError):
         for event in islice(events(file, []), _MOST_PEEKED_EVENTS):
-            values += event.summary.value
-            if len({value.tag for value in values}) < len(values):
-                break
-    return values
+            yield from event.summary.value
+
+
+def _is_result(values: list[Any]) -> bool:
+    """`add_hparams` begins and ends a session, and then gives each score once."""
+    tags = [value.tag for value in values]
+    return tags[1:2] == ["_hparams_/session_end_info"] and len(set(tags)) == len(tags)
 
 
 def hparams_of(value: Any) -> dict[str, Any]:
@@ -344,7 +353,7 @@ def own_run(folder: Path, names: Collection[str]) -> Found:
     tables = [folder / name for name in COMMON_FILES if has_tool and name in names]
     tables = [table for table in tables if _COUNTER.search(_first_bytes(table, 4096))]
     tables = states + tables if "trainer_state.json" in names else tables + states
-    taken = {file.relative_to(folder).parts[0] for file in events + tables}
+    taken = {file.parts[len(folder.parts)] for file in events + tables}
     if states and len(names_in(folder / "runs")) == 1:  # Trainer's own copy for TensorBoard.
         taken.add("runs")
     stamp = _stamp([*(tables[-1:] or events), *([folder / HPARAMS] * (HPARAMS in names))])

@@ -94,6 +94,8 @@ def read(folder: Path) -> Imported:
     config = {key: value for key, value in run.config.items() if key != "_wandb"}
     run.start["args"] = arguments(config, is_copy)
     _add_summary(run)
+    if not run.rows:  # It has only just begun, or was killed then.
+        run.others = [e for e in run.others if not (isinstance(e, Damage) and e.reason == CUT_OFF)]
     if run.left_out:
         example = f"{len(run.left_out):,}, such as {min(run.left_out)}"
         run.notes.append(f"Lists and media are left out ({example}).")
@@ -113,9 +115,9 @@ def _read_records(file: Path, run: _WandbRun) -> None:
         except (DecodeError, ValueError, RecursionError):
             run.others.append(Damage(f"not a record, in {file.name}", b""))
     # A killed job loses the file's last block, and its summary may be further on.
-    if run.exit_code is None and run.rows:
+    if run.exit_code is None:
         summary = _json(file.parent / "files" / places.WANDB_SUMMARY, run.notes)
-        steps = summary.get("_step"), run.rows[-1].get("_step")
+        steps = summary.get("_step"), run.rows[-1].get("_step") if run.rows else -1
         if isinstance(steps[0], int) and isinstance(steps[1], int) and steps[0] > steps[1]:
             run.add_row(summary)
 

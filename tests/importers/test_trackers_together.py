@@ -146,6 +146,16 @@ def test_every_address_works_in_other_commands_shows_no_secret_and_changes_nothi
     assert state(made / "project") == before
 
 
+def test_sync_sends_each_run_once_and_keeps_its_positions_outside_the_stores(made):
+    for store in ("mlruns", "wandb"):
+        shutil.copytree(made / "project" / store, store, symlinks=True)
+    shutil.copy(made / "project/mlflow.db", ".")
+    command = "sync", "mlflow.db/good4", "mlruns", "wandb", "--sink", "tensorboard"
+    assert explog(*command).stderr.count("sent 3 of 3 rows") == 5
+    assert explog(*command).stderr.count("has all 3 rows already") == 5
+    assert list(Path().rglob(".explog")) == [Path(".explog")]
+
+
 def test_a_second_listing_reads_no_run_again(made):
     listed(made / "project")
     result = explog("ls", made / "project", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})

@@ -109,6 +109,12 @@ def test_a_run_without_an_end_is_running_until_it_has_long_been_silent(made, mon
     assert result["metrics"]["loss"]["last"] == 7
 
 
+def test_a_run_that_has_only_just_begun_has_no_steps(made):
+    file = copied(made, "wandb/*-long") / "run-long.wandb"
+    os.truncate(file, 1000)
+    assert summary(file.parent)["steps"] == 0
+
+
 def test_a_flipped_bit_costs_its_block_and_gives_no_false_number(made):
     file = copied(made, "wandb/*-long") / "run-long.wandb"
     data = bytearray(file.read_bytes())
