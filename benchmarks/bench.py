@@ -39,6 +39,7 @@ ROWS = {
     "json-lines": commands.summarize_other("jsonl", "A million JSON Lines"),
     "start-up": commands.start_up,
     "sync": commands.sync,
+    "ls": commands.ls,
 }
 # Nothing else is passed on, so no credential, server address or Python setting reaches a variant.
 INHERITED = ("PATH", "LANG", "LD_LIBRARY_PATH", "TMPDIR")

@@ -1,5 +1,6 @@
 """What whole commands take, from start to exit."""
 
+import json
 import random
 import re
 import shutil
@@ -125,6 +126,39 @@ def sync(options):
     ratios = over(seconds["explog"], seconds["SummaryWriter"])
     target = Target("of SummaryWriter", ratios, 1 / 10, "x")
     return Result("Sending 100,000 rows to TensorBoard", seconds, [target], "s")
+
+
+def ls(options):
+    runs, folders, project = 2000, 50, Path.cwd() / "project"
+    body = write_run(Path.cwd() / "one.log", 300).read_bytes().partition(b"\n")[2]
+    for number in range(runs):
+        args = {f"option_{n}": n for n in range(30)} | {"lr": number % 20, "seed": number // 20}
+        start = {"format": 1, "name": f"run{number}", "start_time": number, "args": args}
+        log = project / f"day{number % folders}" / f"run{number}.log"
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.write_bytes(f"# {json.dumps(start, separators=(',', ':'))}\n".encode() + body)
+    for number in range(20_000):  # A data set lies beside them.
+        image = project / "images" / f"class{number % 500}" / f"{number}.jpg"
+        image.parent.mkdir(parents=True, exist_ok=True)
+        image.touch()
+
+    def listed(folder):
+        return (folder / "output").read_text().count("finished")
+
+    def pooled(folder):
+        return sum(int(row.split(",")[-1]) for row in (folder / "output").read_text().split()[1:])
+
+    command = [EXPLOG, "ls", project]
+    uncached = ["sh", "-c", 'rm -rf "$2"/day*/.explog && exec "$0" "$@"', *command]
+    means = [*command, "--group-by", "lr", "--sort", "accuracy", "--format", "csv"]
+    variants = {
+        "first pass": (Variant(uncached, listed), runs),
+        "nothing changed": (Variant(command, listed), runs),
+        "means of 100 seeds": (Variant(means, pooled), runs),
+    }
+    seconds, _ = _alternate(variants, 4, options)
+    target = Target("nothing changed", seconds["nothing changed"], 1, "s")
+    return Result("Listing 2,000 runs in 50 folders", seconds, [target], "s")
 
 
 def _summarize(log, rows):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -82,7 +83,8 @@ def command(
             say(f"no runs in {place}; name another folder, or start with explog run")
     elif kind == "table":
         console = console_for(sys.stdout, widest=sys.maxsize)
-        show(console, answer_lines(found, base, console.width, may_cut=console.is_terminal))
+        width = console.width if console.is_terminal else shutil.get_terminal_size().columns
+        show(console, answer_lines(found, base, width, may_cut=console.is_terminal))
     else:
         click.echo(_document(found, base, kind))
     if json_output or kind != "table":

@@ -44,6 +44,8 @@ _SAMPLE_ENDINGS = {
     *("wav", "flac", "mp3", "ogg", "opus", "mp4", "avi", "mkv", "webm", "ply", "obj", "off", "pdb"),
     *("npy", "npz", "mat", "h5", "parquet", "arrow", "tfrecord", "tar", "gz", "xml"),
 }
+# Further down, and away from `.explog/`, only files with these endings are opened.
+_LOG_ENDINGS = {"log", "csv", "tsv", "txt", "out", "json", "jsonl", "ndjson"}
 # After so many files of one ending that are no logs, a folder's others are not opened.
 _MOST_MISSES = 50
 # If so many of a folder's subfolders, evenly spread, hold only samples, it is a data set.
@@ -144,7 +146,7 @@ class _Search:
         if not all(probes):
             return sum(probes) + sum(map(holds_samples, rest))
         for entry in rest:
-            if os.path.isdir(state_folder(folder / entry.name / "any.log")):
+            if _has_state(folder / entry.name):
                 holds_samples(entry)
         return len(inner)
 
@@ -159,11 +161,13 @@ class _Search:
             if table := next((each for each in tables if _is_log(each, takes_tables=True)), None):
                 by_name[table], is_strict = [table], True
         misses, hits = Counter[str](), {"log"}
+        opens_any = is_named or (bool(files) and _has_state(folder))
         for entry in files:
-            ending, path = _ending(entry.name), folder / entry.name
-            is_due = ending in hits or misses[ending] < _MOST_MISSES or entry.name in _RUN_FILES
-            if not is_due or (entry.name in _RUN_FILES and not is_named):
+            ending, is_common = _ending(entry.name), entry.name in _RUN_FILES
+            is_likely = ending in hits or misses[ending] < _MOST_MISSES
+            if not (is_named if is_common else is_likely and (opens_any or ending in _LOG_ENDINGS)):
                 continue
+            path = folder / entry.name
             if path in self._known or _is_log(path, takes_tables=is_named or not is_strict):
                 hits.add(ending)
                 by_name[rank_path(path, 0) if ".rank" in entry.name else usual_path(path)] += [path]
@@ -175,6 +179,11 @@ class _Search:
 
 def _ending(name: str) -> str:
     return name.rpartition(".")[2].lower() if "." in name else ""
+
+
+def _has_state(folder: Path) -> bool:
+    """Tell whether explog has written a log in this folder."""
+    return os.path.isdir(state_folder(folder / "any.log"))
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
