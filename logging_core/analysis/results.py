@@ -112,14 +112,28 @@ class Results:
         """The metrics, without those that are another under a second name."""
         return _without_twins(self.metrics)
 
+    @cached_property
+    def _having(self) -> dict[str, list[int]]:
+        """The runs that have each metric, by its plain name. In a project, most runs lack most."""
+        having = defaultdict(list)
+        for index, run in enumerate(self.runs):
+            for name in set(map(plain_name, run.metrics)):
+                having[name].append(index)
+        return having
+
+    def _own_names(self, metric: str) -> dict[int, str]:
+        return {i: self.runs[i].column(metric) for i in self._having.get(plain_name(metric), ())}
+
     def _metric(self, name: str) -> Column:
-        own = [(run, run.column(name)) for run in self.runs]
-        ways = Counter(run.directions[n] for run, n in own if n in run.directions)
+        own = self._own_names(name)
+        ways = Counter(filter(None, (self.runs[i].directions.get(n) for i, n in own.items())))
         way = max(ways, key=ways.__getitem__, default=direction(name))
         decides = self._deciding in spellings(name)
         if parse(name).split == "test" or (is_held_out(name) and not decides and way):
-            known = zip(own, self.parts(name, "best"), strict=True)
-            return Column(METRIC, name, [run.at_best.get(n, best) for (run, n), best in known], way)
+            values = self.parts(name, "best")
+            for index, own_name in own.items():
+                values[index] = self.runs[index].at_best.get(own_name, values[index])
+            return Column(METRIC, name, values, way)
         part = "best" if way else "last"
         return Column(METRIC, name, self.parts(name, part), way, part)
 
@@ -131,7 +145,7 @@ class Results:
             known = [value for value in column.values if value is not None]
             return column.is_label, len(set(map(identity, known))) == 1, -len(known)
 
-        found = (c for c in self.arguments if any(v != c.values[0] for v in c.values))
+        found = (c for c in self.arguments if c.values[1:] != c.values[:-1])
         return sorted((c for c in found if len(set(map(identity, c.values))) > 1), key=order)
 
     @cached_property
@@ -175,8 +189,10 @@ class Results:
 
     def parts(self, metric: str, part: str) -> list[Any]:
         """Return each run's `last`, `best` or `best_step` of a metric."""
-        results = (run.metrics.get(run.column(metric)) for run in self.runs)
-        return [result.get(part) if result else None for result in results]
+        values: list[Any] = [None] * len(self.runs)
+        for index, name in self._own_names(metric).items():
+            values[index] = self.runs[index].metrics[name].get(part)
+        return values
 
     def columns(self, texts: Iterable[str], among: Sequence[Column] | None = None) -> list[Column]:
         """Return the columns of texts such as `model,lr`. A name may hold a comma itself."""
@@ -234,6 +250,8 @@ def as_number(value: object) -> float | None:
 
 def identity(value: object) -> object:
     """Return something hashable that is the same for `1`, `1.0` and `"1"`."""
+    if value is None:
+        return "null"
     number = as_number(value)
     return spelled(value) if number is None else number
 
