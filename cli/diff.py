@@ -69,7 +69,7 @@ def _screen(old: Record, new: Record, width: int) -> list[Text]:
             same.append(title.lower())
     notes = [f"The code of {run.log} is not kept: {run.not_kept}." for run in runs if run.not_kept]
     if not notes:
-        tables.append(code := list(_code(old, new, names)))
+        tables.append(code := list(code_diff(old, new, names)))
         sources = (source for run in runs for source in run.sources.values())
         masked = sorted({source.path for source in sources if source.masked_lines})
         unknown += [f"the secrets in {path}" for path in masked]
@@ -114,7 +114,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], room: int) -> Itera
             yield ["" if start else key, *(text[start : start + room] for text in texts)]
 
 
-def _code(old: Record, new: Record, names: list[str]) -> Iterator[Text]:
+def code_diff(old: Record, new: Record, names: list[str]) -> Iterator[Text]:
     """Yield a unified diff."""
     for path in sorted({*old.sources, *new.sources}):
         one, other = old.sources.get(path), new.sources.get(path)

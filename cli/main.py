@@ -24,6 +24,7 @@ COMMANDS = {
     "tag": "Add tags or a note to runs.",
     "rm": "Delete runs.",
     "watch": "Show a live run in the terminal.",
+    "ui": "Show all runs, live, in the browser.",
     "report": "Write an HTML report of one run or several.",
     "export": "Write one row per step as CSV, JSON Lines or Parquet.",
     "sync": "Send logs to sinks.",

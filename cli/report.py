@@ -5,12 +5,9 @@ from pathlib import Path
 import click
 
 from explog.cli.log_path import LOG, load_with_progress, logs_of, or_home, tracked
-from explog.cli.views.report.data import plots_of
-from explog.cli.views.report.page import BEGINNING, ReportedRun, page
-from explog.logging_core.analysis.listing import listed
+from explog.cli.views.page.document import BEGINNING
+from explog.cli.views.page.report import report
 from explog.logging_core.analysis.loading import load
-from explog.logging_core.analysis.run import Run
-from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.analysis.units import counted, size
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
@@ -26,9 +23,9 @@ def command(logs: tuple[Path, ...], output: Path) -> None:
     _check_replaceable(output)
     paths = logs_of(or_home(logs))
     read = load if len(paths) > 1 else load_with_progress
-    runs = [_condensed(path, read(path), len(paths)) for path in tracked(paths, "Drawing runs")]
-    written = output.write_bytes(page(runs).encode())
-    say(f"wrote {output} with {counted(len(runs), 'run')} ({size(written)})")
+    runs = ((path, read(path)) for path in tracked(paths, "Drawing runs"))
+    written = output.write_bytes(report(runs, len(paths)).encode())
+    say(f"wrote {output} with {counted(len(paths), 'run')} ({size(written)})")
 
 
 def _check_replaceable(output: Path) -> None:
@@ -38,10 +35,3 @@ def _check_replaceable(output: Path) -> None:
         with output.open("rb") as file:
             if file.read(len(BEGINNING)) not in (b"", BEGINNING.encode()):
                 raise UsageError(f"{output} exists and is no report; choose another name")
-
-
-def _condensed(path: Path, run: Run, runs: int) -> ReportedRun:
-    """Keep only what the page needs, so that one run's rows are in memory at a time."""
-    summary = summarize(run)
-    figures = listed(path, run, summary.metrics)
-    return ReportedRun(figures, summary, dict(run.info.facts), plots_of(run, summary, runs))

@@ -26,7 +26,7 @@ def test_the_public_names_are_these():
 
 def test_help_lists_the_commands_and_each_has_its_own():
     commands = ["run", "summarize", "compare", "ls", "show", "diff", "tag", "rm"]
-    commands += ["watch", "report", "export", "sync", "sinks"]
+    commands += ["watch", "ui", "report", "export", "sync", "sinks"]
     listed = run_explog("--help").stdout.partition("Commands:\n")[2]
     assert [line.split()[0] for line in listed.splitlines()] == commands
     for command in commands:

@@ -50,6 +50,8 @@ Stamp = list[object]
 Found = Logs | ForeignRun
 Track = Callable[[list[Found]], Iterable[Found]]
 """Goes through the runs that have to be read, and may show how far it has come."""
+Load = Callable[[Path], "Run"]
+"""Stands in for `loading.load`, for a caller that keeps runs or follows live ones."""
 
 
 class MetricResult(TypedDict):
@@ -109,8 +111,8 @@ def spellings(metric: str) -> list[str]:
 class Listing:
     """The runs in and below some folders. Each update reads only those that have changed."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self.folders = folders
+    def __init__(self, folders: Sequence[Path], load: Load | None = None) -> None:
+        self.folders, self._load = folders, load
         self.problems: list[str] = []
         """Why any log could not be read in the last update."""
         self._kept: dict[Path, tuple[Stamp, list[ListedRun]]] = {}
@@ -130,7 +132,7 @@ class Listing:
                     stamps[each.path] = stamp
         for each in track([each for each in found if each.path in stamps]):
             try:
-                kept[each.path] = stamps[each.path], _read(each, stamps[each.path])
+                kept[each.path] = stamps[each.path], _read(each, stamps[each.path], self._load)
             except (LogError, OSError) as error:
                 self.problems.append(str(error))
         self._kept = kept
@@ -279,9 +281,9 @@ def _are_current(found: Found, runs: Sequence[ListedRun]) -> bool:
     return isinstance(found, ForeignRun) or not is_restarting(found.path)
 
 
-def _read(found: Found, stamp: Stamp) -> list[ListedRun]:
+def _read(found: Found, stamp: Stamp, load: Load | None) -> list[ListedRun]:
     files = found.files if isinstance(found, Logs) else [found.path]
-    runs = [_skimmed(own) or _loaded(own[0]) for own in _by_run(files)]
+    runs = [_skimmed(own) or _loaded(own[0], load=load) for own in _by_run(files)]
     remember(found.path, stamp, runs)
     return runs
 
@@ -328,10 +330,10 @@ def _skimmed(files: list[Path], choice: Choice | None = None) -> ListedRun | Non
     )
 
 
-def _loaded(path: Path, choice: Choice | None = None) -> ListedRun:
-    from explog.logging_core.analysis.loading import load  # Late, as in `listed`.
+def _loaded(path: Path, choice: Choice | None = None, load: Load | None = None) -> ListedRun:
+    from explog.logging_core.analysis import loading  # Late, as in `listed`.
 
-    return listed(path, load(path), choice=choice)
+    return listed(path, (load or loading.load)(path), choice=choice)
 
 
 def _common_fields(

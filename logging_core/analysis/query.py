@@ -178,24 +178,28 @@ def _group(
 
 
 def _repeats(table: Results, members: Sequence[int]) -> Iterator[int]:
-    """Yield the runs that a later one repeats: its seed, with its settings or its very figures.
+    """Yield the runs that a later one repeats."""
+    seen: set[object] = set()
+    for index in sorted(members, key=lambda index: -table.runs[index].start_time):
+        if (marks := repeat_marks(table.runs[index])) & seen:
+            yield index
+        seen |= marks
+
+
+def repeat_marks(run: ListedRun) -> set[object]:
+    """Return what a repeat of a run would share: its seed, with its settings or its very figures.
 
     Without a seed among its settings, a script may well draw a new one each time.
     """
-    seen: set[object] = set()
-    for index in sorted(members, key=lambda index: -table.runs[index].start_time):
-        run = table.runs[index]
-        given = dotted(run.built) | dotted(run.constants) | dotted(run.args)
-        settings = {(k, identity(v)) for k, v in given.items() if not _CIRCUMSTANCE.fullmatch(k)}
-        seeds = frozenset((key, value) for key, value in settings if _SEED.search(key))
-        # None and -1 ask for a random seed.
-        is_seeded = any((seed := as_number(value)) is not None and seed >= 0 for _, value in seeds)
-        marks: set[object] = {frozenset(settings)} if is_seeded else set()
-        if run.loss:
-            marks.add((seeds, run.steps, repr(run.metrics)))
-        if marks & seen:
-            yield index
-        seen |= marks
+    given = dotted(run.built) | dotted(run.constants) | dotted(run.args)
+    settings = {(k, identity(v)) for k, v in given.items() if not _CIRCUMSTANCE.fullmatch(k)}
+    seeds = frozenset((key, value) for key, value in settings if _SEED.search(key))
+    # None and -1 ask for a random seed.
+    is_seeded = any((seed := as_number(value)) is not None and seed >= 0 for _, value in seeds)
+    marks: set[object] = {frozenset(settings)} if is_seeded else set()
+    if run.loss:
+        marks.add((seeds, run.steps, repr(run.metrics)))
+    return marks
 
 
 def _is_mixed(column: Column, groups: Iterable[list[int]]) -> bool:

@@ -1,6 +1,5 @@
 import json
 import math
-import re
 from pathlib import Path
 
 import pytest
@@ -145,13 +144,10 @@ def test_text_from_a_log_stays_plain():
     assert output.count(r"[red]\x1b[2J{0}") == 7
 
 
-def test_compare_diff_and_the_report_agree_on_the_arguments_that_differ():
+def test_compare_and_diff_agree_on_the_arguments_that_differ():
     nan = float("nan")
     write_log("a.log", steps(5), args={"clip": nan, "decay": 1, "amp": 1, "seed": 1})
     write_log("b.log", steps(5), args={"clip": nan, "decay": 1.0, "amp": True, "seed": "1"})
     for view in ("compare", "diff"):
         names = {line.split(" ")[0] for line in explog(view, "a", "b").stdout.splitlines()}
         assert names & {"clip", "decay", "amp", "seed"} == {"amp", "seed"}
-    explog("report", "a", "b")
-    marked = re.findall(r'<tr class="differs"><th>(\w+)', Path("report.html").read_text())
-    assert marked == ["amp", "seed"]

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import select
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -17,11 +18,18 @@ FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # Tests reach loopback only.
+    "--no-proxy-server",
     "--hide-scrollbars",
     "--remote-debugging-pipe",
     *(["--no-sandbox"] if os.geteuid() == 0 else []),  # As root, Chromium starts no other way.
 ]
 NEXT_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+
+
+def chromium_program():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, names)), None)
 
 
 class Browser:
@@ -45,6 +53,7 @@ class Browser:
         self._unread, self._session, self._events = b"", {}, []
         target = self.call("Target.createTarget", url="about:blank")
         self._session = self.call("Target.attachToTarget", **target, flatten=True)
+        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
         for domain in ("Page", "Runtime", "Network", "Log"):
             self.call(f"{domain}.enable")
 
@@ -67,10 +76,16 @@ class Browser:
         self.call("Emulation.setTouchEmulationEnabled", enabled=phone)
         self.evaluate(NEXT_FRAMES)
 
-    def open(self, path, width=1280, height=900, phone=False, fragment=""):
+    def open(self, page, width=1280, height=900, phone=False, fragment=""):
+        """Open a file or an address, and wait until the page has drawn itself."""
         self._load("about:blank")  # Or a page that is open already would only get a new fragment.
         self.resize(width, height, phone)
-        self._load(Path(path).resolve().as_uri() + fragment)
+        self._load((page if "://" in str(page) else Path(page).resolve().as_uri()) + fragment)
+        self.settle()
+
+    def settle(self):
+        """A view asks for a chart once it knows that the card is on the screen, a frame later."""
+        self.evaluate(f"{NEXT_FRAMES}.then(() => {NEXT_FRAMES})")
 
     def _load(self, url):
         self._events.clear()
@@ -107,14 +122,36 @@ class Browser:
                 clickCount=1,
                 **place,
             )
-        self.evaluate(NEXT_FRAMES)
+        self.settle()
 
     def click(self, selector):
         self.mouse(selector, ("Pressed", 0.5), ("Released", 0.5))
 
     def select(self, selector, value):
         node = f"document.querySelector({json.dumps(selector)})"
-        self.evaluate(f"{node}.value = {json.dumps(value)}; {node}.onchange(); {NEXT_FRAMES}")
+        self.evaluate(
+            f"{node}.value = {json.dumps(value)};"
+            f"for (const kind of ['input', 'change']) {node}.dispatchEvent(new Event(kind))"
+        )
+        self.settle()
+
+    def type(self, selector, text, then=None):
+        """Replace the text of a field, and perhaps press a key."""
+        node = f"document.querySelector({json.dumps(selector)})"
+        self.evaluate(f"{node}.focus(); {node}.select()")
+        self.call("Input.insertText", text=text)
+        self.press(then) if then else self.settle()
+
+    def press(self, key):
+        codes = {"Enter": 13, "Tab": 9, " ": 32, "ArrowDown": 40, "ArrowUp": 38, "/": 191}
+        text = {"Enter": "\r"}.get(key, key if len(key) == 1 else "")
+        event = {"key": key, "windowsVirtualKeyCode": codes[key]}
+        self.call("Input.dispatchKeyEvent", type="keyDown", text=text, **event)
+        self.call("Input.dispatchKeyEvent", type="keyUp", **event)
+        self.settle()
+
+    def screenshot(self):
+        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
 
     def pdf(self):
         return base64.b64decode(self.call("Page.printToPDF")["data"])

@@ -1,0 +1,146 @@
+// From the table and the reader's choices: which runs are listed and drawn, their order, their
+// groups and their colours.
+
+import { h, name, swatch } from "dom.js";
+import { asNumber, parseQuery, spelled } from "query.js";
+import { source } from "source.js";
+import { allChosen, chosen, isDark, link, memo } from "state.js";
+
+// Of more runs than this, the table's first are drawn, and those that the reader ticks.
+export const FIRST_DRAWN = 24;
+export const MOST_DRAWN = 200;
+
+const INKS = {
+  light: "#2563eb #ea580c #059669 #c026d3 #b58900 #0891b2 #e11d48 #6d28d9 #5f9a0c #92400e #475569 #ec4899".split(" "),
+  dark: "#60a5fa #fb923c #34d399 #e879f9 #facc15 #22d3ee #f87171 #a78bfa #a3e635 #d4a373 #cbd5e1 #f9a8d4".split(" "),
+};
+export const PALETTE = INKS.light.length;
+
+export function selection() {
+  const choices = ["q", "sort", "reverse", "group", "color", "hide", "show", "all"].map((key) => allChosen(key).join("\n"));
+  return memo("selection", [source.table, isDark(), ...choices], select);
+}
+
+function select() {
+  const { table } = source;
+  const sortKey = chosen("sort") ?? table.sort;
+  // As in `ls`, a validation metric that is sorted by stands at its own best step.
+  const columns = table.columns.map((own) => ({
+    ...own,
+    values: own.values.length === 1 ? table.runs.map(() => own.values[0]) : own.values, // One stands for all.
+    ...(own.key === sortKey && own.whenSorted),
+  }));
+  const column = (key) => columns.find((own) => own.key === key);
+  const sorted = column(sortKey)?.orders ? column(sortKey) : column("name");
+  const runs = table.runs.map((run, index) => ({ ...run, index }));
+  const { passes, problem } = parseQuery(chosen("q") ?? "", columns);
+  const listed = sorted.orders[Number(Boolean(chosen("reverse")))].map((index) => runs[index]).filter(passes);
+  const by = allChosen("group").map(column).filter(Boolean);
+  const groups = by.length ? pooled(listed, by, sorted.role === "figure" ? sorted : column(table.result)) : null;
+  const drawn = groups ? drawnOfGroups(groups) : drawnOf(listed);
+  const settings = columns.filter((own) => own.role === "setting");
+  const colors = coloring(drawn, groups ? by : [column(chosen("color") ?? table.color)].filter(Boolean), groups);
+  return { runs, columns, column, settings, sorted, problem, listed, groups, drawn, ...colors };
+}
+
+function drawnOf(listed) {
+  const [hidden, shown] = [new Set(allChosen("hide")), new Set(allChosen("show"))];
+  const first = { 1: MOST_DRAWN, 0: 0 }[chosen("all")] ?? FIRST_DRAWN;
+  return listed.filter((run, place) => shown.has(run.id) || (place < first && !hidden.has(run.id))).slice(0, MOST_DRAWN);
+}
+
+// A group is drawn whole or not at all, since the mean of its best runs would flatter it.
+function drawnOfGroups(groups) {
+  const [hidden, shown] = [new Set(allChosen("hide")), new Set(allChosen("show"))];
+  const isWanted = (run) => shown.has(run.id) || (chosen("all") !== "0" && !hidden.has(run.id));
+  return groups.reduce((drawn, group) => {
+    const members = group.runs.filter(isWanted);
+    return drawn.length && drawn.length + members.length > MOST_DRAWN ? drawn : [...drawn, ...members];
+  }, []);
+}
+
+// The same for 1, 1.0 and "1".
+export const identity = (column, run) => spelled(asNumber(column.values[run.index]) ?? column.values[run.index]);
+
+// Returns a run for each of a column's values among some runs, in the order of the values.
+export function levels(column, runs) {
+  const own = new Map(runs.map((run) => [run.index, run]));
+  const inOrder = (column.orders?.[0] ?? [...own.keys()]).map((index) => own.get(index)).filter(Boolean);
+  return [...new Map(inOrder.map((run) => [identity(column, run), run])).values()];
+}
+
+export function meanAndSpread(values) {
+  const mean = values.length ? values.reduce((sum, value) => sum + value) / values.length : null;
+  const squares = values.reduce((sum, value) => sum + (value - mean) ** 2, 0);
+  return { mean, stdev: values.length > 1 ? Math.sqrt(squares / (values.length - 1)) : null };
+}
+
+const levelOf = (by, run) => JSON.stringify(by.map((column) => [column.key, identity(column, run)]));
+const levelLabel = (by, run) => by.map((column) => `${column.head} ${column.texts[run.index]}`).join(", ");
+
+// As `ls --group-by` has them, with the best mean first.
+function pooled(runs, by, figure) {
+  const groups = [...Map.groupBy(runs, (run) => levelOf(by, run))].map(([id, members]) => {
+    const counted = withoutRepeats(members.filter((run) => !run.leftOut));
+    const values = counted.map((run) => figure.values[run.index]).filter(Number.isFinite);
+    // A run that is still going has no result yet, but its curve so far counts.
+    const charted = new Set([...counted, ...members.filter((run) => run.isLive)].map((run) => run.id));
+    return { id, label: levelLabel(by, members[0]), runs: members, charted, count: values.length, ...meanAndSpread(values) };
+  });
+  const sign = (figure.way > 0) === Boolean(chosen("reverse")) ? 1 : -1;
+  return groups.sort((a, b) => (a.mean === null) - (b.mean === null) || sign * (a.mean - b.mean));
+}
+
+// A run that shares a mark with a later one has its seed, and is no further sample.
+function withoutRepeats(runs) {
+  const seen = new Set();
+  return runs.toSorted((a, b) => b.start - a.start).filter(({ marks }) => {
+    const isNew = !marks.some((mark) => seen.has(mark));
+    for (const mark of marks) seen.add(mark);
+    return isNew;
+  });
+}
+
+// Colours follow a setting only while it tells the drawn runs apart.
+function coloring(drawn, by, groups) {
+  const firsts = groups ? groups.map((group) => group.runs[0]) : by.length ? levels(by[0], drawn) : [];
+  if (!groups && firsts.length < 2) {
+    const inks = inksOf(drawn.toSorted((a, b) => a.start - b.start).map((run) => run.id));
+    return { ink: (run) => inks.get(run.id), legend: [], colored: "name" };
+  }
+  const ids = firsts.map((run) => levelOf(by, run));
+  const isScale = !groups && ids.length > PALETTE;
+  const scale = (place) => `oklch(${isDark() ? 0.76 : 0.58} 0.16 ${270 - (250 * place) / (ids.length - 1)})`;
+  const inks = isScale ? new Map(ids.map((id, place) => [id, scale(place)])) : inksOf(ids);
+  const ink = (run) => inks.get(levelOf(by, run));
+  const named = groups ? [] : isScale ? [firsts[0], firsts[ids.length >> 1], firsts.at(-1)] : firsts;
+  return { ink, legend: named.map((run) => [by[0].texts[run.index], ink(run)]), colored: by[0].key };
+}
+
+// Whatever stays on the page keeps its colour, and what comes back gets its own again if it can.
+const slots = new Map();
+let coloredBefore = new Set();
+
+function inksOf(ids) {
+  const taken = new Set(ids.filter((id) => coloredBefore.has(id)).map((id) => slots.get(id)));
+  for (const id of ids.filter((own) => !coloredBefore.has(own))) {
+    let slot = slots.get(id) < PALETTE && !taken.has(slots.get(id)) ? slots.get(id) : 0;
+    while (taken.has(slot)) slot += 1;
+    slots.set(id, slot);
+    taken.add(slot);
+  }
+  coloredBefore = new Set(ids);
+  return new Map(ids.map((id) => [id, inkAt(slots.get(id))]));
+}
+
+// Past the palette, hues go round by the golden angle, darker and lighter in turn.
+export function inkAt(slot) {
+  const lightness = (isDark() ? 0.68 : 0.46) + 0.18 * (slot % 2);
+  return INKS[isDark() ? "dark" : "light"][slot] ?? `oklch(${lightness} 0.12 ${(slot * 137.5) % 360})`;
+}
+
+// A run's name in its colour, which leads to its own page.
+export const runLink = (run) =>
+  h("a.run", { href: link({ tab: "run", run: run.id }) }, swatch(selection().ink(run)), name(run.label));
+
+export const badge = (run) => h(`span.badge.${run.tone}`, { title: run.verdict ?? "" }, run.badge);

@@ -1,0 +1,221 @@
+"""The table of `explog ls`, as the page's scripts take it: its runs, columns and orders."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from explog.cli.views.listing import cells, long_head
+from explog.cli.views.page.details import Verdict
+from explog.logging_core.analysis.listing import ListedRun
+from explog.logging_core.analysis.query import repeat_marks
+from explog.logging_core.analysis.results import (
+    METRIC,
+    RUN,
+    Column,
+    Results,
+    as_number,
+    in_order,
+    influences,
+    spelled,
+)
+from explog.logging_core.errors import UsageError
+from explog.logging_core.log.format import printable
+from explog.logging_core.names import is_held_out, is_result, parse
+
+# So many are shown. Further ones, up to the limits below, can still be searched by.
+_SHOWN_ARGUMENTS, _SHOWN_METRICS = 40, 8
+_MOST_ARGUMENTS, _MOST_METRICS = 200, 24
+_LONGEST_VALUE = 300
+_BADGES = {"non_finite": "NaN", "stall": "stalled"}
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    listed: ListedRun
+    verdict: Verdict | None
+    revision: int = 0
+    """It changes whenever an answer about the run may."""
+
+
+def table_of(rows: Sequence[Row]) -> dict[str, Any]:
+    now = time.time()
+    table = Results([row.listed for row in rows], now)
+    labels = labels_of(table.runs)
+    shares = influences(table, table.result) if rows else {}
+    telling = [column for column in table.differing if not column.is_label]
+    telling.sort(key=lambda column: -shares.get(column.name, 0))
+    marks: dict[object, int] = {}
+    runs = [
+        _run(row, label, table.unranked.get(index))
+        | {"marks": [marks.setdefault(mark, len(marks)) for mark in repeat_marks(row.listed)]}
+        for index, (row, label) in enumerate(zip(rows, labels, strict=True))
+    ]
+    return {
+        "now": now,
+        "runs": runs,
+        "columns": list(_columns(table, labels, rows)) if rows else [],
+        "result": printable(table.result.qualified),
+        "telling": [printable(column.qualified) for column in telling],
+    }
+
+
+def labels_of(runs: Sequence[ListedRun]) -> list[str]:
+    """Label the runs of one folder by their names, and others by where their paths differ."""
+    paths = [Path(os.path.abspath(run.path)) for run in runs]
+    is_plain = len({path.parent for path in paths}) == 1 and not any(run.source for run in runs)
+
+    def choices() -> Iterator[list[str]]:
+        if is_plain or len(runs) < 2:
+            yield [run.name for run in runs]
+        yield _differing(map(_named_path, paths, runs))
+        yield _differing(paths)
+
+    distinct = (labels for labels in choices() if len(set(labels)) == len(runs))
+    return list(map(printable, next(distinct, map(str, paths))))
+
+
+def _named_path(path: Path, run: ListedRun) -> Path:
+    """A tracker keeps a run under an id, where its name says more."""
+    if run.source and run.name not in (*path.parts, path.stem):
+        return path.parent / run.name.lstrip(os.sep)
+    return path if run.source and path.is_dir() else path.parent / path.stem
+
+
+def _differing(paths: Iterable[Path]) -> list[str]:
+    parts = [path.parts for path in paths]
+    common = set(parts[0]).intersection(*parts)
+    return ["/".join(part for part in own if part not in common) or own[-1] for own in parts]
+
+
+def _run(row: Row, label: str, left_out: str | None) -> dict[str, Any]:
+    run, verdict = row.listed, row.verdict
+    badge, tone = _badge(run, left_out or run.status, verdict or Verdict(""))
+    words = [label, run.name, *run.tags, run.note or "", badge, verdict.text if verdict else ""]
+    return {
+        "id": row.id,
+        "label": label,
+        "revision": row.revision,
+        "start": run.start_time,
+        "badge": printable(badge),
+        "tone": tone,
+        "verdict": verdict and verdict.text,
+        "spoiledAt": verdict and verdict.spoiled_at,
+        "leftOut": left_out and printable(left_out),
+        "isLive": run.status == "running",
+        "isOurs": not run.source,
+        "tags": list(map(printable, run.tags)),
+        "note": printable(" ".join((run.note or "").split())),
+        "searched": printable(" ".join(words[:-1] if tone != "bad" else words)),
+    }
+
+
+def _badge(run: ListedRun, state: str, verdict: Verdict) -> tuple[str, str]:
+    """A run that has finished, and is wrong, must not look well."""
+    if state in ("failed", "stalled"):
+        return state, "bad"
+    if verdict.error and state not in ("replaced", "deleted"):
+        return _BADGES.get(verdict.error, verdict.error.replace("_", " ")), "bad"
+    if run.source and state == "incomplete":  # Other tools do not say how a run ended.
+        return "imported", "plain"
+    tones = {"running": "live", "replaced": "plain", "deleted": "plain", "finished": "good"}
+    return state, "warn" if state == "finished" and verdict.has_findings else tones.get(
+        state, "warn"
+    )
+
+
+def _columns(table: Results, labels: list[str], rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
+    basics, result, differing = table.basics, table.result, table.differing[:_SHOWN_ARGUMENTS]
+    metrics = sorted(table.distinct_metrics, key=lambda c: (not is_result(c.name), not c.direction))
+    scores = [column for column in metrics if is_result(column.name) or is_held_out(column.name)]
+    verdicts = Column(RUN, "verdict", [row.verdict and row.verdict.text for row in rows])
+    shown = [
+        *(basics["name"], basics["status"], result),
+        *(column for column in differing if not column.is_label),
+        *(basics["tag"], *scores[:_SHOWN_METRICS]),
+        *(basics[name] for name in ("loss", "steps", "throughput", "age")),
+        *([basics["ranks"]] if any(run.world_size > 1 for run in table.runs) else []),
+        *(verdicts, basics["note"], *differing),
+    ]
+    arguments = list(dict.fromkeys([*table.differing, *table.arguments]))[:_MOST_ARGUMENTS]
+    for column in dict.fromkeys([*shown, *basics.values(), *arguments, *metrics[:_MOST_METRICS]]):
+        has_values = any(value is not None for value in column.values)
+        own = _column(table, column, is_shown=column in shown and has_values)
+        yield own | ({"head": "run", "texts": labels} if column is basics["name"] else {})
+
+
+def _column(table: Results, column: Column, is_shown: bool) -> dict[str, Any]:
+    key, values = column.qualified, list(map(_value, column.values))
+    is_setting = column in table.differing and is_shown
+    is_figure = column.kind == METRIC or key in ("loss", "throughput")
+    described: dict[str, Any] = {
+        "key": printable(key),
+        "names": [] if key == "verdict" else _names(table, column),
+        "head": long_head(table, column),
+        "role": "setting" if is_setting else "figure" if is_figure else "fact",
+        "way": column.direction,
+        "isShown": is_shown,
+    }
+    if not (is_shown or is_figure):  # Most of these are the same in all runs.
+        return described | {"values": values[:1] if all(v == values[0] for v in values) else values}
+    is_text = key in ("verdict", "note")
+    described |= _cells(table, column) | {
+        "about": printable(column.name),
+        "isNumeric": any(as_number(value) is not None for value in column.values)
+        and (column.kind != RUN or key not in ("name", "note")),
+        "isLabel": is_setting and column.is_label,
+        "filters": is_setting or key in ("status", "tag"),
+    }
+    if column.kind == METRIC and not column.part and column.direction:
+        described["about"] += f", at the step of the {long_head(table, table.result)}"
+        if parse(column.name).split != "test":
+            best = replace(column, values=table.parts(column.name, "best"), part="best")
+            head = {"head": long_head(table, best), "about": printable(column.name)}
+            described["whenSorted"] = _cells(table, best) | head
+    return described | ({"role": "sentence"} if is_text else {})
+
+
+def _cells(table: Results, column: Column) -> dict[str, Any]:
+    is_verdict = column.qualified == "verdict"
+    texts = column.values if is_verdict or column.qualified == "name" else cells(table, column)
+    return {
+        "values": [None] if is_verdict else list(map(_value, column.values)),
+        "texts": [printable(text or "")[:_LONGEST_VALUE] for text in texts],
+        "orders": [in_order(table, column, reverse) for reverse in (False, True)],
+    }
+
+
+def _value(value: object) -> object:
+    """Return a value that JSON and a double can hold, and that compares as it does in `ls`."""
+    if isinstance(value, list):
+        return list(map(_value, value[:_LONGEST_VALUE]))
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int | float) and abs(value) < (
+        2**53 if isinstance(value, int) else math.inf
+    ):
+        return value
+    return printable(spelled(value))[:_LONGEST_VALUE]
+
+
+def _names(table: Results, column: Column) -> list[str]:
+    """Return the KEYs that `ls` takes for a column, and first the one that is best to type."""
+    name = column.name.replace("-", "_")
+    endings = [name[mark.end() :] for mark in re.finditer(r"[\W_]", name)]
+    keys = [name.rpartition("/")[2], name, *endings, column.qualified, "tags"]
+    # Only those that end as a key does can be meant by it, and a project may have thousands.
+    everyone = (*table.basics.values(), *table.arguments, *table.metrics)
+    last = (endings or [name])[-1]
+    rivals = [other for other in everyone if other.name.endswith(last)]
+    found = []
+    for key in dict.fromkeys(filter(None, keys if column.qualified == "tag" else keys[:-1])):
+        with suppress(UsageError):
+            if table.column(key, rivals).qualified == column.qualified:
+                found.append(printable(key.replace("-", "_")))
+    return found

@@ -1,1 +1,0 @@
-"""The page of `explog report`: text is laid out here, and its scripts draw the charts."""
