@@ -203,7 +203,8 @@ def _evaluation(job: Evaluation, record: Record, width: int) -> Iterator[Text]:
         words = list(map(shell_word, [os.path.basename(job.command[0]), *job.command[1:]]))
         yield from _for_a_shell("Command", words, room)
     for step, scores in list(job.scores.items())[-_MOST_STEPS:]:
-        pairs = (f"{plain_name(name)}={value_text(value)}" for name, value in scores.items())
+        named = {plain_name(name): value for name, value in scores.items()}
+        pairs = (f"{k}={figure(v) if isinstance(v, float) else v}" for k, v in named.items())
         text = shorten(printable("  ".join(pairs)), 3 * room)
         yield from labelled("", f"step {step:,}: {text}", width, _LABEL_WIDTH)
     if (hidden := len(job.scores) - _MOST_STEPS) > 0:

@@ -77,7 +77,7 @@ def summary_lines(summary: Summary, width: int, everything: bool = False) -> lis
         headline(summary, width),
         _verdict(summary, width),
         _figures(summary, width),
-        phase_bars(summary.phases, width),
+        _phases(summary, width),
         rank_table(summary, width),
         _profile_lines(summary.profile, width, everything),
         metric_table(summary, width, everything),
@@ -188,6 +188,20 @@ def phase_rows(phases: Mapping[str, Phase]) -> Iterator[tuple[str, str, list[str
     shares = percentages([phase.share for phase in phases.values()])
     for (name, phase), share in zip(phases.items(), shares, strict=True):
         yield name, share, [duration(seconds) for seconds in (phase.mean, phase.p95, phase.total)]
+
+
+def shown_phases(summary: Summary) -> tuple[dict[str, Phase], str]:
+    """Return the phases whose shares are those of the verdict, and what they leave out."""
+    if not (steady := summary.steady_phases):
+        return summary.phases, ""
+    whole, part = (sum(p.total for p in each.values()) for each in (summary.phases, steady))
+    others = "warm-up and profiling" if summary.profile else "warm-up"
+    return steady, f"This leaves out {duration(whole - part)} of {others}." if whole > part else ""
+
+
+def _phases(summary: Summary, width: int) -> list[Text]:
+    phases, remark = shown_phases(summary)
+    return [*phase_bars(phases, width), *(paragraph(remark, width, style="dim") if remark else ())]
 
 
 def phase_bars(phases: Mapping[str, Phase], width: int) -> list[Text]:

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -32,6 +33,7 @@ class Checkpoints:
         self._restored: set[str] = set()
         """Those whose weights went into a model. The script may only have looked at the others."""
         self._last_restored: list[str] = []
+        self._folders: deque[str] = deque(maxlen=_MAX_LOADED)
         self._found: dict[str, list[Checkpoint]] = {}
         """Which of the log's checkpoints each of them is."""
         self._of_first_rank: RunInfo | None = None
@@ -77,6 +79,10 @@ class Checkpoints:
         self._loaded.append((path, _storages(weights)))
         self._found.pop(path, None)
         self._share()
+
+    def opened_folder(self, folder: str) -> None:
+        """Remember a folder from which the script loads a model before its first step."""
+        self._folders.append(folder)
 
     def restored(self, weights: Iterable[Any]) -> None:
         """Note the files whose weights the script puts into a model before its first step."""
@@ -159,14 +165,19 @@ class Checkpoints:
         """Return those that last went into a model, or were last loaded, or that options name."""
         if self._last_restored:
             return self._last_restored
-        for path, _ in reversed(self._loaded):  # The others are data.
-            if self._matches(path) or _at(path, self.known()):
-                return [path]
+        if not (names := {os.path.basename(each["path"]) for each in self.known()}):
+            return []
+
+        def with_contents(*paths: str) -> list[str]:
+            return [*paths, *(os.path.join(path, name) for path in paths for name in names)]
+
+        loaded = ([path] for path, _ in reversed(self._loaded))
+        for files in chain(loaded, map(with_contents, reversed(self._folders))):
+            # The others are data, or a base model.
+            if any(self._matches(path) or _at(path, self.known()) for path in files):
+                return files
         assert self._run.record is not None
-        named = list(self._run.record.named_paths().values())
-        # `from_pretrained` takes a folder, and reads its files in ways that no hook sees.
-        names = {os.path.basename(each["path"]) for each in self.known()} if named else ()
-        return [*named, *(os.path.join(path, name) for path in named for name in names)]
+        return with_contents(*self._run.record.named_paths().values())
 
     def _matches(self, path: str) -> list[Checkpoint]:
         """Return the checkpoint that a file is, also if it was copied or moved since."""

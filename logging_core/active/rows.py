@@ -36,6 +36,11 @@ _SUMMED = (
     "The criterion sums over the batch, so `loss` is that sum divided by the batch's samples or, "
     "for a cross-entropy, by its targets."
 )
+_NOT_CLIPPED = (
+    "`clip_grad_norm_` found no gradient in several steps in a row, and so clipped nothing. "
+    "A generator such as `model.parameters()` can be used only once."
+)
+_IDLE_CLIPS = 5
 # A printed loss is rounded.
 _PRINTED_TOLERANCE = 0.02
 # A fingerprint for each evaluation of a very long run, in a few megabytes.
@@ -60,7 +65,7 @@ class StepRows:
         """The step of each fingerprint of the weights, or None if several steps had it."""
         self._fingerprints: list[float] = []
         """Those of the step that is yet to be written."""
-        self._inputs = 0
+        self._inputs = self._idle_clips = 0
         self._earlier_env_steps: int | None = None
         self._keeps_sums: bool | None = None
         """Whether the script itself reports a summed loss as it is. Its first such step tells."""
@@ -181,7 +186,13 @@ class StepRows:
                 if update.rates:
                     values |= _group_rates(update.rates, suffix)
             if update and update.grad_norm is not None and _GRAD_NORM in self.optional:
-                values[_GRAD_NORM + suffix] = float(update.grad_norm)
+                # torch also gives 0 for no gradients at all, which measures nothing.
+                if (norm := float(update.grad_norm)) or not any(map(float, losses)):
+                    values[_GRAD_NORM + suffix], self._idle_clips = norm, 0
+                elif (idle := self._idle_clips + 1) < _IDLE_CLIPS:
+                    self._idle_clips = idle
+                else:
+                    self.run.add_note(_NOT_CLIPPED)
             if losses:
                 key, loss = "loss" + suffix, sum(map(float, losses))
                 if type(divisor) is not Items or self._divides_sum(loss, reported):

@@ -11,7 +11,12 @@ from explog.logging_core.analysis import outcome, stats
 from explog.logging_core.analysis.findings import Finding
 from explog.logging_core.analysis.findings.bottlenecks import bottlenecks
 from explog.logging_core.analysis.findings.delays import slowdown, stalls, stragglers, waits
-from explog.logging_core.analysis.findings.learning import diverged, non_finite, overfitting
+from explog.logging_core.analysis.findings.learning import (
+    at_chance,
+    diverged,
+    non_finite,
+    overfitting,
+)
 from explog.logging_core.analysis.findings.memory import memory_growth, out_of_memory
 from explog.logging_core.analysis.profile import Profile, profile_of
 from explog.logging_core.analysis.run import Checkpoint, Run
@@ -24,6 +29,7 @@ _NO_BOTTLENECK = "No bottleneck found."
 _FEWEST_STEPS = 10
 _FEWEST_ROWS = 3
 _MOST_OF_THE_TIME = 0.5
+_NOTICEABLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,8 @@ class Summary:
     steady_tokens_per_sec: float | None
     step_time: StepTime
     phases: dict[str, Phase]
+    steady_phases: dict[str, Phase] = field(repr=False)
+    """Those of the steps that the findings go by, if the warm-up makes a difference."""
     result: str | None
     """The metric that judges the run, unless it has only those of its training."""
     metrics: dict[str, Metric]
@@ -142,6 +150,7 @@ def summarize(run: Run) -> Summary:
         steady_tokens_per_sec=steady.rate(fmt.TOKENS, steady.training_seconds()),
         step_time=stats.step_time(timings.unprofiled(run.ranks[0].info)),
         phases=phases,
+        steady_phases=_steady_phases(run, phases),
         result=run.judge.deciding(filter(fmt.is_metric, metrics)),
         metrics=metrics | _test_scores(run, metrics),
         repeats=stats.repeats(run.steps, metrics),
@@ -171,6 +180,12 @@ def as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [as_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _steady_phases(run: Run, phases: dict[str, Phase]) -> dict[str, Phase]:
+    steady = stats.phases(run.steady) if _long_enough(run) else {}
+    shifts = (abs(steady[name].share - phases[name].share) for name in steady.keys() & phases)
+    return steady if max(shifts, default=0) >= _NOTICEABLE_SHARE else {}
 
 
 def _startup_time(run: Run) -> float | None:
@@ -238,6 +253,7 @@ def _total(counts: Iterable[float | None]) -> float | None:
 def _findings(run: Run, metrics: dict[str, Metric]) -> tuple[Finding, ...]:
     """Return what spoils the result first, and then what costs time, the most first."""
     spoiled = [*non_finite(run, metrics), *diverged(run, metrics)]
+    spoiled += () if spoiled else at_chance(run, metrics)
     found = [*out_of_memory(run), *spoiled, *stalls(run)]
     found += () if spoiled else overfitting(run, metrics)
     slow: list[Finding] = []

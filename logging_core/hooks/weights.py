@@ -33,6 +33,8 @@ _MAX_DEPTH = 5
 # A state dict has a key for each tensor. A longer dict or list is data.
 _MAX_KEYS, _MAX_ITEMS = 20_000, 32
 _MAX_WEIGHTS = 256
+# `from_pretrained` opens one of these, and then reads the weights beside it unseen by any hook.
+_MODEL_CONFIGS = ("config.json", "adapter_config.json")
 
 
 @dataclass(slots=True)
@@ -215,6 +217,10 @@ class Files:
         path = mode in ("wb", "xb") and _place((file,), {})
         if path and ".safetensors" in os.path.basename(path):
             self._training.pipeline.checkpoints.will_write(path)
+        elif not self._training.started and mode == "r" and (path := _place((file,), {})):
+            folder, name = os.path.split(path)
+            if name in _MODEL_CONFIGS:
+                self._training.pipeline.checkpoints.opened_folder(folder)
 
     def save_by_method(self, _: Any, /, *args: Any, **kwargs: Any) -> Around:
         return self.save(*args, **kwargs)

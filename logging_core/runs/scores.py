@@ -12,7 +12,7 @@ from explog.logging_core.log.entries import Cells
 from explog.logging_core.log.format import STEP, TIME
 from explog.logging_core.log.reader import RunReader
 from explog.logging_core.log.values import plain_number
-from explog.logging_core.names import plain_name
+from explog.logging_core.names import is_about_weights, plain_name
 
 
 def values_of_step(path: Path, step: int) -> Cells:
@@ -36,7 +36,7 @@ def beside(own: Cells, scores: Mapping[Any, Any]) -> dict[Any, Any]:
     return {
         marked(name, "reloaded") if name in own else name: value
         for name, value in scores.items()
-        if name not in own or not _is_same(own[name], value)
+        if name not in own or (is_about_weights(name) and not _is_same(own[name], value))
     }
 
 

@@ -180,7 +180,10 @@ class Places:
 
     def sample(self, stack: list[Place]) -> Sample:
         own = library = None
-        for place in takewhile(lambda each: each not in self._enclosing, stack):
+        # A line of the user's that is itself running counts. It may do more than call `backward`.
+        running = [place for place in stack[:1] if _PACKAGES not in place[0]]
+        inner = takewhile(lambda each: each not in self._enclosing, stack[len(running) :])
+        for place in chain(running, inner):
             file = place[0]
             # The loop that asks a DataLoader for a batch is not what makes the batch slow.
             if place[2] in ("__next__", "_worker_loop") and f"{_PACKAGES}torch/" in file:

@@ -112,7 +112,6 @@ def figures(
     ]
     # An optimizer's own products, as Muon's, and repeated passes are no part of a model's FLOPs.
     of_model = [span for span in on_host if not span.is_recomputed and span.phase != "optimizer"]
-    counted = sum(s.flops for s in of_model if s.flops and not any(p.flops for p in _around(s)))
     operators = [(span.operator, span.step, time) for span, time in work if span.operator]
     calls = Counter(span.name for span in on_host if span.name == span.operator)
     return {
@@ -122,7 +121,7 @@ def figures(
         **_layers(work, steps),
         "operators": _slowest(operators, calls, steps),
         "transfers": _slowest(transfers, Counter(name for name, *_ in transfers), steps),
-        "flops_per_step": counted / steps or None,
+        "flops_per_step": _flops(of_model) / steps or None,
         "flops_missing": _uncounted(of_model, bool(on_gpu)),
     }
 
@@ -157,6 +156,19 @@ def _nest(spans: Sequence[Span]) -> None:
         # Operators that make no node have the next one's number, so the last of them made it.
         if span.node is not None and (span.is_recomputed or not span.is_backward):
             makers[span.node] = span.layer
+
+
+def _flops(spans: Sequence[Span]) -> int:
+    """A compiled backward pass hides what it recomputes, but needs at most twice the forward's."""
+    eager, compiled = 0, [0, 0]
+    for span in spans:
+        if span.flops and not any(outer.flops for outer in _around(span)):
+            if any(_COMPILED.match(outer.name) for outer in _around(span)):
+                compiled[span.is_backward] += span.flops
+            else:
+                eager += span.flops
+    forward, backward = compiled
+    return eager + forward + min(backward, 2 * forward)
 
 
 def _around(span: Span) -> Iterator[Span]:

@@ -164,6 +164,13 @@ def test_a_shell_script_may_score_several_checkpoints(before):
     assert of_training(shown()) == of_training(before)
 
 
+def test_the_folder_whose_config_was_opened_is_the_checkpoint(before):
+    """That is all that shows of `from_pretrained`."""
+    write("folder/config.json", "{}")
+    append("import torch; open('folder/config.json').close(); print('test_acc: 0.5')")
+    assert curve("printed/test_acc") == {3: 0.5}
+
+
 def test_a_job_that_scores_and_then_trains_is_the_training(before):
     script = """
     from model import *

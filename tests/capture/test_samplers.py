@@ -39,6 +39,12 @@ def test_the_call_that_starts_the_training_is_never_the_place(stack, sample):
     assert places.sample([*stack, MAIN]) == Sample(*sample)
 
 
+def test_a_line_that_calls_backward_and_then_does_more_is_the_place():
+    places = Places("/p")
+    places.add_enclosing([line := ("/p/train.py", 4, "train"), MAIN])
+    assert places.sample([line, MAIN]) == Sample(("train.py", 4, "train"))
+
+
 def test_the_gil_changes_hands_quickly_just_before_a_look_and_the_script_cannot_tell(monkeypatch):
     """Or Python code would be blamed on the call that next releases the GIL."""
     real, usual, now, sleeps = sys.getswitchinterval, sys.getswitchinterval(), [0.0], []

@@ -93,6 +93,12 @@ def case_recomputed():
     train(model, torch.ones(3, 4), call=lambda x: checkpoint(model, x, use_reentrant=False))
 
 
+def case_recomputed_and_compiled():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    call = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), backend="aot_eager")
+    train(model, torch.ones(3, 4, requires_grad=True), call=call)
+
+
 def case_uncounted():
     model, sparse = mlp(), torch.eye(3).to_sparse()
     train(model, torch.ones(3, 4), call=lambda x: torch.fft.rfft(sparse @ model(x)).abs())

@@ -48,6 +48,10 @@ def test_evaluation_and_repeated_passes_add_no_flops(profiles, case):
     assert profiles[case].flops_per_step == MLP_FLOPS
 
 
+def test_a_compiled_model_that_recomputes_has_no_more_flops_than_its_passes_need(profiles):
+    assert profiles["recomputed_and_compiled"].flops_per_step == 3 * (2 * 3 * 4 * 4)
+
+
 def test_what_has_no_formula_is_named_and_not_guessed(profiles):
     assert profiles["uncounted"].flops_per_step == MLP_FLOPS
     assert {"aten::mm", "aten::fft_rfft"} <= set(profiles["uncounted"].flops_missing)

@@ -38,7 +38,7 @@ class Finding:
     @property
     def is_error(self) -> bool:
         """Whether it spoils the result. The other findings are warnings."""
-        return self.kind in ("non_finite", "diverged", "stall", "out_of_memory")
+        return self.kind in ("non_finite", "diverged", "at_chance", "stall", "out_of_memory")
 
 
 def onset(values: pl.Series, level: float, start: int = 0) -> int:

@@ -1,4 +1,4 @@
-"""What takes too much of every step: loading, evaluation, saving, a layer, or an idle GPU."""
+"""What takes too much of every step: loading, evaluation, saving, a layer, updates, an idle GPU."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from explog.logging_core.log.format import GPU_IDLE, GPU_LEAD, GPU_SYNC, GRAPH_P
 # The share of the run from which a phase is worth mending. Saving can be all but free, while
 # some loading, evaluation and code between the phases belong to every run.
 _SHARE = 0.3
-_CHECKPOINT_SHARE = 0.15
+_OTHER_SHARES = {"checkpoint": 0.15, "optimizer": 0.5}
 # Work that comes only every few steps counts if it takes this long each time. No scheduler holds
 # a tiny step up for so long, time after time.
 _BURST = 0.015
@@ -29,6 +29,7 @@ _OUTLIER = 3
 _IDLE_GPU_PERCENT = 50
 _USUAL_WORKERS = 4
 _ENOUGH_SAMPLES = 30
+_FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
 
 # The shares of a usual step from which the host limits it, and from which a wait is worth mending.
 _HOST_BOUND = 0.5
@@ -62,9 +63,11 @@ class _Cost:
 def bottlenecks(run: Run) -> Iterator[Finding]:
     """Report what takes too much of the time, the largest gain first."""
     costs = sorted(_heavy_phases(run), key=lambda finding: -(finding.max_speedup or math.inf))
-    yield from costs
-    if all(finding.phase in PAUSES for finding in costs):  # Or they are why the GPU is idle.
-        yield from _idle_gpu(run)
+    # Most costs explain an idle GPU. But it is slow launching that makes an optimizer costly.
+    is_explained = any(finding.phase not in (*PAUSES, "optimizer") for finding in costs)
+    idle = [] if is_explained else list(_idle_gpu(run))
+    yield from (finding for finding in costs if not (idle and finding.phase == "optimizer"))
+    yield from idle
 
 
 def _heavy_phases(run: Run) -> Iterator[Finding]:
@@ -82,11 +85,14 @@ def _heavy_phases(run: Run) -> Iterator[Finding]:
         yield from _slow_layer(run)
         yield from _untimed(run)
         yield from _heavy_timers(run)
+        if cost := _heavy(run, "optimizer"):
+            message = f"The optimizer takes {cost.share} of the time."
+            yield cost.finding("optimizer_heavy", message, _optimizer_advice(run))
 
 
 def _heavy(run: Run, phase: str, part: float = 1.0) -> _Cost | None:
     """Return the cost of a `part` of a phase, with the timers inside it, if that is too high."""
-    steady, limit = run.steady, _CHECKPOINT_SHARE if phase == "checkpoint" else _SHARE
+    steady, limit = run.steady, _OTHER_SHARES.get(phase, _SHARE)
     if phase not in steady.phases:
         return None
     timers = [t for t, outer in profile.timers_within(run.info).items() if outer == phase]
@@ -170,6 +176,14 @@ def _loader_advice(run: Run, cost: _Cost) -> str:
     if run.info.facts.get("clock") == "cuda" and not loader.get("pin_memory"):
         advice += "; pin_memory=True speeds up copies to the GPU"
     return advice + "."
+
+
+def _optimizer_advice(run: Run) -> str:
+    advice = "Update less often, with larger batches or by accumulating gradients"
+    for optimizer in run.info.facts.get("optimizers", []):
+        if optimizer.get("class") in _FUSABLE and not optimizer.get("settings", {}).get("fused"):
+            return f"{advice}, or give {optimizer['class']} fused=True."
+    return f"{advice}."
 
 
 def _slow_layer(run: Run) -> Iterator[Finding]:

@@ -21,7 +21,8 @@ from explog.logging_core.analysis.run import CPU_WAIT, Rank, Run
 from explog.logging_core.analysis.stats import PAUSES, profiled_steps
 from explog.logging_core.analysis.table import mean, median, windows
 from explog.logging_core.analysis.units import counted, duration, factor
-from explog.logging_core.log.format import CAPTURED_LOSS, ELAPSED, INPUTS, STEP, TOKENS
+from explog.logging_core.log.format import CAPTURED_LOSS, ELAPSED, INPUTS, STEP, TOKENS, is_metric
+from explog.logging_core.names import is_held_out
 
 _FEWEST_STRETCHES = 4
 # A shared machine drifts by a tenth or two.
@@ -53,6 +54,9 @@ _STRAGGLER_ADVICE = {
 def slowdown(run: Run) -> Iterator[Finding]:
     """Report steps that get slower as the run goes on, without doing more."""
     steady = run.steady
+    metrics = list(filter(is_metric, steady.rows.names))
+    if "source" in run.info.facts and metrics and all(map(is_held_out, metrics)):
+        return  # Results alone, as of a sweep's jobs in one file, need not be steps of a training.
     times = steady.per_step(steady.training_seconds())
     stretches = windows(times, STRETCHES, SHORTEST)
     if len(stretches) < _FEWEST_STRETCHES:

@@ -1,4 +1,4 @@
-"""What spoils the model: values that are not finite, divergence and overfitting."""
+"""What spoils the model: values that are not finite, divergence, guessing and overfitting."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -24,25 +24,26 @@ from explog.logging_core.names import (
 
 Metrics = Mapping[str, Metric]
 
+# A change is real if it is so many times the usual one from one value to the next.
 _NOISE_FACTOR = 4
-# Multiples of a loss's best level: one that is worse, far worse, and far worse even for a GAN.
-_WORSE, _FAR_WORSE, _FAR_WORSE_GAN = 1.2, 3, 100
+# Multiples of a loss's best level: one that is worse, and one that is far worse.
+_WORSE, _FAR_WORSE = 1.2, 3
 # Multiples of its start. The last is more than moving targets ever explain.
 _JUMP, _SPIKE, _SUDDEN, _EXPLOSION, _BEYOND_DOUBT = 1.5, 5, 10, 100, 1000
-# A loss has nothing to show if it ends above this share of its start, or keeps less than this
-# share of its fall.
-_NEAR_START, _KEPT = 0.8, 0.5
+# A loss has nothing to show if it ends above this share of its start.
+_NEAR_START = 0.8
 # A model that guesses a constant has a flat loss, which is seldom below this share of its start.
 _CONSTANT_GUESS, _FLAT = 0.25, 0.95
 # With fewer values before a spike, there is no level for the loss to return to.
 _EARLY = 50
-_NEIGHBOURS = 5
 # A live run whose loss is not far above its start gets so many steps to recover. After an early
 # spike, a healthy network can stay at chance for some epochs.
 _PATIENCE = 2000
 # A validation value has turned if so many later ones are worse than the best, by this share.
 _LATER_VALUES = 3
 _WORSE_LOSS, _WORSE_SCORE = 0.1, 0.03
+# An accuracy is that of guessing if it lies within this share of it, and within so many points.
+_CHANCE_SHARE, _CHANCE_POINTS = 0.35, 0.05
 
 
 def non_finite(run: Run, metrics: Metrics) -> Iterator[Finding]:
@@ -54,7 +55,7 @@ def non_finite(run: Run, metrics: Metrics) -> Iterator[Finding]:
         if metric.first_non_finite_step is not None
         # A scaler skips the updates whose gradients overflow. Any others show in the loss.
         and not (training and parse(name).quantity == "grad_norm")
-        and (step := _spoiled_at(run, name, is_training_loss=name == training)) is not None
+        and (step := _spoiled_at(run, name, training)) is not None
     ]
     if not spoiled:
         return
@@ -65,21 +66,28 @@ def non_finite(run: Run, metrics: Metrics) -> Iterator[Finding]:
         f"the last is {figure(metric.last)}."
     )
     advice = "Check how it is computed, for a division by zero or an empty set."
-    if training is None or metrics[training].first_non_finite_step == step:
+    if not math.isfinite(metric.first) and is_loss(name) and not is_held_out(name):
+        advice = "It began so. Check the inputs and targets for NaN, and any log or division."
+    elif training is None or metrics[training].first_non_finite_step == step:
         before, advice = _before_non_finite(run, metrics, step)
         evidence += before
     message = f"{name} became NaN or infinite at step {step:,}."
     yield Finding("non_finite", message, evidence, advice, step=step, metric=name)
 
 
-def _spoiled_at(run: Run, name: str, is_training_loss: bool) -> int | None:
+def _spoiled_at(run: Run, name: str, training: str | None) -> int | None:
     """Return the step from which NaN in a metric is a fault, and not "no evaluation yet"."""
     cells = as_floats(run.values[name])
     steps, bad = run.values[STEP].filter(cells.is_not_null()), ~cells.drop_nulls().is_finite()
     if not bad.any():
         return None
-    if is_training_loss and run.last_step:
+    if name == training and run.last_step:
         return int(steps.filter(bad)[0])
+    if training and is_loss(name) and not is_held_out(name) and len(bad) >= _LATER_VALUES:
+        # A part of the loss may begin late, but not while there is no other.
+        has_no_other = (_curve(run, training)[0] > steps[_LATER_VALUES - 1]).all()
+        if bad[:_LATER_VALUES].all() and has_no_other:
+            return int(steps[0])
     # Another tool's log does not say how its run ended.
     has_finished = outcome.status(run) == "finished" or "source" in run.info.facts
     if bad.all():
@@ -177,7 +185,7 @@ class _Loss:
 
     def has_spike(self, times: float) -> bool:
         """Tell whether the weights made it jump, and not one bad batch."""
-        around = self.values[max(self.top - _NEIGHBOURS, 0) : self.top + _NEIGHBOURS + 1]
+        around = self.values[max(self.top - SHORTEST, 0) : self.top + SHORTEST + 1]
         is_lone = (around > _WORSE * max(self.start, self.usual_high)).sum() < 2
         return self.towers(times) and (not is_lone or self.ends_above(_WORSE * self.best))
 
@@ -207,7 +215,7 @@ def diverged(run: Run, metrics: Metrics) -> Iterator[Finding]:
     if is_vague or _targets_move(run, metrics):
         found = _beyond_doubt(loss) and not _improves(score)
     elif is_gan:
-        found = _beyond_doubt(loss) or loss.ends_above(max(_FAR_WORSE_GAN * loss.best, loss.start))
+        found = _beyond_doubt(loss) or loss.ends_above(max(_EXPLOSION * loss.best, loss.start))
     else:
         found = _beyond_doubt(loss) or _blew_up(loss, score)
     if not found:
@@ -258,30 +266,25 @@ def _beyond_doubt(loss: _Loss) -> bool:
 def _blew_up(loss: _Loss, score: pl.Series) -> bool:
     """Judge a positive loss whose targets stand still. Higher values of `score` are better."""
     start, best, is_early = loss.start, loss.best, loss.top < _EARLY
-    if loss.end < min(_NEAR_START * start, start - _KEPT * (start - best)):
-        times = _BEYOND_DOUBT if loss.falls_after(loss.top, _FLAT) else _EXPLOSION
-        is_dead = loss.end > _CONSTANT_GUESS * start and not _improves(score)
-        return is_early and is_dead and loss.has_spike(times)
-    is_worse = loss.ends_above(_WORSE * best)
-    if loss.has_spike(_EXPLOSION) or loss.ends_above(_EXPLOSION * max(start, best)):
-        return True
-    if median(loss.values) > _SUDDEN * start:  # It spent most of the run far above its start.
-        return True
-    if is_early and loss.peak > _BEYOND_DOUBT * start and loss.end > _FAR_WORSE * start:
+    if loss.end < min(_NEAR_START * start, (start + best) / 2):
+        # It has fallen, but after an explosion that may only be to a constant guess.
+        is_dead = loss.end > _CONSTANT_GUESS * start and not loss.falls_after(loss.top, _FLAT)
+        return is_early and is_dead and loss.has_spike(_EXPLOSION) and not _improves(score)
+    if loss.ends_above(_EXPLOSION * start):
         return True
     if loss.is_stuck() and loss.has_spike(_JUMP if is_early else _SUDDEN):
         return True
     if _improves(score) or loss.is_cyclic():
         return False
-    # With a score that shows no learning either, even one high value was no bad batch.
-    if len(score) > 1 and is_early and loss.end >= start and loss.towers(_FAR_WORSE):
-        return True
-    has_collapsed = len(score) > 1 and 0 <= score[-1] < quantile(score, 1) / 2
+    is_worse, has_score = loss.ends_above(_WORSE * best), len(score) > 1
     return (
+        median(loss.values) > _SUDDEN * start
         # Less is enough for a loss that has only given back what it had gained.
-        loss.ends_above((2 if start >= 2 * best else _FAR_WORSE) * best)
-        or (is_worse and has_collapsed)
+        or loss.ends_above((2 if start >= 2 * best else _FAR_WORSE) * best)
         or ((is_worse or is_early) and loss.has_spike(_SPIKE))
+        # And less again if the score has halved, or shows that one high value was no bad batch.
+        or (has_score and is_worse and 0 <= score[-1] < quantile(score, 1) / 2)
+        or (has_score and is_early and loss.end >= start and loss.towers(_FAR_WORSE))
     )
 
 
@@ -309,6 +312,36 @@ def _improves(score: pl.Series) -> bool:
     return median(halves[1]) - median(halves[0]) > _noise(score.diff())
 
 
+def at_chance(run: Run, metrics: Metrics) -> Iterator[Finding]:
+    """Report a classifier that ends up guessing.
+
+    Among K classes, guessing has a cross-entropy of ln K and an accuracy of 1/K. So the two tell
+    it together, whatever K is. A flat loss alone may be that of a model that was good already.
+    """
+    training, name = _training_loss(metrics), run.judge.deciding(metrics)
+    if not (training and name) or parse(name).quantity not in ("accuracy", "top_#"):
+        return
+    if "loss_2" in metrics:  # A discriminator is meant to end up guessing.
+        return
+    losses, scores = _curve(run, training)[1], _curve(run, name)[1]
+    is_long = len(losses) >= 2 * SHORTEST and run.last_step >= _EARLY
+    if len(scores) < _LATER_VALUES or not is_long or outcome.status(run) == "running":
+        return
+    loss, best, last = _Loss.of(losses), quantile(scores, 1), median(scores[-_LATER_VALUES:])
+    if loss.end < _FLAT * max(loss.start, math.log(2)) or _improves(scores):
+        return
+    chance, accuracy = math.exp(-loss.end), last / (100 if best > 1 else 1)
+    if abs(accuracy - chance) > min(_CHANCE_SHARE * chance, _CHANCE_POINTS):
+        return
+    step = metrics[name].best_step if best > 2 * last else None
+    evidence = f"{training} began at {figure(loss.start)} and ends near {figure(loss.end)}."
+    evidence += f" {name} had reached {figure(best)} at step {step:,}." if step else ""
+    advice = "Try other learning rates, and check that the labels belong to their inputs."
+    advice = f"{_lower_the_rate(metrics)}." if step or loss.towers(_JUMP) else advice
+    message = f"The model ends up guessing: {name} is at chance, {figure(last)}."
+    yield Finding("at_chance", message, evidence, advice, step=step, metric=name)
+
+
 def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
     held_out = [name for name in metrics if is_held_out(name) and metrics[name].direction]
     training = _training_loss(metrics)
@@ -316,14 +349,10 @@ def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
         if not (training and name) or (step := metrics[name].best_step) is None:
             continue
         best, (steps, values) = metrics[name].best or 0.0, _curve(run, name)
-        later = values.filter(steps > step)
-        recent = later[-max(len(later) // 4, _LATER_VALUES) :]
-        worse = (best - recent) * metrics[name].direction
         share = _WORSE_LOSS if metrics[name].direction < 0 else _WORSE_SCORE
-        # The best of many noisy values is better than the rest by luck alone. A steady rise is no
-        # noise, so that is taken from how the changes differ.
-        least = max(share * abs(best), _NOISE_FACTOR * _noise(values.diff()))
-        if len(later) < _LATER_VALUES or (worse <= 0).any() or median(worse) < least:
+        if not _has_turned(
+            (best - values) * metrics[name].direction, steps > step, share * abs(best)
+        ):
             continue
         loss_steps, losses = _curve(run, training)
         count = max((loss_steps > step).sum() // 4, 1)
@@ -345,6 +374,22 @@ def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
         return
 
 
+def _has_turned(worse: pl.Series, is_later: pl.Series, least: float) -> bool:
+    """Tell whether the values after the best stay `worse` than it, by `least` and beyond luck."""
+    before, later = worse.filter(~is_later)[-_LATER_VALUES:], worse.filter(is_later)
+    recent = later[-max(len(later) // 4, _LATER_VALUES) :]
+    # The best of many noisy values is better than the rest by luck alone. A steady rise is no
+    # noise, so that is taken from how the changes differ.
+    luck = _NOISE_FACTOR * _noise(worse.diff())
+    if (
+        len(before) == _LATER_VALUES
+        and len(later) >= SHORTEST
+        and (later > quantile(before, 1)).all()
+    ):
+        luck /= 2  # Noise seldom makes all of them worse than those that led up to the best, too.
+    return len(later) >= _LATER_VALUES and (recent > 0).all() and median(recent) >= max(least, luck)
+
+
 def _still_improves(run: Run, metrics: Metrics, step: int) -> bool:
     """Tell whether the run's result reached its best long after `step`."""
     name = run.judge.deciding(metrics)
@@ -360,7 +405,7 @@ def _lower_the_rate(metrics: Metrics) -> str:
 
 def _checkpoint_up_to(run: Run, step: int) -> Checkpoint | None:
     earlier = [saved for saved in run.checkpoints if saved.step is not None and saved.step <= step]
-    return earlier[-1] if earlier else None
+    return next((saved for saved in reversed(earlier) if saved.state != "overwritten"), None)
 
 
 def _training_loss(metrics: Metrics) -> str | None:
