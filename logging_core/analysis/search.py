@@ -77,12 +77,21 @@ def find_runs(folders: Iterable[Path], known: Container[Path] = ()) -> list[Logs
     for link, is_in_data in search.links:
         if not link.parent.resolve().is_relative_to(link.resolve()):
             search.visit(link, is_in_data=is_in_data)
+    runs = _with_one_copy_each(search.found)
     if not search.linked_files:
-        return search.found
+        return runs
     by_target: dict[str, Logs | ForeignRun] = {}
-    for found in sorted(search.found, key=lambda found: found.path in search.linked_files):
+    for found in sorted(runs, key=lambda found: found.path in search.linked_files):
         by_target.setdefault(os.path.realpath(found.path), found)
     return list(by_target.values())
+
+
+def _with_one_copy_each(found: list[Logs | ForeignRun]) -> list[Logs | ForeignRun]:
+    """Several sinks may have copied one log, which may be gone."""
+    copies = [run for run in found if isinstance(run, ForeignRun) and run.copy_of]
+    best = {run.copy_of: run.path for run in sorted(copies, key=lambda run: run.fidelity)}
+    spare = {run.path for run in copies}.difference(best.values())
+    return [run for run in found if run.path not in spare] if spare else found
 
 
 class _Search:

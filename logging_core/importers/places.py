@@ -52,7 +52,9 @@ _RUN_STATES = f"""
     SELECT run_uuid,
         (SELECT p.value FROM params p JOIN tags t USING (run_uuid)
             WHERE p.run_uuid = runs.run_uuid AND p.key = 'experiment_id' AND t.key IN {SINK_TAGS}),
-        {RUN_NAME}, status, lifecycle_stage, end_time,
+        {RUN_NAME},
+        (SELECT 1 FROM tags t WHERE t.run_uuid = runs.run_uuid AND key = '{SINK_TAGS[0]}'),
+        status, lifecycle_stage, end_time,
         (SELECT max(rowid) FROM metrics m WHERE m.run_uuid = runs.run_uuid),
         (SELECT max(rowid) FROM params p WHERE p.run_uuid = runs.run_uuid),
         (SELECT sum(length(value)) FROM tags t WHERE t.run_uuid = runs.run_uuid)
@@ -77,6 +79,10 @@ class ForeignRun:
     """Plain JSON that changes when the run does. A cache must not be kept inside `path`."""
     copy_of: str | None = None
     """The experiment id of the log from which one of explog's sinks made this run."""
+    fidelity: int = 0
+    """Of a log's copies, the last with the highest serves best. TensorBoard's has no status, W&B's
+    may be thinned, and MLflow keeps a copy that a resume has replaced.
+    """
 
 
 class Found(NamedTuple):
@@ -194,7 +200,7 @@ def _wandb_run(folders: list[Path]) -> ForeignRun:
         if STEP.encode() in head and (found := _EXPERIMENT_ID.search(head)):
             with suppress(ValueError):
                 copy_of = json.loads(found[1])
-    return ForeignRun(folders[0], _stamp(files), copy_of)
+    return ForeignRun(folders[0], _stamp(files), copy_of, fidelity=1)
 
 
 def is_mlflow_run(folder: Path, names: Collection[str]) -> bool:
@@ -211,9 +217,10 @@ def _mlflow_run(folder: Path) -> ForeignRun:
     files = [f"{folder}/{name}" for name in ("meta.yaml", "params", "tags")]
     files += sorted(f"{top}/{n}" for top, _, names in os.walk(f"{folder}/metrics") for n in names)
     copy_of = None
-    if any(os.path.exists(f"{folder}/tags/{tag}") for tag in SINK_TAGS):
+    is_current, is_replaced = (os.path.exists(f"{folder}/tags/{tag}") for tag in SINK_TAGS)
+    if is_current or is_replaced:
         copy_of = _first_bytes(folder / "params" / "experiment_id", 1024).decode(errors="replace")
-    return ForeignRun(folder, _stamp(files), copy_of or None)
+    return ForeignRun(folder, _stamp(files), copy_of or None, 2 if is_current else -1)
 
 
 def is_database(path: Path) -> bool:
@@ -258,9 +265,10 @@ def _database_runs(folder: Path, names: Collection[str]) -> Found:
                 runs.append(ForeignRun(path, _stamp([path])))
             continue
         uses = Counter(state[2] for state in states)
-        for run, copy_of, name, *rest in states:
+        for run, copy_of, name, is_current, *rest in states:
             is_named = uses[name] == 1 and _PLAIN_NAME.fullmatch(name or "")
-            runs.append(ForeignRun(path / (name if is_named else run), [run, name, *rest], copy_of))
+            address, stamp = path / (name if is_named else run), [run, name, *rest]
+            runs.append(ForeignRun(address, stamp, copy_of, 2 if is_current else -1))
     return Found(runs, taken)
 
 

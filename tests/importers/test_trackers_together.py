@@ -267,6 +267,7 @@ def test_what_sinks_have_copied_is_listed_only_when_the_log_is_gone(made):
     assert [run["path"] for run in listed() if run["name"].startswith("own")] == ["own.log"]
     os.remove("own.log")
     (name,) = os.listdir("runs")
+    assert [run["path"] for run in listed() if name in run["path"]] == [f"mlflow.db/{name}"]
     for copy in (f"runs/{name}", f"mlflow.db/{name}", *Path().glob("wandb/offline-run-*")):
         result = summary(copy)
         assert result["metrics"] == own["metrics"]
