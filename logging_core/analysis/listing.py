@@ -12,7 +12,7 @@ import os
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from itertools import pairwise
@@ -122,7 +122,7 @@ class Listing:
         found = find_runs(self.folders, known=self._kept)
         earlier, kept, stamps, self.problems = self._kept, {}, {}, []
         for each in found:
-            with suppress(FileNotFoundError):  # It has just been moved or deleted.
+            with self._noting_problems():
                 stamp = _stamp(each)
                 old_stamp, runs = earlier.get(each.path, (None, []))
                 runs = runs if stamp == old_stamp else _recalled(each, stamp)
@@ -131,10 +131,8 @@ class Listing:
                 else:
                     stamps[each.path] = stamp
         for each in track([each for each in found if each.path in stamps]):
-            try:
+            with self._noting_problems():
                 kept[each.path] = stamps[each.path], _read(each, stamps[each.path], self._load)
-            except (LogError, OSError) as error:
-                self.problems.append(str(error))
         self._kept = kept
         origins = {f.path: f.copy_of for f in found if isinstance(f, ForeignRun) and f.copy_of}
         originals = (runs for path, (_, runs) in kept.items() if path not in origins)
@@ -142,6 +140,15 @@ class Listing:
         copies = {path for path, origin in origins.items() if origin in ids}
         runs = [run for path, (_, runs) in kept.items() if path not in copies for run in runs]
         return sorted(_without_copies(runs), key=lambda run: run.path)
+
+    @contextmanager
+    def _noting_problems(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:  # It has just been moved or deleted.
+            pass
+        except (LogError, OSError) as error:
+            self.problems.append(str(error))
 
 
 def _without_copies(runs: list[ListedRun]) -> list[ListedRun]:
@@ -191,7 +198,19 @@ def judged_by(choice: Choice, run: ListedRun, shows_others: bool) -> ListedRun:
             return run
         if not shows_others and all(map(judge.has_own_best, run.at_best)):
             return replace(run, result=choice.column, at_best={})
-    return listed_log(Path(run.path), choice)
+    if run.status == "running":
+        return listed_log(Path(run.path), choice)
+    # Of a run that is more than one file, its figures stand in for the state of the others.
+    files = [Path(run.path)] if os.path.isfile(run.path) else []
+    entry, stamp = (
+        _user_entry(f"{run.path}:judged"),
+        [*stamp_of(files), _digest(repr(run)), *choice],
+    )
+    with suppress(TypeError):
+        return ListedRun(**_kept(entry, stamp))
+    judged = listed_log(Path(run.path), choice)
+    _keep_for_user(entry, stamp, vars(judged))
+    return judged
 
 
 def listed(
@@ -234,32 +253,49 @@ def remember(first: Path, stamp: Stamp, runs: Sequence[ListedRun]) -> None:
     """
     if not runs or any(run.status == "running" for run in runs):
         return
-    entry = _foreign_entry(first) if runs[0].source else side_file(first, "listed")
     records = [vars(run) | {"path": Path(run.path).name} for run in runs]
+    if runs[0].source:
+        _keep_for_user(_user_entry(first), stamp, records)
+        return
     with suppress(OSError):
-        if runs[0].source:
-            entry.parent.mkdir(0o700, parents=True, exist_ok=True)
-        else:
-            entry.parent.mkdir(exist_ok=True)
-            ignore_in_git(entry)
-            restrict(entry, mode_for_copy(located(first), entry.parent))
-        entry.write_text(json.dumps([stamp, records]))  # Half an entry is no JSON, and so none.
+        (entry := side_file(first, "listed")).parent.mkdir(exist_ok=True)
+        ignore_in_git(entry)
+        restrict(entry, mode_for_copy(located(first), entry.parent))
+        entry.write_text(json.dumps([stamp, records]))
 
 
-def _foreign_entry(path: Path) -> Path:
+def _user_entry(path: Path | str) -> Path:
     """Another tool's folders stay as they are. MLflow would take `.explog/` for an experiment."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "explog", sha256(os.fsencode(os.path.abspath(path))).hexdigest()[:32])
+    return Path(cache, "explog", _digest(os.path.abspath(path)))
+
+
+def _digest(text: str) -> str:
+    return sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _keep_for_user(entry: Path, stamp: Stamp, value: object) -> None:
+    with suppress(OSError):
+        entry.parent.mkdir(0o700, parents=True, exist_ok=True)
+        entry.write_text(json.dumps([stamp, value]))
+
+
+def _kept(entry: Path, stamp: Stamp) -> Any:
+    """Return what was kept under this stamp, or None. Half an entry is no JSON, and so none."""
+    with suppress(OSError, ValueError, TypeError):
+        kept_stamp, value = json.loads(entry.read_bytes())
+        return value if kept_stamp == stamp else None
+    return None
 
 
 def _recalled(found: Found, stamp: Stamp) -> list[ListedRun]:
-    first = found.path
-    for place in (lambda log: side_file(log, "listed"), _foreign_entry):
-        with suppress(OSError, ValueError, TypeError, LookupError):  # It is missing or spoilt.
-            kept_stamp, records = json.loads(place(first).read_bytes())
-            if kept_stamp == stamp:
-                folder = os.path.dirname(first)
-                return [ListedRun(**r | {"path": os.path.join(folder, r["path"])}) for r in records]
+    """Return the runs as they were kept, or raise the error that reading them gave."""
+    first, folder = found.path, os.path.dirname(found.path)
+    kept = _kept(side_file(first, "listed"), stamp) or _kept(_user_entry(first), stamp)
+    if isinstance(kept, dict) and kept.get("path") == str(first):
+        raise LogError(str(kept.get("problem")))
+    with suppress(TypeError, LookupError):
+        return [ListedRun(**run | {"path": os.path.join(folder, run["path"])}) for run in kept]
     return []
 
 
@@ -283,7 +319,13 @@ def _are_current(found: Found, runs: Sequence[ListedRun]) -> bool:
 
 def _read(found: Found, stamp: Stamp, load: Load | None) -> list[ListedRun]:
     files = found.files if isinstance(found, Logs) else [found.path]
-    runs = [_skimmed(own) or _loaded(own[0], load=load) for own in _by_run(files)]
+    try:
+        runs = [_skimmed(own) or _loaded(own[0], load=load) for own in _by_run(files)]
+    except LogError as error:
+        if not isinstance(error.__context__, OSError):  # That may pass while the files stay.
+            problem = {"path": str(found.path), "problem": str(error)}
+            _keep_for_user(_user_entry(found.path), stamp, problem)
+        raise
     remember(found.path, stamp, runs)
     return runs
 

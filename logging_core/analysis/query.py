@@ -8,6 +8,8 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
 
 from explog.logging_core.analysis.listing import ListedRun
 from explog.logging_core.analysis.results import (
@@ -187,23 +189,35 @@ def _repeats(table: Results, members: Sequence[int]) -> Iterator[int]:
 
 
 def repeat_marks(run: ListedRun) -> set[object]:
-    """Return what a repeat of a run would share: its seed, with its settings or its very figures.
+    """Return what a repeat of a run would share: its settings, with its seed or its very figures.
 
     Without a seed among its settings, a script may well draw a new one each time.
     """
     given = dotted(run.built) | dotted(run.constants) | dotted(run.args)
-    settings = {(k, identity(v)) for k, v in given.items() if not _CIRCUMSTANCE.fullmatch(k)}
-    seeds = frozenset((key, value) for key, value in settings if _SEED.search(key))
+    settings = {(k, identity(v)) for k, v in given.items() if _role(k) != "circumstance"}
+    seeds = frozenset((key, value) for key, value in settings if _role(key) == "seed")
     # None and -1 ask for a random seed.
     is_seeded = any((seed := as_number(value)) is not None and seed >= 0 for _, value in seeds)
     marks: set[object] = {frozenset(settings)} if is_seeded else set()
-    if run.loss:
-        marks.add((seeds, run.steps, repr(run.metrics)))
+    if run.loss:  # Any text that differs between such runs only names their files.
+        numbers = frozenset(each for each in settings if not isinstance(each[1], str))
+        marks.add((seeds, numbers, run.steps, repr(run.metrics)))
     return marks
 
 
+@cache
+def _role(key: str) -> Literal["seed", "circumstance", "setting"]:
+    return (
+        "seed"
+        if _SEED.search(key)
+        else "circumstance"
+        if _CIRCUMSTANCE.fullmatch(key)
+        else "setting"
+    )
+
+
 def _is_mixed(column: Column, groups: Iterable[list[int]]) -> bool:
-    if column.is_label or _SEED.search(column.name) or _CIRCUMSTANCE.fullmatch(column.name):
+    if column.is_label or _role(column.name) != "setting":
         return False
     return any(len(partition([column], members)) > 1 for members in groups)
 

@@ -137,8 +137,8 @@ def test_a_seed_counts_once_and_by_its_latest_run(first, second, pooled):
 
 
 def test_runs_with_the_very_same_figures_had_one_seed_though_none_is_named():
-    for name in "ab":
-        run(name, 0.5, lr=1)
+    for name, size in {"a": 8, "b": 8, "c": 16}.items():
+        run(name, 0.5, lr=1, size=size, checkpoint=f"{name}.pt")
     assert "1 with the same settings and seed as a later one (a.log)" in ls("--group-by=lr").stdout
 
 

@@ -17,7 +17,7 @@ from explog.cli.main import cli
 from explog.logging_core.analysis.listing import Listing
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.log.locks import writer_lock
-from support import EXPLOG, TIMEOUT, write
+from support import EXPLOG, TIMEOUT, with_import_path, write
 from support import explog as run_explog
 from support.synthetic import steps, write_log
 
@@ -120,6 +120,21 @@ def test_a_listing_reads_only_what_has_changed():
     assert (update(), read) == ([("a", "finished", 3), first[1]], ["a.log"])
     listing = Listing([Path()])
     assert (len(update()), read) == (2, [])
+
+
+def test_no_log_is_read_twice_for_another_deciding_metric_or_for_its_error():
+    curve = {"val_acc": (0.75, 0.5), "val_loss": (2, 1), "test_acc": (0.25, 0.125)}
+    rows = [",".join(map(str, row)) for row in zip((1, 2), *curve.values(), strict=True)]
+    table = write("a/history.csv", "\n".join([f"epoch,{','.join(curve)}", *rows]))
+    write("b/history.csv", "epoch,loss\n")
+    asked = ("ls", "--sort=val_loss", "--show=test_acc", "--format=markdown")
+    first = command(*asked)
+    assert "0.125" in first.stdout and "left out" in first.stderr
+    write("no/polars.py", "raise SystemExit('a log was read')")
+    again = run_explog(*asked, env=with_import_path(Path("no").resolve()))
+    assert (again.stdout, again.stderr) == (first.stdout, first.stderr)
+    Path(table).write_text(Path(table).read_text().replace("0.125", "0.375"))
+    assert "0.375" in command(*asked).stdout
 
 
 def test_listing_leaves_another_tools_folder_as_it_is():
