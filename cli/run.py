@@ -55,7 +55,7 @@ class _Run(click.Command):
 )
 @click.option("--no-printed", is_flag=True, help="Take no metrics from what the script prints.")
 @click.option("--tag", "tags", metavar="TAG", multiple=True, help="Label the run; may be repeated.")
-@click.option("--no-snapshot", is_flag=True, help="Keep neither the sources nor the output.")
+@click.option("--no-snapshot", is_flag=True, help="Keep no sources, output or saved pictures.")
 @click.option("--profile", is_flag=True, help="Profile a few steps, by layer and by operator.")
 @click.option(
     "--stop-on",

@@ -143,9 +143,9 @@ class Histogram(_Given):
         if is_list:
             counts = [0] * (MAX_BINS + 1)
             for number in numbers:
-                counts[int(number / width - low / width)] += 1
+                counts[int(min((number - low) / width, MAX_BINS))] += 1
         else:
-            bins = _cast((numbers / width - low / width).clip(0, MAX_BINS), "int64")
+            bins = _cast(((numbers - low) / width).clip(0, MAX_BINS), "int64")
             counts = _library(bins).bincount(bins, minlength=MAX_BINS + 1).tolist()
         counts[MAX_BINS - 1] += counts[MAX_BINS]  # The last bin has both of its edges.
         self.value = {"edges": _even_edges(low, high), "counts": counts[:MAX_BINS]}

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 MAX_SERIES = 100
 """Beyond so many, names are those of single samples, and all further files are one series."""
 _PREFIX = "saved/"
-_NUMBER = r"[-_ .=]*\d+(?:\.\d+)?(?:e-\d+)?"
+_COUNTER = r"(?<![a-z])(?:epoch|ep|step|iter|iteration|it)[-_ =]?"
+_NUMBER = rf"(?i)[-_ .=]*(?:{_COUNTER})?\d+(?:\.\d+)?(?:e-\d+)?"
 # These are no pixels, and a script often saves a figure in both ways.
 _DRAWINGS = (".pdf", ".svg")
 
@@ -61,8 +62,9 @@ class SavedPictures:
         path = _path_of(target)
         if not path or _is_temporary(path) or not (training := self._training()):
             return
-        is_training = training.started or training.joined
-        if may_be_data and (not is_training or training.threads.timeline.phase == "data"):
+        has_begun = training.started or training.joined
+        is_data = may_be_data and (not has_begun or training.threads.timeline.phase == "data")
+        if is_data or not training.settings.snapshot:
             return
         from explog.logging_core.api.media import Image
 

@@ -12,6 +12,7 @@ from explog.logging_core.delivery import contained
 from explog.logging_core.delivery.external_logger import Checkpoint, LogDict, RunLog
 from explog.logging_core.delivery.spec import parse_spec
 from explog.logging_core.log import format as fmt
+from explog.logging_core.log.media import item_of
 
 __all__ = ["check_sink"]
 
@@ -76,6 +77,8 @@ def _drive(sink: Any, run: str, rows: list[Any], status: str, exit_code: int | N
             "log_checkpoint",
             Checkpoint(path=str(Path("last.pt").absolute()), step=reached, bytes=1),
         )
+        text = item_of({"name": "a story", "kind": "text", "value": "<é>"}, reached, Path())
+        call("log_media", text)
     call("update_runtime_args", args | {"lr": 0.01, "found_later": 1})
     call("flush")
     call("set_status", status, exit_code)

@@ -88,7 +88,7 @@ def test_saved_files_form_series_and_data_is_left_alone():
             train(2)
             for workers in (0, 1):
                 list(torch.utils.data.DataLoader(Cached(), num_workers=workers))
-            for path in ("last.png", f"images/{epoch}.jpg", f"val/e{epoch}/last_0.5.png"):
+            for path in ("last.png", f"images/{epoch}.jpg", f"val/epoch_{epoch}/last_0.5.png"):
                 save(path, epoch)
             with open("opened.png", "wb") as file:
                 matplotlib.image.imsave(file, numpy.eye(2))
@@ -106,7 +106,7 @@ def test_saved_files_form_series_and_data_is_left_alone():
     assert found == {
         "saved/before": [0],
         "saved/child": [4],
-        **{f"saved/{n}": [2, 4] for n in ("last", "images", "e/last", "opened", "before.pdf")},
+        **{f"saved/{n}": [2, 4] for n in ("last", "images", "val/last", "opened", "before.pdf")},
     }
     versions = [PIL.Image.open(item.path).getpixel((0, 0)) for item in media["saved/last"].items]
     assert versions == [1, 2]
@@ -134,3 +134,20 @@ def test_a_resume_drops_the_media_of_the_steps_that_it_abandons():
     assert [PIL.Image.open(item.path).getpixel((0, 0)) for item in media["saved/x"].items] == [
         *[1, 2, 2]
     ]
+
+
+def test_a_late_secret_is_masked_and_without_a_snapshot_no_file_is_copied():
+    source = """
+        import os, explog, matplotlib.image
+        secret = "Zq81kfjw0" + "PPaa7x"
+        explog.log(s=explog.Text(secret), t=explog.Table(["a"], [[secret]], caption=secret))
+        matplotlib.image.imsave("x.png", [[0, 1]])
+        os.environ["LATE_API_KEY"] = secret
+    """
+    explog("run", "--name", "e", "--no-snapshot", write("script.py", source))
+    media = load(Path("e.log")).media
+    assert {name: series.items[0].value for name, series in media.items()} == {
+        "s": "***",
+        "t": {"columns": ["a"], "rows": [["***"]]},
+    }
+    assert "Zq81" not in Path("e.log").read_text()
