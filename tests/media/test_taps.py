@@ -139,10 +139,10 @@ def test_a_resume_drops_the_media_of_the_steps_that_it_abandons():
 def test_a_late_secret_is_masked_and_without_a_snapshot_no_file_is_copied():
     source = """
         import os, explog, matplotlib.image
-        secret = "Zq81kfjw0" + "PPaa7x"
-        explog.log(s=explog.Text(secret), t=explog.Table(["a"], [[secret]], caption=secret))
+        word = "Zq81kfjw0" + "PPaa7x"
+        explog.log(s=explog.Text(word), t=explog.Table(["a"], [[word]], caption=word))
         matplotlib.image.imsave("x.png", [[0, 1]])
-        os.environ["LATE_API_KEY"] = secret
+        os.environ["LATE_API_KEY"] = word
     """
     explog("run", "--name", "e", "--no-snapshot", write("script.py", source))
     media = load(Path("e.log")).media
