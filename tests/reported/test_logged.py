@@ -201,7 +201,7 @@ def test_bounds_faults_and_device_tensors():
         from explog.logging_core.hooks import loggers, table
         from explog.logging_core.guard import muted
         seen = {{}}
-        Patches().apply(table.of_loggers(loggers.Loggers(lambda values: seen.update(values), print)))
+        Patches().apply(table.of_loggers(loggers.Loggers(lambda row: seen.update(row), print)))
         import torch
         from torch.utils.tensorboard import SummaryWriter
         from transformers import Trainer
