@@ -12,7 +12,13 @@ from rich.text import Text
 
 from explog.cli.log_path import LOG
 from explog.cli.views.terminal import console_for, grid, paragraph, sections, shorten, show
-from explog.logging_core.analysis.record import Record, record_of, shell_word, value_text
+from explog.logging_core.analysis.record import (
+    Record,
+    data_changes,
+    record_of,
+    shell_word,
+    value_text,
+)
 from explog.logging_core.analysis.results import differing_keys
 from explog.logging_core.analysis.units import UNKNOWN
 from explog.logging_core.log.format import printable
@@ -29,7 +35,7 @@ _STAND_INS = ("list", "tuple", "set", "dict", "ListConfig", "DictConfig", "Tenso
 @click.argument("old", metavar="LOG", type=LOG)
 @click.argument("new", metavar="LOG", type=LOG)
 def command(old: Path, new: Path) -> None:
-    """Show what differs between two runs: config, model, optimizer, packages and code."""
+    """Show what differs between two runs: config, data, model, optimizer, packages and code."""
     console = console_for(sys.stdout)
     show(console, _screen(record_of(old), record_of(new), console.width))
 
@@ -67,6 +73,8 @@ def _screen(old: Record, new: Record, width: int) -> list[Text]:
         unknown += hidden
         if before and not (rows or hidden):
             same.append(title.lower())
+    changes = map(printable, data_changes(old, new))
+    tables.append([line for text in changes for line in paragraph(text, width, style="bold")])
     notes = [f"The code of {run.log} is not kept: {run.not_kept}." for run in runs if run.not_kept]
     if not notes:
         tables.append(code := list(code_diff(old, new, names)))

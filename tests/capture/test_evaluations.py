@@ -89,6 +89,7 @@ def test_each_score_stands_at_its_checkpoint_and_the_record_stays_the_trainings(
     write("model.py", MODEL + "    edited_since = True\n")
     Path("elsewhere").mkdir()
     os.rename("whole.pt", "elsewhere/moved.pt")
+    before = shown()
     script = """
     import sys; sys.path.append("..")
     from model import *

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from explog.cli.main import cli
 from explog.logging_core.errors import LogError
 from explog.logging_core.log.checksums import describe_data, identify
-from support import write
+from support import explog, write
 from support.synthetic import steps, write_log
 
 
@@ -69,6 +69,25 @@ def test_runs_are_looked_for_above_a_checkpoint_and_in_their_home(monkeypatch):
         ask("show", "../../scratch/b.pt")
     monkeypatch.setenv("EXPLOG_DIR", "../../home")
     assert "step 6. The run was later resumed" in ask("show", "../../scratch/b.pt")
+
+
+def test_diff_names_the_data_that_has_changed():
+    write("t.py", "import explog; explog.log(loss=1)")
+    for name in ("same.csv", "labels.csv", "images/cat/1.png", "out/samples.txt"):
+        write(name, "0,cat")
+    with open("large.bin", "wb") as file:
+        file.truncate(10**9)
+    options = "--same=same.csv --labels=labels.csv --data=images --out=out --corpus=large.bin"
+    explog("run", "--name=a", "t.py", *options.split())
+    for name in ("same.csv", "labels.csv", "images/cat/2.png", "out/samples.txt"):
+        write(name, "0,cat" if name == "same.csv" else "0,dog")
+    os.utime("large.bin", (0, 0))
+    explog("run", "--name=b", "t.py", *options.split())
+    assert (
+        "large.bin (corpus) may have changed: it was written to, and is too large to compare whole."
+        " images (data) has changed, from 5 B to 10 B. labels.csv (labels) has changed."
+    ) in (screen := ask("diff", "a", "b"))
+    assert "same.csv" not in screen and "(out)" not in screen
 
 
 def test_a_large_folder_is_known_by_when_it_last_gained_a_file():
