@@ -20,6 +20,7 @@ from explog.cli.views.summary import (
     profile_tables,
     rank_rows,
     remedy,
+    shown_phases,
 )
 from explog.cli.views.terminal import shorten
 from explog.logging_core.analysis.findings import Finding
@@ -138,20 +139,20 @@ def _figures(run: Summary) -> Iterator[tuple[str, str]]:
 
 def _phases(run: Run, summary: Summary, stretches: int) -> dict[str, Any]:
     """Return the table of phases, and each one's seconds per step in stretches of the run."""
-    timings, rows = run.timings, []
-    for index, (name, share, times) in enumerate(phase_rows(summary.phases)):
+    timings, phases, rows = run.timings, shown_phases(summary)[0], []
+    for index, (name, share, times) in enumerate(phase_rows(phases)):
         seconds = means(timings.per_step(zeroed(timings.seconds(name))), timings.spans, stretches)
         rows.append(
             {
                 "name": printable(name),
                 "color": name if name in fmt.PHASES else f"timer-{index % _TIMER_COLORS}",
-                "share": round(summary.phases[name].share, 4),
+                "share": round(phases[name].share, 4),
                 "cells": [share, *times],
                 "seconds": [each and float(f"{each:.4g}") for each in seconds],
             }
         )
     return {
-        "heads": ["Phase", "", "share", *PHASE_TIMES],
+        "heads": ["After warm-up" if summary.steady_phases else "Phase", "", "share", *PHASE_TIMES],
         "rows": rows,
         "ends": [part[-1] for part in windows(timings.rows[fmt.STEP], stretches)],
         "spans": [part.sum() for part in windows(timings.spans, stretches)],
