@@ -10,6 +10,7 @@ from pathlib import Path
 
 import calls
 import commands
+import pages
 import steps
 from figures import Failed, quartiles
 from rich import box
@@ -40,6 +41,10 @@ ROWS = {
     "start-up": commands.start_up,
     "sync": commands.sync,
     "ls": commands.ls,
+    "ui-runs": pages.beside_tensorboard(400, 300),
+    "ui-steps": pages.beside_tensorboard(10, 100_000),
+    "ui-1000-runs": pages.alone(1000, 300),
+    "ui-million-steps": pages.alone(10, 10**6),
 }
 # Nothing else is passed on, so no credential, server address or Python setting reaches a variant.
 INHERITED = ("PATH", "LANG", "LD_LIBRARY_PATH", "TMPDIR")
