@@ -21,6 +21,7 @@ from explog.cli.summarize import print_summary
 from explog.cli.views.live import Frame, live_lines
 from explog.cli.views.terminal import console_for, show
 from explog.logging_core.analysis import stats
+from explog.logging_core.analysis.following import MAX_READS
 from explog.logging_core.analysis.loading import RankLoader, combine
 from explog.logging_core.analysis.run import RankLog
 from explog.logging_core.analysis.stats import timings_of
@@ -41,7 +42,6 @@ REFRESH_SECONDS = 0.5
 PIPE_PATIENCE = 10.0  # In a pipe nobody sees that a name is mistyped, so the wait must end.
 _ONCE_HEIGHT = 21  # With a prompt above and below, that fits 24 lines.
 _IDLE_FACTOR = 4  # The pause is at least this many times the work, to leave the CPU to the run.
-_MAX_READS = 1000  # After so many, one read from the start is cheaper than joining their pieces.
 RECENT_ROWS = 200  # Enough for steady figures, and few enough to analyse at every refresh.
 
 
@@ -120,7 +120,7 @@ class _ShownRank:
         self.log = self._loader.add(())
 
     def update(self) -> RankLog:
-        if self._reads > _MAX_READS and not self._reader.superseded:
+        if self._reads > MAX_READS and not self._reader.superseded:
             self._begin(self._reader.path)
         entries = self._reader.update()
         if (first := next(entries, None)) is None:

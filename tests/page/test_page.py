@@ -285,7 +285,7 @@ def test_text_from_a_log_stays_text_on_the_page_and_in_the_tips_of_charts(browse
     for tab in ("curves", "table", "results", "media", "compare", "run"):
         show(browser, tab=tab, run="a.log", sort="name")
         assert browser.evaluate("document.querySelector('[onclick], br, main b, #tip b')") is None
-    assert browser.each("#config tr > *")[:2] == [MARKUP, f'"{MARKUP}"']
+    assert browser.each("#config dl > div > *")[:2] == [MARKUP, f'"{MARKUP}"']
     assert browser.each(".ending > *")[0].endswith(MARKUP)
     assert browser.each(".title .annotations > *") == [LINK, MARKUP]
     browser.mouse(".phases .u-over", ("Moved", 0.5))

@@ -9,11 +9,12 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 import numpy as np
+import orjson
 import pytest
 
 import explog as api
 from explog.cli.views.page.project import Project
-from explog.logging_core.analysis import loading
+from explog.logging_core.analysis import listing, loading
 from support import EXPLOG, events, explog, wait_for, write
 from support.page import LINK, MARKUP, Server, points, write_columns
 from support.synthetic import steps, write_log
@@ -236,3 +237,40 @@ def test_a_missing_folder_and_a_port_in_use_get_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = explog("ui", "--port", taken.getsockname()[1], status=2)
     assert "Address already in use" in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_a_long_run_is_charted_from_the_cache_until_its_log_changes(monkeypatch):
+    def ends():
+        project = Project(Path())
+        project.table("")
+        curve = orjson.loads(orjson.dumps(next(project.answers([("curve", "e.log", "x", None)]))))
+        return curve["values"][-1]
+
+    write_columns("e.log", 30_000, {"x": np.arange(30_000)})
+    assert ends() == 29_999
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "parse", pytest.fail)
+        assert ends() == 29_999
+    write_columns("e.log", 30_000, {"x": -np.arange(30_000)})
+    assert ends() == -29_999
+
+
+def test_a_quiet_project_is_searched_seldom_yet_a_new_run_is_seen_at_once(monkeypatch):
+    def slow_search(*args, original=listing.find_runs, **options):
+        searches.append(clock[0])
+        clock[0] += 0.1
+        return original(*args, **options)
+
+    def labels():
+        clock[0] += 2
+        return [run["label"] for run in json.loads(project.table(""))["runs"]]
+
+    searches, clock = [], [0]
+    monkeypatch.setattr(listing, "find_runs", slow_search)
+    os.makedirs("a/b")
+    write_log("a/b/e.log", steps(3))
+    project = Project(Path(), clock=lambda: clock[0])
+    assert [labels() for _ in range(6)] == [["e"]] * 6
+    assert len(searches) == 2
+    write_log("a/f.log", steps(3))
+    assert labels() == ["b/e", "f"]

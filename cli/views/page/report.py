@@ -14,7 +14,7 @@ from explog.cli.views.page.answers import Answers
 from explog.cli.views.page.curves import STRETCHES, Curves
 from explog.cli.views.page.details import PHASE_STRETCHES, MayShow, diff_of, is_own_file, output_of
 from explog.cli.views.page.document import data_address, document
-from explog.cli.views.page.table import Row, table_of
+from explog.cli.views.page.table import row_of, table_of
 from explog.logging_core.analysis.listing import listed
 from explog.logging_core.analysis.record import Record
 from explog.logging_core.analysis.run import Run
@@ -44,7 +44,7 @@ def report(runs: Iterable[tuple[Path, Run]], count: int) -> str:
         stretches = max(min(PHASE_STRETCHES * 50 // count, PHASE_STRETCHES), 4)
         answers = Answers(run, curves, may_show, stretches)
         rows.append(
-            Row(printable(path), listed(path, run, answers.summary.metrics), answers.verdict)
+            row_of(printable(path), listed(path, run, answers.summary.metrics), answers.verdict)
         )
         parts[f"run-{index}"] = _in_advance(answers, curves, may_show, count)
         versions.setdefault(answers.details["version"], (answers.record, may_show))

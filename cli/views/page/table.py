@@ -15,6 +15,7 @@ from explog.cli.views.page.details import Verdict
 from explog.logging_core.analysis.listing import ListedRun
 from explog.logging_core.analysis.query import repeat_marks
 from explog.logging_core.analysis.results import (
+    ARGUMENT,
     METRIC,
     RUN,
     Column,
@@ -32,16 +33,24 @@ from explog.logging_core.names import is_held_out, is_result, parse
 _SHOWN_ARGUMENTS, _SHOWN_METRICS = 40, 8
 _MOST_ARGUMENTS, _MOST_METRICS = 200, 24
 _LONGEST_VALUE = 300
+_EXACT_INTEGERS = 2**53
 _BADGES = {"non_finite": "NaN", "stall": "stalled"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
     id: str
     listed: ListedRun
     verdict: Verdict | None
-    revision: int = 0
+    revision: int
     """It changes whenever an answer about the run may."""
+    marks: list[int]
+    """What a repeat of the run would share with it."""
+
+
+def row_of(name: str, run: ListedRun, verdict: Verdict | None, revision: int = 0) -> Row:
+    marks = [hash(mark) % _EXACT_INTEGERS for mark in repeat_marks(run)]
+    return Row(name, run, verdict, revision, marks)
 
 
 def table_of(rows: Sequence[Row]) -> dict[str, Any]:
@@ -51,10 +60,8 @@ def table_of(rows: Sequence[Row]) -> dict[str, Any]:
     shares = influences(table, table.result) if rows else {}
     telling = [column for column in table.differing if not column.is_label]
     telling.sort(key=lambda column: -shares.get(column.name, 0))
-    marks: dict[object, int] = {}
     runs = [
         _run(row, label, table.unranked.get(index))
-        | {"marks": [marks.setdefault(mark, len(marks)) for mark in repeat_marks(row.listed)]}
         for index, (row, label) in enumerate(zip(rows, labels, strict=True))
     ]
     return {
@@ -102,6 +109,7 @@ def _run(row: Row, label: str, left_out: str | None) -> dict[str, Any]:
         "id": row.id,
         "label": label,
         "revision": row.revision,
+        "marks": row.marks,
         "start": run.start_time,
         "badge": printable(badge),
         "tone": tone,
@@ -151,7 +159,7 @@ def _columns(table: Results, labels: list[str], rows: Sequence[Row]) -> Iterator
 
 
 def _column(table: Results, column: Column, is_shown: bool) -> dict[str, Any]:
-    key, values = column.qualified, list(map(_value, column.values))
+    key = column.qualified
     is_setting = column in table.differing and is_shown
     is_figure = column.kind == METRIC or key in ("loss", "throughput")
     described: dict[str, Any] = {
@@ -163,12 +171,15 @@ def _column(table: Results, column: Column, is_shown: bool) -> dict[str, Any]:
         "isShown": is_shown,
     }
     if not (is_shown or is_figure):  # Most of these are the same in all runs.
-        return described | {"values": values[:1] if all(v == values[0] for v in values) else values}
+        is_same = column.kind == ARGUMENT and column not in table.differing
+        return described | {"values": list(map(_value, column.values[: 1 if is_same else None]))}
     is_text = key in ("verdict", "note")
     described |= _cells(table, column) | {
         "about": printable(column.name),
         "isNumeric": any(as_number(value) is not None for value in column.values)
         and (column.kind != RUN or key not in ("name", "note")),
+        # To mark the best of the test scores would invite picking a run by them.
+        "marksBest": is_figure and bool(column.direction) and parse(column.name).split != "test",
         "isLabel": is_setting and column.is_label,
         "filters": is_setting or key in ("status", "tag"),
     }
@@ -198,7 +209,7 @@ def _value(value: object) -> object:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int | float) and abs(value) < (
-        2**53 if isinstance(value, int) else math.inf
+        _EXACT_INTEGERS if isinstance(value, int) else math.inf
     ):
         return value
     return printable(spelled(value))[:_LONGEST_VALUE]

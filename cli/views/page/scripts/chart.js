@@ -7,7 +7,7 @@ import { inkAt, selection } from "runs.js";
 import { ask, source } from "source.js";
 import { allChosen, choose, chosen, include, isDark, isNear, memo, passing } from "state.js";
 
-const DOTTED_POINTS = 25; // A line with no more than this shows each as a dot.
+const DOTTED_POINTS = 25; // If no more would fit across the chart, each shows as a dot.
 const FEW_LINES = 4; // So many have their figures under the chart.
 const TIP_ROWS = 10;
 
@@ -78,7 +78,7 @@ function drawing(chart, members, axis, groups, { isLog, isWhole }) {
   const isOff = (value) => value !== null && (value > y.range[1] || value < y.range[0]);
   const plot = {
     x: { range: xRange, unit: axis.unit, isWhole: axis.isWhole }, y, onzoom: zoomTo,
-    marks: shown.toReversed().flatMap((line, i) => marksOf(line, y.range, shown.length, i)).sort((a, b) => (a.layer ?? 1) - (b.layer ?? 1)),
+    marks: shown.toReversed().flatMap((line, i) => marksOf(line, xRange, y.range, shown.length, i)).sort((a, b) => (a.layer ?? 1) - (b.layer ?? 1)),
     describe: (x, distance) => described(shown, x, distance, chart, axis),
   };
   const names = (test) => (members.length > 1 ? `: ${someOf(shown.filter(test).map((line) => line.label))}` : "");
@@ -112,10 +112,11 @@ function groupLines(groups, lines, [bottom, top]) {
 
 const inkOf = (line) => selection().ink(line.run) ?? inkAt(0);
 
-function marksOf(line, [bottom, top], count, order) {
+function marksOf(line, [from, to], [bottom, top], count, order) {
   const { id, x, y, smooth, raw, low, high, rules = [] } = line;
+  const isSparse = (x.length - 1) * (to - from) <= DOTTED_POINTS * Math.abs(x.at(-1) - x[0]);
   // A line cannot show a value that has no neighbour.
-  const dots = [...y.keys()].filter((i) => y[i] !== null && (y.length <= DOTTED_POINTS || (y[i - 1] ?? y[i + 1] ?? null) === null));
+  const dots = [...y.keys()].filter((i) => y[i] !== null && (isSparse || (y[i - 1] ?? y[i + 1] ?? null) === null));
   const starts = (test) => x.filter((_, i) => test(i) && !(i && test(i - 1)));
   const marks = [
     low && { kind: "band", x, low, high, opacity: 0.16, layer: 0 },

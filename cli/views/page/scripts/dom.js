@@ -68,6 +68,6 @@ export const empty = (title, ...advice) => h("div.empty", h("h2", title), h("p",
 // The first cell of each row is its head.
 export function grid(kind, heads, rows) {
   const body = rows.map(([first, ...cells]) => h("tr", h("th", first), cells.map((cell) => h("td", cell))));
-  const head = heads && h("thead", h("tr", heads.map((text) => h("th", text))));
+  const head = h("thead", h("tr", heads.map((text) => h("th", text))));
   return h("div.scroll", h(`table.${kind}`, head, h("tbody", body)));
 }

@@ -8,6 +8,7 @@ import { ask, pictureAddress } from "source.js";
 import { allChosen, choose, chosen, include, isDark, isNear, memo } from "state.js";
 
 const FIRST_RUNS = 8;
+const KINDS = ["image", "text", "table", "histogram"];
 
 export function mediaView(runs) {
   const cards = mediaCards(runs);
@@ -16,8 +17,9 @@ export function mediaView(runs) {
 
 export function mediaCards(runs) {
   const all = runs.flatMap((run) => (ask("outline", run)?.media ?? []).map((series) => ({ ...series, run })));
+  all.sort((a, b) => KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind));
   const cards = [...Map.groupBy(all, ({ kind, title }) => `${kind}:${title}`)].map(([id, own]) => card(id, own, runs.length > 1));
-  return cards.length ? [h(`div.cards.${runs.length > 1 ? "single" : ""}`, cards)] : [];
+  return cards.length ? [h("div.cards", cards)] : [];
 }
 
 function card(id, members, hasNames) {
@@ -30,7 +32,7 @@ function card(id, members, hasNames) {
   const slide = ({ target }) => choose({ [`at.${id}`]: target.value < steps.length - 1 && steps[target.value] }, { gradual: true });
   const { title, kind } = members[0];
   const bins = kind === "histogram" && extent(series.flatMap((own) => own?.items.map((item) => item.edges) ?? []));
-  return h(`watched-card.card.media.${kind}`, { key: id, watched: id },
+  return h(`watched-card.card.media.${kind}.${members.length > 1 ? "shared" : ""}`, { key: id, watched: id },
     h("header", h("h3", name(title)),
       steps.length > 1 && h("input", {
         type: "range", ariaLabel: `The step of ${title}`, ariaValueText: `step ${steps[place]}`,
@@ -45,7 +47,7 @@ function card(id, members, hasNames) {
         items.map((item, n) => [SHOWN[kind](item, run, `${id} ${run.id} ${n}`, bins), item.caption && h("figcaption", item.caption)]),
         !last && h("div.blank", series[i] && (series[i].items.length ? "Nothing yet at this step" : "")),
         series[i]?.note && h("p.note", series[i].note),
-        hasNames && annotations(run));
+        hasNames && kind !== "histogram" && annotations(run));
     })),
     shown.length < members.length && h("button.more", { onclick: () => include("more", id, true) }, `Show all ${members.length} runs`));
 }
@@ -54,7 +56,7 @@ const SHOWN = {
   image: (item, run) => (item.file || item.data
     ? h("img", {
       src: pictureAddress(run, item), alt: item.caption || `Step ${item.step} of ${run.label}`, tabIndex: 0, title: "Enlarge",
-      onclick: enlarge, onkeydown: (event) => event.key === "Enter" && enlarge(event),
+      onload: keepPixels, onclick: enlarge, onkeydown: (event) => event.key === "Enter" && enlarge(event),
     })
     : h("div.blank", item.missing)),
   text: (item) => h("pre", item.text),
@@ -65,9 +67,14 @@ const SHOWN = {
   },
 };
 
+// A small picture shows its pixels, where a large one is smoothed.
+function keepPixels({ target }) {
+  target.style.imageRendering = target.naturalWidth * 1.5 < target.clientWidth ? "pixelated" : "auto";
+}
+
 function enlarge({ target }) {
   const dialog = document.getElementById("enlarged");
-  Object.assign(dialog.firstElementChild, { src: target.src, alt: target.alt });
+  Object.assign(dialog.firstElementChild, { onload: keepPixels, src: target.src, alt: target.alt });
   dialog.onclick = () => dialog.close();
   dialog.showModal();
 }

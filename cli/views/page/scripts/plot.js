@@ -129,7 +129,7 @@ customElements.define("chart-plot", class extends HTMLElement {
   #axis(name) {
     const isX = name === "x";
     const chosenTicks = () => {
-      const most = Math.max(Math.floor(isX ? this.clientWidth / 75 : this.clientHeight / 30), 2);
+      const most = Math.max(Math.floor(isX ? this.clientWidth / 60 : this.clientHeight / 30), 2);
       return this.plot[name].ticks ?? ticks(this.plot[name], most);
     };
     return {

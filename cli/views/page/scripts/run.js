@@ -86,7 +86,7 @@ export function ranksCard({ ranks }, title) {
   return h("div.card.ranks", title, grid("numbers", ranks.heads, rows), ranks.note && h("p.note", ranks.note));
 }
 
-const settingsCard = (pairs) => pairs.length > 0 && h("div.card", grid("settings", null, pairs));
+const settingsCard = (pairs) => pairs.length > 0 && h("div.card", terms("pairs", pairs));
 
 function commandCard({ command }) {
   const copy = ({ target }) => {

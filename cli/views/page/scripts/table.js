@@ -111,7 +111,7 @@ function runRow(run, [, ...columns]) {
 
 function cell(column, run) {
   const [text, value] = [column.texts[run.index], column.values[run.index]];
-  const isBest = column.role === "figure" && column.way !== 0 && Number.isFinite(value) && !run.leftOut && value === column.values[column.orders[0][0]];
+  const isBest = column.marksBest && Number.isFinite(value) && !run.leftOut && value === column.values[column.orders[0][0]];
   const content = {
     status: () => badge(run),
     age: () => age(value + Date.now() / 1000 - source.table.now),
