@@ -198,19 +198,21 @@ def judged_by(choice: Choice, run: ListedRun, shows_others: bool) -> ListedRun:
             return run
         if not shows_others and all(map(judge.has_own_best, run.at_best)):
             return replace(run, result=choice.column, at_best={})
+    fields = cached(run, f"judged by {choice}", lambda: vars(listed_log(Path(run.path), choice)))
+    return ListedRun(**fields)
+
+
+def cached(run: ListedRun, question: str, answer: Callable[[], Any]) -> Any:
+    """Return plain JSON about a run, from the user's cache for as long as the run is unchanged."""
     if run.status == "running":
-        return listed_log(Path(run.path), choice)
+        return answer()
     # Of a run that is more than one file, its figures stand in for the state of the others.
     files = [Path(run.path)] if os.path.isfile(run.path) else []
-    entry, stamp = (
-        _user_entry(f"{run.path}:judged"),
-        [*stamp_of(files), _digest(repr(run)), *choice],
-    )
-    with suppress(TypeError):
-        return ListedRun(**_kept(entry, stamp))
-    judged = listed_log(Path(run.path), choice)
-    _keep_for_user(entry, stamp, vars(judged))
-    return judged
+    entry = _user_entry(f"{run.path}:{_digest(question)}")
+    stamp = [*stamp_of(files), _digest(repr(run))]
+    if (value := _kept(entry, stamp)) is None:
+        _keep_for_user(entry, stamp, value := answer())
+    return value
 
 
 def listed(

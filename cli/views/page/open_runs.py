@@ -13,14 +13,11 @@ from explog.cli.views.page.answers import Answers
 from explog.cli.views.page.curves import Curves
 from explog.cli.views.page.details import Verdict, diff_of, is_own_file, output_of, verdict_of
 from explog.logging_core.analysis.following import Follower
-from explog.logging_core.analysis.listing import ListedRun, stamp_of
-from explog.logging_core.analysis.listing import _foreign_entry as cache_entry
+from explog.logging_core.analysis.listing import ListedRun, cached
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.summary import summarize
 from explog.logging_core.errors import LogError
 from explog.logging_core.guard import Guard
-from explog.logging_core.log.paths import run_files
-from explog.logging_core.log.record import digest_of
 
 # More runs than the page draws at once, and up to about 2 GB of temporary files.
 _MOST_OPEN, _MOST_CELLS = 220, 400_000_000
@@ -88,7 +85,7 @@ class OpenRuns:
             return asdict(self._opened(run).answers.verdict)
 
         with self._guard, suppress(LogError, OSError):
-            return Verdict(**orjson.loads(_cached(run, "verdict", find)))
+            return Verdict(**_cached(run, "verdict", find))
         return Verdict("The log could not be read.")
 
     def answer(self, what: str, run: ListedRun, about: Any, steps: Any) -> object:
@@ -96,8 +93,7 @@ class OpenRuns:
         with self._guard, suppress(LogError, OSError):
             match what:
                 case "outline":
-                    outline = _cached(run, what, lambda: self._opened(run).answers.outline)
-                    return orjson.Fragment(outline)
+                    return _cached(run, what, lambda: self._opened(run).answers.outline)
                 case "curve" if steps:
                     return self._opened(run).curves.points(about, steps)
                 case "curve":
@@ -124,7 +120,7 @@ class OpenRuns:
         known = own.whole_curves if (own := self._open.get(Path(run.path))) else {}
         if name not in known:
             points = _cached(run, f"curve {name}", lambda: self._opened(run).curves.points(name))
-            known[name] = orjson.Fragment(points)
+            known[name] = orjson.Fragment(orjson.dumps(points))
         return known[name]
 
     def _opened(self, run: ListedRun) -> _OpenRun:
@@ -152,19 +148,5 @@ def _shape(run: Run) -> object:
     return run.values.names, media, [len(rank.info.stalls) for rank in run.ranks]
 
 
-def _cached(run: ListedRun, question: str, answer: Callable[[], object]) -> bytes:
-    """Return an answer as JSON. That about a long run outlasts the server, while its logs do."""
-    if run.steps < _CACHED_STEPS or run.status == "running" or run.source:
-        return orjson.dumps(answer())
-    log = Path(run.path)
-    state = stamp_of(list(run_files(log).values())), run
-    entry, stamp = cache_entry(log / digest_of(question.encode())), digest_of(ascii(state).encode())
-    with suppress(OSError, ValueError):  # It is missing or spoilt.
-        kept_stamp, kept = orjson.loads(entry.read_bytes())
-        if kept_stamp == stamp:
-            return orjson.dumps(kept)
-    value = answer()
-    with suppress(OSError):
-        entry.parent.mkdir(0o700, parents=True, exist_ok=True)
-        entry.write_bytes(orjson.dumps([stamp, value]))
-    return orjson.dumps(value)
+def _cached(run: ListedRun, question: str, answer: Callable[[], Any]) -> Any:
+    return answer() if run.steps < _CACHED_STEPS else cached(run, question, answer)
