@@ -39,7 +39,11 @@ _QUANTITIES = (
     (LOWER, NONE, "fpr=false_positive_rate=fall_out fnr=false_negative_rate=miss_rate"),
     (LOWER, NONE, "kid fvd fad mcd ter der mmd emd davies_bouldin brisque mean_rank=median_rank"),
     (LOWER, NONE, "false_positives false_negatives edit_rate ranked_probability patch_similarity"),
-    (HIGHER, SURE, "accuracy=acc=aacc=bacc=macc=acc_norm f_1 auc=auroc=rocauc miou psnr ssim"),
+    (
+        HIGHER,
+        SURE,
+        "accuracy=acc=aacc=allacc=bacc=macc=acc_norm f_1 auc=auroc=rocauc miou psnr ssim",
+    ),
     (HIGHER, SURE, "reward bleu=sacrebleu rouge=rougel=rougelsum ndcg"),
     (HIGHER, LIKELY, "rewards=rew=return=returns=ep_ret=rewmean success accuracies=accs"),
     (HIGHER, LIKELY, "rewards=r_avg=r_mean=avg_r=mean_r=ep_r=episode_r"),
@@ -79,6 +83,8 @@ _SPLITS = {
     "eval evaluate evaluating evaluation",
     "test": "test testing tst",
 }
+# These say so only right before a quantity, as in `va_loss`.
+_SHORT_SPLITS = {"tr": "train", "va": "val", "cv": "val", "te": "test"}
 
 
 def _set(words: str) -> frozenset[str]:
@@ -197,7 +203,7 @@ def is_loss(name: str) -> bool:
 def is_reward(name: str) -> bool:
     """Tell whether a value is what an agent has earned, which games call the score."""
     found = parse(name)
-    others = set(parse(name.rpartition("/")[2]).words) - {"avg", "average", "mean", "score"}
+    others = set(parse(name.rpartition("/")[2]).words) - _MEANS - {"score"}
     is_game_score = found.quantity == "score" and others <= {"episode", "episodic"}
     return found.direction == HIGHER and (found.quantity in _REWARDS or is_game_score)
 
@@ -342,6 +348,8 @@ def _parse(text: str) -> Name:
     if not (found := _quantities(words)):
         return name
     row, name.quantity, start, stop = min(found, key=lambda each: each[0])
+    if start and words[start - 1] in _SHORT_SPLITS and _QUANTITIES[row][0] and not name.split:
+        name.split_word, name.split = words[start - 1], _SHORT_SPLITS[words[start - 1]]
     name.certainty = max(_QUANTITIES[each[0]][1] for each in found)
     name.ends_with_quantity = all(map(str.isdigit, words[stop:]))
     before, after = set(words[:start]), set(words[stop:])

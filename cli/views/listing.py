@@ -327,7 +327,8 @@ def _beside_the_result(table: Results) -> Iterator[Column]:
     if name := most_telling(alike or tests):
         yield tests[name]
     elif table.result.kind != METRIC:
-        yield from [column for column in table.metrics if is_held_out(column.name)][:1]
+        held_out = [column for column in table.metrics if is_held_out(column.name)]
+        yield from sorted(held_out, key=lambda column: parse(column.name).split == "test")[:1]
 
 
 def _argument(value: object) -> str:

@@ -48,10 +48,13 @@ _PAIR = rf"""(?x)
     (?P<percent> \ ?% )?
     (?: \ *\(\ * (?: (?:avg|mean) :?\ * )? (?P<mean> {NUMBER} ) %?\ *\) )?
     """
-_NUMBER_FIRST = r"(?<![\w.])(\d+(?:\.\d+)?) ?% (?:accuracy|correct)|correct \((\d+\.\d+)%?\)"
+_NUMBER_FIRST = (
+    r"(?<![\w.])(\d+(?:\.\d+)?) ?% (?:accuracy|correct)"
+    r"|correct:? (?:\d+ ?/ ?\d+ )?\((\d+\.\d+)%?\)"
+)
 _LISTS = (
     r"(?<![\w/])([a-z][\w@]*(?:(?:, ?|/)[a-z][\w@]*){1,20}) ?[:=]? +"
-    r"(-?\d+\.\d+(?:(?:,? |/)-?\d+\.\d+)+)(?=$| [a-z])"
+    r"(-?\d+\.\d+(?:(?:,? |/)-?\d+\.\d+)+)(?=\.?$| [a-z])"
 )
 _WARNING = r"/?[A-Za-z]\S{0,300}\.py:\d+: \w*Warning: .*"
 _NOT_A_REPORT = r"""(?x)
@@ -299,14 +302,14 @@ def _apply_rules(text: str, split: str) -> _Template:
         if compiled(r"\d").search(name):
             place = pair.start() - len(_words_before(before))
             template.fixed.append((place, text[place : pair.start("number")]))
+        if compiled(SPLIT).fullmatch(name) and (sibling := _in_other_split(previous, name)):
+            name, level = sibling, SURE
         if not level and _is_marked_result(pair, name, split):
             level = LIKELY
         if not (level and _is_value(pair, name) and (level := _weigh(pair, name, level))):
             continue
         if name == "cost" and (template.certainty == SURE or template.proofs):
             continue  # Beside a metric, it is the time taken.
-        if compiled(SPLIT).fullmatch(name) and (sibling := _in_other_split(previous, name)):
-            name, level = sibling, template.certainty
         may_prove = level == LIKELY and _may_be_measured(pair, name)
         name = names.in_split(name, split)
         subject = subject if numbers else _subject(text[: pair.start()], name, template)

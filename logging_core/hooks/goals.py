@@ -1,29 +1,53 @@
 """Notes what a script declares of its metrics: which way is better, and which one decides."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from explog.logging_core.names import is_about_weights, is_held_out, plain_name
+from explog.logging_core.active.project import Project
+from explog.logging_core.names import (
+    SPLIT,
+    direction,
+    is_about_weights,
+    is_held_out,
+    parse,
+    plain_name,
+)
 
 if TYPE_CHECKING:
     from explog.logging_core.active.training import Training
 
 _PRINTED_DECIMALS = range(2, 7)
+_KERAS_GOALS = {"less": "min", "greater": "max"}
+# So many characters after a label hold the rest of its statement.
+_STATEMENT = 200
 
 
 class Declarations:
     """Each hook gets the result of a call, and then its arguments."""
 
-    def __init__(self, training: Callable[[], "Training | None"]) -> None:
-        self._training = training
+    def __init__(self, training: Callable[[], "Training | None"], project: Project) -> None:
+        self._training, self._project = training, project
         self._goals: dict[str, str] = {}
         self._monitor: dict[str, str] = {}
         """The metric by which the script keeps its best weights, with its goal."""
         self._declared: object = ({}, {})
-        self.plateau: _Plateau | None = None
-        """Once there is a scheduler, it is to `see` every reported value."""
+        self._plateau: _Plateau | None = None
+        self._nameless = {f"printed/{split}" for split in SPLIT.split("|")}
+        """The columns of lines such as `Val: 0.8` that have not been seen."""
+
+    def see(self, values: Mapping[str, Any]) -> None:
+        """Take each reported line or call."""
+        if self._plateau:
+            self._plateau.see(values)
+        if not values.keys().isdisjoint(self._nameless):
+            for column in self._nameless & values.keys():
+                self._nameless.discard(column)
+                if goal := self._goal_in_source(label := plain_name(column)):
+                    self._goals[label] = goal
+            self._declare()
 
     def trainer_evaluated(self, _: Any, handler: Any, args: Any, *rest: Any, **more: Any) -> None:
         if name := args.metric_for_best_model:
@@ -35,9 +59,18 @@ class Declarations:
         callbacks = *loop.trainer.checkpoint_callbacks, *loop.trainer.early_stopping_callbacks
         # A checkpoint that monitors `step` only keeps the latest files.
         found = [c for c in callbacks if (n := getattr(c, "monitor", "")) and is_about_weights(n)]
-        self._goals |= {callback.monitor: callback.mode for callback in reversed(found)}
-        self._monitor = {callback.monitor: callback.mode for callback in found[:1]}
-        self._declare()
+        self._take_monitors([(callback.monitor, callback.mode) for callback in found])
+
+    def keras_epoch(self, _: Any, listed: Any, *rest: Any, **more: Any) -> None:
+        """A callback has worked out its mode `auto` by now. A checkpoint's comes first."""
+        picking = [c for c in listed.callbacks if getattr(c, "save_best_only", False)]
+        stopping = [c for c in listed.callbacks if hasattr(c, "restore_best_weights")]
+        found = []
+        for callback in (*picking, *stopping):
+            comparison = getattr(getattr(callback, "monitor_op", None), "__name__", "")
+            if goal := _KERAS_GOALS.get(comparison):
+                found.append((callback.monitor, goal))
+        self._take_monitors(found)
 
     def wandb_metric(
         self,
@@ -57,14 +90,32 @@ class Declarations:
             self._declare()
 
     def made_plateau(self, *rest: Any, **more: Any) -> None:
-        self.plateau = _Plateau(self._found_watched)
+        self._plateau = _Plateau(self._found_watched)
 
     def plateau_step(self, _: Any, scheduler: Any, metrics: Any, *rest: Any, **more: Any) -> None:
         from explog.logging_core.log.values import plain_number
 
         # The scheduler has just read a tensor, so reading it again waits for no device.
-        if self.plateau and (value := plain_number(metrics)) is not None:
-            self.plateau.step(value, scheduler.mode)
+        if self._plateau and (value := plain_number(metrics)) is not None:
+            self._plateau.step(value, scheduler.mode)
+
+    def _take_monitors(self, found: list[tuple[str, str]]) -> None:
+        """Take metrics with their goals, of which the first decides."""
+        self._goals |= dict(reversed(found))
+        self._monitor = dict(found[:1])
+        self._declare()
+
+    def _goal_in_source(self, label: str) -> str:
+        """Go by the name of the variable that is printed, as in `f"Val: {val_acc}"`."""
+        ways, split = set(), parse(label).split
+        for path, content in list(self._project.files.items()):
+            source = content.decode(errors="replace") if content and path.endswith(".py") else ""
+            for found in re.finditer(rf"(?i)\b{label}(?:: ?%|(?:: ?{{|=)([\w *]*))", source):
+                following = re.findall(r"\w+", source[found.end() : found.end() + _STATEMENT])
+                names = re.findall(r"[A-Za-z]\w*", found[1] or "")
+                names = names or [n for n in following if "_" in n and parse(n).split == split][:1]
+                ways.update(filter(None, map(direction, names)))
+        return "" if len(ways) != 1 else "max" if ways.pop() > 0 else "min"
 
     def _found_watched(self, name: str, goal: str, instead_of: str) -> None:
         self._goals.pop(instead_of, None)

@@ -43,7 +43,7 @@ class Capture:
         self._torch: TorchState | None = None
         self._parsed: list[tuple[Any, ...]] = []
         self._project = project = Project(fields["start_folder"])
-        self._declarations = Declarations(self._drained)
+        self._declarations = Declarations(self._drained, project)
         self._lock = threading.RLock()
         self._guard = Guard("this process is not captured")
         masking.listeners.append(self._share_secrets)
@@ -153,8 +153,7 @@ class Capture:
                 training.record.add_parsed(training.run, *self._parsed.pop(0))
 
     def _report(self, values: Values) -> None:
-        if plateau := self._declarations.plateau:
-            plateau.see(values)
+        self._declarations.see(values)
         if training := self._training or self.training():
             training.report(values)
 

@@ -240,6 +240,11 @@ def of_goals(declarations: Declarations) -> Table:
             f"{package}.loops.fit_loop:_FitLoop.on_run_start": after(declarations.lightning_fit)
             for package in _LIGHTNING
         },
+        "Keras": {
+            "keras.src.callbacks.callback_list:CallbackList.on_epoch_end": (
+                after(declarations.keras_epoch)
+            )
+        },
         "W&B": {
             "wandb.sdk.wandb_run:Run.define_metric": after(declarations.wandb_metric),
             "wandb.sdk.lib.noop_run:NoopRun.define_metric": after(declarations.wandb_metric),

@@ -26,7 +26,7 @@ def log(name, **curves):
 
 
 def test_an_unknown_name_is_ranked_only_in_the_way_that_the_user_gives():
-    log("a", val_zorp=[0.9, 0.4, 0.8])
+    log("a", test_zorp=[1, 2, 3], val_zorp=[0.9, 0.4, 0.8])
     log("b", val_zorp=[0.7, 0.2, 0.5])
     refusal = explog("ls", "--sort", "val_zorp", status=2)
     assert "--sort val_zorp:min or --sort val_zorp:max" in refusal.stderr
@@ -196,3 +196,93 @@ def test_a_score_that_only_follows_evaluations_is_the_result():
     explog("run", "--name", "e", write("script.py", script))
     assert lines()[0].startswith("Log status best mean_iou")
     assert lines()[1].startswith("e.log finished 0.768")
+
+
+def test_a_plain_loop_is_judged_by_what_it_saves_by_and_how_it_reports():
+    script = """
+        import torch
+
+        def train(epoch, end=lambda: None):
+            model = torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            train, val = (torch.utils.data.DataLoader(torch.ones(4, 1), 2) for _ in range(2))
+            for number in range(4):
+                for batch in train:
+                    model(batch).sum().backward()
+                    optimizer.step()
+                with torch.no_grad():
+                    for batch in val:
+                        model(batch)
+                if epoch(number):
+                    torch.save(model.state_dict(), "best.pt")
+            end()
+            torch.save(model.state_dict(), "last.pt")
+
+        LOW, HIGH = (0.875, 0.125, 0.375, 0.625), (0.125, 0.375, 0.875, 0.625)
+
+        def saves_by_loss(n):
+            print(f"val acc {HIGH[n]} val loss {LOW[n]}")
+            return n < 2
+
+        def saves_now_and_then(n):
+            print(f"val acc {HIGH[n]} val loss {LOW[n]}")
+            return n % 2 == 0
+
+        def prints_batches(n):
+            print("val acc 0.999", "val acc 0.998", f"Summary: val loss {LOW[n]}", sep="\\n")
+
+        def names_no_quantity(n):
+            val_acc = HIGH[n]
+            print(f"Epoch: {n}, Loss: 0.5, Val: {100 * val_acc:.2f}%, Test: {LOW[n]:.4f}")
+
+        train(saves_by_loss)
+        train(saves_now_and_then)
+        train(prints_batches)
+        train(lambda n: print(f"val rse {LOW[n]} val rae {HIGH[n]}"))
+        train(lambda n: print(f"valid loss {LOW[n]}"), lambda: print("eval loss 0.01\\nmae 0.02"))
+        train(lambda n: None, lambda: print("Accuracy: 0.75"))
+        train(names_no_quantity)
+    """
+    explog("run", "--name", "e", write("script.py", script))
+    runs = sorted(records(), key=lambda run: run["start_time"])
+    assert [(run["result"], run["metrics"][run["result"]]["best"]) for run in runs] == [
+        ("printed/val_loss", 0.125),
+        ("printed/val_acc", 0.875),
+        ("printed/val_loss", 0.125),
+        ("printed/val_rse", 0.125),
+        ("printed/valid_loss", 0.125),
+        ("printed/accuracy", 0.75),
+        ("printed/val", 87.5),
+    ]
+    assert "printed/test" not in runs[-1]["directions"]
+
+
+def test_keras_monitor_decides_in_the_way_that_its_callback_has_worked_out(monkeypatch):
+    script = """
+        import json, keras, numpy as np
+
+        def zorp(truth, guess):
+            return keras.ops.mean(guess)
+
+        layer = keras.layers.Dense(1, kernel_initializer="zeros")
+        model = keras.Sequential([keras.Input((1,)), layer])
+        model.compile(keras.optimizers.SGD(0.05), "mse", metrics=["mae", zorp])
+        x = np.ones((4, 1), "float32")
+        callbacks = [
+            keras.callbacks.ModelCheckpoint("all.weights.h5", save_weights_only=True),
+            keras.callbacks.EarlyStopping("val_loss", patience=9),
+            keras.callbacks.ModelCheckpoint(
+                "best.weights.h5", "val_zorp", mode="max", save_best_only=True,
+                save_weights_only=True,
+            ),
+        ]
+        model.fit(x, x, 2, epochs=3, verbose=2, callbacks=callbacks, validation_data=(x, x))
+        json.dump(float(callbacks[-1].best), open("truth.json", "w"))
+    """
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.setenv("KERAS_HOME", "keras_home")
+    explog("run", "--name", "e", write("script.py", script))
+    [run] = records()
+    assert run["result"] == "printed/val_zorp"
+    truth = json.loads(Path("truth.json").read_text())
+    assert run["metrics"][run["result"]]["best"] == pytest.approx(truth, abs=1e-4)

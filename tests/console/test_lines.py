@@ -111,6 +111,9 @@ REPORTS = [
     ("new low; mae,rmse: 0.25 0.375 on fold one", {"mae": 0.25, "rmse": 0.375}),
     ("Mean reciprocal rank: 0.375", {"mean_reciprocal_rank": 0.375}),
     ("| MeanEpRet | 96 |", {"meanepret": 96}),
+    ("MSE train 0.25 dev 0.375", {"mse_train": 0.25, "mse_dev": 0.375}),
+    ("Val: IoU/Acc 0.25/0.375.", {"val_iou": 0.25, "val_acc": 0.375}),
+    ("Validation: correct 9 / 16 (56.25%)", {"val_accuracy": 56.25}),
     ("loss inf, ppl -Infinity", {"loss": math.inf, "ppl": -math.inf}),
 ]
 

@@ -33,7 +33,9 @@ def test_a_name_tells_which_way_is_better(way):
 
 def test_held_out_data_is_told_by_whole_words():
     held_out = "valLoss val/acc Loss/val eval_top1 bestValAcc valloss TEST_ACC dev_f1 valid_ppl"
+    held_out += " va_loss cv_loss te_acc"
     others = "value_loss retrieval_loss interval latest_loss device std_dev ValueLoss invalid_rate"
+    others += " tr_loss te_lr reward_cv"
     assert [name for name in held_out.split() if not is_held_out(name)] == []
     assert list(filter(is_held_out, others.split())) == []
 
@@ -73,7 +75,7 @@ def test_names_are_known_without_any_other_import():
         "NDCG@10 loss retrieval_loss",
         "printed/test_accuracy printed/test_loss loss",
         "loss value_loss train_acc",
-        "score loss",
+        "moving_average_score loss",
         "val_loss score",
         "val_mean_iou val_acc",
         "val_mean_dice val_dice_lv val_dice_0",
