@@ -152,7 +152,7 @@ def test_a_plain_loop_declares_by_wandb_by_a_scheduler_and_by_evaluating():
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max")
         train, val = (torch.utils.data.DataLoader(torch.ones(4, 1), 2) for _ in range(2))
-        for score in 0.51234, 0.76543, 0.64321:
+        for score in 0.51234, 0.76543, 0.64322:
             for batch in train:
                 model(batch).sum().backward()
                 optimizer.step()
@@ -163,7 +163,7 @@ def test_a_plain_loop_declares_by_wandb_by_a_scheduler_and_by_evaluating():
             plateau.step(score)
             print(f"mIoU: {score / 2:.3f}")
             print(f"val zorp: {score:.3f}")
-            run.log({"gaps/a": 1 - score})
+            run.log({"gaps/a": (1 - score) / 7})
         run.summary["test_acc"] = 0.875
         run.summary.update({"gaps/a": 9})
     """
@@ -171,7 +171,7 @@ def test_a_plain_loop_declares_by_wandb_by_a_scheduler_and_by_evaluating():
     [run] = records()
     bests = {name: metric["best"] for name, metric in run["metrics"].items()}
     assert (run["result"], bests["printed/val_zorp"]) == ("printed/val_zorp", 0.765)
-    assert bests["logged/gaps/a"] == pytest.approx(0.23457)
+    assert bests["logged/gaps/a"] == pytest.approx(0.23457 / 7)
     assert run["metrics"]["logged/summary/gaps/a"]["last"] == 9
     assert run["at_best"] == {"logged/test_acc": 0.875}
 
