@@ -107,7 +107,8 @@ class Declarations:
 
     def _goal_in_source(self, label: str) -> str:
         """Go by the name of the variable that is printed, as in `f"Val: {val_acc}"`."""
-        ways, split = set(), parse(label).split
+        ways: set[int] = set()
+        split = parse(label).split
         for path, content in list(self._project.files.items()):
             source = content.decode(errors="replace") if content and path.endswith(".py") else ""
             for found in re.finditer(rf"(?i)\b{label}(?:: ?%|(?:: ?{{|=)([\w *]*))", source):
