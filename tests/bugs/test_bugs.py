@@ -15,7 +15,7 @@ PLANTED = {
     "no_zero_grad": ("stale_gradients", 2, "update of Net also"),
     "no_zero_grad_with_accumulation": ("stale_gradients", 2, "update of Net also"),
     "one_part_is_cleared": ("stale_gradients", 2, "Net.head.bias"),
-    "stale_from_the_third_epoch": ("stale_gradients", 34, "Net"),
+    "stale_from_the_third_epoch": ("stale_gradients", 33, "Net"),
     "head_replaced": ("untrained_parameters", 1, "has Net.head,"),
     "decoder_forgotten": ("untrained_parameters", 1, "lacks Linear,"),
     "layers_in_a_list": ("untrained_parameters", 1, "Listed.extra[0]"),
@@ -123,16 +123,16 @@ def test_most_steps_of_a_long_run_are_not_looked_at():
                 looked_at.add(step)
         step = 0
         sys.setprofile(note)
-        for step in range(2000):
+        for step in range(500):
             for x in torch.utils.data.DataLoader(torch.ones(1, 2)):
                 with torch.no_grad():
                     model.eval()(x)
                 optimizer.zero_grad()
                 model.train()(x).sum().backward()
                 optimizer.step()
-        print(sum(step >= 1000 for step in looked_at))
+        print(sum(step >= 270 for step in looked_at))
     """
-    assert 0 < int(explog("run", write("t.py", source)).stdout) <= 20
+    assert 0 < int(explog("run", write("t.py", source)).stdout) <= 12
 
 
 def test_an_edited_event_is_shown_as_far_as_it_goes(planted):

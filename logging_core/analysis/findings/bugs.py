@@ -23,7 +23,7 @@ _WORDS = {
     ("stale_gradients", ""): (
         "Stale gradients: from step {step} on, each update of {names} also takes the gradients of "
         "the steps before{at}.",
-        "They were still as the last update had left them when the next backward pass added to them.",
+        "They were as the last update had left them when the next backward pass added to them.",
         "Call optimizer.zero_grad() once for each optimizer.step().",
     ),
     ("untrained_parameters", "replaced"): (
@@ -85,7 +85,7 @@ _WORDS = {
     ),
     ("broken_schedule", "unstepped"): (
         "Broken schedule: the {names}{at} is never stepped.",
-        "From step {step} on the learning rate stayed at {rate}, and no line of the script steps it.",
+        "From step {step} on the learning rate stayed at {rate}, and no line of yours steps it.",
         "Call scheduler.step() after each update, or after each epoch if it counts those.",
     ),
     ("same_order", ""): (
@@ -112,7 +112,9 @@ def bugs(run: Run) -> list[Finding]:
     found: dict[str, Finding] = {}
     for bug, rank in [*logged, *((bug, None) for bug in _across_ranks(run))]:
         if words := _WORDS.get((bug.get("kind", ""), bug.get("cause", ""))):
-            found.setdefault(bug["kind"], _finding(bug, words, rank if run.world_size > 1 else None))
+            found.setdefault(
+                bug["kind"], _finding(bug, words, rank if run.world_size > 1 else None)
+            )
     return [found[kind] for kind in BUG_KINDS if kind in found]
 
 

@@ -78,6 +78,8 @@ class Evidence:
         self.scheduled_at: dict[int, Place | None] = {}
         """The lines that made each optimizer and its scheduler. All three are by its id."""
         self._places = stacks.Places(self.training.settings.start_folder)
+        self._reported: dict[str, object] = {}
+        """The last run that had each kind."""
         self._unsent: list[Callable[[], object]] = []
         self._sent: deque[tuple[int, Callable[[], object]]] = deque()
         """What to do once the GPU has reached a moment."""
@@ -123,7 +125,7 @@ class Evidence:
 
     # Values.
 
-    def measure(self, tensor: Any) -> ev.Scalar | None:
+    def measure(self, tensor: Any, order: float = 2) -> ev.Scalar | None:
         """Return the norm of an even sample of a tensor, if it can be had without waiting."""
         data, gpu = plain_data(tensor), self._state.gpu
         if data is None or data.is_complex() or data.is_quantized:
@@ -133,7 +135,7 @@ class Evidence:
             return None
         count = round(_SAMPLE ** (1 / max(data.ndim, 1)))
         sample = data[tuple(slice(None, None, size // count or 1) for size in data.shape)]
-        return self._state.read(torch.linalg.vector_norm(sample.double()))
+        return self._state.read(torch.linalg.vector_norm(sample.double(), order))
 
     def once_read(self, values: Sequence[ev.Scalar | None], then: Callable[..., object]) -> None:
         """Call `then` with some measurements as numbers, once they have arrived, if all do."""
@@ -154,14 +156,21 @@ class Evidence:
     # Results.
 
     def report(
-        self, kind: str, step: int, place: Place | None, names: list[str], cause: str = "", **more: Any
+        self,
+        kind: str,
+        step: int,
+        place: Place | None,
+        names: list[str],
+        cause: str = "",
+        **more: Any,
     ) -> None:
         """Write a bug into the log, unless the run has one of its kind."""
         self.training.pipeline.drain()  # A new trial's log may be about to open.
         run = self.training.run.open()
         bug = Bug(kind=kind, cause=cause, step=step, location=place, names=names, details=more)
-        if kind not in run.info.bugs or run.info.bugs[kind].get("step", 0) <= run.opened_at.step:
-            run.event("bug", **bug)
+        if self._reported.get(kind) is not run:
+            self._reported[kind] = run
+            run.writer.event("bug", **bug)
 
 
 def parts(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:

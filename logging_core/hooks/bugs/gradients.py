@@ -23,7 +23,7 @@ _RESHAPES = (
     *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "TBack"),
     *("Slice", "Select", "Index", "Clone", "ToCopy", "Alias", "Gather"),
 )
-# A limit that is meant for scaled gradients is the scale times an ordinary one, which is above this.
+# A limit that is meant for scaled gradients is at least the scale times this.
 _LEAST_LIMIT = 0.005
 
 

@@ -42,7 +42,7 @@ class _Modes:
 class EvalMode(Check):
     """An optimizer has trained a model in training mode, until an evaluation left that off.
 
-    It is on purpose from the first step, without an evaluation, or after one that was undone before.
+    It is on purpose from the first step, without an evaluation, or after one that was once undone.
     """
 
     def __init__(self, evidence: Evidence) -> None:
@@ -161,7 +161,9 @@ class TrainMode(Check):
         if (batch := self.evidence.batch) and batch.sizes is not None:
             self._datasets.add(batch.dataset)
         self._validations = {
-            key: each for key, each in self._validations.items() if each and each.last_call not in calls
+            key: each
+            for key, each in self._validations.items()
+            if each and each.last_call not in calls
         }
         self._conclude(trains_on=True)
 

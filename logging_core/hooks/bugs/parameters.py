@@ -29,6 +29,7 @@ _UNTRAINED_UPDATES = 6
 _STUCK_UPDATES = 12
 # Of a large model, so many tensors at either end are watched.
 _WATCHED = 32
+_ROUNDING = 1.01
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -84,16 +85,25 @@ class UntrainedParameters(Check):
             elif earlier and earlier.ids == ids:
                 place = evidence.made_at.get(id(optimizer)) if cause != "no_gradient" else None
                 judge = partial(self._judge, earlier, place or evidence.place())
-                evidence.once_read(earlier.norms + norms, judge)
+                evidence.once_read([*self._size(cause, parameters), *earlier.norms, *norms], judge)
             self._idle = known.key if cause in ("no_gradient", "other_model") else None
         self._calls, self._has_pass = {}, False
 
     def closed(self) -> None:
         self._suspicions, self._calls = dict.fromkeys(self._suspicions), {}
 
-    def _judge(self, suspicion: _Suspicion, place: Any, *norms: float) -> None:
-        """The script may update them by hand, or through copies."""
-        if norms[: len(norms) // 2] == norms[len(norms) // 2 :]:
+    def _size(self, cause: str, parameters: list[Tensor]) -> tuple[ev.Scalar | None, float]:
+        """Return the largest of weights that count as random, and the most that torch draws."""
+        if cause != "left_out":
+            return 0, 0
+        *_, weight = filter(_is_new_weight, parameters)
+        return self.evidence.measure(weight, math.inf), math.prod(weight.shape[1:]) ** -0.5
+
+    def _judge(
+        self, suspicion: _Suspicion, place: Any, size: float, limit: float, *norms: float
+    ) -> None:
+        """The script may have loaded them unseen, or update them by hand or through copies."""
+        if size <= limit * _ROUNDING and norms[: len(norms) // 2] == norms[len(norms) // 2 :]:
             names = self.evidence.names(suspicion.ids)
             self.evidence.report(
                 "untrained_parameters", suspicion.step, place, names, suspicion.cause
@@ -146,17 +156,13 @@ class UntrainedParameters(Check):
         return [each for each in free if each.requires_grad and gradient(each) is not None]
 
     def _never_set(self, model: nn.Module, is_trained: bool) -> Iterator[Tensor]:
-        """Yield the free parameters of layers that follow a trained one, and are still random.
-
-        torch counts a tensor's changes in place. A new layer's weight has had one, its
-        initialisation, and a weight that was loaded has had more, or none.
-        """
+        """Yield the free parameters of layers that follow a trained one, and were not loaded."""
         free, follows = set(map(id, self._free(model))), not is_trained
         for _, part in parts(model):
             own = list(nn.Module.parameters(part, False))
             if follows and part.training:
                 own = [each for each in own if id(each) in free]
-                if any(each.ndim > 1 and each._version == 1 for each in own):
+                if any(map(_is_new_weight, own)):
                     yield from own
             follows = follows or not self._held.isdisjoint(map(id, own))
 
@@ -187,7 +193,9 @@ class StuckWeights(Check):
             norms = {id(each): evidence.measure(each) for each in watched}
             self._watches[known.key] = _Watch(norms, evidence.step() if norms else 0)
         elif watch.norms and (rate := highest_rate(optimizer)):
-            planned = (g.get("initial_lr", optimizer.defaults["lr"]) for g in optimizer.param_groups)
+            planned = (
+                g.get("initial_lr", optimizer.defaults["lr"]) for g in optimizer.param_groups
+            )
             is_full = all(isinstance(each, int | float) and rate >= each for each in planned)
             is_warm = rate <= watch.rate and (is_full or rate < watch.peak)
             watch.updates, watch.rate, watch.peak = watch.updates + 1, rate, max(rate, watch.peak)
@@ -226,6 +234,14 @@ def _learning_in_half(optimizer: Any) -> list[Tensor]:
     groups = [g for g in groups if g["lr"] > 0] if highest_rate(optimizer) else groups
     parameters = (parameter for group in groups for parameter in group["params"])
     return [each for each in parameters if each.dtype in _HALF and gradient(each) is not None]
+
+
+def _is_new_weight(parameter: Tensor) -> bool:
+    """torch counts a tensor's changes in place, and a new layer's weight has had one.
+
+    Most ways of loading make more, or none. Unpickling gives it a dict of hooks.
+    """
+    return parameter.ndim > 1 and parameter._version == 1 and parameter._backward_hooks is None
 
 
 def _shape(parameter: Tensor) -> Any:

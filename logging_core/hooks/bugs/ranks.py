@@ -99,7 +99,7 @@ class Replicas(Check):
         self._optimizers += 1
 
     def called(self, module: nn.Module, call: ev.Call, inputs: Any) -> None:
-        if self._wrappers and call.grad and module.training:
+        if call.grad and any(unwrapped(each) is module for _, each in self._alive()):
             self._place = self._place or self.evidence.place()
             if self._samples < _INPUT_UPDATES and len(self._inputs) < _MOST_INPUTS:
                 tensors = (each for each in arrays(inputs) if isinstance(each, torch.Tensor))

@@ -51,7 +51,9 @@ class SpentSchedule(Check):
             rates.spent_at = None
         elif rates.spent_at is None:
             rates.spent_at = now, evidence.step()
-        elif now - rates.spent_at[0] >= max(rates.spent_at[0] - rates.first_update, _FEWEST_UPDATES):
+        elif now - rates.spent_at[0] >= max(
+            rates.spent_at[0] - rates.first_update, _FEWEST_UPDATES
+        ):
             # One part of a training may be meant to stop before the others.
             others = filter(None, map(self._rates.get, known.others))
             if all(other.spent_at for other in others):

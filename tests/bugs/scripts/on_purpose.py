@@ -100,6 +100,12 @@ def case_guided_by_a_pickled_classifier():
     epoch(lambda x: classifier(generator(x)), adam(generator))
 
 
+def case_guided_by_a_classifier_that_was_loaded_by_hand():
+    generator, classifier = nn.Linear(8, 8), nn.Linear(8, 3)
+    classifier.weight.data = torch.randn(3, 8)
+    epoch(lambda x: classifier(generator(x)), adam(generator))
+
+
 def case_a_teacher_with_gradients():
     student, teacher = Net(), nn.Linear(8, 3)
     epoch(lambda x: student(x) - teacher(x), adam(student))

@@ -1,6 +1,5 @@
 """Two ranks train one DDP model after another, each as a trial with a log of its own."""
 
-import copy
 import os
 
 import torch
@@ -43,8 +42,7 @@ def local_sgd(model, optimizer):
 
 
 def ensemble(model, optimizer):
-    member = copy.deepcopy(model.module)
-    member.head.reset_parameters()
+    member = Net()
     epoch(member, adam(member, lr=1e-3 * (1 + distributed.get_rank())))
 
 
