@@ -27,8 +27,7 @@ _WORDS = {
         "Call optimizer.zero_grad() once for each optimizer.step().",
     ),
     ("untrained_parameters", "replaced"): (
-        "Untrained parameters: no optimizer has {names}, which replaced others after it was "
-        "made{at}.",
+        "Untrained parameters: the optimizer{at} has the old ones, not those of {names}.",
         "From step {step} on they got gradients and did not change. The optimizer has as many "
         "parameters that are in no model.",
         "Make the optimizer after the last change to the model.",
@@ -52,7 +51,7 @@ _WORDS = {
         "tensor between the model and the loss.",
     ),
     ("stuck_weights", ""): (
-        "Stuck weights: the updates of {names} vanish in {dtype}, with the optimizer{at}.",
+        "Stuck weights: the optimizer{at} cannot move {names} in {dtype}.",
         "They have gradients, but did not move from step {step} to step {until}, at learning "
         "rates up to {rate}.",
         "Keep the weights in float32, and compute in {dtype} under torch.autocast.",
@@ -63,14 +62,14 @@ _WORDS = {
         "Give the loss the logits, and apply the {first} only to predict.",
     ),
     ("eval_mode", ""): (
-        "Training in evaluation mode: from step {step} on, that is the mode of {names}{at}.",
+        "Wrong mode: from step {step} on, training has {names} in evaluation mode{at}.",
         "Dropout is off and batch norm is frozen, since the evaluation at {after}.",
         "Call model.train() after each evaluation.",
     ),
     ("train_mode", ""): (
-        "Validation in training mode: after step {step}, that is the mode of {names}{at}.",
+        "Wrong mode: after step {step}, validation has {names} in training mode{at}.",
         "Dropout makes the scores worse and noisy, and batch norm learns from the validation data.",
-        "Call model.eval() before the validation, and model.train() after it.",
+        "Call model.eval() before it, and model.train() after it.",
     ),
     ("scaled_clipping", ""): (
         "Scaled clipping: the gradients of {names} are clipped before they are unscaled{at}.",

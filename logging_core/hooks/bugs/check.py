@@ -101,6 +101,10 @@ class Evidence:
         modules = (stacks.unwrapped(module) for _, module in self._state.models.alive())
         return list({id(module): module for module in modules}.values())
 
+    def model_of(self, call: ev.Call) -> nn.Module | None:
+        alive = self._state.models.alive()
+        return next((stacks.unwrapped(x) for model, x in alive if model.key == call.model), None)
+
     def knows_all_optimizers(self) -> bool:
         """In a notebook, some may be older than the capture."""
         return self._state.optimizers.known.keys() <= set(self.optimizers)
@@ -114,6 +118,8 @@ class Evidence:
         wanted, names = set(ids), []
         for model in sorted(self.models(), key=lambda each: -len(list(parts(each)))):
             for path, part in parts(model, variables.get(id(model), type(model).__name__)):
+                if not wanted:
+                    break
                 inside = set(map(id, nn.Module.parameters(part)))
                 if id(part) in wanted or (inside and inside <= wanted):
                     names.append(path)

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from explog.logging_core.hooks.bugs.check import Check, Evidence, ends, gradient, held_by, parts
 from explog.logging_core.log.events import Place
 from explog.logging_core.steps import events as ev
@@ -17,7 +15,7 @@ _STALE_UPDATES = 3
 # How far a graph is searched for a parameter, and for a loss's softmax.
 _MOST_NODES, _LOSS_NODES = 20_000, 500
 # A step has few different losses, however many micro-batches.
-_LOSSES_A_LOOK = 4
+_LOSSES = 4
 # Operations that move or cast their input's values, and leave them as they are.
 _RESHAPES = (
     *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "TBack"),
@@ -64,9 +62,10 @@ class StaleGradients(Check):
                     self._stale.pop(id(parameter), None)
                     continue
                 kept.norms.append(self.evidence.measure(grad))
-                leaves = (getattr(node, "variable", None) for node in _nodes(loss, _MOST_NODES))
-                if not kept.added_at and any(leaf is parameter for leaf in leaves):
-                    kept.added_at.append(self.evidence.place())
+                if not kept.added_at and len(kept.norms) <= 1 + _LOSSES:
+                    leaves = (getattr(node, "variable", None) for node in _nodes(loss, _MOST_NODES))
+                    if any(leaf is parameter for leaf in leaves):
+                        kept.added_at.append(self.evidence.place())
 
     def updated(self, optimizer: Any, known: ev.Optimizer) -> None:
         evidence, watched = self.evidence, self._kept.get(id(optimizer), {})
@@ -103,15 +102,11 @@ class DoubleSoftmax(Check):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._losses = 0
-        self._models: dict[int, weakref.ref[nn.Module]] = {}
         self._found: tuple[Place | None, list[str], str, str] | None = None
-
-    def called(self, module: nn.Module, call: ev.Call, inputs: Any) -> None:
-        self._models[call.model] = weakref.ref(module)
 
     def backward(self, loss: Any, calls: Sequence[ev.Call]) -> None:
         self._losses += 1
-        if self._losses <= _LOSSES_A_LOOK and not self._found:
+        if self._losses <= _LOSSES and not self._found:
             pairs = filter(None, map(_doubled, _nodes(loss, _LOSS_NODES)))
             if pair := next(pairs, None):
                 self._found = self.evidence.place(), self._names(calls, pair[0]), *pair
@@ -122,7 +117,7 @@ class DoubleSoftmax(Check):
         self._report()  # Only an update tells whether its step began another trial.
 
     def closed(self) -> None:
-        self._losses, self._models = 0, {}
+        self._losses = 0
 
     def _report(self) -> None:
         if self._found:
@@ -132,8 +127,7 @@ class DoubleSoftmax(Check):
 
     def _names(self, calls: Sequence[ev.Call], function: str) -> list[str]:
         """Name the last model's last layer if that is the function, or else the model."""
-        known = calls and self._models.get(calls[-1].model)
-        if (model := known() if known else None) is None:
+        if not calls or (model := self.evidence.model_of(calls[-1])) is None:
             return []
         *_, (_, last) = parts(model)
         return self.evidence.names([id(last if type(last).__name__.lower() == function else model)])

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 # The updates that a look lasts for each of up to so many optimizers: with a new one, and later.
 _FIRST_LOOK, _LATER_LOOK, _MOST_OPTIMIZERS = 8, 4, 4
-# A loop that updates by hand would otherwise be looked at for good.
-_MOST_PASSES = 256
+# A look also ends after so many backward passes or calls without an update.
+_MOST_PASSES, _MOST_CALLS = 256, 20_000
 # Some loops make an optimizer in each step. After so many, only every doubling opens a look.
 _FIRST_OPTIMIZERS = 8
 _NEVER = 2**62
@@ -42,8 +42,7 @@ class Looks:
         state.training.on_finish = self._finish
 
     def restart(self) -> None:
-        self.is_open = not self._guard.failed
-        self.listens = False
+        self.is_open = self.listens = False
         """Whether a change of mode, or either end of a pass over a loader, opens a look."""
         self.due = 0
         """The number of the next update that is of interest."""
@@ -63,8 +62,8 @@ class Looks:
             SameOrder(evidence),
             self._replicas,
         ]
-        self._left, self._passes = _FIRST_LOOK, 0
-        """The updates that the open look has left, and the backward passes since the last."""
+        self._left = self._passes = self._calls = 0
+        """The updates that the open look has left, and the passes and calls since the last."""
         self._begin_run()
 
     def _begin_run(self) -> None:
@@ -91,6 +90,9 @@ class Looks:
 
     # For the observers.
 
+    def began(self) -> None:
+        self._open(_FIRST_LOOK)
+
     def changed(self) -> None:
         """Open a look. Each time, twice as many updates must pass before this can happen again."""
         if self._is_watched():
@@ -105,9 +107,11 @@ class Looks:
             self._tell(lambda check: check.fetched(fetched, iterator))
 
     def called(self, module: nn.Module, call: ev.Call, inputs: Any) -> None:
-        if self._is_watched() and (self._state.has_trained or call.grad):
-            model = unwrapped(module)
+        if self._is_watched():
+            model, self._calls = unwrapped(module), self._calls + 1
             self._tell(lambda check: check.called(model, call, inputs))
+            if self._calls >= _MOST_CALLS:
+                self._close()
 
     def scaled(self, scaler: Any) -> None:
         self._clipping.scaled(scaler)
@@ -141,7 +145,8 @@ class Looks:
                     self._tell(lambda check: check.updated(optimizer, known))
                     with self._guard:
                         self._replicas.sample(is_mark)
-            self._evidence.batch, self._left, self._passes = None, self._left - 1, 0
+            self._evidence.batch, self._passes, self._calls = None, 0, 0
+            self._left -= 1
             if self._left <= 0:
                 self._close()
         waits = False
@@ -163,7 +168,8 @@ class Looks:
 
     def _close(self) -> None:
         self._tell(lambda check: check.closed())
-        self.is_open, self._left, self._passes, self._evidence.batch = False, 0, 0, None
+        self.is_open, self._evidence.batch = False, None
+        self._left = self._passes = self._calls = 0
 
     def _finish(self, has_failed: bool) -> None:
         if not has_failed:

@@ -189,7 +189,8 @@ class TrainMode(Check):
         evidence.training.on_values = self._scored
         step, names = evidence.training.steps_completed() or 0, evidence.names(layers)
         found = _Validation(step, evidence.place(), names, batch, call, given)
-        found.repeats = bool(batch and batch.sizes and call.rows and call.rows > max(batch.sizes))
+        if batch and batch.sizes and call.rows and call.rows > max(batch.sizes):
+            found.repeats = not call.rows % batch.sizes[0]  # Or the rows are a graph's nodes.
         return found
 
     def _scored(self, values: Mapping[Any, Any]) -> None:

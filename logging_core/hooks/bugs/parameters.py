@@ -237,11 +237,11 @@ def _learning_in_half(optimizer: Any) -> list[Tensor]:
 
 
 def _is_new_weight(parameter: Tensor) -> bool:
-    """torch counts a tensor's changes in place, and a new layer's weight has had one.
+    """torch counts a tensor's changes in place, and a new layer's weight has had one at most.
 
-    Most ways of loading make more, or none. Unpickling gives it a dict of hooks.
+    Loading a state dict makes another, and unpickling gives it a dict of hooks.
     """
-    return parameter.ndim > 1 and parameter._version == 1 and parameter._backward_hooks is None
+    return parameter.ndim > 1 and parameter._version <= 1 and parameter._backward_hooks is None
 
 
 def _shape(parameter: Tensor) -> Any:
