@@ -10,12 +10,13 @@ from typing import Any
 
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import Guard, say
+from explog.logging_core.log.events import BUG_KINDS
 from explog.logging_core.log.format import printable
 from explog.logging_core.log.paths import rank_path
 from explog.logging_core.log.writer import secondary_writer
 from explog.logging_core.threads import start_hidden_thread
 
-KINDS = ("non_finite", "diverged", "stall", "memory_growth")
+KINDS = ("non_finite", "diverged", "stall", "memory_growth", *BUG_KINDS)
 GRACE = 60.0
 """The seconds that a script has to save its work after SIGTERM. A hung one may never react."""
 
@@ -48,7 +49,8 @@ class Alerts:
         # Rank 0 has said its first stall itself.
         if kind != "stall" or finding.get("rank") or self._has_stalled:
             is_first = rank_path(path, 0).name == rank_path(self._log, 0).name
-            say(printable(finding["message"] if is_first else f"{path.name}: {finding['message']}"))
+            text = finding["message"] + f" {finding['advice']}" * (kind in BUG_KINDS)
+            say(printable(text if is_first else f"{path.name}: {text}"))
         self._has_stalled |= kind == "stall"
         if kind in self.stop_on and not self.has_failed_run:
             self.has_failed_run = True

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from explog.cli.supervisor.alerts import KINDS
 from explog.logging_core.log.entries import Cells, Event, Rows
+from explog.logging_core.log.events import BUG_KINDS
 from explog.logging_core.log.format import STEP, TIME, encode_row
 from explog.logging_core.log.paths import LogTracker, rank_path
 from explog.logging_core.log.reader import RunReader
@@ -111,7 +112,7 @@ class WatchedRun:
         if finding.kind == "memory_growth":
             return step >= _LASTING_GROWTH * first_step or seconds >= _LASTING_SECONDS
         is_a_loss = finding.kind == "non_finite" and is_loss(finding.metric or "")
-        return is_a_loss or step >= first_step + _LASTING_STEPS
+        return is_a_loss or finding.kind in BUG_KINDS or step >= first_step + _LASTING_STEPS
 
     def _is_profiled(self, step: int) -> bool:
         first, last = self.logs[min(self.logs)].info.facts.get("profiled_steps") or (1, -1)
@@ -119,7 +120,7 @@ class WatchedRun:
 
     def _with_caveat(self, finding: "Finding") -> "Finding":
         stride = max(log.stride for log in self.logs.values())
-        if stride == 1 or finding.kind == "stall":
+        if stride == 1 or finding.kind in ("stall", *BUG_KINDS):
             return finding
         return replace(
             finding, evidence=f"{finding.evidence} Of older steps, 1 in {stride:,} counts."
@@ -172,7 +173,7 @@ class ThinnedLog:
         for item in self.reader.update():
             self.has_news = True
             if isinstance(item, Event):
-                self.is_urgent |= item.kind == "stall"
+                self.is_urgent |= item.kind in ("stall", "bug")
                 if begins_job(item):  # What went wrong before a restart is no news.
                     self._begin_segment()
             elif isinstance(item, Rows):
@@ -183,7 +184,7 @@ class ThinnedLog:
     def looks_healthy(self) -> bool:
         """Tell whether no rule could find a fault. In doubt the answer is no."""
         rows = self._look()
-        if self._changes or self.info.stalls:
+        if self._changes or self.info.stalls or self.info.bugs:
             return False
         names = dict.fromkeys(name for row in rows for name in row)
         loss = loss_column(name for name in names if not is_held_out(name))
@@ -212,6 +213,7 @@ class ThinnedLog:
         self._changes: dict[str, int] = {}
         """How often a column has changed between numbers and NaN. It is odd while it has NaN."""
         self.info.stalls.clear()
+        self.info.bugs.clear()
 
     def _needed(self, rows: Rows) -> Rows:
         """Skip rows that `_merge` would overwrite, since decoding is most of the cost.

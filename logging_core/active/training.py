@@ -58,6 +58,9 @@ class Training:
         """Gives the step of the weights that were last called, if they are not the latest."""
         self.is_in_step: Callable[[], bool] = lambda: False
         """Tells whether the script has an optimizer, and has made a forward pass for training."""
+        self.on_values: Callable[[Mapping[str, Any]], None] | None = None
+        """Is shown what the script reports or logs, while a check for bugs waits for a score."""
+        self.on_finish: Callable[[bool], None] = lambda has_failed: None
         self.profiler: Profiler | None = None
         self._begin_process(ActiveRun(record))
 
@@ -154,6 +157,8 @@ class Training:
 
     def report(self, values: Values) -> None:
         """Take values that the script has printed, or given to another logger."""
+        if self.on_values:
+            self.on_values(values)
         step = values.weights_step = self.scored_step(_are_numbers(values))
         if not self.started:
             follows_log = self._last_log_call.precedes_caller()
@@ -244,6 +249,8 @@ class Training:
 
     def log_values(self, values: Mapping[str, Any], given: int | None) -> None:
         """Write values at the step that the script has `given`, or else find their step."""
+        if self.on_values:
+            self.on_values(values)
         step = None
         if self.started and not self.joined:
             step = self.step_in_progress()  # It may begin the next run.
@@ -367,6 +374,7 @@ class Training:
         with Guard("the last steps could not be timed"):
             spans.finish()
             self.pipeline.finish(bool(error))
+            self.on_finish(bool(error))
             if self.profiler is not None:
                 self.profiler.finish(bool(error))
             if self.joined:

@@ -25,6 +25,7 @@ from explog.logging_core.errors import LogError
 from explog.logging_core.importers import ForeignRun, is_as_written, run_files
 from explog.logging_core.log import step_axis
 from explog.logging_core.log.entries import Damage, Rows
+from explog.logging_core.log.events import BUG_KINDS
 from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, TIME, is_metric
 from explog.logging_core.log.locks import ignore_in_git, is_live, is_restarting, side_file
 from explog.logging_core.log.paths import located
@@ -84,6 +85,8 @@ class ListedRun:
     """The first model's size, and the first optimizer with its settings."""
     tags: list[str]
     note: str | None
+    bugs: list[str]
+    """The kinds of silent bug that it had."""
     metrics: dict[str, MetricResult]
     directions: dict[str, int]
     """1 or -1, for each metric of which higher or lower values are known to be better."""
@@ -224,6 +227,7 @@ def listed(
     """Return a loaded run's figures. `metrics` are those of its summary, if that has been made."""
     # Imported late: polars takes longer to load than a thousand cached runs take to list.
     from explog.logging_core.analysis import outcome, stats
+    from explog.logging_core.analysis.findings.bugs import bugs
 
     judge = Judge(run.info.facts, choice)
     results = {
@@ -236,7 +240,7 @@ def listed(
         )
     }
     fields = _common_fields(path, run.info, results, judge, run.curve)
-    first = run.ranks[0].info
+    first, fields["bugs"] = run.ranks[0].info, [finding.kind for finding in bugs(run)]
     fields.update(name=run.name, tags=first.tags, note=first.facts.get("note") or None)
     return ListedRun(
         **fields,
@@ -408,6 +412,7 @@ def _common_fields(
         "built": _built(info),
         "tags": info.tags,
         "note": info.facts.get("note") or None,
+        "bugs": [kind for kind in BUG_KINDS if kind in info.bugs],
         "metrics": results,
         "directions": directions,
         "result": judge.deciding(results),

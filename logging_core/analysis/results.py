@@ -77,6 +77,7 @@ class Results:
         columns = [
             Column(RUN, "name", [run.name for run in runs]),
             Column(RUN, "status", list(map(_state, runs))),
+            Column(RUN, "bugs", [run.bugs or None for run in runs]),
             Column(RUN, "age", [self._now - run.start_time for run in runs]),
             Column(RUN, "ranks", [run.world_size for run in runs]),
             Column(RUN, "steps", [run.steps for run in runs], 1),

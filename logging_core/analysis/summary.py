@@ -10,6 +10,7 @@ from typing import Any
 from explog.logging_core.analysis import outcome, stats
 from explog.logging_core.analysis.findings import Finding
 from explog.logging_core.analysis.findings.bottlenecks import bottlenecks
+from explog.logging_core.analysis.findings.bugs import bugs
 from explog.logging_core.analysis.findings.delays import slowdown, stalls, stragglers, waits
 from explog.logging_core.analysis.findings.learning import (
     at_chance,
@@ -254,7 +255,7 @@ def _findings(run: Run, metrics: dict[str, Metric]) -> tuple[Finding, ...]:
     """Return what spoils the result first, and then what costs time, the most first."""
     spoiled = [*non_finite(run, metrics), *diverged(run, metrics)]
     spoiled += () if spoiled else at_chance(run, metrics)
-    found = [*out_of_memory(run), *spoiled, *stalls(run)]
+    found = [*out_of_memory(run), *bugs(run), *spoiled, *stalls(run)]
     found += () if spoiled else overfitting(run, metrics)
     slow: list[Finding] = []
     if _long_enough(run) and run.has_true_phases:

@@ -59,7 +59,7 @@ class Observer:
         self.state, self.training = state, state.training
         self.timeline, self.pipeline = self.training.threads.timeline, self.training.pipeline
         self._models, self._optimizers = state.models, state.optimizers
-        self._weights, self._swap = state.weights, state.call_swap
+        self._weights, self._swap, self._bugs = state.weights, state.call_swap, state.bugs
         self._captured: list[ev.Event] = []
         """The events of the CUDA graph that is being captured."""
         self._replayed: tuple[list[ev.Event], dict[Call, Call]] = [], {}
@@ -107,6 +107,8 @@ class Observer:
             self._fetched = True
         elif isinstance(sys.exc_info()[1], StopIteration):
             batch = Batch(source, None, None)
+            if self._bugs.listens:
+                self._bugs.changed()
         else:  # The script may catch the error and fetch again.
             if current.items:
                 current.items.popleft()
@@ -114,8 +116,12 @@ class Observer:
             return
         if is_first or self._optimizers.count > 1 or not self.state.has_trained:
             batch = Batch(source, batch.items, batch.sizes, sites.here(2))
+            if is_first and self._bugs.listens:
+                self._bugs.changed()
         self._is_busy = self._may_begin = True
         timeline.append((timeline.clock(), timeline.phase, ev.BATCH, batch))
+        if self._bugs.is_open:
+            self._bugs.fetched(batch, args[0])
 
     def begin_call(self, args: Args, kwargs: Kwargs) -> None:
         module, timeline = args[0], self.timeline
@@ -184,6 +190,8 @@ class Observer:
         self._is_busy = self._may_begin = True
         timeline.span = timeline.phase = "backward"
         timeline.append((now := timeline.clock(), "backward", ev.BACKWARD, backward))
+        if self._bugs.is_open:
+            self._bugs.backward(losses[0], backward.calls)
         if now >= self.pipeline.due:
             self.training.drain(timeline)
 
@@ -226,6 +234,8 @@ class Observer:
             self._open.clear()
             self._unscaled = {}
         timeline.append((now := timeline.clock(), timeline.phase, ev.UPDATED, update))
+        if state.update_count >= self._bugs.due:
+            self._bugs.updated(updating[0], update.optimizer)
         if not passes and now >= self.pipeline.due:
             self.training.drain(timeline)
 
@@ -287,9 +297,11 @@ class Observer:
 
     # Calls that are no phase.
 
-    def scaled_loss(self, loss: Any, scaled: Any) -> None:
+    def scaled_loss(self, scaler: Any, loss: Any, scaled: Any) -> None:
         if isinstance(loss, Tensor) and scaled is not loss and loss.requires_grad:
             self._unscaled[id(scaled)] = self._read_loss((loss,))
+            if self._bugs.is_open:
+                self._bugs.scaled(scaler)
 
     def will_scale_loss(self, loss: Any) -> None:
         self._unscaled = {0: self._read_loss((loss,))}
@@ -342,6 +354,10 @@ class Observer:
             self._weights.pause = IN_STEP
         else:
             self._weights.called(model, call)
+            if self._bugs.listens and model.was_updated:
+                self._bugs.changed()
+        if self._bugs.is_open:
+            self._bugs.called(args[0], call, (inputs, kwargs))
         if not grad:
             return call
         self._open.add(call, with_grad)

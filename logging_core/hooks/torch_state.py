@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from explog.logging_core.active.training import Training
 from explog.logging_core.hooks import sites
 from explog.logging_core.hooks.autograd import divisor_of
+from explog.logging_core.hooks.bugs.looks import Looks
 from explog.logging_core.hooks.environments import Environments
 from explog.logging_core.hooks.failures import Failures
 from explog.logging_core.hooks.models import Models
@@ -46,17 +47,19 @@ class TorchState:
         )
         self._reading = training.new_guard("loss and lr are not logged")
         self.gpu: CudaClock | None = None
-        self._updates = 0
+        self.update_count = 0
         self._has_updated = False
         """Whether an optimizer has updated inside the present backward pass."""
         training.read_later, training.scored_step = self.read, self.weights.scored_step
         training.is_in_step = lambda: self.weights.pause is IN_STEP and self.optimizers.count > 0
-        self.call_swap = Swap()
+        self.call_swap, self.bugs = Swap(), Looks(self)
         self.threads = Threads(self)
 
     def restart_after_fork(self) -> None:
         is_loader_worker = self.threads.observer.timeline.span == "data"
         self.has_backward, self.has_trained, self.gpu = False, False, None
+        self.update_count = 0
+        self.bugs.restart()
         self.threads.observer = Observer(self)
         if is_loader_worker:
             self.threads.observer.timeline.span = "data"
@@ -66,11 +69,13 @@ class TorchState:
     def cleared_gradients(self, *_: Any, **__: Any) -> None:
         self.threads.observer.cleared_gradients()
 
-    def clipped_gradients(self, norm: Any, *_: Any, **__: Any) -> None:
+    def clipped_gradients(self, norm: Any, *args: Any, **kwargs: Any) -> None:
         self.threads.observer.clipped_gradients(norm)
+        if self.bugs.is_open:
+            self.bugs.clipped(args[1] if len(args) > 1 else kwargs.get("max_norm"))
 
     def scaled_loss(self, scaled: Any, *args: Any, **kwargs: Any) -> None:
-        self.threads.observer.scaled_loss(kwargs.get("outputs", args[-1]), scaled)
+        self.threads.observer.scaled_loss(args[0], kwargs.get("outputs", args[-1]), scaled)
 
     def will_scale_loss(self, engine: Any, /, loss: Any, *_: Any, **__: Any) -> None:
         self.threads.observer.will_scale_loss(loss)
@@ -131,7 +136,7 @@ class TorchState:
         self, optimizer: Any, lr: Scalar | None, group: int, rates: Sequence[Any]
     ) -> Update:
         """Describe an update that has just ended, by when a closure has shown the model."""
-        self._updates += 1
+        self.update_count += 1
         if described := self.optimizers.described.get(id(optimizer)):
             site = sites.here(3) if self.optimizers.count > 1 else None
             return Update(described, lr, group, site, rates=rates)
@@ -190,7 +195,7 @@ class TorchState:
         if value.is_cuda:  # A stray one, beside a model on the CPU.
             is_due = not (self.training.joined or cuda_clock().captures)
         else:
-            is_due = value.is_mps and not self._updates % _MPS_STEPS
+            is_due = value.is_mps and not self.update_count % _MPS_STEPS
         return float(value.item()) if is_due else None
 
     def _look_at_training(self, timeline: Timeline, loss: Any) -> None:
@@ -208,6 +213,7 @@ class TorchState:
             training.run.add_facts(model_gpus=len(gpus))
         if is_first:
             self.updates.time_foreign()
+            self.bugs.began()
             with training.new_guard("ranks that share their samples are not told apart"):
                 modules = [module for _, module in self.models.alive()]
                 training.pipeline.rows.shared = _shared_counts(list(self.meshes.values()), modules)

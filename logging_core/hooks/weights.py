@@ -302,11 +302,19 @@ def _fingerprints(tensors: Iterable[Any]) -> set[float]:
 
 
 def _corner(tensor: Any) -> Tensor | None:
-    """Return the part of a weight that its fingerprint reads, if reading has no other effect."""
+    """Return the part of a weight that its fingerprint reads."""
+    data = plain_data(tensor)
+    if data is None or not data.is_floating_point():
+        return None
+    return data[(_CORNER,) * min(data.ndim, 2)]
+
+
+def plain_data(tensor: Any) -> Tensor | None:
+    """Return a tensor's values, if reading them has no other effect."""
     tensor = getattr(tensor, "_local_tensor", tensor)  # A distributed tensor's own shard.
-    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_floating_point():
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_nested:
         return None
     if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda or tensor.is_mps):
         return None
     has_data = tensor.untyped_storage().nbytes()  # Sharding frees it between passes.
-    return tensor.detach()[(_CORNER,) * min(tensor.ndim, 2)] if has_data else None
+    return tensor.detach() if has_data else None

@@ -165,6 +165,38 @@ class Stall(TypedDict, total=False):
     holds_gil: bool
 
 
+BUG_KINDS = (
+    *("stale_gradients", "untrained_parameters", "stuck_weights", "double_softmax", "eval_mode"),
+    *("train_mode", "scaled_clipping", "broken_schedule", "same_order", "same_data"),
+    "ranks_differ",
+)
+
+
+class Bug(TypedDict, total=False):
+    """The evidence of a silent training bug."""
+
+    kind: str
+    cause: str
+    step: int
+    location: Place | None
+    names: list[str]
+    details: dict[str, Any]
+
+
+class Replica(TypedDict, total=False):
+    """What one rank has measured of a DDP model, for a reader to compare with the other ranks."""
+
+    model: str
+    group: list[int]
+    """The first and the last of the ranks that share the model, and their number."""
+    update: int
+    step: int
+    location: Place | None
+    names: list[str]
+    weights: list[float]
+    inputs: float
+
+
 class Layer(TypedDict, total=False):
     name: str
     type: str

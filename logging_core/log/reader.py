@@ -25,11 +25,14 @@ from explog.logging_core.log.entries import (
     start_of,
 )
 from explog.logging_core.log.events import (
+    BUG_KINDS,
+    Bug,
     Checkpoint,
     Ending,
     Facts,
     Hotspots,
     Lost,
+    Replica,
     Resume,
     Stall,
     checked,
@@ -64,6 +67,10 @@ class RunInfo:
     """The last segment's `end` event."""
     lost_rows: int = 0
     stalls: list[Stall] = field(default_factory=list)
+    bugs: dict[str, Bug] = field(default_factory=dict)
+    """The first of each kind."""
+    replicas: list[Replica] = field(default_factory=list)
+    """Those of the last segment."""
     hotspots: Hotspots = field(default_factory=Hotspots)
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
     """What was last saved under each path, the oldest first."""
@@ -94,7 +101,7 @@ class RunInfo:
                     self._add_facts(job.facts | {"args": job.args, "tags": self.tags})
                 else:
                     self._add_facts(event.fields)
-                self.segments += 1
+                self.segments, self.replicas = self.segments + 1, []
                 self.exit, self.end, self.is_evaluating = None, None, False
             case "start" | "facts" | "args":
                 self._add_facts(event.fields)
@@ -106,6 +113,10 @@ class RunInfo:
                 self.lost_rows += checked(Lost, event.fields).get("rows", 0)
             case "stall":
                 self.stalls.append(checked(Stall, event.fields))
+            case "bug" if (bug := checked(Bug, event.fields)).get("kind") in BUG_KINDS:
+                self.bugs.setdefault(bug["kind"], bug)
+            case "replica":
+                self.replicas.append(checked(Replica, event.fields))
             case "hotspots":
                 self.hotspots = checked(Hotspots, event.fields)
             case "checkpoint" if path := (saved := checked(Checkpoint, event.fields)).get("path"):
@@ -115,6 +126,7 @@ class RunInfo:
             case "resume" if (step := checked(Resume, event.fields).get("step")) is not None:
                 known = self.checkpoints.items()
                 self.checkpoints = {p: each for p, each in known if each.get("step", 0) <= step}
+                self.bugs = {k: bug for k, bug in self.bugs.items() if bug.get("step", 0) <= step}
                 self.replaced = [each for each in self.replaced if each.get("step", 0) <= step]
 
     def _add_facts(self, fields: Mapping[str, Any]) -> None:

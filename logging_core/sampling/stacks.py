@@ -202,9 +202,19 @@ class Places:
     def standing_at(self, stack: list[Place]) -> Place | None:
         """Return the line at which a thread hangs: for that, any line of the user's will do."""
         for file, line, function in stack:
-            if _PACKAGES not in file and not file.startswith((_EXPLOG, *_PYTHON)):
+            if is_users(file):
                 return file.removeprefix(self._folder), line, function
         return self.sample(stack).place
+
+
+def is_users(file: str) -> bool:
+    return _PACKAGES not in file and not file.startswith((_EXPLOG, *_PYTHON))
+
+
+def library_of(file: str) -> str | None:
+    """Return the installed package that a file is part of, unless that is explog."""
+    is_installed = _PACKAGES in file and not file.startswith(_EXPLOG)
+    return file.rpartition(_PACKAGES)[2].partition(os.sep)[0] if is_installed else None
 
 
 def location(place: Place) -> dict[str, Any]:

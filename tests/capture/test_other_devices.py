@@ -31,6 +31,7 @@ def train(kind):
             allow_unreachable=True, accumulate_grad=True,
         )
         optimizer.step()
+        optimizer.zero_grad()
         clock.spend(300)  # On a CPU, this would be a finding.
 
 run_cases({f"case_{kind}": lambda kind=kind: train(kind) for kind in ("mps", "xla")})

@@ -88,6 +88,7 @@ def test_what_a_signal_handler_raises_inside_explog_reaches_the_script():
                 setattr(owner, name, signalling(original := getattr(owner, name)))
                 for step in range(20):
                     try:
+                        optimizer.zero_grad()
                         armed[:] = [signal.SIGUSR1] * (step == 10)
                         model(torch.ones(1, 2)).sum().backward()
                         optimizer.step()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from explog.logging_core.analysis.profile import Location
+from explog.logging_core.log.events import BUG_KINDS
 
 # Python itself takes a large share of a tiny model's step, and a busy machine stretches it. A
 # loss below this many seconds a step is no fault,
@@ -38,7 +39,14 @@ class Finding:
     @property
     def is_error(self) -> bool:
         """Whether it spoils the result. The other findings are warnings."""
-        return self.kind in ("non_finite", "diverged", "at_chance", "stall", "out_of_memory")
+        return self.kind in (
+            "non_finite",
+            "diverged",
+            "at_chance",
+            "stall",
+            "out_of_memory",
+            *BUG_KINDS,
+        )
 
 
 def onset(values: pl.Series, level: float, start: int = 0) -> int:

@@ -125,6 +125,7 @@ def case_cycle():
         model(x).mean().backward()
         if index % 3 == 2:
             optimizer.step()
+            optimizer.zero_grad()
 
 
 def case_one_batch_for_good():

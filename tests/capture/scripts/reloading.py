@@ -129,6 +129,7 @@ def case_target_network():
             goal = target(torch.randn(8, 4))
         (model(torch.randn(8, 4)) - goal).square().mean().backward()
         optimizer.step()
+        optimizer.zero_grad()
         if step % 3 == 1:
             target.load_state_dict(model.state_dict())
         print(f"step {step} reward: {step}.5")
