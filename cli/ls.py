@@ -64,8 +64,8 @@ def command(
     """List the runs in and below folders, with the arguments that differ and each run's result.
 
     DIR is $EXPLOG_DIR by default, or else the current folder. A KEY is name, status, age, ranks,
-    steps, throughput, loss, tag, note, bugs, an argument or a metric. An ending that only one has will
-    do, such as val_acc.
+    steps, throughput, loss, tag, note, bugs, an argument or a metric. An ending that only one has
+    will do, such as val_acc.
     """
     if json_output and kind != "table":
         raise UsageError("give either --json or --format")

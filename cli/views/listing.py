@@ -103,14 +103,15 @@ def _run_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list[T
 
 
 def _needed(found: Answer) -> dict[str, Column]:
-    columns = (found.table.basics["status"], found.table.result, *found.asked)
+    status, bugs = found.table.basics["status"], found.table.basics["bugs"]
+    columns = (status, *[bugs] * any(bugs.values), found.table.result, *found.asked)
     return {column.qualified: column for column in columns if column.qualified != "name"}
 
 
 def _places(table: Results) -> list[Column]:
     """Return all columns from left to right."""
-    status, basics = table.basics["status"], table.basics.values()
-    columns = (status, *table.differing, *table.arguments, *table.metrics, *basics)
+    first, basics = (table.basics["status"], table.basics["bugs"]), table.basics.values()
+    columns = (*first, *table.differing, *table.arguments, *table.metrics, *basics)
     return list(dict.fromkeys(columns))
 
 
@@ -190,7 +191,7 @@ def sheet_of(found: Answer, folder: Path, for_programs: bool) -> Sheet:
     for column in columns:
         if not for_programs:
             texts.append(cells(table, column))
-        elif column.qualified in ("status", "tag"):
+        elif column.qualified in ("status", "tag", "bugs"):
             texts.append([_exact(None if c == UNKNOWN else c) for c in cells(table, column)])
         else:
             texts.append(
@@ -295,7 +296,7 @@ def cells(table: Results, column: Column) -> list[str]:
         case "status":  # Other tools do not say how a run ended.
             pairs = zip(column.values, table.runs, strict=True)
             return [UNKNOWN if r.source and s == "incomplete" else printable(s) for s, r in pairs]
-        case "tag":
+        case "tag" | "bugs":
             return [printable(",".join(tags or ())) for tags in column.values]
         case "note":
             return [printable(" ".join((note or "").split())) for note in column.values]

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _DEEPSPEED = "deepspeed.runtime.engine:DeepSpeedEngine"
 _SB3 = "stable_baselines3.common"
+_SCHEDULERS = "torch.optim.lr_scheduler"
 _LOADING = "torch.utils.data.dataloader"
 _FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
 
@@ -146,6 +147,12 @@ def of_torch(state: "TorchState") -> Table:
             ),
             "torch.cuda:make_graphed_callables": around(_unseen),
         },
+        "some silent bugs are not looked for": {
+            "torch.optim:Optimizer.__init__": after(state.bugs.made_optimizer),
+            f"{_SCHEDULERS}:LRScheduler.__init__": after(state.bugs.made_scheduler),
+            f"{_SCHEDULERS}:ReduceLROnPlateau.__init__": after(state.bugs.made_scheduler),
+            "torch.nn.parallel:DistributedDataParallel.__init__": after(state.bugs.made_replica),
+        },
         "ranks that share their samples are not told apart": {
             "torch.distributed.device_mesh:DeviceMesh.__init__": after(state.made_mesh)
         },
@@ -229,7 +236,7 @@ def of_pictures(pictures: SavedPictures) -> Table:
 
 
 def of_goals(declarations: Declarations) -> Table:
-    plateau = "torch.optim.lr_scheduler:ReduceLROnPlateau"
+    plateau = f"{_SCHEDULERS}:ReduceLROnPlateau"
     libraries = {
         "the Trainer": {
             "transformers.trainer_callback:CallbackHandler.on_evaluate": (

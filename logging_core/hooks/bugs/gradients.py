@@ -170,7 +170,8 @@ class ScaledClipping(Check):
 
 def _nodes(loss: Any, most: int) -> Iterator[Any]:
     """Yield the nodes of a loss's graph, the nearest first."""
-    queue, seen = [getattr(loss, "grad_fn", None)], {None}
+    queue: list[Any] = [getattr(loss, "grad_fn", None)]
+    seen: set[Any] = {None}
     for node in queue:
         if node not in seen and len(seen) <= most:
             seen.add(node)
