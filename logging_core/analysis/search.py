@@ -8,7 +8,6 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -165,10 +164,10 @@ class _Search:
         """Yield a folder's logs. With `is_strict`, a table needs a name that tools use."""
         by_name = defaultdict(list)
         if not is_named:  # A folder with such a log is one run, and its other tables are parts.
-            names = {entry.name for entry in files}
-            tables = (folder / name for name in reversed(_RUN_FILES) if name in names)
+            common = {entry.name: entry for entry in files if entry.name in _RUN_FILES}
+            tables = (common[name] for name in reversed(_RUN_FILES) if name in common)
             if table := next((each for each in tables if _is_log(each, takes_tables=True)), None):
-                by_name[table], is_strict = [table], True
+                by_name[folder / table.name], is_strict = [folder / table.name], True
         misses, hits = Counter[str](), {"log"}
         opens_any = is_named or (bool(files) and _has_state(folder))
         for entry in files:
@@ -177,10 +176,13 @@ class _Search:
             if not (is_named if is_common else is_likely and (opens_any or ending in _LOG_ENDINGS)):
                 continue
             path = folder / entry.name
-            if path in self._known or _is_log(path, takes_tables=is_named or not is_strict):
+            if (self._known and path in self._known) or _is_log(
+                entry, takes_tables=is_named or not is_strict
+            ):
                 hits.add(ending)
                 by_name[rank_path(path, 0) if ".rank" in entry.name else usual_path(path)] += [path]
-                self.linked_files.update([path] * entry.is_symlink())
+                if entry.is_symlink():
+                    self.linked_files.add(path)
             else:
                 misses[ending] += 1
         return (Logs(first, paths) for first, paths in by_name.items())
@@ -196,23 +198,21 @@ def _has_state(folder: Path) -> bool:
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
-    with suppress(OSError):  # A link may lead round in a circle.
-        return entry.is_dir()
-    return False
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # A link may be a loop.
 
 
-def _is_log(path: Path, takes_tables: bool) -> bool:
-    if not os.path.isfile(path):
+def _is_log(entry: os.DirEntry[str], takes_tables: bool) -> bool:
+    if not (os.path.isfile(entry) if entry.is_symlink() else entry.is_file()):
         return False
     try:
-        with open(path, "rb") as file:
-            line = file.readline(_FIRST_LINE_BYTES).replace(b"\0", b"")
-            if line.strip() == b"[":  # The first record of an indented JSON list follows.
-                line += file.read(_FIRST_LINE_BYTES)
+        with open(entry.path, "rb", buffering=0) as file:
+            start = file.read(_FIRST_LINE_BYTES).replace(b"\0", b"")
     except OSError:
-        return path.suffix == ".log"  # So that it is reported.
+        return entry.name.endswith(".log")  # So that it is reported.
+    line = start.partition(b"\n")[0]
+    line = start if line.strip() == b"[" else line  # An indented JSON list.
     if _OUR_LINE.match(line):
         return True
     if not takes_tables or EXPORT_START.match(line) or line.startswith(b"PAR1"):
         return False
-    return path.name.endswith(COMMON_FILES) or bool(_TABLE_LINE.match(line))
+    return entry.name.endswith(COMMON_FILES) or bool(_TABLE_LINE.match(line))

@@ -50,7 +50,7 @@ def state_folder(log: Path) -> Path:
 
 def side_file(log: Path, kind: str) -> Path:
     """Return a file in `.explog/` that goes with a log's name."""
-    return state_folder(log) / f"{usual_path(log).name}.{kind}"
+    return log.parent / f"{_STATE}/{usual_path(log).name}.{kind}"
 
 
 def ignore_in_git(path: Path) -> None:
@@ -97,8 +97,16 @@ def is_written(log: Path, sure: bool = False) -> bool:
 
 def is_restarting(log: Path) -> bool:
     """Tell whether `explog run --append` has started a script that has yet to open this log."""
-    lock = name_lock(log)
-    return bool(lock.holder().get("restarting")) and lock.is_held()
+    path = side_file(log, "run")
+    return bool(_notes(path).get("restarting")) and Lock(path).is_held()
+
+
+def _notes(lock_file: Path) -> dict[str, Any]:
+    try:
+        with open(lock_file, "rb", buffering=0) as file:
+            return dict(json.loads(file.read()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 class Lock:
@@ -162,10 +170,7 @@ class Lock:
 
     def holder(self) -> dict[str, Any]:
         """Return the `pid`, `host` and notes of whoever took the lock last."""
-        try:
-            return dict(json.loads(self.path.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
+        return _notes(self.path)
 
     def is_held(self, sure: bool = False) -> bool:
         """Tell whether anyone has the lock.

@@ -119,8 +119,11 @@ def dotted(args: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Return nested arguments as single ones, under names such as `optimizer.lr`."""
     flat: dict[str, Any] = {}
     for key, value in args.items():
-        is_nested = isinstance(value, Mapping) and value
-        flat |= dotted(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
+        # Asking for `Mapping` takes long, and a listing has the arguments of thousands of runs.
+        if not isinstance(value, (str, int, float)) and isinstance(value, Mapping) and value:
+            flat |= dotted(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
