@@ -47,7 +47,7 @@ def answer_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list
     lines = (_group_lines if found.pools else _run_lines)(found, folder, width, may_cut)
     texts = remarks(found, folder)
     lines += (line for text in texts for line in paragraph(text, width if may_cut else _UNCUT))
-    if found.pools:
+    if len(found.pools) == 1:
         shares = influences(found.table, next(iter(found.pools)), found.left_out)
         if parts := [f"{name} {share:.0%}" for name, share in shares.items()]:
             lines += paragraph(f"Variance explained by {' · '.join(parts)}", width, style="dim")
@@ -75,7 +75,12 @@ def _run_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list[T
     """Show the columns that were asked for, and of the usual ones as many as fit."""
     table, needed = found.table, _needed(found)
     logs = ["Log", *(printable(_relative(table.runs[i].path, folder)) for i in found.order)]
-    room = width - min(_widest(logs), width // 2)
+    # A replaced run has a long name, for which no column is given up.
+    current = [
+        log for log, i in zip(logs[1:], found.order, strict=True) if not table.runs[i].replaced
+    ]
+    for_logs = min(_widest(current or logs), width // 2)
+    room = width - for_logs
     shown: dict[str, list[str]] = {}
     for column in (*needed.values(), *_usual(table)):
         if column.qualified not in shown:
@@ -90,11 +95,11 @@ def _run_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list[T
         if notes := columns.get("note"):
             notes[:] = (shorten(n, max(_widest(notes) + room, _LONGEST_CELL)) for n in notes)
         for texts in sorted(columns.values(), key=lambda texts: -cell_len(texts[0])):
-            room = width - min(_widest(logs), width // 2) - _width_of(columns)
+            room = width - for_logs - _width_of(columns)
             least = max(_widest(texts[1:]), _SHORTEST_HEAD)
             texts[0] = shorten(texts[0], max(cell_len(texts[0]) + min(room, 0), least))
     if may_cut:
-        logs = _cut(logs, max(width - _width_of(columns), width // 2))
+        logs = _cut(logs, max(width - _width_of(columns), for_logs))
     lines = _padded_lines(logs, columns)
     if left_out := [c.name for c in table.differing if c.qualified not in shown]:
         note = f"Also differing: {some_of(left_out, _MOST_NAMED)} (see --show)"
