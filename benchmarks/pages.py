@@ -49,7 +49,7 @@ def beside_tensorboard(runs, steps):
         logs = write_project(Path.cwd() / "logs", runs, steps)
         events = write_events(Path.cwd() / "events", logs)
         repeats = range(1 if options.quick else 3)
-        pairs = [(visit_explog(logs), visit_tensorboard(events)) for _ in repeats]
+        pairs = [(visit_explog(logs, scratch_folder()), visit_tensorboard(events)) for _ in repeats]
         ours, theirs = zip(*pairs, strict=True)
         seconds, targets = {}, []
         for part, label in (("from_start", "from the start"), ("reload", "on a reload")):
@@ -68,13 +68,15 @@ def alone(runs, steps):
 
     def measure(options):
         logs = write_project(Path.cwd() / "logs", runs, steps)
-        visits = [visit_explog(logs, IDLE_SECONDS) for _ in range(1 if options.quick else 3)]
+        cache, repeats = scratch_folder(), range(2 if options.quick else 4)
+        visits = [visit_explog(logs, cache, IDLE_SECONDS) for _ in repeats]
         targets = [
             Target("on a reload", [visit.reload for visit in visits], 2, "s"),
             Target("of a core when idle", [visit.idle for visit in visits], 0.02, "%"),
             Target("peak memory", [visit.memory for visit in visits], 1e9, "GB"),
         ]
-        seconds = {"from the start": [visit.from_start for visit in visits]}
+        first, *later = (visit.from_start for visit in visits)
+        seconds = {"from the first start": [first], "from a later start": later}
         return Result(f"The first chart of {runs:,} runs of {steps:,} steps", seconds, targets, "s")
 
     return measure
@@ -105,7 +107,8 @@ def write_events(folder, logs):
     return folder
 
 
-def visit_explog(logs, idle_seconds=0):
+def visit_explog(logs, cache, idle_seconds=0):
+    os.environ["XDG_CACHE_HOME"] = str(cache)
     with _browser() as browser, _server([EXPLOG, "ui", logs, "--port=0"]) as started:
         began, server, address = started
         from_start = _first_chart(browser, address, EXPLOG_CHART) - began

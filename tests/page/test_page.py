@@ -12,6 +12,8 @@ from click.testing import CliRunner
 
 import explog as api
 from explog.cli import ls
+from explog.logging_core.log.paths import record_folder
+from explog.logging_core.log.record import Source, add_sources, masked
 from support import explog, write
 from support.page import LINK, MARKUP, report, write_columns
 from support.synthetic import FINISHED, steps, values_at, write_log, write_rank
@@ -89,6 +91,18 @@ def test_a_failed_run_says_how_it_ended_and_what_was_damaged(browser):
     assert browser.each(".ending p")[0].endswith("after step 3: KeyError: 'x'")
     assert browser.each(".ending pre") == ["Trace\n  back"]
     assert "Left out 1 damaged line" in browser.each(".verdict", TEXT)[0]
+
+
+def test_a_finding_shows_its_line_of_code_and_a_finished_run_with_one_is_not_green(browser):
+    place = {"file": "train.py", "line": 2, "function": "main"}
+    stall = {"event": "stall", "step": 21, "seconds": 900, "elapsed": 902, "phase": "data"}
+    log = write_log("e.log", [*steps(20), stall | {"location": place}], experiment_id="e_1")
+    (store := record_folder(log, "e_1")).mkdir(parents=True)
+    add_sources(store, [masked(Source("train.py"), b"def main():\n    wait('<b>')\n")])
+    report(log)
+    browser.open("r.html")
+    assert browser.each(".finding .code") == ["train.py:2 in main\nwait('<b>')"]
+    assert browser.each(".title .badge.bad") == ["stalled"]
 
 
 def test_a_profiled_run_has_its_layers_on_the_page(browser):
@@ -366,6 +380,10 @@ def test_search_sort_and_groups_agree_with_ls(browser):
         show(browser, sort=key, reverse=reverse)
         names = [run["name"] for run in listed("--sort", key, *["-r"] * bool(reverse))]
         assert browser.each(NAMES) == names, key
+
+    for query in ("colour=red", "lr>high", "name=*[z-a]"):
+        show(browser, q=query, group="args.epochs", color="args.epochs")
+        assert browser.each(NAMES) == [] and "No run matches" not in browser.each(".nothing")[0]
 
     show(browser, group="args.optimizer.lr", q="epochs=3")
     groups = listed("--group-by", "lr", "--where", "epochs=3")

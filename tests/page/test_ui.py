@@ -135,6 +135,7 @@ def test_the_output_of_a_live_run_grows_on_the_page(browser):
             run.stdin.close()
         wait_for(lambda: browser.each(".title .badge") == ["failed"])
         wait_for(lambda: "EOFError" in "".join(browser.each(".ending pre")))
+        assert "The code is the same." in server.ask("diff", "e.log", "e.log")["notes"]
 
 
 def test_every_request_needs_the_token_and_the_servers_own_host(browser):

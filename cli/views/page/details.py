@@ -24,7 +24,13 @@ from explog.cli.views.summary import (
 )
 from explog.cli.views.terminal import shorten
 from explog.logging_core.analysis.findings import Finding
-from explog.logging_core.analysis.record import Record, rerun_words, shell_word, value_text
+from explog.logging_core.analysis.record import (
+    Record,
+    data_changes,
+    rerun_words,
+    shell_word,
+    value_text,
+)
 from explog.logging_core.analysis.results import differing_keys
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.summary import Summary
@@ -267,9 +273,9 @@ def _cell(value: object) -> str:
 
 
 def version_of(record: Record) -> str:
-    """Return what is the same for runs of the same packages and code."""
+    """Return what is the same for runs of the same packages, code and data."""
     sources = [(source.path, source.digest) for source in record.sources.values()]
-    return digest_of(ascii([_packages(record), sources, record.not_kept]).encode())
+    return digest_of(ascii([_packages(record), sources, record.data, record.not_kept]).encode())
 
 
 def diff_of(old: Record, new: Record, may_show: MayShow) -> dict[str, Any]:
@@ -289,7 +295,8 @@ def diff_of(old: Record, new: Record, may_show: MayShow) -> dict[str, Any]:
         code = [line.plain for line in code_diff(old, new, ["the first run", "the second run"])]
         is_masked = any(s.masked_lines for run in (old, new) for s in run.sources.values())
         notes += [] if code else [f"The code is the same{', apart from secrets' * is_masked}."]
-    return {"packages": packages, "code": code, "notes": notes}
+    data = list(map(printable, data_changes(old, new)))
+    return {"data": data, "packages": packages, "code": code, "notes": notes}
 
 
 def _packages(record: Record) -> dict[str, Any]:

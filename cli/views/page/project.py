@@ -54,7 +54,7 @@ class Project:
         """Return the table as JSON, unless it is still the version that the page knows."""
         if self._is_look_due():
             self._look()
-        unread = self._unlisted + self._judge(_MOMENT if known else 0)
+        unread = self._unlisted + self._judge(_MOMENT if known and not self._unlisted else 0)
         state = list(self._rows.values()), self._problems, unread
         if state != self._shown and (not unread or self._clock() >= self._next_table):
             began, self._shown, self._version = self._clock(), state, str(next(self._revisions))

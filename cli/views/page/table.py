@@ -103,7 +103,9 @@ def _differing(paths: Iterable[Path]) -> list[str]:
 
 def _run(row: Row, label: str, left_out: str | None) -> dict[str, Any]:
     run, verdict = row.listed, row.verdict
-    badge, tone = _badge(run, left_out or run.status, verdict or Verdict(""))
+    badge, tone = _badge(
+        run, left_out or run.status, verdict or Verdict("", next(iter(run.bugs), None))
+    )
     words = [label, run.name, *run.tags, run.note or "", badge, verdict.text if verdict else ""]
     return {
         "id": row.id,

@@ -59,6 +59,7 @@ function codeDiff(pair) {
   if (!diff) return h("div.card", h("p.note", source.isLive ? "Reading…" : "This diff is not in the report; explog diff gives it."));
   return h("div.card.diff",
     h("header", h("span.note", "From"), runLink(one.run), h("span.note", "to"), runLink(other.run)),
+    diff.data.map((change) => h("p", h("b", change))),
     diff.packages.length > 0 && grid("settings", ["Package", one.run.label, other.run.label], diff.packages),
     diff.code.length > 0 && h("pre", diff.code.map((line) => h(`span.${/^(---|\+\+\+) /.test(line) ? "file" : LINE_TONES[line[0]] ?? ""}`, `${line}\n`))),
     diff.notes.map((note) => h("p.note", note)));

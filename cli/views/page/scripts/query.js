@@ -51,6 +51,7 @@ function test(column, sign, text) {
     if (number === null) throw new Error(`“${column.head} ${sign}” needs a number, not “${text}”.`);
     return (value) => asNumber(value) !== null && ORDERS[sign](asNumber(value), number);
   }
+  fitsPattern("", text); // A pattern that is none fails here, where that can be said.
   const equals = (value) => {
     if (Array.isArray(value) && value.some(equals)) return true;
     if (value === null || typeof value === "boolean") return WORDS.get(text.toLowerCase()) === value;

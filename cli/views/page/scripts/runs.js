@@ -35,11 +35,12 @@ function select() {
   const runs = table.runs.map((run, index) => ({ ...run, index }));
   const { passes, problem } = parseQuery(chosen("q") ?? "", columns);
   const listed = sorted.orders[Number(Boolean(chosen("reverse")))].map((index) => runs[index]).filter(passes);
-  const by = allChosen("group").map(column).filter(Boolean);
-  const groups = by.length ? pooled(listed, by, sorted.role === "figure" ? sorted : column(table.result)) : null;
-  const drawn = groups ? drawnOfGroups(groups) : drawnOf(listed);
   const settings = columns.filter((own) => own.role === "setting");
-  const colors = coloring(drawn, groups ? by : [column(chosen("color") ?? table.color)].filter(Boolean), groups);
+  const settingsOf = (keys) => keys.map(column).filter((own) => settings.includes(own));
+  const by = settingsOf(allChosen("group"));
+  const groups = by.length ? pooled(listed, by, sorted.role === "figure" ? sorted : column(table.result), by.includes(sorted)) : null;
+  const drawn = groups ? drawnOfGroups(groups) : drawnOf(listed);
+  const colors = coloring(drawn, groups ? by : settingsOf([chosen("color") ?? table.color]), groups);
   return { runs, columns, column, settings, sorted, problem, listed, groups, drawn, ...colors };
 }
 
@@ -78,8 +79,8 @@ export function meanAndSpread(values) {
 const levelOf = (by, run) => JSON.stringify(by.map((column) => [column.key, identity(column, run)]));
 const levelLabel = (by, run) => by.map((column) => `${column.head} ${column.texts[run.index]}`).join(", ");
 
-// As `ls --group-by` has them, with the best mean first.
-function pooled(runs, by, figure) {
+// As `ls --group-by` has them, with the best mean first unless they are sorted by their setting.
+function pooled(runs, by, figure, keepsOrder) {
   const groups = [...Map.groupBy(runs, (run) => levelOf(by, run))].map(([id, members]) => {
     const counted = withoutRepeats(members.filter((run) => !run.leftOut));
     const values = counted.map((run) => figure.values[run.index]).filter(Number.isFinite);
@@ -88,7 +89,7 @@ function pooled(runs, by, figure) {
     return { id, label: levelLabel(by, members[0]), runs: members, charted, count: values.length, ...meanAndSpread(values) };
   });
   const sign = (figure.way > 0) === Boolean(chosen("reverse")) ? 1 : -1;
-  return groups.sort((a, b) => (a.mean === null) - (b.mean === null) || sign * (a.mean - b.mean));
+  return keepsOrder ? groups : groups.sort((a, b) => (a.mean === null) - (b.mean === null) || sign * (a.mean - b.mean));
 }
 
 // A run that shares a mark with a later one has its seed, and is no further sample.
