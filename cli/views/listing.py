@@ -110,12 +110,16 @@ def _run_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list[T
 def _needed(found: Answer) -> dict[str, Column]:
     status, bugs = found.table.basics["status"], found.table.basics["bugs"]
     columns = (status, *[bugs] * any(bugs.values), found.table.result, *found.asked)
-    return {column.qualified: column for column in columns if column.qualified != "name"}
+    needed = {column.qualified: column for column in columns if column.qualified != "name"}
+    # W&B and MLflow keep a run under its id.
+    if any(run.source and run.name not in os.path.abspath(run.path) for run in found.table.runs):
+        needed["name"] = found.table.basics["name"]
+    return needed
 
 
 def _places(table: Results) -> list[Column]:
     """Return all columns from left to right."""
-    first, basics = (table.basics["status"], table.basics["bugs"]), table.basics.values()
+    first, basics = (table.basics[key] for key in ("status", "name", "bugs")), table.basics.values()
     columns = (*first, *table.differing, *table.arguments, *table.metrics, *basics)
     return list(dict.fromkeys(columns))
 
@@ -303,6 +307,8 @@ def cells(table: Results, column: Column) -> list[str]:
             return [UNKNOWN if r.source and s == "incomplete" else printable(s) for s, r in pairs]
         case "tag" | "bugs":
             return [printable(",".join(tags or ())) for tags in column.values]
+        case "name":
+            return list(map(printable, column.values))
         case "note":
             return [printable(" ".join((note or "").split())) for note in column.values]
         case "age":

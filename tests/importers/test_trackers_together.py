@@ -159,7 +159,7 @@ def test_sync_sends_each_run_once_and_keeps_its_positions_outside_the_stores(mad
 def test_a_second_listing_reads_no_run_again(made):
     listed(made / "project")
     result = explog("ls", made / "project", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "good4" in result.stdout
+    assert {"good3", "by-wandb"} <= set(result.stdout.split())
     assert "polars" not in result.stderr
 
 
