@@ -55,7 +55,8 @@ LOG = _LogPath()
 def own_files(log: Path) -> list[Path]:
     """Return the logs of all of a run's ranks, for a command that changes only explog's own."""
     if read_start(log) is None:
-        problem = "is not a log that explog wrote" if os.path.lexists(log) else "does not exist"
+        is_there = os.path.lexists(log) or os.path.isfile(log.parent)  # As in `mlflow.db/NAME`.
+        problem = "is not a log that explog wrote" if is_there else "does not exist"
         raise LogError(f"{log} {problem}; `explog ls` lists the runs")
     return list(run_files(log).values())
 

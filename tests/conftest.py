@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,8 @@ os.environ.update(
 for name in ("WANDB_API_KEY", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "FORCE_COLOR"):
     os.environ.pop(name, None)
 os.environ.pop("EXPLOG_DIR", None)
+# A shell's background job ignores Ctrl-C, and so would every script that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 QUICK_START = Path(__file__).parent / "support/quick_start"
 # These folders test how a script starts and exits, so their Pythons stay as users have them.
