@@ -142,3 +142,10 @@ def test_an_edited_event_is_shown_as_far_as_it_goes(planted):
     Path("odd.log").write_text("".join(lines))
     assert [bug["kind"] for bug in bugs("odd.log")] == ["double_softmax", "eval_mode"]
     assert "\x1b{" not in explog("summarize", "odd.log").stdout
+
+
+@pytest.mark.parametrize(("step", "kinds"), [(110, []), (111, ["eval_mode"])])
+def test_a_bug_is_gone_once_the_run_resumes_from_before_it(planted, step, kinds):
+    resumed = f'# {{"event":"segment"}}\n# {{"event":"resume","step":{step}}}\n'
+    Path("resumed.log").write_text(planted[0]["eval_left_on"].read_text() + resumed)
+    assert [bug["kind"] for bug in bugs("resumed.log")] == kinds
