@@ -3,14 +3,17 @@
 import json
 import math
 import os
+import stat
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from explog.logging_core.errors import UsageError
 from explog.logging_core.log.format import ELAPSED, FIXED_COLUMNS, STEP, encodable
 from explog.logging_core.log.media import MediaItem
+from explog.logging_core.log.record import PUBLIC, mode_for_copy
 from explog.logging_core.log.values import dotted
 
 
@@ -34,6 +37,14 @@ def is_late(log_dict: Mapping[str, Any]) -> bool:
 def has_pixels(item: MediaItem) -> bool:
     """Tell whether an item is a picture that trackers can show, as a PDF or an SVG is not."""
     return (path := item.path) is not None and path.suffix not in (".pdf", ".svg")
+
+
+def keep_private(folder: Path, picture: Path) -> None:
+    """Close the folder that gets a tracker's copies of a picture to those who may not read it."""
+    with suppress(OSError):  # It is a teammate's, or the file system has no modes.
+        folder.mkdir(parents=True, exist_ok=True)
+        if (mode := mode_for_copy(picture, folder)) != PUBLIC:
+            folder.chmod(folder.stat().st_mode & (mode | mode >> 2 & 0o111 | stat.S_ISGID))
 
 
 def as_float(number: int | float) -> float:

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlparse
 
 from explog.logging_core.delivery.external_logger import ExternalLogger, LogDict, RunLog
 from explog.logging_core.errors import UsageError
@@ -20,7 +21,14 @@ from explog.logging_core.log.format import encodable
 from explog.logging_core.log.locks import Lock, state_folder
 from explog.logging_core.log.media import MediaItem
 from explog.logging_core.log.paths import numbered
-from explog.sinks.common import as_float, flat_args, has_pixels, split_row, writable_folder
+from explog.sinks.common import (
+    as_float,
+    flat_args,
+    has_pixels,
+    keep_private,
+    split_row,
+    writable_folder,
+)
 
 _ID_TAG, _REPLACED_TAG = "explog.run", "explog.replaced"
 # These say where a run came from, and MLflow has its own places for two of them.
@@ -128,7 +136,9 @@ class MlflowSink(ExternalLogger):
 
         client, key, self._has_rows = self._client, _key(item.name, *_FILE_KEY), True
         file = f"media/{key}/{item.label}"
-        if (path := item.path) and has_pixels(item):
+        if (path := item.path) and self._artifacts.scheme in ("", "file"):
+            keep_private(Path(unquote(self._artifacts.path)), path)
+        if path and has_pixels(item):
             with Image.open(path) as image:
                 moment = _milliseconds(item.wall_time)
                 client.log_image(
@@ -195,6 +205,7 @@ class MlflowSink(ExternalLogger):
             if log:
                 log.send_again()
         self._id, self._params = run.info.run_id, dict(run.data.params)
+        self._artifacts = urlparse(run.info.artifact_uri)
         self._has_rows, self._sent_at = bool(run.data.metrics), time.monotonic()
         self.update_runtime_args(self._args)
 

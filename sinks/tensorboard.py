@@ -19,8 +19,8 @@ _FILE = "events.out.tfevents.{:06d}.explog"
 _VERSION = "brain.Event:2"
 # An event with this mark makes TensorBoard drop what it has from the event's step on.
 _RESTART = {"status": "START"}
-# A tag belongs to one plug-in, and a key may hold both text and numbers.
-_TEXT = "/text"
+# A tag belongs to one plug-in, and a key may hold both text and numbers, or also name a series.
+_TEXT, _MEDIA = "/text", "/media"
 # Rows come in a few sets of keys.
 _MAX_TEMPLATES = 64
 _BUFFER_BYTES = 2**18
@@ -49,6 +49,9 @@ class TensorBoardSink(ExternalLogger):
         self._unread: list[Path] = []
         """The files of earlier deliveries, until `_last_steps` has their tags too."""
         self._inserts: list[Any] = []
+        self._media_tags: set[str] = set()
+        self._contested: set[str] = set()
+        """Those of them that a number has since come for. Their media are yet to be moved."""
 
     @property
     def destination(self) -> str:
@@ -83,6 +86,9 @@ class TensorBoardSink(ExternalLogger):
         step, wall_time, cells = split_row(log_dict)
         if step < self._highest or is_late(log_dict):
             self._hold_back(cells, step, wall_time)
+        if self._media_tags and (contested := self._media_tags.intersection(cells)):
+            self._media_tags -= contested
+            self._contested |= contested
         self._highest = max(self._highest, step)
         self._last_steps |= dict.fromkeys(cells, step)
         try:  # The fast path fills in the event that these keys had before.
@@ -101,9 +107,11 @@ class TensorBoardSink(ExternalLogger):
             restrict(self._path, mode_for_copy(path, self._folder))
         # TensorBoard shows one value for a tag and a step.
         tag = encodable(f"{item.name}/{item.index}" if item.index else item.name)
+        self._read_earlier_steps()
+        tag += _MEDIA if tag in self._last_steps and tag not in self._media_tags else ""
+        self._media_tags.add(tag)
         event = self._proto.Event(step=item.step, wall_time=item.wall_time or time.time())
         _fill(event.summary.value.add(tag=tag), item)
-        self._read_earlier_steps()
         if self._last_steps.get(tag, item.step) > item.step:
             self._inserts.append(event)
         else:
@@ -119,12 +127,13 @@ class TensorBoardSink(ExternalLogger):
                 self._replace_files(())
             self._log.send_again()
         self._last_steps, self._highest, self._unread, self._inserts = {}, 0, [], []
+        self._media_tags, self._contested = set(), set()
 
     def flush(self) -> None:
         """Rows are written one by one until a caller shows, by calling this, that it flushes."""
         self._buffers = True
         self._write(b"", flush=True)
-        if self._inserts:
+        if self._inserts or self._contested:
             self._insert()
 
     def close(self) -> None:
@@ -139,6 +148,8 @@ class TensorBoardSink(ExternalLogger):
             for value in event.summary.value:
                 tag = value.tag.removesuffix(_TEXT) if value.HasField("tensor") else value.tag
                 self._last_steps[tag] = max(self._last_steps.get(tag, event.step), event.step)
+                if tag == value.tag and not value.HasField("simple_value"):
+                    self._media_tags.add(tag)
         self._unread = []
 
     def _hold_back(self, cells: dict[str, Any], step: int, wall_time: float) -> None:
@@ -151,10 +162,10 @@ class TensorBoardSink(ExternalLogger):
 
     def _insert(self) -> None:
         """Write the run anew in the order of its steps, with the values that were held back."""
-        inserts, self._inserts = self._inserts, []
+        inserts, self._inserts = list(map(self._with_free_tags, self._inserts)), []
         latest = {(new.step, value.tag): new for new in inserts for value in new.summary.value}
         steps, records = {event.step for event in inserts}, []
-        for event in chain(self._events(self._files()), inserts):
+        for event in chain(map(self._with_free_tags, self._events(self._files())), inserts):
             values = event.summary.value
             for index in reversed(range(len(values) if event.step in steps else 0)):
                 if latest.get((event.step, values[index].tag), event) is not event:
@@ -162,6 +173,13 @@ class TensorBoardSink(ExternalLogger):
             if values:
                 records.append((event.step, self._frame(event.SerializeToString())))
         self._replace_files(record for _, record in sorted(records, key=itemgetter(0)))
+        self._contested.clear()
+
+    def _with_free_tags(self, event: Any) -> Any:
+        for value in event.summary.value if self._contested else ():
+            if value.tag in self._contested and not value.HasField("simple_value"):
+                value.tag += _MEDIA
+        return event
 
     def _replace_files(self, records: Iterable[bytes]) -> None:
         earlier = self._begin_file()

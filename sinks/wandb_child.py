@@ -17,6 +17,7 @@ from typing import Any
 from explog.logging_core.delivery.children import outlast_job_signals
 from explog.logging_core.guard import describe, say
 from explog.logging_core.log.format import STEP
+from explog.sinks.common import keep_private
 
 # How long this process may outlive a parent that was killed.
 _ORPHAN_SECONDS = 120
@@ -119,6 +120,8 @@ class _Client:
         """Log the media of one step. Several pictures under one name become a list."""
         values: dict[str, Any] = {}
         for name, kind, content, caption in media:
+            if kind == "image" and content and self.mode() != "disabled":
+                keep_private(Path(self._folder()), Path(content))
             if (value := _media(kind, content, caption)) is None:
                 continue
             if name in values and kind == "image":

@@ -94,6 +94,8 @@ class Image(_Given):
 
     def _convert(self, *args: Any) -> None:
         data, value_range = args
+        if hasattr(data, "get_figure"):  # Axes, as seaborn and pandas return them.
+            data = data.figure
         if isinstance(data, str | os.PathLike):
             self.source = Path(data).absolute()
             if not self.source.is_file():  # Reading a pipe would take the script's data.
@@ -103,7 +105,7 @@ class Image(_Given):
         elif hasattr(data, "savefig"):
             data.savefig(buffer := io.BytesIO(), format="png")
             data = buffer.getvalue()
-        elif _is_pil(data):
+        elif _is_pil(data) and data.mode not in ("F", "I"):  # These two have no fixed range.
             is_for_png = data.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
             (data if is_for_png else data.convert("RGB")).save(buffer := io.BytesIO(), "PNG")
             data = buffer.getvalue()
@@ -297,7 +299,7 @@ def _cast(data: Any, dtype: str) -> Any:
 
 
 def _as_floats(data: Any, dtype: str) -> Any:
-    if not re.search("float|int|bool", str(data.dtype)):
+    if not re.search("float|int|bool", str(getattr(data.dtype, "name", data.dtype))):
         raise UsageError(f"it needs real numbers, not {data.dtype}")
     return _cast(data, dtype)
 

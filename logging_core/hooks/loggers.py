@@ -31,6 +31,7 @@ class Loggers:
         self._columns = Columns("logged", MAX_COLUMNS, report)
         self._writers = _SummaryWriters()
         self._summary_names: dict[str, str] = {}
+        self._closed_figure: Any = None
 
     def opened_writer(self, _: Any, writer: Any, /, *rest: Any, **more: Any) -> None:
         if not self.repeating.depth:
@@ -71,9 +72,16 @@ class Loggers:
 
     def _wandb_media(self, name: str, value: Any) -> None:
         for item in value if isinstance(value, list | tuple) else [value]:
-            if not hasattr(item, "to_json"):
+            if hasattr(item, "gcf"):  # It is `plt` itself.
+                item, self._closed_figure = self._closed_figure or item.gcf(), None
+            if not (hasattr(item, "to_json") or hasattr(item, "get_figure")):
                 return
             self._copy_media(name, _of_wandb(item))
+
+    def wandb_plot(self, obj: Any) -> None:
+        """W&B closes the figure that it converts, after which `plt` stands for another."""
+        if hasattr(obj, "gcf"):
+            self._closed_figure = obj.gcf()
 
     def wandb_summary(self, _: Any, summary: Any, /, d: Any) -> None:
         """A final figure under the name of a curve is kept apart from that curve."""
@@ -169,6 +177,10 @@ def _of_wandb(item: Any) -> "Content | None":
         if item._is_tmp:  # The script gave no file, so W&B's own says nothing of who may see it.
             picture.source = None
         return picture
+    if hasattr(item, "get_figure"):
+        return media.Image(item)
+    if hasattr(item, "itertuples"):
+        return media.Table(item.columns, item)
     if isinstance(item, wandb.Histogram):
         return media.Binned(item.bins, item.histogram)
     return media.Table(item.columns, item.data) if isinstance(item, wandb.Table) else None

@@ -191,6 +191,9 @@ def of_loggers(loggers: Loggers) -> Table:
             "wandb.sdk.wandb_run:Run.log": after(loggers.wandb_log),
             "wandb.sdk.lib.noop_run:NoopRun.log": after(loggers.wandb_log),  # W&B is disabled.
         },
+        "figures given to wandb.log as `plt` may be blank": {
+            "wandb.util:matplotlib_to_plotly": before(loggers.wandb_plot),
+        },
         "values given to wandb.summary are no longer captured": {
             "wandb.sdk.wandb_summary:SummaryDict.update": after(loggers.wandb_summary),
         },

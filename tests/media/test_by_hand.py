@@ -56,6 +56,7 @@ CHW = torch.tensor(RGB).permute(2, 0, 1)
     "data",
     [
         *(RGB, RGB / 255, RGB.astype(float), RGB.astype(int), RGB.tolist(), CHW.numpy()),
+        RGB.astype(">f4"),
         *(CHW, CHW / 255, CHW / 127.5 - 1, CHW[None], torch.tensor(RGB), (CHW / 255).half()),
         *((CHW / 255).requires_grad_(), (CHW - 120.0) / 50, PIL.Image.fromarray(RGB), [CHW]),
     ],
@@ -69,6 +70,10 @@ def test_an_overshoot_is_clipped_nan_is_black_and_a_given_range_holds():
     assert pixels(data).tolist() == [[0, 128], [255, 0]]
     assert pixels(data.bfloat16(), value_range=(-1, 3))[0, 1] == 96
     assert pixels(data > 0).tolist() == [[0, 255], [255, 0]]
+
+
+def test_a_pil_image_of_floats_is_scaled_as_an_array_is():
+    assert pixels(PIL.Image.fromarray(np.float32([[0, 0.5, 1]]))).tolist() == [[0, 128, 255]]
 
 
 def test_a_batch_becomes_a_grid_as_in_torchvision():

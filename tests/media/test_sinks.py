@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import explog
 from explog import Histogram, Image, ModelTrainerLog, Table, Text
 from explog.cli.sync import command
 from explog.logging_core.analysis.loading import load
@@ -85,6 +86,30 @@ def test_tensorboards_copy_of_a_private_picture_is_private(all_kinds):
     assert sync("tensorboard") == 0
     (file,) = (path for path in Path("runs").rglob("*.explog") if b"PNG" in path.read_bytes())
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize(("sink", "folder"), [("wandb", "wandb"), ("mlflow", "mlruns")])
+def test_a_trackers_copies_of_a_private_picture_are_private(all_kinds, sink, folder):
+    all_kinds["x"].items[-1].path.chmod(0o600)
+    assert sync(sink) == 0
+    copies = list(Path(folder).rglob("*.png"))
+    assert copies
+    for copy in copies:
+        assert any(not place.stat().st_mode & 0o077 for place in copy.parents)
+
+
+@pytest.mark.parametrize("first_number", [1, 3])
+def test_in_tensorboard_a_series_leaves_its_name_to_a_curve(first_number):
+    with ModelTrainerLog("e", {}, filename="e.log") as log:
+        for step in range(1, 6):
+            log.log(step, step, {"x": 1 / step} if step >= first_number else {})
+            explog.log(x=Image(np.eye(4)))
+            if step >= 3:
+                assert sync("tensorboard") == 0
+    run = EventAccumulator(str(*Path("runs").iterdir()), {"images": 0}).Reload()
+    assert run.Tags()["images"] == ["x/media"]
+    assert [event.step for event in run.Scalars("x")] == list(range(first_number, 6))
+    assert [event.step for event in run.Images("x/media")] == [1, 2, 3, 4, 5]
 
 
 def test_wandb(all_kinds):

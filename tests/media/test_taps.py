@@ -34,7 +34,7 @@ def steps(media):
 def test_what_a_summary_writer_and_wandb_are_given():
     media, result = run("""
         from loop import *
-        import wandb
+        import pandas, wandb, matplotlib.pyplot as plt
         from torch.utils.tensorboard import SummaryWriter
         writer, other = SummaryWriter("board/train"), SummaryWriter("board/val")
         writer.add_text("settings", "password: hunter2-hunter2")
@@ -49,8 +49,14 @@ def test_what_a_summary_writer_and_wandb_are_given():
                 "h": wandb.Histogram([1, 2, 2], num_bins=2),
                 "t": wandb.Table(["x", "y"], [[wandb.Image(white), 0.5]]),
             })
+            axes = plt.figure(figsize=(2, 1)).gca()
+            axes.plot([1, 2])
+            wandb.log({"plt": plt, "axes": axes, "frame": pandas.DataFrame({"n": [1]})})
             wandb.finish()
     """)
+    figures = [*media.pop("logged/plt").items, *media.pop("logged/axes").items]
+    assert [PIL.Image.open(item.path).size for item in figures] == [(200, 100)] * 4
+    assert media.pop("logged/frame").items[1].value == {"columns": ["n"], "rows": [[1]]}
     assert steps(media) == {
         "logged/train/settings": [0],
         **dict.fromkeys(["logged/val/x", "logged/train/w", "logged/h", "logged/t"], [3, 6]),  # noqa: RUF024
