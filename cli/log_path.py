@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Fewer files than this are read before a progress bar could be.
 _MANY = 16
+_MOST_NAMED = 3
 
 T = TypeVar("T")
 
@@ -29,10 +30,11 @@ json_option = click.option(
 )
 
 
-def log_path(path: str | os.PathLike[str]) -> Path:
+def log_path(path: str | os.PathLike[str], looks_below: bool = True) -> Path:
     """Take `exp1` for `exp1.log`, also beside a folder `exp1` of the script's checkpoints.
 
     What is no file here is looked for in `EXPLOG_DIR` first, unless it begins with `./`.
+    A plain name that is neither here nor there may be that of one run further below.
     """
     name = os.fspath(path)
     if os.path.isfile(name):
@@ -40,16 +42,37 @@ def log_path(path: str | os.PathLike[str]) -> Path:
     is_here = name.split(os.sep)[0] in (os.curdir, os.pardir)
     there = name if is_here else os.path.join(home(), name)
     logs = (located(Path(f"{each}.log")) for each in (there, name))
-    return next(filter(os.path.isfile, logs), Path(name if os.path.lexists(name) else there))
+    found = next(filter(os.path.isfile, logs), Path(name if os.path.lexists(name) else there))
+    others = namesakes(name) if looks_below and not os.path.lexists(found) else []
+    if len(others) > 1:
+        named = ", ".join(printable(log.relative_to(home())) for log in others[:_MOST_NAMED])
+        raise UsageError(f"{len(others):,} runs have the name {name!r}; give one, as in {named}")
+    return others[0] if others else found
+
+
+def namesakes(name: str) -> list[Path]:
+    """Return the logs of this name in the folders below `EXPLOG_DIR`."""
+    if os.sep in name or not (os.environ.get("EXPLOG_DIR") and home().is_dir()):
+        return []
+    from explog.logging_core.analysis.search import Logs, find_runs
+
+    logs = (run.path for run in find_runs([home()]) if isinstance(run, Logs))
+    return sorted(located(log) for log in logs if log.name in (name, f"{name}.log"))
 
 
 class _LogPath(click.Path):
+    def __init__(self, looks_below: bool) -> None:
+        super().__init__()
+        self._looks_below = looks_below
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
-        return log_path(value)
+        return log_path(value, self._looks_below)
 
 
-LOG = _LogPath()
+LOG = _LogPath(looks_below=True)
 """A path that may lack its `.log`. `exp1/` is always the folder."""
+EXACT_LOG = _LogPath(looks_below=False)
+"""For a command that deletes a run or waits for one, and must not take an older one of its name."""
 
 
 def own_files(log: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from explog.cli.log_path import LOG, own_files
+from explog.cli.log_path import EXACT_LOG, own_files
 from explog.logging_core.analysis.units import counted, size
 from explog.logging_core.errors import LogError
 from explog.logging_core.guard import say
@@ -29,7 +29,7 @@ Starts = dict[Path, dict[str, Any]]
 
 
 @click.command()
-@click.argument("logs", metavar="LOG...", type=LOG, nargs=-1, required=True)
+@click.argument("logs", metavar="LOG...", type=EXACT_LOG, nargs=-1, required=True)
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def command(logs: tuple[Path, ...], yes: bool) -> None:
     """Delete runs: every rank's log, and all that only they have in .explog/.

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import click
+from click.core import ParameterSource
 
+from explog.cli.log_path import namesakes
 from explog.cli.supervisor.alerts import KINDS, parse_kinds
 from explog.cli.supervisor.child import Child
 from explog.cli.supervisor.launch import launch_command, launch_module, launch_script, prepare
@@ -18,7 +20,7 @@ from explog.logging_core.delivery import parse_specs
 from explog.logging_core.errors import UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.log.format import printable
-from explog.logging_core.log.paths import home
+from explog.logging_core.log.paths import home, located
 from explog.logging_core.runs.endings import ending_of_status
 from explog.logging_core.runs.settings import STALL_AFTER, Settings
 
@@ -110,6 +112,9 @@ def command(
     name = dict(launch.taken).get("--name", name)
     if append and name is None:
         raise UsageError("--append needs --name, the log to continue")
+    source = click.get_current_context().get_parameter_source("log_dir")
+    if append and name and source is ParameterSource.DEFAULT:
+        log_dir = _folder_to_continue(name, launch.command)
     specs = parse_specs([*sinks, *(value for option, value in launch.taken if option == "--sink")])
     kinds = parse_kinds(stop_on)
     options |= {"printed": not no_printed, "snapshot": not no_snapshot}
@@ -117,6 +122,21 @@ def command(
     with closing(Supervisor(settings, specs, sys.stderr)) as supervisor:
         status = _supervise(launch.command, supervisor, kinds)
     _end_as(status)
+
+
+def _folder_to_continue(name: str, words: list[str]) -> Path:
+    """Go to a run further below only for a checkpoint of it. A name alone may be used again."""
+    if located(home() / f"{name}.log").exists() or not (logs := namesakes(name)):
+        return home()
+    from explog.logging_core.analysis.origins import checkpoints_at, origins_of
+
+    paths = (Path(word.rpartition("=")[2]) for word in words if not word.endswith("="))
+    files = [file for path in paths for file in checkpoints_at(path)]
+    savers = {Path(origin.log).resolve() for origin in origins_of(files, logs)} if files else set()
+    if len(own := [log for log in logs if log.resolve() in savers]) == 1:
+        return own[0].parent
+    say(f"this begins a new run; to continue {printable(logs[-1])}, give its folder as --log-dir")
+    return home()
 
 
 def _supervise(words: list[str], supervisor: Supervisor, stop_on: set[str]) -> int:

@@ -16,7 +16,7 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from explog.cli.log_path import LOG, log_path
+from explog.cli.log_path import EXACT_LOG, log_path
 from explog.cli.summarize import print_summary
 from explog.cli.views.live import Frame, live_lines
 from explog.cli.views.terminal import console_for, show
@@ -46,7 +46,7 @@ RECENT_ROWS = 200  # Enough for steady figures, and few enough to analyse at eve
 
 
 @click.command()
-@click.argument("log", type=LOG)
+@click.argument("log", type=EXACT_LOG)
 @click.option("--follow", is_flag=True, help="Stay through kills and restarts, until it finishes.")
 def command(log: Path, follow: bool) -> None:
     """Show a live run until it ends. LOG need not exist yet. In a pipe, print the view once."""
@@ -72,7 +72,7 @@ def command(log: Path, follow: bool) -> None:
 
 
 def _log_of(path: Path) -> Path:
-    log = log_path(path)
+    log = log_path(path, looks_below=False)
     return located(log) if log.suffix == ".log" else log
 
 

@@ -147,8 +147,9 @@ class PendingValues:
             self.flush(trained=False)
             if step is None:
                 self._write_scores(values, values)
-            else:
-                run.write_values(values, step)
+            else:  # Reading the log for each of many steps is only worth it after an evaluation.
+                is_first = len(run.info.evaluations) == 1
+                run.write_values(values if is_first else run.scores_at(step).apart(values), step)
             return
         with run.writer.lock:
             if self._follow_log:

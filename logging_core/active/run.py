@@ -28,7 +28,7 @@ from explog.logging_core.exiting import (
     parent_pid,
 )
 from explog.logging_core.guard import Guard, muted
-from explog.logging_core.log.entries import Cells, Event
+from explog.logging_core.log.entries import Event
 from explog.logging_core.log.events import Ending, Facts
 from explog.logging_core.log.opening import Progress, check_folder, open_log
 from explog.logging_core.log.paths import new_experiment_id
@@ -39,7 +39,7 @@ from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.names import TIMER_PREFIX
 from explog.logging_core.provenance import git_state, host_facts
 from explog.logging_core.runs.endings import after_signal
-from explog.logging_core.runs.scores import beside, values_of_step
+from explog.logging_core.runs.scores import StepScores
 from explog.logging_core.timing.clocks import gpu_in_use
 from explog.logging_core.timing.phases import NANOSECONDS, PhaseTotals, Times
 
@@ -114,7 +114,7 @@ class ActiveRun:
         self._sink_steps = SinkSteps()
         self._facts: dict[str, Any] = {}
         self._trains = False
-        self._own_values: dict[int, Cells] = {}
+        self._scores: dict[int, StepScores] = {}
         self._timers, self._totals = _OpenTimers(), PhaseTotals()
         self._parent = parent
         self._for_parent: list[tuple[Mapping[str, Any], int | None]] = []
@@ -239,10 +239,13 @@ class ActiveRun:
 
     def write_scores(self, scores: Mapping[Any, Any], step: int) -> None:
         """Write the scores of an earlier step's weights, beside any others of the same names."""
-        if step not in self._own_values:
-            self._own_values[step] = values_of_step(self.open().writer.path, step)
-        if values := beside(self._own_values[step], scores):
+        if values := self.scores_at(step).beside(scores):
             self.write_values(values, step)
+
+    def scores_at(self, step: int) -> StepScores:
+        if step not in self._scores:
+            self._scores[step] = StepScores(self.open().writer.path, step)
+        return self._scores[step]
 
     def take_waiting(self) -> dict[str, Any]:
         with self.writer.lock:

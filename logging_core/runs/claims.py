@@ -23,7 +23,7 @@ from explog.logging_core.log.values import plain_values
 from explog.logging_core.log.writer import EMPTY, LogWriter
 from explog.logging_core.provenance import host_facts
 from explog.logging_core.runs.launchers import find_rank, job_key, rank_in_run
-from explog.logging_core.runs.scores import beside, values_of_step
+from explog.logging_core.runs.scores import Measures, StepScores, setup_of
 from explog.logging_core.runs.settings import Settings
 
 # If so many names are refused, the name is not the problem.
@@ -270,11 +270,17 @@ def adopt_scores(settings: Settings, writer: LogWriter, progress: Progress) -> N
     """Write the scores that helpers gave to the run's checkpoints, as in a shell's loop."""
     last = progress.step if progress.info.is_evaluating else None
     began = progress.info.job.facts.get("elapsed", 0.0)
-    own = cache(partial(values_of_step, writer.path))
-    left = (row for note in settings.folder.glob("*.values") for row in _left_in(note))
+    scores_at, of_helpers = cache(partial(StepScores, writer.path)), cache(lambda _: Measures())
+    left: list[Any] = [
+        (*row, setup)
+        for note in settings.folder.glob("*.values")
+        for setup in [setup_of([], settings.read_note(f"{note.stem}.args", {}))]
+        for row in _left_in(note)
+    ]
     with writer.lock:
-        for elapsed, values, found in sorted(left, key=lambda row: row[0]):
-            if (step := found or last) and (scores := beside(own(step), values)):
+        for elapsed, values, found, setup in sorted(left, key=lambda row: row[0]):
+            step = found or last
+            if step and (scores := scores_at(step).beside(of_helpers(step).apart(values, setup))):
                 writer.write((EMPTY, began + elapsed, EMPTY, EMPTY, step, EMPTY), scores)
 
 

@@ -1,43 +1,100 @@
-"""Puts scores at a step that has passed, without replacing what the training logged there.
+"""Puts scores at a step that has passed, without replacing what was logged there before.
 
 The script's process does so itself. For a helper, which opens no log, the supervisor does.
 """
 
 import math
+import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from explog.logging_core.log.entries import Cells
+from explog.logging_core.log.events import Facts, checked
 from explog.logging_core.log.format import STEP, TIME
 from explog.logging_core.log.reader import RunReader
-from explog.logging_core.log.values import plain_number
+from explog.logging_core.log.values import dotted, plain_number
 from explog.logging_core.names import is_about_weights, plain_name
 
+# These options say where the weights are, and how an evaluation runs, but not what it measures.
+_INCIDENTAL = (
+    r"(?i)(?<![a-z])(ckpt|checkpoint|weights|resume|load|model|device|gpus?|cuda|workers|batch|bs"
+    r"|out(put)?|save|log|verbose|debug|progress)(?![a-z])[^.]*$"
+)
+_MAX_MARK_LENGTH = 60
 
-def values_of_step(path: Path, step: int) -> Cells:
-    """Return what a log has at a step from the job that trained it, and not from later ones."""
-    own: Cells = {}
-    untimed: Cells = {}
-    for item in RunReader(path).backwards(lambda rows: rows.at_count(step)):
-        if isinstance(item, dict):
-            own = item | own if item.get(STEP) == step else own
-        elif item.kind == "evaluation":
-            own = {}
-        elif item.kind == "segment":
-            if TIME in own:
-                break
-            own, untimed = {}, untimed or own
-    return own if TIME in own else untimed or own
+Setup = Mapping[str, Any]
+"""An evaluation's script and options."""
 
 
-def beside(own: Cells, scores: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Return the scores that are news to a step. One that differs from its own gets a new name."""
-    return {
-        marked(name, "reloaded") if name in own else name: value
-        for name, value in scores.items()
-        if name not in own or (is_about_weights(name) and not _is_same(own[name], value))
-    }
+class Measures:
+    """Keeps apart the scores of one name that evaluations with different setups give to a step."""
+
+    def __init__(self) -> None:
+        self.first_setups: dict[Any, Setup] = {}
+
+    def apart(self, scores: Mapping[Any, Any], setup: Setup) -> dict[Any, Any]:
+        named = {}
+        for name, value in scores.items():
+            mark = _difference(self.first_setups.setdefault(name, setup), setup)
+            named[marked(str(name), mark) if mark else name] = value
+        return named
+
+
+class StepScores:
+    """What a log has at a step, and under which names the latest job may add to it."""
+
+    def __init__(self, path: Path, step: int) -> None:
+        self._measures = Measures()
+        reader, setups = RunReader(path), []
+        own: Cells = {}
+        untimed: Cells = {}
+        for item in reader.backwards(lambda rows: rows.at_count(step)):
+            if isinstance(item, dict):
+                own = item | own if item.get(STEP) == step else own
+            elif item.kind == "evaluation":
+                facts = checked(Facts, item.fields)
+                setups.append(setup_of(facts.get("command", []), facts.get("args", {})))
+                self._measures.first_setups |= dict.fromkeys(own, setups[-1])
+                own = {}
+            elif item.kind == "segment":
+                if TIME in own:
+                    break
+                own, untimed = {}, untimed or own
+        self._own = own if TIME in own else untimed or own
+        """The values from the job that trained this step, and not from later ones."""
+        self._setup = setups[0] if setups and reader.info.is_evaluating else None
+
+    def beside(self, scores: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Return the scores that are news. One that differs from the step's own gets a new name."""
+        own = self._own
+        news = {
+            marked(name, "reloaded") if name in own else name: value
+            for name, value in scores.items()
+            if name not in own or (is_about_weights(name) and not _is_same(own[name], value))
+        }
+        return self.apart(news)
+
+    def apart(self, scores: Mapping[Any, Any]) -> dict[Any, Any]:
+        return dict(scores) if self._setup is None else self._measures.apart(scores, self._setup)
+
+
+def setup_of(command: list[str], args: Mapping[str, Any]) -> Setup:
+    script = next((Path(word).stem for word in command if word.endswith(".py")), None)
+    return {"": script} | {k: v for k, v in dotted(args).items() if not re.search(_INCIDENTAL, k)}
+
+
+def _difference(first: Setup, setup: Setup) -> str:
+    """Return what sets an evaluation apart from the first, as in `dataset_noisy`."""
+    keys = sorted(key for key in {*first, *setup} if first.get(key) != setup.get(key))
+    if "" in keys:  # Another script has other options anyway.
+        keys = [key for key in keys if key in first and key in setup]
+    words = "_".join(f"{key}_{setup.get(key)}" for key in keys)
+    mark = re.sub(r"[^\w.-]+", "_", words).strip("_")
+    if len(mark) <= _MAX_MARK_LENGTH:
+        return mark
+    return f"{mark[-_MAX_MARK_LENGTH:]}_{zlib.crc32(ascii(words).encode()):08x}"
 
 
 def marked(name: str, mark: str) -> str:

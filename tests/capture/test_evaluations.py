@@ -145,6 +145,38 @@ def test_a_crash_leaves_the_status_and_the_latest_evaluation_stands(before):
     assert (shown()["tags"], shown()["note"]) == (["paper"], "table 2")
 
 
+def test_a_score_on_other_data_stands_beside_the_first(before):
+    script = """
+    import argparse
+    parser = argparse.ArgumentParser()
+    for option in ("--weights", "--data", "--batch-size"):
+        parser.add_argument(option)
+    args = parser.parse_args()
+    print("test_acc:", len(args.data) / 10 + int(args.batch_size or 0) / 100)
+    """
+    append(script, "--weights=best.pt", "--data=own")
+    append(script, "--weights=best.pt", "--data=noisy")
+    append(script, "--weights=./best.pt", "--data=own", "--batch-size=2")
+    loop = "for data in own blurred; do $0 test.py --weights=both.pt --data=$data; done"
+    explog("run", "--name=a", "--append", "--", "sh", "-c", loop, sys.executable)
+    for score in (0.1, 0.2):
+        append(f"import explog; explog.log({{'f1': {score}}}, step=2)", f"--fold={score}")
+    assert curve("printed/test_acc") == {4: 0.32, 6: 0.3}
+    assert curve("printed/data_noisy/test_acc") == {4: 0.5}
+    assert curve("printed/data_blurred/test_acc") == {6: 0.7}
+    assert (curve("f1"), curve("fold_0.2/f1")) == ({2: 0.1}, {2: 0.2})
+
+
+def test_a_checkpoint_leads_to_its_run_in_a_folder_below_the_home(before, monkeypatch):
+    os.renames("a.log", "home/day1/a.log")
+    monkeypatch.setenv("EXPLOG_DIR", "home")
+    append("print('test_acc: 0.5')", "--weights=best.pt")
+    assert summary("home/day1/a.log")["metrics"]["printed/test_acc"]["best_step"] == 4
+    assert not Path("home/a.log").exists()
+    assert "begins a new run" in append("print('loss: 0.5')").stderr
+    assert Path("home/a.log").exists()
+
+
 def test_weights_that_are_not_the_runs_are_said_to_be_so(before):
     Path("best.pt").write_bytes(b"another run's")
     append("print('test_acc: 0.1')", "--weights=best.pt")
