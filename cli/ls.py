@@ -110,7 +110,8 @@ def _records(found: Answer) -> list[dict[str, object]]:
     if found.pools:
         return [{"key": c.name} | vars(g) for c, groups in found.pools.items() for g in groups]
     runs, ages = found.table.runs, found.table.basics["age"].values
-    return [vars(runs[index]) | {"age": ages[index]} for index in found.order]
+    records = (vars(runs[index]) | {"age": ages[index]} for index in found.order)
+    return [{key: record[key] for key in record if key != "traces"} for record in records]
 
 
 def _strict(records: Sequence[object]) -> str:

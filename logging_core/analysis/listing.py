@@ -6,11 +6,8 @@ were read, and counts only while all are the same.
 """
 
 import json
-import math
 import operator
 import os
-from array import array
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -19,6 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from explog.logging_core.analysis.copies import without_copies
 from explog.logging_core.analysis.judging import Choice, Curve, Judge
 from explog.logging_core.analysis.search import Logs, find_runs
 from explog.logging_core.errors import LogError
@@ -41,8 +39,8 @@ if TYPE_CHECKING:
 _MOST_SKIMMED_BYTES = 2**19
 # A first row with this many times the samples of another may count work from before the log.
 _INHERITED_FACTOR = 5
-# Two runs may share a score of so few digits by chance.
-_TELLING_DIGITS = 5
+# Of the folders in which a run has saved checkpoints, so many of the latest are kept.
+_MOST_FOLDERS = 20
 
 # Another release may draw other figures from the same log.
 _INSTALLED = os.stat(__file__).st_mtime_ns
@@ -59,6 +57,15 @@ class MetricResult(TypedDict):
     last: float
     best: float | None
     best_step: int | None
+
+
+class Traces(TypedDict):
+    """When and where a run's script may have left other records of it."""
+
+    jobs: list[list[float]]
+    """The Unix times at which each job began and ended."""
+    saves: list[str]
+    """The folders of its checkpoints."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,7 @@ class ListedRun:
     result: str | None
     at_best: dict[str, float]
     """The other validation and test metrics, at the best step of `result`."""
+    traces: Traces
 
     @property
     def is_unfinished(self) -> bool:
@@ -142,7 +150,7 @@ class Listing:
         ids = {run.experiment_id for runs in originals for run in runs}
         copies = {path for path, origin in origins.items() if origin in ids}
         runs = [run for path, (_, runs) in kept.items() if path not in copies for run in runs]
-        return sorted(_without_copies(runs), key=lambda run: run.path)
+        return sorted(without_copies(runs), key=lambda run: run.path)
 
     @contextmanager
     def _noting_problems(self) -> Iterator[None]:
@@ -152,38 +160,6 @@ class Listing:
             pass
         except (LogError, OSError) as error:
             self.problems.append(str(error))
-
-
-def _without_copies(runs: list[ListedRun]) -> list[ListedRun]:
-    """Leave out what a script's other loggers have written of a run that explog has logged."""
-    if not any(run.source for run in runs):
-        return runs
-    owners = defaultdict(list)
-    for run in runs:
-        for name, value in () if run.source else _marks(run):
-            if value != float(f"{value:.{_TELLING_DIGITS}g}"):
-                owners[name, value].append(run)
-
-    def is_copy(run: ListedRun) -> bool:
-        marks = _marks(run)
-        for own in (own for mark in marks for own in owners.get(mark, ())):
-            same, names = marks & _marks(own), {name for name, _ in _marks(own)}
-            shared = names.intersection(name for name, _ in marks)
-            if len(same) > 1 and 2 * len({name for name, _ in same}) > len(shared):
-                return True
-        return False
-
-    return [run for run in runs if not (run.source and is_copy(run))]
-
-
-def _marks(run: ListedRun) -> set[tuple[str, float]]:
-    """Return the last and best scores, as exactly as TensorBoard's single precision keeps them."""
-    return {
-        (plain_name(name), float(f"{array('f', [value])[0]:.7g}"))
-        for name in run.directions
-        for value in (run.metrics[name]["last"], run.metrics[name]["best"])
-        if value is not None and math.isfinite(value)
-    }
 
 
 def listed_log(path: Path, choice: Choice | None = None) -> ListedRun:
@@ -417,7 +393,16 @@ def _common_fields(
         "directions": directions,
         "result": judge.deciding(results),
         "at_best": {name: value for name, (_, value) in at_best.items()},
+        "traces": _traces(path, info),
     }
+
+
+def _traces(path: Path, info: RunInfo) -> Traces:
+    times = {} if "source" in info.facts else info.job_times
+    return Traces(
+        jobs=[[start, end or path.stat().st_mtime] for start, end in times.items()],
+        saves=[*dict.fromkeys(map(os.path.dirname, info.checkpoints))][-_MOST_FOLDERS:],
+    )
 
 
 def _is_replaced(path: Path, info: RunInfo) -> bool:

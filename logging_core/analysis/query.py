@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
+from explog.logging_core.analysis.copies import second_records
 from explog.logging_core.analysis.listing import ListedRun
 from explog.logging_core.analysis.results import (
     ARGUMENT,
@@ -135,6 +136,8 @@ def _pooled(found: Answer, query: Query) -> Answer:
     parts = partition(found.by, found.order if by_argument else range(len(table.runs)))
     left_out = dict(table.unranked)
     for part in () if query.takes_all else parts:
+        twice = second_records({index: table.runs[index] for index in part})
+        left_out = dict.fromkeys(twice, REPEATED) | left_out
         left_out |= dict.fromkeys(_repeats(table, [i for i in part if i not in left_out]), REPEATED)
 
     def judge(figure: Column) -> Column:
@@ -180,9 +183,14 @@ def _group(
 
 
 def _repeats(table: Results, members: Sequence[int]) -> Iterator[int]:
-    """Yield the runs that a later one repeats."""
+    """Yield the runs that a later one repeats. Of a log and its backup, the fuller one stays."""
     seen: set[object] = set()
-    for index in sorted(members, key=lambda index: -table.runs[index].start_time):
+
+    def recency(index: int) -> tuple[float, ...]:
+        run = table.runs[index]
+        return run.start_time, len(run.traces["jobs"]), run.steps
+
+    for index in sorted(members, key=recency, reverse=True):
         if (marks := repeat_marks(table.runs[index])) & seen:
             yield index
         seen |= marks
@@ -202,6 +210,8 @@ def repeat_marks(run: ListedRun) -> set[object]:
     if run.loss:  # Any text that differs between such runs only names their files.
         numbers = frozenset(each for each in settings if not isinstance(each[1], str))
         marks.add((seeds, numbers, run.steps, repr(run.metrics)))
+    if run.experiment_id and (jobs := run.traces["jobs"]):  # A copy of the log has these too.
+        marks.add((run.experiment_id, jobs[0][0]))
     return marks
 
 

@@ -31,6 +31,8 @@ EXPORT_START = re.compile(
     + '":[^,]*,"'.join(FIXED_COLUMNS).encode()
 )
 """How the CSV and JSON Lines files of `explog export` begin. No log does."""
+# Parquet, and the index that `explog show --media` writes.
+_NO_TABLES = (b"PAR1", b"file,name,step,caption")
 # In a run's folder, these are logs if they begin as one.
 _RUN_FILES = ("log.txt", "metrics.json", "result.json", *COMMON_FILES)
 
@@ -213,6 +215,6 @@ def _is_log(entry: os.DirEntry[str], takes_tables: bool) -> bool:
     line = start if line.strip() == b"[" else line  # An indented JSON list.
     if _OUR_LINE.match(line):
         return True
-    if not takes_tables or EXPORT_START.match(line) or line.startswith(b"PAR1"):
+    if not takes_tables or EXPORT_START.match(line) or line.startswith(_NO_TABLES):
         return False
     return entry.name.endswith(COMMON_FILES) or bool(_TABLE_LINE.match(line))

@@ -48,6 +48,7 @@ _BOOKMARK_BYTES = 4096
 _NO_BOOKMARK = (-1, 0, b"")
 # The user's labels are the run's, whichever job came last.
 _LABELS = ("tags", "tag_changes", "note")
+_JOB_BOUNDS = ("start", "segment", "evaluation", "end")
 
 
 @dataclass
@@ -80,6 +81,8 @@ class RunInfo:
     """The appended jobs that did not train."""
     is_evaluating: bool = False
     """Whether the latest job is one of them."""
+    job_times: dict[float, float | None] = field(default_factory=dict)
+    """The Unix time at which each job began, with that at which it ended, if it has said so."""
 
     @property
     def job(self) -> "RunInfo":
@@ -128,6 +131,9 @@ class RunInfo:
                 self.checkpoints = {p: each for p, each in known if each.get("step", 0) <= step}
                 self.bugs = {k: bug for k, bug in self.bugs.items() if bug.get("step", 0) <= step}
                 self.replaced = [each for each in self.replaced if each.get("step", 0) <= step]
+        if event.kind in _JOB_BOUNDS and (start := self.job.facts.get("start_time")):
+            elapsed = (self.job.end or {}).get("elapsed")
+            self.job_times[start] = self.wall_time(elapsed) if elapsed else None
 
     def _add_facts(self, fields: Mapping[str, Any]) -> None:
         facts = checked(Facts, fields)

@@ -170,6 +170,61 @@ def test_what_the_scripts_own_logger_wrote_of_a_run_is_no_second_run():
     assert len(paths("lightning_logs")) == 2
 
 
+def test_a_record_from_a_runs_own_time_is_its_copy_also_with_few_digits():
+    began, saved = 1_700_000_000, os.path.abspath("out/checkpoint-1/model.safetensors")
+    rows = steps(2, values=lambda s: {"printed/val_acc": (0.66, 0.63)[s - 1]})
+    rows = [*rows, {"event": "checkpoint", "path": saved, "step": 1}]
+    end = {"event": "end", "status": "finished", "elapsed": 100}
+    write_log("a.log", rows, end, start_time=began, args={"seed": 0, "lr": 0.1})
+
+    def table(folder, after, scores="0.66 0.63", hparams=""):
+        lines = "".join(f"{step},{score}\n" for step, score in enumerate(scores.split(), 1))
+        write(f"{folder}/hparams.yaml", hparams)
+        os.utime(write(f"{folder}/metrics.csv", f"step,val_acc\n{lines}"), (0, began + after))
+
+    table("same", 50)
+    table("unrounded", 50, "0.6612 0.6297")
+    table("cut_short", 50, "0.66", "seed: 0\nlr: 0.1\n")
+    table("later", 150)
+    table("long_before", -5000)
+    table("other_seed", 50, hparams="seed: 1\n")
+    table("other_scores", 50, "0.66 0.61")
+    state = '{"global_step": 1, "log_history": [{"step": 1, "eval_loss": 0.5}]}'
+    for folder in ("out", "others_out"):
+        os.utime(write(f"{folder}/checkpoint-1/trainer_state.json", state), (0, began + 50))
+    assert {Path(path).parts[0] for path in paths()} == {
+        *("a.log", "later", "long_before", "other_seed", "other_scores", "others_out")
+    }
+
+
+def test_a_backup_of_a_log_is_no_second_seed_and_the_fuller_one_counts():
+    log("new/a.log", values={"val_acc": 0.5}, start_time=1000.0, rank=0)
+    write("backup/a.log", Path("new/a.log").read_text())
+    job = "import explog; explog.log(test_acc=0.25)"
+    run_explog("run", "--log-dir=new", "--name=a", "--append", write("t.py", job))
+    log("b.log", values={"val_acc": 0.7}, args={"lr": 1})
+    groups = json.loads(command("ls", "--json", "--group-by=lr", "--show=test_acc").stdout)
+    (group,) = (each for each in groups if each["mean"] == 0.25)
+    assert (group["runs"], list(group["left_out"])) == (1, ["backup/a.log"])
+
+
+def test_a_run_that_two_tools_have_recorded_is_one_seed():
+    for seed, score in enumerate((0.5, 0.7)):
+        write(f"{seed}/hparams.yaml", f"lr: 0.1\nseed: {seed}\nwidth: 8\n")
+        write(f"{seed}/metrics.csv", f"step,val_acc\n1,0.25\n2,{score}\n")
+    rows = [{"lr": 0.1}, {"step": 1, "val_acc": 0.25}, {"step": 2, "val_acc": 0.7}]
+    write("again/metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    (group,) = json.loads(command("ls", "--json", "--group-by=lr").stdout)
+    assert (group["mean"], list(group["left_out"])) == (0.6, ["again/metrics.jsonl"])
+
+
+def test_media_that_were_written_out_are_no_run():
+    with explog.ModelTrainerLog("a", {}, filename="a.log") as own:
+        own.log(1, 1, {"loss": 1.0, "story": explog.Text("Once")})
+    command("show", "a.log", "--media", "out")
+    assert paths() == ["a.log"]
+
+
 def test_explog_dir_is_the_home_of_the_runs(monkeypatch):
     log("a.log", count=7)
     log("home/day1/b.log", count=5)
@@ -184,10 +239,16 @@ def test_explog_dir_is_the_home_of_the_runs(monkeypatch):
         return pl.read_csv(command("export", name).stdout.encode())["cumulative_batch_count"][-1]
 
     assert [last_step(name) for name in ("a", "./a", "a.log", "day1/b")] == [3, 7, 7, 5]
+    assert last_step("b") == 5
+    with pytest.raises(LogError, match="home/b does not exist"):
+        command("rm", "b", "--yes")
     assert paths("day1") == ["home/day1/b.log"]
     assert "home/day1/b.log" in command("export").stdout
     with pytest.raises(LogError, match="home/c does not exist"):
         command("summarize", "c")
+    log("home/day2/b.log")
+    with pytest.raises(UsageError, match=r"2 runs have the name 'b'.*day1/b\.log, day2/b\.log"):
+        command("show", "b")
     monkeypatch.delenv("EXPLOG_DIR")
     with pytest.raises(UsageError, match="name a log or a folder"):
         command("export")
