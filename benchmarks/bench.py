@@ -41,7 +41,7 @@ ROWS = {
     "start-up": commands.start_up,
     "sync": commands.sync,
     "ls": commands.ls,
-    "ui-runs": pages.beside_tensorboard(400, 300),
+    "ui-runs": pages.beside_tensorboard(100, 300),
     "ui-steps": pages.beside_tensorboard(10, 100_000),
     "ui-1000-runs": pages.alone(1000, 300),
     "ui-million-steps": pages.alone(10, 10**6),

@@ -25,6 +25,7 @@ _MOST_OPEN, _MOST_CELLS = 220, 400_000_000
 _MEMORY_CELLS, _CACHED_STEPS = 200_000, 20_000
 # A live run is judged again after so many seconds, or so many times as long as that took.
 _JUDGING_PAUSE, _JUDGING_FACTOR = 5, 20
+_FIRST_CURVES = 16
 _OUTPUT_BYTES = 100_000
 
 
@@ -81,8 +82,14 @@ class OpenRuns:
     def verdict(self, run: ListedRun) -> Verdict:
         def find() -> dict[str, Any]:
             if run.steps < _CACHED_STEPS:  # It is quickly loaded again, if it is ever drawn.
-                return asdict(verdict_of(summarize(self._follower.load(Path(run.path)))))
-            return asdict(self._opened(run).answers.verdict)
+                known = self.known_verdict(path := Path(run.path))
+                return asdict(known or verdict_of(summarize(self._follower.load(path))))
+            # While it is loaded, the cache gets what a later server is first asked for.
+            answers = self._opened(run).answers
+            curves = _cached(run, "outline", lambda: answers.outline)["curves"]
+            for curve in sorted(curves, key=lambda own: own.get("lead", 0))[:_FIRST_CURVES]:
+                self._whole_curve(run, curve["name"])
+            return asdict(answers.verdict)
 
         with self._guard, suppress(LogError, OSError):
             return Verdict(**_cached(run, "verdict", find))

@@ -46,6 +46,7 @@ class Project:
         self._times: dict[str, int | None] = {}
         """When each log and each folder above one had last changed, as of that look."""
         self._looked_at = self._look_pause = self._busy_until = self._next_table = 0.0
+        self._answered_at = 0.0
         self._table, self._version = b"", ""
         self._shown: object = None
         """What the table was made from."""
@@ -54,7 +55,9 @@ class Project:
         """Return the table as JSON, unless it is still the version that the page knows."""
         if self._is_look_due():
             self._look()
-        unread = self._unlisted + self._judge(_MOMENT if known and not self._unlisted else 0)
+        # The table and its charts come before the verdicts.
+        has_time = known and not self._unlisted and self._clock() >= self._answered_at + _MOMENT
+        unread = self._unlisted + self._judge(_MOMENT if has_time else 0)
         state = list(self._rows.values()), self._problems, unread
         if state != self._shown and (not unread or self._clock() >= self._next_table):
             began, self._shown, self._version = self._clock(), state, str(next(self._revisions))
@@ -70,7 +73,8 @@ class Project:
         for what, name, about, steps in questions:
             run, subject = self._listed(name), self._listed(about) if what == "diff" else about
             yield run and self._runs.answer(what, run, subject, steps)
-            if self._clock() > deadline:
+            self._answered_at = self._clock()
+            if self._answered_at > deadline:
                 return
 
     def picture(self, name: str, series: str, file: str) -> Path | None:
@@ -146,9 +150,8 @@ class Project:
         lacking = [row for row in self._rows.values() if row.verdict is None]
         lacking.sort(key=lambda row: row.listed.start_time)
         while lacking and self._clock() < deadline:
-            run = (row := lacking.pop()).listed
-            verdict = self._runs.known_verdict(Path(run.path)) or self._runs.verdict(run)
-            self._rows[row.id] = replace(row, verdict=verdict)
+            row = lacking.pop()
+            self._rows[row.id] = replace(row, verdict=self._runs.verdict(row.listed))
         return len(lacking)
 
 

@@ -52,9 +52,9 @@ export function placed({ steps, values, weights }, place, range, isLog) {
 // Returns the range of y in which the healthy curves can be read. What a run logged once it had
 // gone wrong, and a few far spikes, lie outside it.
 export function readableRange(lines, { way }, isLog) {
-  const parts = lines.map((line) => soundPart(line, way));
-  const healthy = parts.filter(({ isWhole }) => isWhole);
-  const values = sorted((healthy.length ? healthy : parts).flatMap((part) => part.values));
+  const healthy = lines.map((line) => soundPart(line, way)).filter(({ isWhole }) => isWhole);
+  // With no healthy curve to keep readable, only an explosion is cut off.
+  const values = sorted((healthy.length ? healthy : lines.map((line) => soundPart(line, 0))).flatMap((part) => part.values));
   const ends = lines.flatMap(({ y }) => [y[0], ...extent([y])]).filter(Number.isFinite);
   if (!values.length) return extent([ends]);
   const [bottom, top] = [quantile(values, 0.02), quantile(values, 0.98)];
@@ -78,12 +78,12 @@ function soundPart({ y, steps, run, first }, way) {
 }
 
 // Returns a centred moving mean, which does not lag, or null if the curve is too short for one.
-// `level` goes from 0 to 1. Values off the axis stay as they are, and spoil no neighbour.
+// `level` goes from 0 to 1. Values far off the axis stay as they are, and spoil no neighbour.
 export function smoothed({ x, y, weights }, level, [low, high], isMeans) {
   const reach = Math.floor(y.length * level ** 2 * 0.1);
   const hasNoise = !isRising(y) && !isRising(y.toReversed()); // A schedule keeps its corners.
   if (!level || !hasNoise || (isMeans ? y.length < FEWEST_MEANS : !reach)) return null;
-  const counts = (value) => value !== null && value >= low && value <= high;
+  const counts = (value) => value !== null && Math.abs(value - (low + high) / 2) <= 2 * (high - low);
   const means = y.map((value, i) => {
     if (!counts(value)) return value;
     let [sum, total] = [0, 0];
