@@ -51,6 +51,15 @@ class _Figures:
             for key, value in dotted(self.run.args).items()
         }
 
+    @cached_property
+    def numbers(self) -> dict[str, set[object]]:
+        """The settings that are numbers, with first those that mostly tell a sweep's runs apart."""
+        numbers = defaultdict(set)
+        for name, value in sorted(self.settings, key=lambda each: each[0] not in ("seed", "lr")):
+            if not isinstance(value, str):
+                numbers[name].add(value)
+        return dict(numbers)
+
     def telling_scores(self) -> set[tuple[str, float]]:
         scores = ((name, value) for (name, _), values in self.scores.items() for value in values)
         return {(name, v) for name, v in scores if v != _rounded(v, _TELLING_DIGITS)}
@@ -107,8 +116,10 @@ def second_records(runs: "Mapping[int, ListedRun]") -> Iterator[int]:
 
 
 def _contradict(own: _Figures, other: _Figures) -> bool:
-    names, apart = {name for name, _ in own.settings}, other.settings - own.settings
-    return any(name in names and not isinstance(value, str) for name, value in apart)
+    for name, values in other.numbers.items():
+        if not values <= own.numbers.get(name, values):
+            return True
+    return False
 
 
 def _has_written(own: _Figures, other: _Figures, is_during: bool) -> bool:
