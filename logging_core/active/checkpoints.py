@@ -94,7 +94,7 @@ class Checkpoints:
     def logs(self) -> list[RunInfo]:
         """Return this rank's events and rank 0's. Looking at them must not open a log."""
         run = self._run
-        if run.is_open and not (run.opened_at.has_rows and run.info.facts["rank"]):
+        if run.is_open and not (run.opened_at.has_rows and run.info.job.facts["rank"]):
             return [run.info]
         if self._of_first_rank is None:
             self._of_first_rank = RunInfo()
