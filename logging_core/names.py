@@ -30,9 +30,9 @@ _QUANTITIES = (
     (LOWER, SURE, "loss=losses=lossd=lossg=lossq=lossv=losspi"),
     (LOWER, SURE, "perplexity=ppl bpb=bpc=bpd nll wer mse=rmse mae"),
     (LOWER, LIKELY, "error=errors=err=errd=errg cross_entropy=ce=bce=xent cost recon kld"),
-    (LOWER, LIKELY, "cer eer fid lpips mape=smape=wmape epe mpjpe brier ece msle=rmsle nmse=nrmse"),
+    (LOWER, LIKELY, "cer per_$ eer fid lpips mape=smape=wmape epe mpjpe brier ece msle=rmsle"),
     (LOWER, LIKELY, "hausdorff=hd_95 chamfer crps mase rmsd abs_rel=sq_rel minade minfde niqe"),
-    (LOWER, LIKELY, "mindcf l_pix=l_total=l_g=l_d"),  # The latter are BasicSR's losses.
+    (LOWER, LIKELY, "nmse=nrmse mindcf l_pix=l_total=l_g=l_d"),  # The latter are BasicSR's losses.
     (LOWER, NONE, "rse=rrse rae"),
     (LOWER, NONE, "distance=dist divergence=kl_div deviance hinge huber=log_cosh l_1=l_2 regret"),
     (LOWER, NONE, "bits_per_byte=bits_per_char=bits_per_character=bits_per_dim ade fde assd=asd"),
@@ -76,7 +76,7 @@ _FINAL_SCORES = (
 )
 # A script computes these because accuracy says too little about its task.
 _TASK_SCORES = ("f_1", "f_score", "dice", "iou", "miou", "map")
-_LOSS_TERMS = ("cross_entropy", "recon", "kld", "divergence", "cost")
+_LOSS_TERMS = ("cross_entropy", "recon", "kld", "divergence", "cost", "likelihood")
 _SPLITS = {
     "train": "train training trn",
     "val": "val vali valid validate validating validation dev holdout heldout "
@@ -118,6 +118,7 @@ _PROGRESS = _set("epoch epochs step steps time runtime second seconds")
 _PARTS = _set("class classes category label labels layer layers")
 _SECONDARY = _set("best step batch min max 5")
 _MEANS = _set("mean avg average running moving rewmean")
+_FIGURES = _MEANS | _set("best min max median")
 _WHOLE_LOSS = _set("printed train training total loss")
 _LONGEST_SPELLING = 3
 _LONGEST_WORD = 100
@@ -208,6 +209,11 @@ def is_reward(name: str) -> bool:
     return found.direction == HIGHER and (found.quantity in _REWARDS or is_game_score)
 
 
+def is_one_episode(name: str) -> bool:
+    """Tell whether a value is a return that the script has neither averaged nor evaluated."""
+    return is_reward(name) and not is_held_out(name) and _FIGURES.isdisjoint(parse(name).words)
+
+
 def is_result(name: str) -> bool:
     """Tell whether a value says how good the model is, beyond its fit to the training data."""
     found = parse(name)
@@ -263,18 +269,18 @@ def most_telling(
 
     marked = {name for name in results if is_held_out(name) and "after" not in parse(name).words}
     marked_kinds = set(map(kind, marked))
+    has_curve = any(how.get(name) in ("curve", "saves") and not is_loss(name) for name in marked)
 
     def is_doubtful(name: str) -> bool:
         """`after_eval_acc` may be a training average, and a last `acc` be about the test data."""
         if is_held_out(name):
-            return name not in marked
+            return name not in marked or (has_curve and how.get(name) == "batches")
         is_vague = how.get(name) == "final" or parse(name).quantity == "score"
         return kind(name) in marked_kinds or (is_vague and bool(marked))
 
     def rank(name: str) -> tuple[int, ...]:
         found = parse(name)
         is_half_a_score = found.quantity in ("precision", "recall") and "1" not in found.words
-        is_one_episode = is_reward(name) and _MEANS.isdisjoint(found.words)
         return (
             is_doubtful(name),
             found.split == "test",
@@ -287,7 +293,7 @@ def most_telling(
             how.get(name) == "final" and found.split != "test",
             is_half_a_score or not _SECONDARY.isdisjoint(found.words),
             not is_headline(name),
-            is_one_episode,
+            is_reward(name) and _MEANS.isdisjoint(found.words),
             found.quantity not in _TASK_SCORES,
         )
 

@@ -26,7 +26,7 @@ from explog.logging_core.analysis.results import (
 )
 from explog.logging_core.analysis.units import UNKNOWN, counted, figure, quantity, some_of
 from explog.logging_core.log.format import escape, parse_number, printable
-from explog.logging_core.names import is_held_out, most_telling, parse, plain_name
+from explog.logging_core.names import is_held_out, is_one_episode, most_telling, parse, plain_name
 
 # In a terminal, longer ones may be cut in the middle.
 _LONGEST_CELL = 20
@@ -280,7 +280,8 @@ def head(table: Results, column: Column) -> str:
         alike = [c.name for c in table.metrics if plain_name(c.name) == plain_name(name)]
         is_first = name == min(alike, key=len) or column is table.result
         short = plain_name(name) if is_first else name
-        name = f"{column.part} {short}".lstrip()
+        is_mean = column.part == "best" and is_one_episode(name)
+        name = f"{'best mean' if is_mean else column.part} {short}".lstrip()
     elif column.kind == ARGUMENT:
         others = [f".{other.name}" for other in table.differing if other is not column]
         others += (f".{basic}" for basic in table.basics)

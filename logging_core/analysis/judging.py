@@ -3,14 +3,18 @@
 The user's choice comes first, then what the script has declared, and then what the names say.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from explog.logging_core import names
 from explog.logging_core.log.events import Facts
 
 WAYS = {"min": names.LOWER, "max": names.HIGHER}
+# An agent is usually judged by its mean over 100 episodes. A short run has a tenth of its own.
+_MOST_EPISODES, _STRETCHES = 100, 10
 
 Curve = tuple[Sequence[int], Sequence[float]]
 """A metric's finite values, and before them their steps."""
@@ -45,13 +49,18 @@ class Judge:
         return column in (self.facts.get("after_eval") or ())
 
     def deciding(self, columns: Iterable[str]) -> str | None:
-        """Return the metric that judges the run, unless it has only those of its training."""
-        results = list(filter(self.is_result, columns))
+        """Return the metric that judges the run, unless it has only its fit to the training data."""
+        columns = list(columns)
+        results = list(filter(self.is_result, columns)) or list(filter(names.is_reward, columns))
         if self.choice and self.choice.column in results and self.has_own_best(self.choice.column):
             return self.choice.column
         monitored = list(filter(self._is_monitored, results))
         declared = list(filter(self._declared, results))
         return names.most_telling(monitored or results, declared, self.facts.get("scores"))
+
+    def is_one_episode(self, column: str) -> bool:
+        """Tell whether a metric is a return that luck alone may make its best."""
+        return names.is_one_episode(column) and column not in (self.facts.get("after_eval") or ())
 
     def has_own_best(self, column: str) -> bool:
         """A test score has none: its best value is that of weights which nobody could pick."""
@@ -93,6 +102,20 @@ class Judge:
 
     def _is_monitored(self, column: str) -> bool:
         return bool(monitor := self.facts.get("monitor")) and _means(monitor or "", column)
+
+
+def best_of(values: Sequence[float], direction: int, are_episodes: bool) -> tuple[int, float]:
+    """Return the place and value of the best. Episodes count by their mean, at the last of them."""
+    pick = max if direction > 0 else min
+    if not are_episodes or (count := episodes_in_mean(len(values))) == 1:
+        return values.index(best := pick(values)), best
+    sums = [0, *accumulate(values)]
+    end = pick(range(count, len(sums)), key=lambda end: sums[end] - sums[end - count])
+    return end - 1, sum(values[end - count : end]) / count
+
+
+def episodes_in_mean(episodes: int) -> int:
+    return min(math.ceil(episodes / _STRETCHES), _MOST_EPISODES)
 
 
 def _means(declared: str, column: str) -> bool:

@@ -9,6 +9,7 @@ from itertools import combinations
 
 import polars as pl
 
+from explog.logging_core.analysis.judging import Judge, best_of
 from explog.logging_core.analysis.table import (
     Table,
     as_floats,
@@ -250,7 +251,7 @@ def phases(timings: StepTimings) -> dict[str, Phase]:
     return {name: replace(p, share=ratio(p.total, whole) or 0.0) for name, p in found.items()}
 
 
-def metric(rows: Table, name: str, direction: int = 0) -> Metric | None:
+def metric(rows: Table, name: str, judge: Judge | None = None) -> Metric | None:
     """Return the statistics of a column, or None if it holds no number."""
     column = rows[name]
     cells = column if column.dtype.is_numeric() else as_floats(column)
@@ -268,7 +269,12 @@ def metric(rows: Table, name: str, direction: int = 0) -> Metric | None:
     variance = number(usable.var())
     exact = values if values.dtype.is_integer() else usable
     low, high = (end if isinstance(end, int) else number(end) for end in (exact.min(), exact.max()))
+    direction = judge.direction(name) if judge else 0
     best = high if direction > 0 else low if direction else None
+    place = None if best is None else (values == best).arg_max()
+    if judge and best is not None and judge.is_one_episode(name):
+        place, best = best_of(usable.drop_nulls().to_list(), direction, are_episodes=True)
+        place = usable.is_not_null().arg_true()[place]
     means = (number(stretch.mean()) for stretch in windows(floats, CURVE_POINTS))
     return Metric(
         count=len(values),
@@ -280,7 +286,7 @@ def metric(rows: Table, name: str, direction: int = 0) -> Metric | None:
         variance=variance,
         stdev=None if variance is None else math.sqrt(variance),
         best=best,
-        best_step=None if best is None else step_of((values == best).arg_max()),
+        best_step=step_of(place),
         direction=direction,
         non_finite=usable.null_count(),
         first_non_finite_step=step_of(usable.is_null().arg_max() if usable.has_nulls() else None),

@@ -19,6 +19,7 @@ from explog.logging_core.analysis.findings.learning import (
     overfitting,
 )
 from explog.logging_core.analysis.findings.memory import memory_growth, out_of_memory
+from explog.logging_core.analysis.judging import episodes_in_mean
 from explog.logging_core.analysis.profile import Profile, profile_of
 from explog.logging_core.analysis.run import Checkpoint, Run
 from explog.logging_core.analysis.stats import Metric, Phase, StepTime
@@ -163,7 +164,7 @@ def summarize(run: Run) -> Summary:
         ranks=_ranks(run, phases),
         profile=profile_of(run),
         findings=findings,
-        notes=(*outcome.notes(run), *run.judge.notes(), *_media_notes(run)),
+        notes=(*outcome.notes(run), *_judging_notes(run, metrics), *_media_notes(run)),
     )
 
 
@@ -212,8 +213,8 @@ def _metrics(run: Run) -> dict[str, Metric]:
         if gauges := [rank.gauges[name] for rank in run.counted if name in rank.gauges]:
             metrics[name] = stats.pooled(gauges)
         elif not fmt.is_builtin(name):
-            direction = run.judge.direction(name) if fmt.is_metric(name) else 0
-            if metric := stats.metric(run.values, name, direction):
+            judge = run.judge if fmt.is_metric(name) else None
+            if metric := stats.metric(run.values, name, judge):
                 metrics[name] = metric
     return metrics
 
@@ -226,6 +227,14 @@ def _test_scores(run: Run, metrics: Mapping[str, Metric]) -> dict[str, Metric]:
         for name, (step, value) in run.judge.at_best(best_steps, run.curve).items()
         if metrics[name].direction and not run.judge.has_own_best(name)
     }
+
+
+def _judging_notes(run: Run, metrics: Mapping[str, Metric]) -> Iterator[str]:
+    yield from run.judge.notes()
+    if (name := run.judge.deciding(metrics)) and run.judge.is_one_episode(name):
+        count = episodes_in_mean(metrics[name].count - metrics[name].non_finite)
+        if count > 1:
+            yield f"The best {name} is the mean of {count} in a row, so that no lucky one decides."
 
 
 def _media_notes(run: Run) -> Iterator[str]:

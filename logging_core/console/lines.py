@@ -30,9 +30,9 @@ _PAIR = rf"""(?x)
     (?<![\w/\\=@]) (?<![\w\ ]-) (?<!\w\.) (?P<name> [a-z][\w@/.-]{{0,80}} (?: :0?\.95\b )? )
     # What may follow a name: "(val)", "on the test set", "after epoch 3" or "score".
     (?: \ ?[(\[] (?P<aside> [a-z%][\w@\ .%-]{{0,15}} ) [)\]]
-      | \ (?P<phrase> (?:on|of|at|after|for|in|over|per)\ [\w\ /#-]{{1,50}}? ) (?=\ *[:=]|\ is\ )
+      | \ (?P<phrase> (?:on|of|at|after|for|in|over|per)\ [\w\ /#-]{{1,50}}? ) (?=\ *[:=]|\ is\b)
       | \ (?P<suffix> [dg] | {SPLIT} | score | avg | mean | value | m[ai]cro | weighted | rate
-                    | ema | total | top-?\d ) (?=\ *[:=]|\ +\d+\.\d)
+                    | ema | total | top-?\d ) (?=\ *[:=]|\ is\b|\ +\d+\.\d)
     )?
     (?: ['"]? \s* (?P<sign> [=-]+> | (?: is\ ? )? (?<!@\d\.\d(?=:0\.95)) [:=\uff1a|│]+
                           | (?<=\ ) (?: is\ (?:now\ )? | was\ | -\ ) ) \s*
@@ -69,7 +69,8 @@ _NOT_A_REPORT = r"""(?x)
     """
 # A column of such a name is a metric, but in a printed line it is more often a setting or an aside.
 _MAY_BE_SETTING = (
-    r"(^|_)(w|n|target|goal|expected(?!_cal)|desired|required|use|using|grad(ient)?(?=_acc)|packet"
+    rf"^(?!{SPLIT})(\w*_)?(target|goal)_"  # But `val_target_acc` is about a target domain.
+    r"|(^|_)(w|n|expected(?!_cal)|desired|required|use|using|grad(ient)?(?=_acc)|packet"
     r"|computing|calculating|self|args|cfg|config|nms|(time|total|memory)(?=_cost)"
     r"|(mixed|half)(?=_prec)|cache|(std|standard)(?=_err))_"
     r"|_(w|(?<!hit_)ratio|target|goal|dim|idx|index|id|s|code|temp(erature)?|gain|bonus|prob)\d*$"
@@ -111,9 +112,11 @@ _STATISTICS = (
 )
 # What else an agent is evaluated by goes without saying.
 _EPISODES = rf"\b({SPLIT}) (?:over|of|on|across|using|for) \d+ episodes(?=: *-?\d+\.\d)"
+# Beside NDCG, a list is a score at several cut-offs and not of several classes. The first counts.
+_CUT_OFFS = r"\[(\d\.\d+)(?:,? +\d\.\d+)+ *\]"
 _WORDS_BEFORE = r"(?<![\w./%'-])(?:[a-z][\w-]*\.? )+$"
 _SPLIT_WORD = (
-    rf"(?<![\w/.=-])((?:{SPLIT})(?: \(ema\))?)"
+    rf"(?:(?<![\w/.=-])|(?<=\d_))((?:{SPLIT})(?: \(ema\))?)"
     r"(?![\w/=]|-(?!set\b|data\b|[^\0-\x7f])|\.\w| time|:? *\d+(?:\.| ?m?s))"
 )
 PROGRESS = rf"(?<![a-z])(?:{COUNTER}|ep|it)\W{{0,4}}\d|\d ?/ *\d"
@@ -256,6 +259,8 @@ def _rewritten(line: str) -> str:
         text = compiled(_TWO_SPLITS).sub(_one_pair_each, text)
     if "/m" in text or "/std" in text or "/avg" in text:
         text = compiled(_STATISTICS).sub(_one_statistic_each, text)
+    if "ndcg" in text:
+        text = compiled(_CUT_OFFS).sub(r"\1", text)
     if " episodes:" in text:
         text = compiled(_EPISODES).sub(r"\1 reward", text)
     return text
@@ -375,7 +380,8 @@ def _name(
         if not any(map(names.is_hint, qualifiers)):
             return names.joined(*qualifiers, last), LIKELY
     split, subject = _read_phrase(phrase or "")
-    name = names.joined(split, *_qualifiers(before), last, suffix, aside, subject)
+    name = names.joined(*_qualifiers(before), last, suffix, aside, subject)
+    name = name if names.own_split(name) == split else names.joined(split, name)
     return name, certainty(last, name)
 
 

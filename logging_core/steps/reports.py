@@ -76,15 +76,19 @@ class Reports:
         """Return the last value of each column, but for those that belong to earlier steps."""
         values: dict[str, Any] = {}
         shapes: Counter[str] | None = None
+        rarest: dict[str, int] = {}
         curves = self._find_curves(reports) if is_last else {}
         kept = []
         for report, _, evaluated in reports:
             line, step = _line_of(report), getattr(report, "weights_step", None)
-            if line and evaluated and not line.names_split:
+            if line and evaluated:
                 shapes = shapes or Counter(x.shape for r in reports if (x := _line_of(r[0])))
-                report = self._apart_from_training(report, line, shapes[line.shape])
-            elif line and evaluated:
-                report = self._in_split_of_line(report)
+                if line.names_split:
+                    report = self._in_split_of_line(report)
+                else:
+                    report = self._apart_from_training(report, line, shapes[line.shape])
+                if step is None:
+                    report = _without_parts(report, shapes[line.shape], rarest)
             elif line and len(self.training_shapes) < _MAX_SHAPES:
                 self.training_shapes.add(line.shape)
                 self.training_columns.update(report)
@@ -209,6 +213,16 @@ def steps_of_curve(
     is_samples = samples - stride <= given[-1] <= samples
     end = samples if is_samples else given[-1]
     return [round(number * steps / end) for number in given], is_samples
+
+
+def _without_parts(report: Mapping[str, Any], times: int, rarest: dict[str, int]) -> dict[str, Any]:
+    """A line for each class or horizon does not replace the score of the whole, printed above it.
+
+    `rarest` has, for each score, the fewest `times` that a statement has printed it in this step.
+    """
+    for name in filter(is_result, report):
+        rarest[name] = min(times, rarest.get(name, times))
+    return {name: value for name, value in report.items() if rarest.get(name, times) == times}
 
 
 def _is_curve(points: Sequence[tuple[int | None, Any]]) -> bool:

@@ -54,6 +54,20 @@ def test_without_validation_the_last_test_score_counts_and_no_lucky_episode():
     assert lines()[1].startswith("a.log finished 20")
 
 
+@pytest.mark.parametrize("name", ["reward", "train/episodic_return"])
+def test_episodes_count_by_their_best_mean(name):
+    returns = {"lucky": [10] * 14 + [100] + [10] * 15, "steady": [10] * 20 + [60, 70, 80] + [0] * 7}
+    for run, each in returns.items():
+        write_log(f"{run}.log", steps(30, values=lambda step, each=each: {name: each[step - 1]}))
+    head, first, second = lines("--sort", name)
+    assert head.startswith(f"Log status best mean {name}") and lines()[0] == head
+    assert first.startswith("steady.log finished 70") and second.startswith("lucky.log finished 40")
+    found = summary("steady.log")
+    assert [found["metrics"][name][key] for key in ("best", "best_step", "max")] == [70, 23, 80]
+    assert records("--sort", name)[0]["metrics"][name]["best_step"] == 23
+    assert "mean of 3 in a row" in found["notes"][-1]
+
+
 @pytest.mark.parametrize(
     "names", ["test_acc after_eval_loss", "val_loss after_eval_acc", "average_reward reward"]
 )
@@ -231,6 +245,12 @@ def test_a_plain_loop_is_judged_by_what_it_saves_by_and_how_it_reports():
         def prints_batches(n):
             print("val acc 0.999", "val acc 0.998", f"Summary: val loss {LOW[n]}", sep="\\n")
 
+        def prints_classes(n):
+            print(f"Summary: val f1 {HIGH[n]}", "val f1 0.999", "val f1 0.998", sep="\\n")
+
+        def sums_up_as_test(n):
+            print("eval acc 0.999", "eval acc 0.998", f"test acc {HIGH[n]}", sep="\\n")
+
         def names_no_quantity(n):
             val_acc = HIGH[n]
             print(f"Epoch: {n}, Loss: 0.5, Val: {100 * val_acc:.2f}%, Test: {LOW[n]:.4f}")
@@ -241,6 +261,8 @@ def test_a_plain_loop_is_judged_by_what_it_saves_by_and_how_it_reports():
         train(lambda n: print(f"val rse {LOW[n]} val rae {HIGH[n]}"))
         train(lambda n: print(f"valid loss {LOW[n]}"), lambda: print("eval loss 0.01\\nmae 0.02"))
         train(lambda n: None, lambda: print("Accuracy: 0.75"))
+        train(prints_classes)
+        train(sums_up_as_test)
         train(names_no_quantity)
     """
     explog("run", "--name", "e", write("script.py", script))
@@ -252,6 +274,8 @@ def test_a_plain_loop_is_judged_by_what_it_saves_by_and_how_it_reports():
         ("printed/val_rse", 0.125),
         ("printed/valid_loss", 0.125),
         ("printed/accuracy", 0.75),
+        ("printed/val_f1", 0.875),
+        ("printed/test_acc", 0.625),
         ("printed/val", 87.5),
     ]
     assert "printed/test" not in runs[-1]["directions"]

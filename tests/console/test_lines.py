@@ -10,6 +10,14 @@ from explog.logging_core.console import lines
 from explog.logging_core.console.lines import parse
 
 REPORTS = [
+    ("epoch is: 3, eval success rate is: 0.625", {"eval_success_rate": 0.625}),
+    ("epoch 9: hit=[0.125, 0.5], ndcg=[0.375, 0.75]", {"hit": 0.125, "ndcg": 0.375}),
+    ("epoch 9: loss 0.5, recall=[0.125, 0.5]", {"loss": 0.5}),
+    ("EP2_test, avg_loss= 0.5", {"test_avg_loss": 0.5}),
+    ("Test accuracy of the net on all test images: 91.5 %", {"test_accuracy": 91.5}),
+    ("evaluation/target_90_return_mean: 71.25", {"evaluation/target_90_return_mean": 71.25}),
+    ("loss 3.5, target_val_loss 3.28", {"loss": 3.5}),
+    ("Epoch 4: PER 21.35, 0.52 s per 64 frames", {"per": 21.35}),
     ("iter 9: loss 3.5, time 12.00ms, mfu 2.50%", {"loss": 3.5, "mfu": 2.5}),
     ("step 20: train loss 1.6, val loss 1.8", {"train_loss": 1.6, "val_loss": 1.8}),
     ("Train Epoch: 1 [640/900 (71%)]\tLoss: 0.25", {"loss": 0.25}),
