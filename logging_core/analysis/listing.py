@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from explog.logging_core.analysis.copies import without_copies
-from explog.logging_core.analysis.judging import Choice, Curve, Judge
+from explog.logging_core.analysis.judging import Choice, Curve, Judge, best_of
 from explog.logging_core.analysis.search import Logs, find_runs
 from explog.logging_core.errors import LogError
 from explog.logging_core.importers import ForeignRun, is_as_written, run_files
@@ -209,11 +209,7 @@ def listed(
     results = {
         name: MetricResult(last=m.last, best=m.best, best_step=m.best_step)
         for name in filter(is_metric, run.values.names)
-        if (
-            m := metrics.get(name)
-            if metrics
-            else stats.metric(run.values, name, judge.direction(name))
-        )
+        if (m := metrics.get(name) if metrics else stats.metric(run.values, name, judge))
     }
     fields = _common_fields(path, run.info, results, judge, run.curve)
     first, fields["bugs"] = run.ranks[0].info, [finding.kind for finding in bugs(run)]
@@ -341,9 +337,10 @@ def _skimmed(files: list[Path], choice: Choice | None = None) -> ListedRun | Non
     results, judge = {}, Judge(info.facts, choice)
     for name in filter(is_metric, columns):
         if values := [cell for cell in columns[name] if cell is not None]:
-            best = (max if way > 0 else min)(values) if (way := judge.direction(name)) else None
-            step = None if best is None else columns[STEP][columns[name].index(best)]
-            results[name] = MetricResult(last=values[-1], best=best, best_step=step)
+            results[name] = MetricResult(last=values[-1], best=None, best_step=None)
+            if way := judge.direction(name):
+                place, best = best_of(values, way, judge.is_one_episode(name))
+                results[name].update({"best": best, "best_step": curve(name)[0][place]})
     return ListedRun(
         **_common_fields(path, info, results, judge, curve),
         status=info.status(path),

@@ -1,4 +1,4 @@
-"""Copies what a script gives to TensorBoard, W&B, Lightning and the HF Trainer."""
+"""Copies what a script gives to TensorBoard, W&B, Lightning, Keras and the HF Trainer."""
 
 import os
 import re
@@ -99,6 +99,9 @@ class Loggers:
 
     def trainer_log(self, _: Any, trainer: Any, /, logs: Any, *rest: Any, **more: Any) -> None:
         self._copy(logs)
+
+    def keras_epoch(self, _: Any, callbacks: Any, /, epoch: int, logs: Any = None) -> None:
+        self._copy(logs or {})
 
     def lightning_step(self, _: Any, results: Any, key: str, *rest: Any, **more: Any) -> None:
         """Take training batches only. Those of a validation share a step, so their mean counts."""

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from explog.logging_core.hooks.torch_state import TorchState
     from explog.logging_core.sampling.profiler import Profiler
 
+_KERAS_EPOCH = "keras.src.callbacks.callback_list:CallbackList.on_epoch_end"
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _DEEPSPEED = "deepspeed.runtime.engine:DeepSpeedEngine"
 _SB3 = "stable_baselines3.common"
@@ -203,6 +204,9 @@ def of_loggers(loggers: Loggers) -> Table:
             f"{hugging_face}:TensorBoardCallback.on_log": repeats,
             f"{hugging_face}:WandbCallback.on_log": repeats,
         },
+        "the scores of Keras' epochs are no longer captured": {
+            _KERAS_EPOCH: after(loggers.keras_epoch)
+        },
         # Below `self.log` the values are reduced and named, and torch.compile is already off.
         "values given to Lightning's self.log are no longer captured": {
             f"{package}.{target}": wrapper
@@ -250,11 +254,7 @@ def of_goals(declarations: Declarations) -> Table:
             f"{package}.loops.fit_loop:_FitLoop.on_run_start": after(declarations.lightning_fit)
             for package in _LIGHTNING
         },
-        "Keras": {
-            "keras.src.callbacks.callback_list:CallbackList.on_epoch_end": (
-                after(declarations.keras_epoch)
-            )
-        },
+        "Keras": {_KERAS_EPOCH: after(declarations.keras_epoch)},
         "W&B": {
             "wandb.sdk.wandb_run:Run.define_metric": after(declarations.wandb_metric),
             "wandb.sdk.lib.noop_run:NoopRun.define_metric": after(declarations.wandb_metric),
