@@ -49,7 +49,7 @@ class Judge:
         return column in (self.facts.get("after_eval") or ())
 
     def deciding(self, columns: Iterable[str]) -> str | None:
-        """Return the metric that judges the run, unless it has only its fit to the training data."""
+        """Return the metric that judges the run, unless it has only its training fit."""
         columns = list(columns)
         results = list(filter(self.is_result, columns)) or list(filter(names.is_reward, columns))
         if self.choice and self.choice.column in results and self.has_own_best(self.choice.column):

@@ -300,13 +300,13 @@ def test_keras_monitor_decides_in_the_way_that_its_callback_has_worked_out(monke
                 save_weights_only=True,
             ),
         ]
-        model.fit(x, x, 2, epochs=3, verbose=2, callbacks=callbacks, validation_data=(x, x))
+        model.fit(x, x, 2, epochs=3, verbose=0, callbacks=callbacks, validation_data=(x, x))
         json.dump(float(callbacks[-1].best), open("truth.json", "w"))
     """
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     monkeypatch.setenv("KERAS_HOME", "keras_home")
     explog("run", "--name", "e", write("script.py", script))
     [run] = records()
-    assert run["result"] == "printed/val_zorp"
+    assert run["result"] == "logged/val_zorp"
     truth = json.loads(Path("truth.json").read_text())
     assert run["metrics"][run["result"]]["best"] == pytest.approx(truth, abs=1e-4)
