@@ -170,6 +170,7 @@ def test_a_plain_loop_declares_by_wandb_by_a_scheduler_and_by_evaluating():
             for batch in train:
                 model(batch).sum().backward()
                 optimizer.step()
+                optimizer.zero_grad()
                 print("acc 0.990")
             with torch.no_grad():
                 for batch in val:
@@ -205,6 +206,7 @@ def test_a_score_that_only_follows_evaluations_is_the_result():
             for batch in train:
                 model(batch).sum().backward()
                 optimizer.step()
+                optimizer.zero_grad()
                 print("acc 0.990")
     """
     explog("run", "--name", "e", write("script.py", script))
