@@ -27,7 +27,7 @@ _WORDS = {
         "Call optimizer.zero_grad() once for each optimizer.step().",
     ),
     ("untrained_parameters", "replaced"): (
-        "Untrained parameters: the optimizer{at} has the old ones, not those of {names}.",
+        "Untrained parameters: the optimizer{at} has old parameters, not those of {names}.",
         "From step {step} on they got gradients and did not change. The optimizer has as many "
         "parameters that are in no model.",
         "Make the optimizer after the last change to the model.",
@@ -35,8 +35,8 @@ _WORDS = {
     ("untrained_parameters", "left_out"): (
         "Untrained parameters: the optimizer{at} lacks {names}, whose weights stay random.",
         "From step {step} on they got gradients and did not change, and they were never loaded.",
-        "Give them to the optimizer; layers in a plain list need an nn.ModuleList. If they are "
-        "meant to be fixed, call requires_grad_(False).",
+        "Give them to the optimizer; layers in a plain list or dict need an nn.ModuleList or "
+        "nn.ModuleDict. If they are meant to be fixed, call requires_grad_(False).",
     ),
     ("untrained_parameters", "other_model"): (
         "Untrained parameters: the optimizer{at} has another model's parameters, not those of "

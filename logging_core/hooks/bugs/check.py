@@ -77,6 +77,8 @@ class Evidence:
         self.made_at: dict[int, Place | None] = {}
         self.scheduled_at: dict[int, Place | None] = {}
         """The lines that made each optimizer and its scheduler. All three are by its id."""
+        self.adaptive: set[int] = set()
+        """The ids of the optimizers whose rate falls when a score stops improving."""
         self._places = stacks.Places(self.training.settings.start_folder)
         self._reported: dict[str, object] = {}
         """The last run that had each kind."""

@@ -90,7 +90,10 @@ class StaleGradients(Check):
         if norms[0] == norms[1] and all(norms):
             self._stale[key] = steps = [*steps[:_STALE_UPDATES], step]
             if len(steps) == _STALE_UPDATES:
-                self.evidence.report("stale_gradients", steps[0], at, self.evidence.names(ids))
+                names = self.evidence.names(ids)
+                if not names and self.evidence.models():
+                    names = ["a parameter outside the model"]
+                self.evidence.report("stale_gradients", steps[0], at, names)
 
 
 class DoubleSoftmax(Check):
@@ -157,7 +160,9 @@ class ScaledClipping(Check):
                 self._found = self.evidence.place(), scale
 
     def updated(self, optimizer: Any, known: ev.Optimizer) -> None:
-        if found := self._found:
+        # Otherwise the script unscales by hand, or this optimizer's loss was never scaled.
+        is_scaled = any(id(optimizer) in scaler._per_optimizer_states for scaler in self._scalers)
+        if is_scaled and (found := self._found):
             evidence = self.evidence
             names = evidence.names([id(each) for each in held_by(optimizer)])
             evidence.report("scaled_clipping", evidence.step(), found[0], names, scale=found[1])

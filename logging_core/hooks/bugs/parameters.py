@@ -25,6 +25,8 @@ from explog.logging_core.steps import events as ev
 
 # So many of an optimizer's first updates must all leave the same parameters out.
 _UNTRAINED_UPDATES = 6
+# Fewer do for an optimizer that has outlived its model, since a later look is short.
+_OUTLIVED_UPDATES = 2
 # Weights are stuck once so many updates of their own optimizer were seen to leave them as they are.
 _STUCK_UPDATES = 12
 # Of a large model, so many tensors at either end are watched.
@@ -39,7 +41,8 @@ class _Suspicion:
     ids: list[int]
     step: int
     norms: list[ev.Scalar | None]
-    updates: int = 1
+    left: int
+    """The updates that must yet agree."""
 
 
 class UntrainedParameters(Check):
@@ -55,6 +58,8 @@ class UntrainedParameters(Check):
         """By an optimizer's key. None once it has been judged."""
         self._held: set[int] = set()
         """The parameters that any optimizer has had."""
+        self._fed: set[int] = set()
+        """The keys of the optimizers that have been seen with gradients."""
         self._calls: dict[int, tuple[weakref.ref[nn.Module], list[ev.Call]]] = {}
         """Each model's first two calls since the last update."""
         self._has_pass = False
@@ -72,15 +77,19 @@ class UntrainedParameters(Check):
         evidence, earlier = self.evidence, self._suspicions.get(known.key)
         if self._idle is not None:  # The pass was for this optimizer, and that one merely follows.
             self._suspicions[self._idle], self._idle = None, None
-        if earlier or known.key not in self._suspicions:
+        if is_fed := any(gradient(each) is not None for each in held_by(optimizer)):
+            self._fed.add(known.key)
+        is_starved = known.key in self._fed and not is_fed
+        if earlier or is_starved or known.key not in self._suspicions:
             self._suspicions[known.key] = None
-            cause, parameters = self._suspect(optimizer)
+            cause, parameters = self._suspect(optimizer, is_starved)
             ids = list(map(id, parameters))
             norms = [evidence.measure(each) for each in ends(parameters)]
             if ids and not earlier:
-                self._suspicions[known.key] = _Suspicion(cause, ids, evidence.step(), norms)
-            elif earlier and earlier.ids == ids and earlier.updates < _UNTRAINED_UPDATES:
-                earlier.updates += 1
+                left = (_OUTLIVED_UPDATES if is_starved else _UNTRAINED_UPDATES) - 1
+                self._suspicions[known.key] = _Suspicion(cause, ids, evidence.step(), norms, left)
+            elif earlier and earlier.ids == ids and earlier.left:
+                earlier.left -= 1
                 self._suspicions[known.key] = earlier
             elif earlier and earlier.ids == ids:
                 place = evidence.made_at.get(id(optimizer)) if cause != "no_gradient" else None
@@ -109,7 +118,7 @@ class UntrainedParameters(Check):
                 "untrained_parameters", suspicion.step, place, names, suspicion.cause
             )
 
-    def _suspect(self, optimizer: Any) -> tuple[str, list[Tensor]]:
+    def _suspect(self, optimizer: Any, is_starved: bool) -> tuple[str, list[Tensor]]:
         evidence = self.evidence
         held = [p for each in list(evidence.optimizers.values()) for p in held_by(each)]
         self._held.update(map(id, held))
@@ -118,12 +127,12 @@ class UntrainedParameters(Check):
         own = [each for each in held_by(optimizer) if each.requires_grad]
         called = [(m, calls) for ref, calls in self._calls.values() if (m := ref()) is not None]
         called = [(model, calls) for model, calls in called if any(call.grad for call in calls)]
-        in_models = {id(p) for model in evidence.models() for p in nn.Module.parameters(model)}
-        outside = [each for each in own if id(each) not in in_models]
         if not any(gradient(each) is not None for each in own):
             models = [model for model, _ in called]
-            is_plain = own and is_stock(optimizer) and not optimizer.state
-            return self._without_gradients(own, models, outside) if is_plain else ("", [])
+            is_plain = own and is_stock(optimizer) and (is_starved or not optimizer.state)
+            return self._without_gradients(own, models, is_starved) if is_plain else ("", [])
+        in_models = {id(p) for model in evidence.models() for p in nn.Module.parameters(model)}
+        outside = [each for each in own if id(each) not in in_models]
         # Weights of low precision may be trained through copies, and take a while to follow them.
         has_copies = any(gradient(each) is not None for each in outside)
         for model, calls in called:
@@ -133,6 +142,8 @@ class UntrainedParameters(Check):
             is_trained = not set(map(id, own)).isdisjoint(map(id, nn.Module.parameters(model)))
             if is_trained and len(free) == len(outside) and not has_copies:
                 return "replaced", free
+            if is_trained and _is_handpicked(own, model):
+                continue
             # A perceptual loss or a critic is also called on something real.
             if is_trained or (len(calls) == 1 and calls[0].chained):
                 left_out = list(self._never_set(model, is_trained))
@@ -142,12 +153,13 @@ class UntrainedParameters(Check):
         return "", []
 
     def _without_gradients(
-        self, own: list[Tensor], called: list[nn.Module], outside: list[Tensor]
+        self, own: list[Tensor], called: list[nn.Module], is_starved: bool
     ) -> tuple[str, list[Tensor]]:
-        if len(outside) == len(own):
-            return "other_model", [p for m in called if m.training for p in self._free(m)]
-        used = {id(p) for model in called for p in nn.Module.parameters(model)}
-        return "no_gradient", [each for each in own if id(each) in used]
+        in_called = {id(p) for model in called for p in nn.Module.parameters(model)}
+        if used := [each for each in own if id(each) in in_called]:
+            # Once a model has learnt, its gradients may be dropped to skip bad batches.
+            return "no_gradient", [] if is_starved else used
+        return "other_model", [p for m in called if m.training for p in self._free(m)]
 
     def _free(self, model: nn.Module) -> list[Tensor]:
         """Return a model's parameters that have a gradient and no optimizer."""
@@ -234,6 +246,12 @@ def _learning_in_half(optimizer: Any) -> list[Tensor]:
     groups = [g for g in groups if g["lr"] > 0] if highest_rate(optimizer) else groups
     parameters = (parameter for group in groups for parameter in group["params"])
     return [each for each in parameters if each.dtype in _HALF and gradient(each) is not None]
+
+
+def _is_handpicked(own: list[Tensor], model: nn.Module) -> bool:
+    """Tell whether an optimizer has the lesser part of a model, such as its norms or one layer."""
+    matrices = {id(p) for p in nn.Module.parameters(model) if p.requires_grad and p.ndim > 1}
+    return 2 * len(matrices.intersection(map(id, own))) < len(matrices)
 
 
 def _is_new_weight(parameter: Tensor) -> bool:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from explog.logging_core.hooks.bugs.check import Check, Evidence, highest_rate
 from explog.logging_core.log.events import Place
 from explog.logging_core.sampling.stacks import is_users, library_of
@@ -34,7 +36,10 @@ class _Rates:
 
 
 class SpentSchedule(Check):
-    """Every rate has been all but 0 for as many updates again as came before that."""
+    """Every rate has been all but 0 for as many updates again as came before that.
+
+    A rate that follows a score has no length to get wrong, and ends there once the model converges.
+    """
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
@@ -42,7 +47,7 @@ class SpentSchedule(Check):
 
     def updated(self, optimizer: Any, known: ev.Optimizer) -> None:
         evidence, now = self.evidence, self.evidence.updates
-        if (rate := highest_rate(optimizer)) is None:
+        if (rate := highest_rate(optimizer)) is None or id(optimizer) in evidence.adaptive:
             return
         rates = self._rates.setdefault(known.key, _Rates(now))
         is_spent = rate < _SPENT * rates.peak and rate <= rates.last
@@ -93,12 +98,15 @@ class UnsteppedSchedule(Check):
         evidence, key = self.evidence, id(getattr(scheduler, "optimizer", None))
         libraries = {library_of(file) for file, _, _ in evidence.stack()}
         place = evidence.scheduled_at[key] = evidence.place()
+        if isinstance(scheduler, ReduceLROnPlateau):
+            evidence.adaptive.add(key)
         name = type(scheduler).__name__
         self._schedules[key] = _Schedule(weakref.ref(scheduler), name, place, libraries)
 
     def made_optimizer(self, optimizer: Any) -> None:
         self._schedules.pop(id(optimizer), None)
         self.evidence.scheduled_at.pop(id(optimizer), None)
+        self.evidence.adaptive.discard(id(optimizer))
 
     def updated(self, optimizer: Any, known: ev.Optimizer) -> None:
         if not (schedule := self._schedules.pop(id(optimizer), None)):

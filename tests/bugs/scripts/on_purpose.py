@@ -87,6 +87,35 @@ def case_only_the_head_is_trained():
     epoch(model := Net(), adam(model.head))
 
 
+def case_only_batch_norm_is_trained():
+    epoch(model := Net(), adam(model.body[1]))
+
+
+def case_one_layer_after_another():
+    model = nn.Sequential(nn.Linear(8, 7), nn.Linear(7, 6), nn.Linear(6, 3))
+    for layer in model:
+        epoch(model, adam(layer))
+
+
+def case_later_batches_are_skipped():
+    epoch(model := Net(), optimizer := adam(model))
+    for x, y in LOADER:
+        cross_entropy(model(x), y).backward()
+        optimizer.zero_grad()
+        optimizer.step()
+
+
+def case_an_optimizer_idles_in_the_second_stage():
+    first, second, features = Net(), Net(), nn.Linear(8, 3)
+    optimizers = adam(first), adam(second)
+    for model in (first, second):
+        for x, y in LOADER:
+            cross_entropy(model(x) - features(x), y).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
 def case_a_loaded_head_stays_fixed():
     model = Net()
     model.load_state_dict(Net().state_dict())
@@ -255,6 +284,25 @@ def case_the_limit_is_scaled_too():
 
 def case_the_scaler_is_disabled():
     scaled(lambda *_: 1, enabled=False)
+
+
+def case_unscaled_by_hand():
+    optimizer, scaler = adam(model := Net()), torch.amp.GradScaler("cpu")
+    for x, y in LOADER:
+        optimizer.zero_grad()
+        scaler.scale(cross_entropy(model(x), y)).backward()
+        for parameter in model.parameters():
+            parameter.grad /= scaler.get_scale()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+
+
+def case_converged_on_a_plateau():
+    optimizer = adam(model := Net())
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.01, patience=0, eps=0)
+    for _ in range(18):
+        epoch(model, optimizer, loader=[(X, Y)] * 4)
+        scheduler.step(1.0)
 
 
 def case_the_schedule_begins_later():

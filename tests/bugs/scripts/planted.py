@@ -49,6 +49,27 @@ def case_stale_from_the_third_epoch():
             optimizer.step()
 
 
+def case_temperature_is_not_cleared():
+    model, temperature = Net(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.Adam([*model.parameters(), temperature])
+    for x, y in LOADER:
+        model.zero_grad()
+        cross_entropy(model(x) / temperature, y).backward()  # temperature_is_not_cleared
+        optimizer.step()
+
+
+def case_head_forgotten():
+    model = Net()
+    epoch(model, torch.optim.Adam(model.body.parameters()))  # head_forgotten
+
+
+def case_optimizer_of_the_last_fold():
+    models = Net(), Net()
+    optimizer = torch.optim.Adam(models[0].parameters())  # optimizer_of_the_last_fold
+    for model in models:
+        epoch(model, optimizer)
+
+
 def case_head_replaced():
     model = Net()
     optimizer = torch.optim.Adam(model.parameters())  # head_replaced
