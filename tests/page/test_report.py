@@ -150,6 +150,17 @@ def test_output_that_is_more_private_than_the_log_stays_out():
     assert "for my eyes" not in report("e.log")
 
 
+def test_a_run_that_two_tools_have_recorded_is_left_out_of_means_once():
+    write("one/hparams.yaml", "lr: 0.1\nseed: 0\n")
+    write("one/metrics.csv", "step,val_acc\n1,0.25\n2,0.7\n")
+    write("again/metrics.jsonl", '{"step": 1, "val_acc": 0.25}\n{"step": 2, "val_acc": 0.7}\n')
+    runs = embedded(report("."), "table")["runs"]
+    assert {run["id"].split("/")[0]: run["leftOut"] for run in runs} == {
+        "one": None,
+        "again": "repeated",
+    }
+
+
 def test_another_tools_log_gets_curves_and_no_timings():
     Path("history.csv").write_text("step,loss\n1,0.5\n2,0.25\n")
     page = report("history.csv")

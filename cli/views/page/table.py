@@ -12,8 +12,9 @@ from typing import Any
 
 from explog.cli.views.listing import cells, long_head
 from explog.cli.views.page.details import Verdict
+from explog.logging_core.analysis.copies import second_records
 from explog.logging_core.analysis.listing import ListedRun
-from explog.logging_core.analysis.query import repeat_marks
+from explog.logging_core.analysis.query import REPEATED, repeat_marks
 from explog.logging_core.analysis.results import (
     ARGUMENT,
     METRIC,
@@ -35,6 +36,7 @@ _MOST_ARGUMENTS, _MOST_METRICS = 200, 24
 _LONGEST_VALUE = 300
 _EXACT_INTEGERS = 2**53
 _BADGES = {"non_finite": "NaN", "stall": "stalled"}
+_TONES = {"running": "live", "replaced": "plain", "deleted": "plain", REPEATED: "plain"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +62,9 @@ def table_of(rows: Sequence[Row]) -> dict[str, Any]:
     shares = influences(table, table.result) if rows else {}
     telling = [column for column in table.differing if not column.is_label]
     telling.sort(key=lambda column: -shares.get(column.name, 0))
+    left_out = dict.fromkeys(second_records(dict(enumerate(table.runs))), REPEATED) | table.unranked
     runs = [
-        _run(row, label, table.unranked.get(index))
+        _run(row, label, left_out.get(index))
         for index, (row, label) in enumerate(zip(rows, labels, strict=True))
     ]
     return {
@@ -134,10 +137,9 @@ def _badge(run: ListedRun, state: str, verdict: Verdict) -> tuple[str, str]:
         return _BADGES.get(verdict.error, verdict.error.replace("_", " ")), "bad"
     if run.source and state == "incomplete":  # Other tools do not say how a run ended.
         return "imported", "plain"
-    tones = {"running": "live", "replaced": "plain", "deleted": "plain", "finished": "good"}
-    return state, "warn" if state == "finished" and verdict.has_findings else tones.get(
-        state, "warn"
-    )
+    if state == "finished" and not verdict.has_findings:
+        return state, "good"
+    return state, _TONES.get(state, "warn")
 
 
 def _columns(table: Results, labels: list[str], rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
