@@ -22,6 +22,8 @@ _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 _DEFERRED = 10_007
 
 _usual_threshold = 0
+_working: set[int] = set()
+"""The hidden threads that are not idle."""
 
 
 def _unpatched(name: str) -> Any:
@@ -31,7 +33,8 @@ def _unpatched(name: str) -> Any:
     return module
 
 
-_start_new_thread, _sleep = _unpatched("_thread").start_new_thread, _unpatched("time").sleep
+_thread, _sleep = _unpatched("_thread"), _unpatched("time").sleep
+_start_new_thread, _get_ident = _thread.start_new_thread, _thread.get_ident
 
 
 def start_hidden_thread(function: Callable[[], object]) -> None:
@@ -75,6 +78,7 @@ def idle(seconds: float, wait: Callable[[float], Any] = _sleep) -> Any:
     global _usual_threshold
     _allow_collection()
     result = wait(seconds)
+    _working.add(_get_ident())
     if 0 < (threshold := gc.get_threshold()[0]) < _DEFERRED:
         _usual_threshold = threshold
         gc.set_threshold(_DEFERRED)
@@ -82,10 +86,12 @@ def idle(seconds: float, wait: Callable[[float], Any] = _sleep) -> Any:
 
 
 def _allow_collection() -> None:
-    if _usual_threshold and gc.get_threshold()[0] == _DEFERRED:
+    _working.discard(_get_ident())
+    if not _working and _usual_threshold and gc.get_threshold()[0] == _DEFERRED:
         gc.set_threshold(_usual_threshold)
 
 
+os.register_at_fork(after_in_child=_working.clear)
 os.register_at_fork(after_in_child=_allow_collection)
 
 

@@ -147,12 +147,14 @@ class _JobControl:
         return False
 
     def wait(self) -> int:
-        """Return the command's exit status, or minus the signal that killed it."""
-        if self._terminal < 0:
-            return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        """Return the command's exit status, or minus the signal that killed it.
+
+        It polls, since a signal that another thread receives would not end a blocking wait, and so
+        would not be passed on.
+        """
         pause, group = _FIRST_PAUSE, 0
         while True:
-            if not group and self.has_own_group():
+            if not group and self._terminal >= 0 and self.has_own_group():
                 group = self._pid
             changed, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED)
             if changed and not os.WIFSTOPPED(status):

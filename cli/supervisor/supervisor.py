@@ -220,10 +220,9 @@ class Supervisor:
         return bool(self._alerts.stop_on) and not self._alerts.has_failed_run
 
     def _read_claims(self) -> None:
-        settings = self._settings_now()
-        for claim in read_claims(settings):
+        for claim in read_claims(self._settings_now()):
             if self._claims.get(claim.log) != claim:
-                self._add(claim, Path(settings.log).with_name(Path(claim.log).name))
+                self._add(claim, Path(self._settings_now().log).with_name(Path(claim.log).name))
         for log in self._trackers.keys() - self._ended:
             self._trackers[log].locate()
 
@@ -242,7 +241,7 @@ class Supervisor:
         self._name.note(restarting=False)
         if claim.rank == 0 and claim.log not in self._claims:
             self._end_past_trials()
-            if delivery := deliver(tracker.locate(), self._specs):
+            if delivery := deliver(tracker.locate, self._specs):
                 self._deliveries[claim.log] = delivery
         self._claims[claim.log] = claim
         self._alerts.writers.add(claim.pid)

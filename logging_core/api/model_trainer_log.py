@@ -93,7 +93,7 @@ class ModelTrainerLog:
         self._earlier_error = id(sys.exc_info()[1])  # A retry may train within an `except`.
         self._adopted: list[Any] = []
         self._adopt_sinks()
-        self._delivery = deliver(self._writer.path, specs)
+        self._delivery = deliver(lambda: self._writer.path, specs)
         self.start_time = self._started_unix = time.time()
         self._last = self._started = perf_counter_ns()
         run.take_times(self._last)

@@ -4,7 +4,7 @@ Named sinks are imported late, through these two functions: finding entry points
 runs have none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,9 +21,10 @@ def parse_specs(texts: Sequence[str]) -> "list[SinkSpec]":
     return parse_all(texts)
 
 
-def deliver(log: Path, specs: "list[SinkSpec]") -> "Delivery | None":
+def deliver(locate: Callable[[], Path], specs: "list[SinkSpec]") -> "Delivery | None":
+    """`locate` gives the log's present path, which the script may change during the import."""
     if not specs:
         return None
     from explog.logging_core.delivery.processes import Delivery
 
-    return Delivery(log, specs)
+    return Delivery(locate(), specs)

@@ -52,10 +52,11 @@ class Delivery:
     """Sends the log of rank 0 to named sinks as it grows. Other ranks' logs start nothing."""
 
     def __init__(self, log: Path, specs: list[SinkSpec]) -> None:
-        start = read_start(log)
+        tracker = LogTracker(log.absolute())
+        start = read_start(tracker.locate())
         self._pid = os.getpid()
         is_first_rank = start is None or not start.fields.get("rank")
-        self._sinks = [SinkProcess(log.absolute(), spec) for spec in specs if is_first_rank]
+        self._sinks = [SinkProcess(tracker.locate(), spec) for spec in specs if is_first_rank]
 
     def finish(self, ending: Mapping[str, Any] | None = None) -> None:
         """Wait, within the `Deadline` or until Ctrl-C, for the sinks to get the rest and close.

@@ -3,6 +3,7 @@
 import gc
 import sys
 import threading
+import time
 
 import pytest
 
@@ -90,7 +91,9 @@ def test_no_frame_is_held_at_a_moment_when_its_thread_could_run_on():
 
 
 def test_garbage_is_not_collected_while_a_hidden_thread_works():
-    finalized, usual, seen = [], gc.get_threshold(), []
+    finalized, seen, seen_by_other = [], [], []
+    wait_for(lambda: gc.get_threshold()[0] != threads._DEFERRED)
+    usual = gc.get_threshold()
 
     class Cycle:
         def __del__(self):
@@ -98,6 +101,9 @@ def test_garbage_is_not_collected_while_a_hidden_thread_works():
 
     def work():
         threads.idle(0)
+        threads.start_hidden_thread(lambda: seen_by_other.append(threads.idle(0)))
+        wait_for(lambda: seen_by_other)  # Another thread's end must not allow a collection.
+        time.sleep(0.01)
         cycle = Cycle()
         cycle.itself = cycle
         del cycle

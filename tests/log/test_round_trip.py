@@ -25,6 +25,7 @@ fresh = (Path(f"{number}.log") for number in itertools.count())
 awkward = st.text(",\"'#\n\r\t =+-@\\{}_01.ena\0\ud800\u2028\x85é", max_size=6)
 lookalikes = st.sampled_from(["nan", "1_0", " 1", "-inf", "1e5", '\'\\"a"', "time_spent,", "٣"])
 texts = awkward | lookalikes | st.text(max_size=8)
+keys = texts.filter(lambda key: not fmt.is_builtin(key))  # Those are kept as `user/KEY`.
 numbers = st.floats() | st.integers(-(2**70), 2**70)
 
 
@@ -43,7 +44,7 @@ def spelled(all_rows):
 
 
 @seeded
-@given(st.lists(st.dictionaries(texts, numbers | texts, max_size=4), max_size=6))
+@given(st.lists(st.dictionaries(keys, numbers | texts, max_size=4), max_size=6))
 @example([{"": ""}, {" ": " "}, {"a\r": "\r"}])
 def test_any_keys_and_values_read_back_exactly(all_rows):
     def check(path):
@@ -54,7 +55,7 @@ def test_any_keys_and_values_read_back_exactly(all_rows):
 
 
 @seeded
-@given(st.lists(st.dictionaries(texts, st.floats() | st.integers(-99, 99), max_size=4), max_size=6))
+@given(st.lists(st.dictionaries(keys, st.floats() | st.integers(-99, 99), max_size=4), max_size=6))
 def test_pandas_finds_the_same_numbers_under_the_same_names(all_rows):
     table = frame(logged(all_rows))
     assert len(table) == len(all_rows)

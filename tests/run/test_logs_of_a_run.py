@@ -230,10 +230,10 @@ def test_a_stall_is_seen_where_a_model_trainer_log_makes_the_steps():
         log = explog.ModelTrainerLog("e", {}, filename="own.log", append=True)
         for step in range(1, 1001):
             log.log(step, step)
-        while '"stall"' not in pathlib.Path("e.log").read_text():
+        while '"stall","step":1000,' not in pathlib.Path("e.log").read_text():
             time.sleep(0.05)
         """,
     )
     stderr = explog("run", "--stall-after", "0.3", "t.py", "--name", "e").stderr
-    assert events("e.log", "stall")[0]["step"] == 1000
+    assert events("e.log", "stall")[-1]["step"] == 1000  # A busy machine may add earlier ones.
     assert "its file is set by --name and --append" in stderr

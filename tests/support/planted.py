@@ -87,7 +87,7 @@ def get_batch(batch):
 def train(own_rank, ranks, steps):
     global rank
     rank = own_rank
-    torch.manual_seed(0)
+    torch.manual_seed(rank)
     model = Model()
     if ranks > 1:
         store = f"file://{os.path.abspath(fault)}"
