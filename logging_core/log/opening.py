@@ -64,7 +64,9 @@ def open_log(
         check_ours(path)
         if append and _exists(path) and not _lacks_first_line(path):
             writer, progress = _resume(path, lock)
-            kept = {key: value for key, value in facts.items() if key != "experiment_id"}
+            kept = dict(facts)
+            if "experiment_id" in progress.info.facts:
+                kept.pop("experiment_id", None)
             if "tags" in kept:
                 kept["tags"] = list(dict.fromkeys([*progress.info.tags, *kept["tags"]]))
             is_finished = (progress.info.end or {}).get("status") == "finished"

@@ -179,3 +179,11 @@ def test_a_log_without_timed_rows_is_continued_from_its_highest_step():
     write_log("e.log", [*(values_at(step, loss=1) for step in (1, 2, 3)), values_at(1, score=2)])
     explog("run", "--name", "e", "--append", write("a.py", "import explog; explog.log(loss=1)"))
     assert [row[fmt.STEP] for row in rows("e.log") if "loss" in row] == [1, 2, 3, 4]
+
+
+def test_a_log_without_an_id_gets_one_when_it_is_continued():
+    write_log("e.log", [values_at(1, loss=1)])
+    with ModelTrainerLog("e", {}, filename="e.log", append=True) as log:
+        log.log(2, 2, {"loss": 0.5})
+    assert events("e.log", "segment")[0]["experiment_id"] == log.experiment_id
+    assert [row["loss"] for row in rows("e.log")] == [1, 0.5]

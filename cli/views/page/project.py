@@ -23,7 +23,7 @@ from explog.logging_core.log.format import printable
 _MOMENT = 0.25
 # Looking at the folder and making the table are each repeated after this many times as long as
 # they took, but so soon that a new step is on the page within three seconds.
-_PAUSE_FACTOR, _LONGEST_PAUSE = 150, 1.8
+_PAUSE_FACTOR, _LONGEST_PAUSE = 300, 1.8
 # After so many seconds without a change, only a new time on a log or its folders cuts that short.
 _QUIET_AFTER = 60
 
