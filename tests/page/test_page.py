@@ -394,6 +394,17 @@ def test_search_sort_and_groups_agree_with_ls(browser):
     assert band["high"][-1] == pytest.approx(groups[0]["mean"] + groups[0]["stdev"])
 
 
+def test_a_group_pools_a_value_that_each_run_logged_once_whatever_its_step(browser):
+    for seed, (step, score) in enumerate([(2, 0.9), (5, 0.8), (9, 0.4)]):
+        rows = [*steps(10), values_at(step, test_acc=score)]
+        write_log(f"r{seed}.log", rows, args={"lr": 0.1, "seed": seed})
+    write_log("other.log", steps(10), args={"lr": 0.2, "seed": 0})
+    report(".")
+    browser.open("r.html", fragment="#group=args.lr")
+    [mean] = marks(browser, "test_acc")
+    assert (mean["x"], mean["y"]) == ([9], [pytest.approx(0.7)])
+
+
 def test_of_hundreds_of_runs_only_the_rows_in_view_are_on_the_page(browser):
     for run in range(150):
         write_log(f"r{run:03}.log", [values_at(1, loss=run)])
