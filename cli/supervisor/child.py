@@ -1,6 +1,7 @@
 """Runs the command so that signals and the terminal reach it as they would without explog."""
 
 import os
+import select
 import signal
 import subprocess
 import time
@@ -17,6 +18,7 @@ PASSED_ON = {*STOP_SIGNALS, signal.SIGALRM, signal.SIGABRT}
 WITNESS_WAIT = 0.2
 """Long enough for a scheduler that signals the processes of a job one by one."""
 
+_ANSWER_WAIT = 2.0
 _NOT_FATAL = ("CHLD", "CONT", "URG", "WINCH", "INFO", "TSTP", "TTIN", "TTOU")
 _LEFT_ALONE = {getattr(signal, f"SIG{name}", 0) for name in (*_NOT_FATAL, "KILL", "STOP")}
 # Sent to the whole group, these are the command's to deal with, and must not end explog.
@@ -107,6 +109,9 @@ class _Witness:
         shell = self._shell
         with suppress(subprocess.TimeoutExpired):
             shell.wait(WITNESS_WAIT)
+        if shell.returncode is None and not _answers(shell):
+            with suppress(subprocess.TimeoutExpired):
+                shell.wait(_ANSWER_WAIT)
         # The handler of a second signal may have replaced it meanwhile.
         if shell.returncode is not None and shell is self._shell:
             self._shell = self._start()
@@ -119,12 +124,22 @@ class _Witness:
     def _start(self) -> "subprocess.Popen[bytes]":
         # It carries the command's words, so that `pkill -f train.py` hits it too.
         return subprocess.Popen(
-            ["/bin/sh", "-c", "ulimit -c 0; read _", "explog", *self._command],
+            ["/bin/sh", "-c", "ulimit -c 0; while read _; do echo; done", "explog", *self._command],
             env={},
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
+
+
+def _answers(shell: "subprocess.Popen[bytes]") -> bool:
+    """On a busy machine a witness may be slow to die, but it cannot answer once it has a signal."""
+    assert shell.stdin and shell.stdout
+    with suppress(OSError):
+        os.write(shell.stdin.fileno(), b"\n")
+        if select.select([shell.stdout], [], [], _ANSWER_WAIT)[0]:
+            return bool(os.read(shell.stdout.fileno(), 1))
+    return False
 
 
 class _JobControl:

@@ -9,6 +9,7 @@ import subprocess
 import termios
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -122,7 +123,9 @@ def test_follow_stays_through_a_kill_and_ends_with_the_restarted_run(terminal, a
 def test_follow_prints_each_change_of_status_into_a_pipe(monkeypatch):
     write_log("e.log", steps(5), end={"event": "end", "status": "killed"})
     changes = iter([lambda: None, lambda: ModelTrainerLog("e", {}, filename="e.log").close()])
-    monkeypatch.setattr(watch.time, "sleep", lambda _: next(changes)())
+    # Only its own pauses: `subprocess` sleeps too, while it waits for git.
+    clock = SimpleNamespace(**vars(watch.time) | {"sleep": lambda _: next(changes)()})
+    monkeypatch.setattr(watch, "time", clock)
     output = CliRunner().invoke(watch.command, ["e", "--follow"], catch_exceptions=False).stdout
     assert re.findall(r"^e .*?(killed|finished)", output, re.MULTILINE) == ["killed", "finished"]
 
