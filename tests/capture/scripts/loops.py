@@ -92,6 +92,7 @@ def case_phases():
     for x, y in loader(10, batch_size=1, cost=10):
         Criterion()(model(x), y).backward()
         optimizer.step()
+        optimizer.zero_grad()
         with explog.timer("augment"):
             clock.spend(3)
         clock.spend(30)
@@ -253,6 +254,7 @@ def case_no_loader():
         clock.spend(7)
         loss.backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def case_two_stages():
@@ -276,6 +278,7 @@ def fit(model, batches):
     for batch in batches:
         model(*batch).backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def case_sequence_first():
@@ -541,6 +544,7 @@ def case_summed_batches():
         if index % 2 == 0:
             loss.backward()
             optimizer.step()
+            optimizer.zero_grad()
             loss = 0
 
 
@@ -550,6 +554,7 @@ def case_summed_batches_in_a_later_stage():
     for count in [1] * 30 + [2] * 10:
         sum(model(next(batches)[0]).sum() for _ in range(count)).backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def late_optimizer(batches):
@@ -613,6 +618,7 @@ def case_clipping():
     both = nn.Sequential(first, second)
     optimizers = [sgd(both)]
     for step in range(4):
+        both.zero_grad()
         both(torch.ones(2, 1)).sum().backward()
         clip(first, 3)
         clip(second, 4)
