@@ -69,6 +69,30 @@ def start_sampler(look: Callable[[], bool], lost: str, own_signal: int = 0) -> N
         start_hidden_thread(loop)
 
 
+class Flag:
+    """A `threading.Event` that is set only once, for `idle` to wait on.
+
+    Waiting for an `Event` allocates objects, which could start a collection on the hidden thread.
+    """
+
+    def __init__(self) -> None:
+        self._is_set, self._lock = False, _thread.allocate_lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        was_set, self._is_set = self._is_set, True
+        if not was_set:
+            self._lock.release()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def wait(self, seconds: float) -> bool:
+        if not self._is_set and self._lock.acquire(True, seconds):
+            self._lock.release()
+        return self._is_set
+
+
 def idle(seconds: float, wait: Callable[[float], Any] = _sleep) -> Any:
     """Sleep, or `wait`, on a hidden thread. Until its next call, garbage is left to the script.
 

@@ -29,7 +29,7 @@ from explog.logging_core.log.entries import (
 from explog.logging_core.log.format import encode_event
 from explog.logging_core.log.locks import Lock, side_file, writer_lock
 from explog.logging_core.log.paths import copy_back, is_deleted, located, path_of, spare_path
-from explog.logging_core.threads import idle, start_hidden_thread
+from explog.logging_core.threads import Flag, idle, start_hidden_thread
 
 SYNC_INTERVAL = 2.0
 MAX_HELD_BYTES = 32 * 2**20
@@ -71,7 +71,7 @@ class Appender:
         self._held = bytearray()
         self._held_rows = self._lost_rows = 0
         self._warned: set[str] = set()
-        self._closing = threading.Event()
+        self._closing = Flag()
         with suppress(OSError):
             if first_line and not cut:  # Only an open file can be brought back if it is deleted.
                 self._open()

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from explog.logging_core.guard import say
-from explog.logging_core.threads import idle, start_hidden_thread
+from explog.logging_core.threads import Flag, idle, start_hidden_thread
 
 BEAT = 2.0
 """The seconds between two touches of a lock's file."""
@@ -124,7 +124,7 @@ class Lock:
         self._lease = lease or LEASE
         self._log_fd: int | None = None
         self._taken = self._is_forbidden = False
-        self._released = threading.Event()
+        self._released = Flag()
         self._changing = threading.RLock()
 
     def acquire(self, wait: bool = False, **notes: Any) -> bool:
@@ -137,7 +137,7 @@ class Lock:
         if not self._take(wait):
             return False
         if not wait:
-            self._released = released = threading.Event()
+            self._released = released = Flag()
             with suppress(RuntimeError):  # No thread can start while Python shuts down.
                 start_hidden_thread(lambda: self._beat(released))
         return True
@@ -224,7 +224,7 @@ class Lock:
                 return True
         return False
 
-    def _beat(self, released: threading.Event) -> None:
+    def _beat(self, released: Flag) -> None:
         # A signal that the script blocks, to wait for it, must not land on this thread.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         was_lost = False
@@ -306,7 +306,7 @@ def _is_flocked(path: Path) -> bool | None:
 def _drop_inherited_locks() -> None:
     # An orphaned DataLoader worker would otherwise keep a dead run looking alive.
     for lock in list(_held):
-        lock._changing, lock._released = threading.RLock(), threading.Event()
+        lock._changing, lock._released = threading.RLock(), Flag()
         lock._drop()
 
 
