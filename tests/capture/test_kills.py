@@ -29,6 +29,7 @@ def run(name, milliseconds, steps, optimizers, saves):
                     os.kill(os.getpid(), 9)
                 loss.backward()
                 optimizer.step()
+                optimizer.zero_grad()
             clock.spend(milliseconds)
             if saves and step == steps - 1:
                 torch.save({}, "checkpoint.pt")
