@@ -3,9 +3,7 @@
 import os
 import re
 import sys
-import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +36,7 @@ from explog.logging_core.analysis.record import (
 )
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.summary import Summary, as_json, strict_json, summarize
-from explog.logging_core.analysis.units import counted, figure, quantity, size, some_of
+from explog.logging_core.analysis.units import counted, figure, local_time, quantity, size, some_of
 from explog.logging_core.errors import LogError, UsageError
 from explog.logging_core.guard import say
 from explog.logging_core.log.format import is_metric, printable
@@ -165,7 +163,7 @@ def _facts(summary: Summary, record: Record, width: int) -> Iterator[Text]:
 
     yield from wrapped("Tags", ", ".join(summary.tags))
     yield from wrapped("Note", record.note)
-    if when := _when(record.start_time):
+    if when := local_time(record.start_time):
         yield from wrapped("Started", f"{when} on {record.host}" if record.host else when)
     if record.folder:
         yield from _for_a_shell("Folder", [shell_word(record.folder)], room)
@@ -186,16 +184,10 @@ def _facts(summary: Summary, record: Record, width: int) -> Iterator[Text]:
     yield from packed("Packages", versions + installed)
 
 
-def _when(moment: float | None) -> str | None:
-    with suppress(OverflowError, ValueError, OSError):
-        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) if moment else None
-    return None
-
-
 def _evaluation(job: Evaluation, record: Record, width: int) -> Iterator[Text]:
     room = width - _LABEL_WIDTH
     status = "" if job.status == "finished" else ": ".join(filter(None, [job.status, job.error]))
-    heading = ", ".join(filter(None, [_when(job.start_time), status]))
+    heading = ", ".join(filter(None, [local_time(job.start_time), status]))
     yield from labelled("Evaluated", printable(heading), width, _LABEL_WIDTH)
     if job.folder and job.folder != record.folder:
         yield from _for_a_shell("Folder", [shell_word(job.folder)], room)

@@ -11,7 +11,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -28,7 +27,7 @@ from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, TIME, is
 from explog.logging_core.log.locks import ignore_in_git, is_live, is_restarting, side_file
 from explog.logging_core.log.paths import located
 from explog.logging_core.log.reader import RunInfo, RunReader
-from explog.logging_core.log.record import mode_for_copy, restrict
+from explog.logging_core.log.record import digest_of, mode_for_copy, restrict
 from explog.logging_core.names import SOURCE_PREFIXES, loss_column, plain_name
 
 if TYPE_CHECKING:
@@ -249,7 +248,7 @@ def _user_entry(path: Path | str) -> Path:
 
 
 def _digest(text: str) -> str:
-    return sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+    return digest_of(text.encode(errors="backslashreplace"))
 
 
 def _keep_for_user(entry: Path, stamp: Stamp, value: object) -> None:

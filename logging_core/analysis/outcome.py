@@ -92,7 +92,7 @@ def notes(run: Run) -> Iterator[str]:
 def _evaluation_notes(run: Run) -> Iterator[str]:
     info = run.ranks[0].info
     yield from dict.fromkeys(n for job in info.evaluations for n in job.facts.get("notes", []))
-    end = (info.job.exit or Ending()) | (info.job.end or Ending())
+    end = info.job.ending
     if info.is_evaluating and end.get("status") in ("failed", "killed"):
         how = "failed" if end["status"] == "failed" else "was stopped"
         why = f": {end['error']}" if end.get("error") else "."

@@ -77,8 +77,7 @@ class Rank:
 
     @property
     def ending(self) -> Ending:
-        """The fields of the last `exit` and `end` events."""
-        return (self.info.exit or Ending()) | (self.info.end or Ending())
+        return self.info.ending
 
 
 def rank_of(rank: int, log: RankLog, alone: bool) -> Rank:

@@ -2,9 +2,18 @@
 
 import math
 import sys
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 UNKNOWN = "-"
+
+
+def local_time(moment: float | None) -> str | None:
+    """Unlike the others, it gives None for a Unix time that is unknown or out of range."""
+    with suppress(OverflowError, ValueError, OSError):
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) if moment else None
+    return None
 
 
 def duration(seconds: float | None) -> str:

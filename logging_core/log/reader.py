@@ -89,6 +89,11 @@ class RunInfo:
         """The latest job, whether it trains or not."""
         return self.evaluations[-1] if self.is_evaluating else self
 
+    @property
+    def ending(self) -> Ending:
+        """The fields of the last `exit` and `end` events."""
+        return (self.exit or Ending()) | (self.end or Ending())
+
     def add(self, event: Event) -> None:
         match event.kind:
             case "evaluation":

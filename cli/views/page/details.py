@@ -5,9 +5,7 @@ All of it is plain JSON, with every text made printable.
 
 import json
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +33,7 @@ from explog.logging_core.analysis.results import differing_keys
 from explog.logging_core.analysis.run import Run
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.table import means, windows, zeroed
-from explog.logging_core.analysis.units import UNKNOWN, duration, quantity, size
+from explog.logging_core.analysis.units import UNKNOWN, duration, local_time, quantity, size
 from explog.logging_core.log import format as fmt
 from explog.logging_core.log.format import printable
 from explog.logging_core.log.media import MediaItem
@@ -195,9 +193,7 @@ def _ranks(summary: Summary) -> dict[str, Any]:
 def _setup(run: Run, record: Record) -> dict[str, Any]:
     setup: dict[str, Any] = {key: run.info.facts.get(key) for key in _SETUP}
     setup["command"] = " ".join(map(shell_word, setup["command"] or ()))
-    with suppress(OverflowError, ValueError, OSError):
-        if record.start_time:
-            setup["started"] = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.start_time))
+    setup["started"] = local_time(record.start_time)
     for kind, things in (("model", record.models), ("optimizer", record.optimizers)):
         setup |= {f"{kind} {n}" if n > 1 else kind: own for n, own in enumerate(things, 1)}
     return {key: value for key, value in setup.items() if value}
