@@ -100,7 +100,7 @@ def _run_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list[T
     if may_cut:
         logs = _cut(logs, max(width - _width_of(columns), for_logs))
     lines = _padded_lines(logs, columns)
-    if left_out := [c.name for c in _differing(table) if c.qualified not in shown]:
+    if left_out := [c.name for c in table.differing if c.qualified not in shown]:
         note = f"Also differing: {some_of(left_out, _MOST_NAMED)} (see --show)"
         lines += paragraph(note, width, style="dim")
     return lines
@@ -196,7 +196,7 @@ def group_table(found: Answer) -> list[tuple[str, ...]]:
 def whole_columns(found: Answer, only_telling: bool) -> list[Column]:
     """Return the columns of a table of runs that has no width to keep to."""
     table = found.table
-    telling = [column for column in _differing(table) if not column.is_label]
+    telling = [column for column in table.differing if not column.is_label]
     usual = (*telling, *_beside_the_result(table)) if only_telling else _usual(table)
     wanted = {*_needed(found), *(column.qualified for column in usual)}
     return [column for column in _places(table) if column.qualified in wanted]
@@ -276,22 +276,12 @@ def _usual(table: Results) -> Iterator[Column]:
     basics = table.basics
     if any(basics["tag"].values):
         yield basics["tag"]
-    yield from (column for column in _differing(table) if not column.is_label)
+    yield from (column for column in table.differing if not column.is_label)
     yield from _beside_the_result(table)
     yield from (basics[name] for name in ("age", "steps", "loss", "throughput"))
     if any(run.world_size > 1 for run in table.runs):
         yield basics["ranks"]
-    yield from _differing(table)
-
-
-def _differing(table: Results) -> list[Column]:
-    """Leave out the parser's `model.lr` where the model has given the same values as `lr`."""
-    values = {column.name: column.values for column in table.differing}
-    return [
-        column
-        for column in table.differing
-        if "." not in column.name or values.get(column.name.rpartition(".")[2]) != column.values
-    ]
+    yield from table.differing
 
 
 def _beside_the_result(table: Results) -> Iterator[Column]:

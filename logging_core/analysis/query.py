@@ -115,7 +115,7 @@ def answer(runs: Sequence[ListedRun], query: Query, shows_others: bool = False) 
     order = in_order(table, first, query.reverse)
     if by and kept:
         return _pooled(Answer(table, order, wanted, _distinct(by), {}, {}, []), query)
-    asked = [*wanted, *(c for c in tested if c.kind != ARGUMENT or c in table.differing)]
+    asked = [*wanted, *(c for c in tested if c.kind != ARGUMENT or c.varies)]
     left_out = table.unranked if is_score(first) else {}
     return Answer(table, order, asked, [], {}, left_out, list(_off_step(table, asked, order)))
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 from explog.logging_core.analysis import units
@@ -60,6 +60,11 @@ class Column:
     @property
     def qualified(self) -> str:
         return self.name if self.kind == RUN else f"{self.kind}.{self.name}"
+
+    @property
+    def varies(self) -> bool:
+        values = self.values
+        return values[1:] != values[:-1] and len(set(map(identity, values))) > 1
 
     @property
     def is_label(self) -> bool:
@@ -150,14 +155,21 @@ class Results:
 
     @cached_property
     def differing(self) -> list[Column]:
-        """The arguments that differ. Labels, and those that few runs have, come last."""
+        """The arguments that differ. Labels, and those that few runs have, come last.
+
+        A parser's `model.lr` is left out where the model has given the same values as `lr`.
+        """
 
         def order(column: Column) -> tuple[bool, bool, int]:
             known = [value for value in column.values if value is not None]
             return column.is_label, len(set(map(identity, known))) == 1, -len(known)
 
-        found = (c for c in self.arguments if c.values[1:] != c.values[:-1])
-        return sorted((c for c in found if len(set(map(identity, c.values))) > 1), key=order)
+        def is_twin(column: Column) -> bool:
+            short = found.get(column.name.rpartition(".")[2], column)
+            return short is not column and short.values == column.values
+
+        found = {column.name: column for column in self.arguments if column.varies}
+        return sorted(filterfalse(is_twin, found.values()), key=order)
 
     @cached_property
     def result(self) -> Column:

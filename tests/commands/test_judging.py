@@ -82,6 +82,7 @@ def test_a_setting_that_a_parser_and_the_model_both_give_has_one_column():
         write_log(f"{name}.log", steps(3), args=args)
     head, *rows = lines()
     assert head.startswith("Log status lr head.lr age") and len(rows) == 2
+    assert "model.lr" in lines("--where", "model.lr > 0")[0]
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,7 @@ def _column(table: Results, column: Column, is_shown: bool) -> dict[str, Any]:
         "isShown": is_shown,
     }
     if not (is_shown or is_figure):  # Most of these are the same in all runs.
-        is_same = column.kind == ARGUMENT and column not in table.differing
+        is_same = column.kind == ARGUMENT and not column.varies
         return described | {"values": list(map(_value, column.values[: 1 if is_same else None]))}
     is_text = key in ("verdict", "note")
     described |= _cells(table, column) | {
