@@ -38,7 +38,8 @@ _SUMMED = (
 )
 _NOT_CLIPPED = (
     "`clip_grad_norm_` found no gradient in several steps in a row, and so clipped nothing. "
-    "A generator such as `model.parameters()` can be used only once."
+    "It has to come after `backward`, and a generator such as `model.parameters()` can be used "
+    "only once."
 )
 _IDLE_CLIPS = 5
 # A printed loss is rounded.
