@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from explog.logging_core import names
+from explog.logging_core.console.kept_best import record_like, record_of
 from explog.logging_core.console.lines import certainty
 from explog.logging_core.console.statements import (
     Field,
@@ -20,7 +21,6 @@ from explog.logging_core.console.statements import (
     Value,
     bound_by,
     core_of,
-    end_of,
     fields_of_call,
     fields_of_line,
     key_of,
@@ -33,12 +33,6 @@ _GLUED_DATA = r"(?<![a-z])(train|valid|val|dev|eval|test)(?:data)?(?:loader|set|
 _TRAINS = r"(?i)backward|zero_grad|fit|learn|(?:\w+_)?train(?!ing_?[a-z]|_?(?:data|load))\w*"
 # `valid` is also a GAN's label, `val` any value, and `dev` a device.
 _AMBIGUOUS = ("val", "valid", "dev")
-# Under any other name, `limit = min(x, limit)` only clips.
-_RECORD = r"(?i)best|(?<![a-z])(?:min|max|low|high|top|record|prev)"
-_EXTREMES = {
-    **dict.fromkeys(("min", "argmin", "nanargmin"), names.LOWER),
-    **dict.fromkeys(("max", "argmax", "nanargmax"), names.HIGHER),
-}
 # As a variable's name, these are as often a time, an exception or a model's output.
 _VAGUE = ("cost", "error", "score")
 _NO_LABEL = r"loader|data(?:set|loader)?|set|iter|dl|ds|model|net|self|args|"
@@ -107,8 +101,8 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
     split = outer if outer and (is_shared or own in ("", "eval")) else own
     if said := _only(_splits(labels)):
         split = said
-    way = _record_of(value) if value else None
-    way = _record_like(name, place) if way is None else way
+    way = record_of(value) if value else None
+    way = record_like(name, place) if way is None else way
     parsed, direction = names.parse(name), names.NEITHER
     if way and way != parsed.direction and (not parsed.direction or parsed.quantity == "score"):
         direction = way
@@ -190,7 +184,7 @@ def _name_of(value: Value) -> str:
     specific = (name for name in called[1:] if names.parse(name).quantity not in _VAGUE)
     if name := next(filter(_is_score, (*called[:1], *specific)), ""):
         return names.joined(split * (not names.own_split(name)), name)
-    return called[0] if called and _record_of(value) else ""
+    return called[0] if called and record_of(value) else ""
 
 
 def _names_of(value: Value) -> Iterator[str]:
@@ -210,123 +204,6 @@ def _words(texts: Iterable[str]) -> tuple[str, ...]:
     words = (word for text in texts for word in re.split(r"[\W_]+", text.lower()))
     own = (word for word in words if not re.fullmatch(_NO_LABEL + names.SPLIT + "|", word))
     return tuple(dict.fromkeys(own))
-
-
-# The best value.
-
-
-def _record_of(value: Value) -> int | None:
-    """Return the better way of a value of which the script keeps the best, or 0, or else None."""
-    keys = {key: each.place for each in value.trail() if (key := _element(each.node))}
-    for key, place in keys.items():
-        if key in (records := _records(place.scope)):
-            return records[key]
-    place = value.place
-    if not (place.caller and place.called_by()):
-        return None
-    for variable, _, index in bound_by(place.caller.statement):
-        for result in place.scope.results:
-            parts = getattr(result.value, "elts", [result.value])
-            if (index or 0) < len(parts) and _element(parts[index or 0]) in keys:
-                return _records(place.caller.scope).get(_element(variable))
-    return None
-
-
-def _record_like(name: str, place: Place) -> int | None:
-    """A score may be printed from one variable and compared in another, as `stats["acc1"]`."""
-    quantity = names.parse(name).quantity
-    for each in place.outwards():
-        for key in _records(each.scope):
-            other = names.parse(key)
-            may_be_fit = other.split == "train" or (quantity == "loss" and not other.split)
-            if other.quantity == quantity != "" and not may_be_fit:
-                return names.NEITHER
-    return None
-
-
-@lru_cache(maxsize=256)
-def _records(scope: Scope) -> dict[str, int]:
-    """Return the variables whose best a function keeps, each with the better way if that shows.
-
-    If it saves weights for some of them, only those count.
-    """
-    found: dict[str, int] = {}
-    saved_by: set[str] = set()
-    for call in scope.nodes:
-        if isinstance(call, ast.Call) and call.args and "stop" in _element(call.func).lower():
-            found[_element(getattr(call.args[0], "operand", call.args[0]))] = names.NEITHER
-    for statement, around in scope.statements.items():
-        for score, way in _picked_from_history(Place(scope, statement, None)):
-            found[score] = way
-            saved_by |= {score} if isinstance(statement, ast.If) else set()
-        for target, value, _ in bound_by(statement):
-            best, score = _element(target), _element(value)
-            is_named = re.search(_RECORD, best)
-            if isinstance(value, ast.Call) and name_of(value) in ("max", "min"):
-                if is_named and best in (keys := set(map(_element, value.args))):
-                    found |= dict.fromkeys(keys - {best}, _EXTREMES[name_of(value)])
-            elif score:
-                for branch in around:
-                    if not isinstance(branch, ast.If):
-                        continue
-                    way = _way(_condition(scope, branch), score, best)
-                    if way and (is_named or _saves(branch)):
-                        found[score] = way if statement.lineno <= end_of(branch.body[-1]) else -way
-                        saved_by |= {score} if _saves(branch) else set()
-    return {key: way for key, way in found.items() if key and key in (saved_by or found)}
-
-
-def _picked_from_history(place: Place) -> Iterator[tuple[str, int]]:
-    """Yield the score and its way, if a statement picks weights by a list of that score's values.
-
-    It finds the best's place, as `best_epoch = np.argmin(losses)`, or saves at `min(losses)`.
-    """
-    statement, calls = place.statement, place.calls()
-    is_named = any(re.search("(?i)best", _element(each[0])) for each in bound_by(statement))
-    for call in calls:
-        if not (way := _EXTREMES.get(name := name_of(call))):
-            continue
-        if isinstance(statement, ast.If):
-            picks = _saves(statement)
-        else:
-            picks = is_named and ("arg" in name or "index" in map(name_of, calls))
-        history = key_of(call.args[0]) if picks and len(call.args) == 1 else ""
-        for added, value, _ in place.scope.bindings.get(history, ()) if history else ():
-            if isinstance(added, ast.Expr) and names.parse(score := _element(value)).quantity:
-                yield score, way
-
-
-def _condition(scope: Scope, branch: ast.If) -> ast.expr:
-    """Return what a branch asks, also if a flag such as `is_best` holds the answer."""
-    flag = Place(scope, branch, None).binding(branch.test) if key_of(branch.test) else None
-    return flag.node if flag else branch.test
-
-
-def _way(condition: ast.expr, score: str, best: str) -> int:
-    """Return 1 if a condition asks whether a score is above the best, and -1 if below."""
-    for test in ast.walk(condition):
-        if isinstance(test, ast.Compare):
-            sign = type(test.ops[0])
-            way = (sign in (ast.Gt, ast.GtE)) - (sign in (ast.Lt, ast.LtE))
-            left, right = (
-                {_element(node) for node in ast.walk(side) if isinstance(node, ast.expr)}
-                for side in (test.left, test.comparators[0])
-            )
-            if order := (score in left and best in right) - (score in right and best in left):
-                return way * order
-    return 0
-
-
-def _element(node: ast.expr) -> str:
-    """`scores[1]` is not `scores[2]`."""
-    parts = (each for each in ast.walk(node) if isinstance(each, ast.Subscript))
-    indices = [ast.unparse(each.slice) for each in parts if key_of(each) == key_of(each.value)]
-    return key_of(node) and ".".join((key_of(node), *indices))
-
-
-def _saves(branch: ast.If) -> bool:
-    calls = (node for node in ast.walk(branch) if isinstance(node, ast.Call))
-    return any(re.search("save|checkpoint|deepcopy", name_of(call)) for call in calls)
 
 
 # The data.
