@@ -49,12 +49,13 @@ class Models:
         else:
             role, self.has_new = Model(module, next(self._keys)), True
 
-        def forget(_: object) -> None:
-            self.roles.pop(key, None)
-            self._watches.pop(key, None)
-
-        self._watches[key], self.roles[key] = weakref.ref(module, forget), role
+        self._watches[key] = weakref.ref(module, lambda _: self.forget(key))
+        self.roles[key] = role
         return role
+
+    def forget(self, module_id: int) -> None:
+        self.roles.pop(module_id, None)
+        self._watches.pop(module_id, None)
 
     def alive(self) -> "list[tuple[Model, nn.Module]]":
         models = (role for role in list(self.roles.values()) if isinstance(role, Model))

@@ -33,6 +33,8 @@ _MAX_DEPTH = 5
 # A state dict has a key for each tensor. A longer dict or list is data.
 _MAX_KEYS, _MAX_ITEMS = 20_000, 32
 _MAX_WEIGHTS = 256
+# The cosine between unrelated weights is about 0, and that between two of a run's near 1.
+_UNRELATED = 0.5
 # `from_pretrained` opens one of these, and then reads the weights beside it unseen by any hook.
 _MODEL_CONFIGS = ("config.json", "adapter_config.json")
 
@@ -45,6 +47,8 @@ class Pause:
     """The modules that were given a state dict."""
     evaluated: list[Model] = field(default_factory=list)
     """The trained models whose fingerprints have been taken."""
+    corners: dict[Model, list[Tensor]] = field(default_factory=dict)
+    """Copies from the first and last layer of those that were in evaluation mode."""
     called: dict[Model, None] = field(default_factory=dict)
     """The models that were called since weights were loaded or a score was reported."""
     fingerprints: set[float] = field(default_factory=set)
@@ -90,6 +94,19 @@ class Weights:
             pause.evaluated.append(model)
             with self._guard:
                 self._note_fingerprint(model)
+                if not call.training and self._can_read():
+                    pause.corners[model] = [corner.clone() for corner in _outer_corners(model)]
+
+    def forget_reinitialized(self) -> None:
+        """Take a model for a new one if it has been given new weights since its evaluation.
+
+        Scripts do that for each seed or fold. One that has only a new head goes on training.
+        """
+        with self._guard:
+            for model, before in self.pause.corners.items() if self.pause else ():
+                now = _outer_corners(model) if self._can_read() else []
+                if now and len(now) == len(before) and all(map(_are_unrelated, before, now)):
+                    self._models.forget(id(model.module()))
 
     def scored_step(self, may_wait: bool) -> int | None:
         """Return the step of the weights that were last called, unless they are the latest.
@@ -307,6 +324,20 @@ def _corner(tensor: Any) -> Tensor | None:
     if data is None or not data.is_floating_point():
         return None
     return data[(_CORNER,) * min(data.ndim, 2)]
+
+
+def _outer_corners(model: Model) -> list[Tensor]:
+    module = model.module()
+    matrices = (p for p in nn.Module.parameters(module) if p.ndim > 1) if module is not None else ()
+    first = next((p for p in matrices if p.requires_grad), None)
+    return [corner for corner in map(_corner, (first, model.probe())) if corner is not None]
+
+
+def _are_unrelated(one: Tensor, other: Tensor) -> bool:
+    if one.shape != other.shape:
+        return False
+    one, other = (corner.cpu().double().flatten() for corner in (one, other))
+    return bool(one @ other < _UNRELATED * one.norm() * other.norm())
 
 
 def plain_data(tensor: Any) -> Tensor | None:

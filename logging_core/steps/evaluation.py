@@ -5,8 +5,8 @@ A call that no loss depends on is, by the first rule that fits:
 1. `eval` if it uses a batch of its own, which is never trained on;
 2. `forward` if it stands between a training batch's fetch and its backward pass, as a teacher does;
 3. `eval` if it has gradients on between the steps of a loop over a loader, as a preview does;
-4. `forward` if it acts on one sample, as a policy does;
-5. `eval` if it is the trained model in evaluation mode;
+4. `eval` if it is the trained model in evaluation mode, unless on one sample with no loader;
+5. `forward` if it acts on one sample, as a policy does;
 6. `forward` if it lies inside a step, or the same module led up to the first step, as roll-outs do;
 7. `eval` otherwise.
 
@@ -205,10 +205,10 @@ def _evaluates(call: Call, batch: Batch | None, in_step: bool, history: History)
         return False
     if call.grad and history.loaders and not in_step:  # A preview, or a probe of shapes.
         return True
+    if _is_set_aside(call, history) and (call.rows != 1 or history.loaders):
+        return True
     if call.rows == 1:  # A policy acts on one sample, in whatever mode.
         return False
-    if _is_set_aside(call, history):
-        return True
     if in_step or not history.has_begun or (call.grad and call.training):
         history.helpers.add(mode)
     return mode not in history.helpers

@@ -134,3 +134,51 @@ def test_seeds_with_a_preview_between_them_are_a_run_each():
         """
     explog("run", "--name=e", write("t.py", script))
     assert [column(log, "input_count") for log in ("e.log", "e-2.log")] == [[6] * 3, [6] * 4]
+
+
+@pytest.mark.parametrize(
+    ("change", "logs"),
+    [
+        ("first.reset_parameters(), last.reset_parameters()", 3),
+        ("last.reset_parameters()", 1),
+        ("first.weight.data[::3] = 0; last.weight.data[::3] = 0", 1),
+    ],
+)
+def test_a_model_with_all_its_weights_drawn_anew_begins_a_run(change, logs):
+    script = f"""
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(first := torch.nn.Linear(8, 8), last := torch.nn.Linear(8, 8))
+        for _ in range(3):
+            {change}
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            for _ in range(4):
+                optimizer.zero_grad()
+                model.train()(torch.ones(6, 8)).mean().backward()
+                optimizer.step()
+                with torch.no_grad():
+                    model.eval()(torch.ones(5, 8))
+        """
+    explog("run", "--name=e", write("t.py", script))
+    assert [len(rows(log)) for log in Path().glob("*.log")] == [12 // logs] * logs
+
+
+def test_an_evaluation_of_one_sample_at_a_time_ends_its_step():
+    script = """
+        import torch
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        loader = torch.utils.data.DataLoader(torch.ones(6, 4), 3)
+        for epoch in range(3):
+            for batch in loader:
+                optimizer.zero_grad()
+                model.train()(batch).mean().backward()
+                optimizer.step()
+            with torch.no_grad():
+                for sample in torch.ones(3, 4):
+                    model.eval()(sample[None])
+            print(f"val acc {epoch}.125")
+        """
+    explog("run", "--name=e", write("t.py", script))
+    assert by_step("e.log", "printed/val_acc") == [(2, 0.125), (4, 1.125), (6, 2.125)]
+    assert "eval" in summary("e.log")["phases"]
