@@ -315,7 +315,9 @@ def most_telling(
 
     def rank(name: str) -> tuple[int, ...]:
         found = parse(name)
-        is_half_a_score = found.quantity in ("precision", "recall") and "1" not in found.words
+        is_half_a_score = found.quantity in ("precision", "recall") and not {"@", "1"} & {
+            *found.words
+        }
         return (
             name.endswith("]"),  # One element of a printed array.
             is_doubtful(name),

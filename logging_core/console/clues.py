@@ -224,7 +224,7 @@ def _split_of_value(value: Value) -> str:
                 return split
             break
         if split := _only(_splits(_identifiers(ast.walk(made)))):
-            return split
+            return "val" if split == "test" and _is_made_of_validation(each) else split
     for each in trail[1:]:
         # A training loop may evaluate now and then, and so says nothing of what is in a branch.
         around = each.place.scope.statements[each.place.statement]
@@ -234,6 +234,13 @@ def _split_of_value(value: Value) -> str:
     inputs = (node for node in ast.walk(trail[-1].node) if isinstance(node, ast.Name))
     bindings = filter(None, map(trail[-1].place.binding, inputs))
     return _only({_held_out(_split_of_loop(each.place)) for each in bindings} - {""})
+
+
+def _is_made_of_validation(value: Value) -> bool:
+    """Many scripts have `test_stats = evaluate(val_loader)`."""
+    made = next((each for each in value.trail() if isinstance(core_of(each.node), ast.Call)), value)
+    call = core_of(made.node)
+    return isinstance(call, ast.Call) and _split_of_arguments(call, made.place) == "val"
 
 
 def _is_backpropagated(place: Place) -> bool:

@@ -130,10 +130,10 @@ def _way(condition: ast.expr, score: str, best: str) -> int:
 
 
 def _element(node: ast.expr) -> str:
-    """`scores[1]` is not `scores[2]`."""
+    """`scores[1]` is not `scores[2]`, but `losses[-1]` is what was last added to `losses`."""
     parts = (each for each in ast.walk(node) if isinstance(each, ast.Subscript))
     indices = [ast.unparse(each.slice) for each in parts if key_of(each) == key_of(each.value)]
-    return key_of(node) and ".".join((key_of(node), *indices))
+    return key_of(node) and ".".join((key_of(node), *(i for i in indices if i != "-1")))
 
 
 def _saves(branch: ast.If) -> bool:

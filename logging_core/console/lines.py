@@ -85,7 +85,7 @@ _SETTING_AFTER = (
 # Of held-out data, these give the amount or the speed. Any other measured number is a result.
 _NO_RESULT = (
     rf"(^|_)({COUNTER}|splits?|frac(tion)?|ratio|portion|percent(age)?|pct|sizes?|len(gth)?|num"
-    r"|count|samples|examples|images|data(set)?|set|(run)?time|took|takes|taken|elapsed|duration"
+    r"|count|samples|examples|images|data(set)?|set|(run)?time|took|takes|taken|elapsed?|duration"
     r"|take|eta|cost|latency|speed|throughput|fps|per|s|ms|secs?|seconds|mem(ory)?|[kmg]i?b|version"
     r"|interval|every|freq|thr(es|esh|eshold)?|seed|eps(ilon)?|std|min|max|lr|wd|weights?|scale"
     r"|t|nan|inf"
@@ -103,7 +103,9 @@ _PROSE_WORD = r"\b(?:the|an?|of|and|that|to|in|was|were|with|by|for|his|her|its|
 _NOT_PROSE = rf"[:=] *[-\d]|\b(?:{SPLIT}|{COUNTER}|model|network|average|final|best)\b"
 _FILE_TALK = r"sav(?:e|ing)|load|restor|resum|writ|checkpoint"
 # What stands before a line's first metric may say that it is not the present value of the whole.
-_LOOKS_BACK = r"\b(?:no improvement|not improve|previous|old|removing|deleting)\b"
+_LOOKS_BACK = (
+    r"\b(?:no improvement|not improve|previous|old(?! node| class| task)|removing|deleting)\b"
+)
 _ABOUT_THE_BEST = r"\bbest\b"
 _ABOUT_A_PART = r"\b((?:class|category)[ _:#\[]{1,2}(?:\d+\b|(?<= )[\w-]+(?=\W+$))|horizon \d\w*)"
 _ABOUT_A_DATA_SET = rf"\[(?!(?:{SPLIT}|{COUNTER}|rank\d*|debug)\])([a-z][\w-]*)\]\W*$"
@@ -283,6 +285,8 @@ def _apply_rules(text: str, split: str) -> _Template:
             elif pair["mean"]:
                 template.means[name] = slice(*pair.span("mean"))
         template.certainty, previous = max(template.certainty, level), name
+    if not any(map(names.is_held_out, numbers)):  # Alone, `Training: 20.00%` is its progress.
+        numbers.pop("training", None)
     template.names_split = bool(split) or any(map(names.own_split, numbers))
     if template.certainty == LIKELY and compiled(PROGRESS).search(text):
         template.certainty = SURE

@@ -3,12 +3,14 @@
 A name stays as the script gave it for as long as it is about one data set.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from explog.logging_core import names
+from explog.logging_core.console.wording import COUNTER
 
 if TYPE_CHECKING:
     from explog.logging_core.console.clues import Clue
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
 Clues = Mapping[str, "Clue"]
 
 _MAX_LABEL_WORDS = 3
+_MAX_OTHER_WORDS = 2
+# Lines that differ in these give one score twice, the later time for the whole.
+_NO_VARIANT = rf"{COUNTER}|final|total|overall|average|avg|mean|global|end|done|finish|result"
 _VALIDATION = ("val", "eval")
 
 
@@ -26,6 +31,8 @@ class DataSets:
     _holders: dict[tuple[str, object], str] = field(default_factory=dict)
     """The split of the values that a name is kept for."""
     _has_validation: bool = False
+    _variants: dict[tuple[str, str], str] = field(default_factory=dict)
+    """The column for a name in a shape of line, where another line has the name itself."""
 
     def keep_apart(
         self, reports: Iterable[tuple[Any, ...]], known: Container[str], scores: Container[str]
@@ -53,6 +60,28 @@ class DataSets:
                     mean = means.get(names.plain_name(old)) if old != new else None
                     values[new] = numbers[old] if mean is None else mean
         return {self._columns[pair]: pair[1] for pair in found}
+
+    def keep_variants_apart(self, reports: Sequence[tuple[Any, ...]], clues: Clues) -> Clues:
+        """Rename in place the scores that would replace those of a line with nearly their words.
+
+        After `Test, old nodes: ap 0.8`, the line `Test, new nodes: ap 0.7` gives `new_test_ap`.
+        """
+        givers: dict[tuple[str, int | None], list[Any]] = defaultdict(list)
+        for values, _, evaluated in reports:
+            for column in values if evaluated and getattr(values, "line", None) else ():
+                givers[column, values.weights_step].append(values)
+        for (column, _), (first, *others) in givers.items():
+            if len(others) != 1 or not names.direction(column):  # More are batches or classes.
+                continue
+            key = column, (second := others[0]).line.shape
+            if first[column] != second[column] and (words := _own_words(key[1], first.line.shape)):
+                self._variants[key] = _with_words(column, words)
+            if name := self._variants.get(key):
+                second[name] = second.pop(column)
+                pairs = ((column, first.said()), (name, second.said()))
+                plain = names.plain_name(column)
+                clues = {**clues, **{own: said[plain] for own, said in pairs if plain in said}}
+        return clues
 
     def _add(
         self, new: Iterable[tuple[str, "Clue"]], known: Container[str], scores: Container[str]
@@ -113,8 +142,21 @@ def _labelled(column: str, clue: "Clue", rivals: Sequence["Clue"]) -> str:
     shared = set(clue.words).intersection(*(each.words for each in alike))
     label = [word for word in clue.words if word not in shared][:_MAX_LABEL_WORDS]
     is_score = names.direction(column) and not clue.is_fit
+    return _with_words(column, label) if is_score else column
+
+
+def _own_words(shape: str, other: str) -> list[str]:
+    """Return the word or two in which a line differs from another, unless they only tell a time."""
+    words, others = shape[:-1].split(), other[:-1].split()
+    own = [word for word in dict.fromkeys(words) if word not in others]
+    is_alike = len(own) <= _MAX_OTHER_WORDS >= len({*others} - {*words})
+    tells_data = not any(names.parse(word).quantity or re.match(_NO_VARIANT, word) for word in own)
+    return own if is_alike and tells_data else []
+
+
+def _with_words(column: str, words: Sequence[str]) -> str:
     source, _, name = column.partition("/")
-    return f"{source}/{'_'.join((*label, name))}" if is_score else column
+    return f"{source}/{'_'.join((*words, name))}"
 
 
 def _in_split(column: str, split: str) -> str:

@@ -87,6 +87,8 @@ class Reports:
         shapes: Counter[str] | None = None
         rarest: dict[str, int] = {}
         clues = self._data_sets.keep_apart(reports, self.columns, self.after_eval)
+        if len(reports) > 1 and reports[-1][2]:
+            clues = self._data_sets.keep_variants_apart(reports, clues)
         if is_last:  # What `train` returns at the very end is mostly its best validation score.
             new = clues.keys() - self.columns
             clues = {**clues, **{name: clues[name]._replace(is_fit=False) for name in new}}
@@ -153,7 +155,9 @@ class Reports:
             self.kinds = dict(islice((self.kinds | kinds).items(), _MAX_SCORES))
 
     def _follow_saves(self, values: Mapping[str, Any], is_saved: bool) -> None:
-        if self._pickers is None:
+        if self._pickers is None and "saves" in self.kinds.values():  # The source has told.
+            self._pickers = {}
+        elif self._pickers is None:
             self._pickers = {
                 name: _Picker(kind, direction(name), values[name] * direction(name))
                 for name, kind in self.kinds.items()

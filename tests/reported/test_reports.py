@@ -60,6 +60,24 @@ def test_a_score_goes_with_the_split_before_it_or_else_with_the_losses(lines, ex
     assert reports.after_eval == expected
 
 
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (("old nodes --", "new nodes --"), {"val_auc": 0.125, "new_val_auc": 1.125}),
+        (("", "final,"), {"val_auc": 1.125}),
+        (("cat,", "dog,", "all,"), {"val_auc": 2.125}),
+        (("step 5,", "epoch 1,"), {"val_auc": 1.125}),
+    ],
+)
+def test_a_line_for_other_data_does_not_replace_the_score_above_it(labels, expected):
+    lines = [f"{label} val auc: {index}.125".strip() for index, label in enumerate(labels)]
+    assert step(Reports(), "EVAL", *lines) == expected
+
+
+def test_the_share_of_an_epoch_that_is_done_is_no_metric():
+    assert step(Reports(), "[3] Training: 20.00%, Loss: 0.51234") == {"loss": 0.51234}
+
+
 def test_the_episodes_of_one_evaluation_count_by_their_mean():
     lines = [f"eval episode_reward: {reward}" for reward in (10.125, 90.125, 20.125)]
     assert step(Reports(), "EVAL", *lines) == {"eval_episode_reward": 40.125}

@@ -298,6 +298,42 @@ def main():
     accuracy = measure(test_loader)
     print("eval acc", accuracy)
 
+@case("the last of a list")
+def main():
+    def run_epoch(epoch):
+        val_loss = measure(Data(*DOWN))
+        print(f"val acc {UP[epoch]} val loss {val_loss}")
+        return val_loss
+    history, best = [], 9
+    for epoch in epochs():
+        history.append(run_epoch(epoch))
+        if history[-1] < best:
+            best = history[-1]
+
+@case("a perplexity beside the loss that it saves by")
+def main():
+    best = 9
+    for epoch in epochs():
+        val_loss = measure(Data(*DOWN))
+        print(f"val loss {val_loss} val ppl {4 * val_loss + 0.125}")
+        if val_loss < best:
+            best = val_loss
+            torch.save(model, "best.pt")
+
+@case("a recall at a cut-off")
+def main():
+    for epoch in epochs():
+        print(f"val recall@20 {measure(val_loader)} val mrr@20 {DOWN[epoch]}")
+
+@case("a validation that is called a test throughout")
+def main():
+    def run_tests(loader):
+        print(f"Test: [1/2] Acc@1 {measure(loader)}")
+        return {"acc1": measure(loader)}
+    for epoch in epochs():
+        test_stats = run_tests(val_loader)
+        print(f"Accuracy of the network on the test images: {test_stats['acc1']}")
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -342,6 +378,10 @@ EXPECTED = {
     "a list that picks no weights": {"val_acc": 0.875, "val_loss": 0.25},
     "a flag for the best": {"val_loss": 0.25, "val_acc": 0.875},
     "a last test that is called an evaluation": {"val_loss": 0.25, "test_acc": 0.95},
+    "the last of a list": {"val_loss": 0.25, "val_acc": 0.875},
+    "a perplexity beside the loss that it saves by": {"val_loss": 0.25, "val_ppl": 1.125},
+    "a recall at a cut-off": {"val_recall@20": 0.875, "val_mrr@20": 0.75},
+    "a validation that is called a test throughout": {"val_acc@1": 0.875, "val_accuracy": 0.875},
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
         "accuracy_the_trained_network": 0.95,
