@@ -105,6 +105,8 @@ def command(
     if not words:
         raise UsageError("nothing to run; name a script, as in: explog run train.py --name exp1")
     own = {option for each in command.params for option in each.opts if option.startswith("--")}
+    if name is not None:
+        own.remove("--name")  # A second one is the script's.
     if is_module:
         launch = launch_module(words, own, python)
     else:

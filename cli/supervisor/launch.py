@@ -78,7 +78,7 @@ def _arguments(
         option, equals, value = word.partition("=")
         if word == "--":
             args += rest
-        elif option in _TAKEN:
+        elif option in _TAKEN and option in own_options:
             if not equals and (value := next(rest, "--")).startswith("--"):
                 raise UsageError(f"{option} needs a value; to give it to the script, put -- first")
             taken.append((option, value))

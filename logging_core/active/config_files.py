@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from itertools import combinations
@@ -69,6 +69,7 @@ class ConfigFiles:
         for index in reversed(range(len(words) - 1)):
             if words[index] in keys and words[index].isupper():
                 words[index : index + 2] = ["=".join(words[index : index + 2])]
+        args = {key: _without_overrides(value, keys) for key, value in args.items()}
         # What an option means, its parser knows better than a guess.
         options = {key: args.get(key, value) for key, value in guess_args(words).items()}
         overrides = guess_args([word for word in words if word[:1] != "-"])
@@ -130,6 +131,20 @@ class ConfigFiles:
             which = ", ".join(others[:3]) + " and more" * (len(others) > 3)
             self.notes.append(_TOO_LARGE.format(f"{which} in {name}", f"{MAX_VALUES:,} values"))
         return plain_args(settings)
+
+
+def _without_overrides(value: Any, keys: Container[str]) -> Any:
+    """Take out of a parser's list of further words those that set a key of a file."""
+    if not (isinstance(value, list) and all(isinstance(word, str) for word in value)):
+        return value
+    left, words = [], iter(value)
+    for word in words:
+        key, equals, _ = word.partition("=")
+        if key not in keys or not (equals or key.isupper()):
+            left.append(word)
+        elif not equals:
+            next(words, None)
+    return left
 
 
 def _parsed(path: str, text: str) -> Any:

@@ -153,6 +153,7 @@ def _constants(source: str, variables: Mapping[str, Any]) -> Iterator[tuple[str,
     assignments = re.findall(_ASSIGNMENT, source)
     counts = Counter(name for name, _, text in assignments if not text.rstrip().endswith(","))
     counters = {name for name, operator, _ in assignments if operator}
+    counters.update(re.findall(r"(\w+)\.(?:append|extend)\(", source))
     computed = {name for name, _, text in assignments if re.search(_OTHER_CALL, text)}
     for name, _, text in assignments:
         text, is_config = text.rstrip(" ,\r"), re.match(_SETTINGS, name)

@@ -42,7 +42,7 @@ from explog.logging_core.log.writer import LogWriter
 from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.runs.claims import open_own_log, read_claims
 from explog.logging_core.runs.endings import FINISHED, ending_of
-from explog.logging_core.runs.settings import Settings, guess_args
+from explog.logging_core.runs.settings import Settings, guess_args, guess_value
 
 _JOBS_WITHOUT_LOG = (
     "{} of Hydra's {} jobs began no training of their own. What they logged, if anything, is in "
@@ -71,10 +71,16 @@ class Job:
     def beside_parsed(self, source: str, config: dict[str, Any]) -> dict[str, Any]:
         """Name a library's values so that none replaces a parsed one that means something else.
 
-        W&B makes text of what it does not know, such as a section of Hydra's config.
+        W&B makes text of what it does not know, such as a section of Hydra's config. A parser
+        may leave as text what the script then makes a number.
         """
+
+        def is_free(key: str, value: object) -> bool:
+            own = self.parsed.get(key)
+            return own in (None, value) or (isinstance(own, str) and guess_value(own) == value)
+
         return {
-            key if self.parsed.get(key) in (None, value) else f"{source}.{key}": value
+            key if is_free(key, value) else f"{source}.{key}": value
             for key, value in config.items()
             if not (self.parsed and value == self.parsed)  # As in `save_hyperparameters("cfg")`.
             if not (isinstance(own := self.parsed.get(key), dict | list) and value == str(own))

@@ -51,7 +51,10 @@ if TYPE_CHECKING:
     from explog.logging_core.steps.events import Timeline
 
 # The facts that a process's next run has too.
-_PROCESS_FACTS = ("clock", "device", "model_gpus", "versions", "hardware", "goals", "monitor")
+_PROCESS_FACTS = (
+    *("clock", "device", "model_gpus", "versions", "hardware"),
+    *("goals", "monitor", "tables"),
+)
 
 
 class _OpenTimers(threading.local):

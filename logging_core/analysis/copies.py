@@ -133,8 +133,9 @@ def _has_written(own: _Figures, other: _Figures, is_during: bool) -> bool:
     """Judge a record that is of the run's own time. Less evidence will do for that."""
     if _contradict(own, other):
         return False
-    is_with_checkpoint = os.path.dirname(os.path.abspath(other.run.path)) in own.run.traces["saves"]
-    if is_during and (is_with_checkpoint or (other.settings and other.settings <= own.settings)):
+    path, traces = os.path.abspath(other.run.path), own.run.traces
+    is_own_file = path in traces["tables"] or os.path.dirname(path) in traces["saves"]
+    if is_during and (is_own_file or (other.settings and other.settings <= own.settings)):
         return True
     return _scores_agree(own, other, range(2, _KEPT_DIGITS + 1))
 

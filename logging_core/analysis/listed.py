@@ -47,6 +47,8 @@ class Traces(TypedDict):
     """The Unix times at which each job began and ended."""
     saves: list[str]
     """The folders of its checkpoints."""
+    tables: list[str]
+    """The CSV and JSON files that its script has written."""
     setup: list[str]
     """The options of its first evaluation, as they would stand in the name of a score."""
     evaluated: list[str]
@@ -243,6 +245,7 @@ def _traces(path: Path, info: RunInfo) -> Traces:
     return Traces(
         jobs=[[start, end or path.stat().st_mtime] for start, end in times.items()],
         saves=[*dict.fromkeys(map(os.path.dirname, info.checkpoints))][-_MOST_FOLDERS:],
+        tables=info.facts.get("tables") or [],
         setup=[mark for setup in setups_in(info)[:1] for mark in marks_of(setup)],
         evaluated=info.facts.get("after_eval") or [],
     )

@@ -15,7 +15,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
-from itertools import chain, filterfalse
+from itertools import chain, compress, filterfalse
 from typing import Any
 
 from explog.logging_core.analysis import units
@@ -36,7 +36,7 @@ _MOST_CHOICES = 4
 _LABEL = re.compile(
     r"(?i).*(?<![a-z])(out(put)?|save|log|result|work|run|exp(eriment)?|job|snapshot|tb|tensorboard)"
     r"s?(_\w+)?_?(dir|path|folder|file|name|id)|name|(.*\.)?(comment|notes?|out(put)?|save|time"
-    r"(stamp)?|date|(model|ckpt|checkpoints?)_?dir)"
+    r"|date|(\w+_)?timestamp|start_time|(model|pred\w*)_?dir|(ckpt|checkpoints?)_?(dir|path))"
 )
 
 AGE_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -56,6 +56,8 @@ class Column:
     """1 if higher values are better, -1 if lower ones are, or 0."""
     part: str = ""
     """A metric's `best` or `last` value. With neither, it is the one at the run's best step."""
+    is_derived: bool = False
+    """Whether it is text into which each run has put another of its settings."""
 
     @property
     def qualified(self) -> str:
@@ -69,7 +71,7 @@ class Column:
     @property
     def is_label(self) -> bool:
         """Whether it is text that no two runs share, and so most likely a name or a path."""
-        fewest = 1 if _names_a_run(self.name) else _MOST_CHOICES
+        fewest = 1 if self.is_derived or _names_a_run(self.name) else _MOST_CHOICES
         texts = [value for value in self.values if value is not None]
         is_text = all(isinstance(text, str) and as_number(text) is None for text in texts)
         return is_text and len(set(texts)) == len(texts) > fewest
@@ -116,7 +118,12 @@ class Results:
         _tell_apart(flat, [run.built for run in self.runs])
         _tell_apart(flat, constants)  # As `Dropout()`, which has no better name.
         names = dict.fromkeys(chain.from_iterable(flat))
-        return [Column(ARGUMENT, name, [args.get(name) for args in flat]) for name in names]
+        # A run that was not given an option may have had a constant of that name in its place.
+        flat = [own | args if own else args for own, args in zip(constants, flat, strict=True)]
+        columns = [Column(ARGUMENT, name, [args.get(name) for args in flat]) for name in names]
+        varying = [column for column in columns if column.varies]
+        derived = {c for c in varying if any(_spells_out(c, other) for other in varying)}
+        return [replace(c, is_derived=True) if c in derived else c for c in columns]
 
     @cached_property
     def metrics(self) -> list[Column]:
@@ -158,6 +165,7 @@ class Results:
         """The arguments that differ. Labels, and those that few runs have, come last.
 
         A parser's `model.lr` is left out where the model has given the same values as `lr`.
+        Another tool's log that holds no settings differs in none.
         """
 
         def order(column: Column) -> tuple[bool, bool, int]:
@@ -168,7 +176,12 @@ class Results:
             short = found.get(column.name.rpartition(".")[2], column)
             return short is not column and short.values == column.values
 
-        found = {column.name: column for column in self.arguments if column.varies}
+        told = [bool(run.args or not run.source) for run in self.runs]
+        found = {
+            column.name: column
+            for column in self.arguments
+            if replace(column, values=list(compress(column.values, told))).varies
+        }
         return sorted(filterfalse(is_twin, found.values()), key=order)
 
     @cached_property
@@ -249,6 +262,16 @@ class Results:
 def _names_a_run(key: str) -> bool:
     """Tell whether a setting only says what a run is called, or where it writes."""
     return bool(_LABEL.fullmatch(key))
+
+
+def _spells_out(column: Column, other: Column) -> bool:
+    """Tell whether each text has the other column's value among its words, as `net_lr_0.1` does."""
+    return all(
+        isinstance(text, str)
+        and text != (part := spelled(value))
+        and re.search(rf"(?<![^\W_])(?<!\d\.){re.escape(part)}(?![^\W_]|\.\d)", text)
+        for text, value in zip(column.values, other.values, strict=True)
+    )
 
 
 def _state(run: ListedRun) -> str:

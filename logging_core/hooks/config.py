@@ -12,6 +12,7 @@ from explog.logging_core.active.project import CODE, CONFIGS, Project, is_librar
 from explog.logging_core.guard import muted, say
 from explog.logging_core.masking import hidden, mask_command, secret_options, takes_secret
 from explog.logging_core.patching import FAILED, Around, Depth
+from explog.logging_core.runs import active
 
 if TYPE_CHECKING:
     from explog.logging_core.active.training import Training
@@ -21,6 +22,7 @@ AddParsed = Callable[..., None]
 
 # They open a file in order to read it for their caller. `shutil`, which only copies it, does not.
 _OPENERS = "pathlib|codecs|runpy|configparser|omegaconf|toml|gin"
+_TABLES, _MAX_TABLES = (".csv", ".tsv", ".json", ".jsonl"), 20
 
 
 class _Parsing(Depth):
@@ -109,6 +111,7 @@ class Configs:
     ) -> None:
         self._training, self._add_parsed, self._project = training, add_parsed, project
         self._takes_trials = False
+        self._tables: list[str] = []
 
     def hydra_start(self, _: Any, callbacks: Any, config: Any, **more: Any) -> None:
         from explog.logging_core.log.values import plain_args
@@ -140,10 +143,19 @@ class Configs:
 
     def will_open(self, file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> None:
         path = os.fspath(file) if isinstance(file, str | os.PathLike) else None
-        is_source = isinstance(path, str) and path.endswith(CONFIGS + CODE)
-        if path and is_source and mode in ("r", "rb", "rt") and not muted.depth:
+        if not isinstance(path, str) or muted.depth:
+            return
+        if path.endswith(CONFIGS + CODE) and mode in ("r", "rb", "rt"):
             with self._project.guard:  # Also without a snapshot, for its settings and secrets.
                 self._project.add_opened(path, not is_library(_caller(_OPENERS)))
+        elif path.endswith(_TABLES) and str(mode).startswith(("w", "a", "x")):
+            with self._project.guard:
+                self._add_table(os.path.abspath(path))
+
+    def _add_table(self, path: str) -> None:
+        if path not in self._tables and len(self._tables) < _MAX_TABLES and active.training:
+            self._tables = [*self._tables, path]
+            active.training.run.add_facts(tables=self._tables)
 
     def wandb_init(self, run: Any, *rest: Any, **more: Any) -> None:
         self._add("wandb", run.config.as_dict())

@@ -85,6 +85,20 @@ def test_a_setting_that_a_parser_and_the_model_both_give_has_one_column():
     assert "model.lr" in lines("--where", "model.lr > 0")[0]
 
 
+def test_names_and_times_come_after_the_settings_that_were_chosen():
+    for name, lr, depth in ("a", 0.1, 18), ("b", 0.15, 50):
+        args = {"title_of": f"lr_{lr}", "first_timestamp": name, "net": f"r{depth}", "depth": depth}
+        write_log(f"{name}.log", steps(3), args=args | {"lr": lr})
+    assert lines()[0].startswith("Log status net depth lr ")
+
+
+def test_a_table_without_settings_differs_in_none():
+    for name, lr in ("a", 0.1), ("b", 0.2):
+        write_log(f"{name}.log", steps(3), args={"width": 8, "lr": lr})
+    write("other.csv", "step,loss\n1,0.5\n")
+    assert len(lines()) == 4 and lines()[0].startswith("Log status lr age")
+
+
 @pytest.mark.parametrize(
     ("args", "result"),
     [
@@ -417,8 +431,9 @@ def test_a_file_with_the_scores_of_a_runs_last_test_is_no_run_of_its_own():
         scores = evaluate(test_data)
         for folder, more in ("own", {}), ("other", {"eval_loss": 1 / 13, "eval_accuracy": 5 / 13}):
             os.mkdir(folder)
-            with open(f"{folder}/eval_results.json", "w") as file:
+            with open("unfinished", "w") as file:  # Or explog would see whose file it is.
                 json.dump(scores | more, file)
+            os.rename("unfinished", f"{folder}/eval_results.json")
     """
     explog("run", "--name", "e", write("script.py", script))
     listed = {Path(run["path"]).parts[-1 - bool(run["source"])]: run for run in records()}

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import subprocess
+import time
 from pathlib import Path
 
 import polars as pl
@@ -195,6 +196,19 @@ def test_a_record_from_a_runs_own_time_is_its_copy_also_with_few_digits():
     assert {Path(path).parts[0] for path in paths()} == {
         *("a.log", "later", "long_before", "other_seed", "other_scores", "others_out")
     }
+
+
+def test_a_table_that_the_script_has_written_is_no_run_until_something_else_writes_it():
+    script = """
+        import explog
+        explog.log(val_acc=0.5)
+        with open("scores.csv", "w") as table:
+            table.write("step,reward\\n1,3.5\\n2,4.5\\n")
+    """
+    run_explog("run", "--name=a", write("t.py", script))
+    assert paths() == ["a.log"]
+    os.utime("scores.csv", (0, time.time() + 3600))
+    assert paths() == ["a.log", "scores.csv"]
 
 
 def test_a_backup_of_a_log_is_no_second_seed_and_the_fuller_one_counts():

@@ -417,3 +417,41 @@ def test_what_wandb_lightning_and_the_trainer_are_given():
     assert {key: args.get(key) for key in expected} == expected
     assert "hidden" not in args
     assert "DUMMY" not in all_kept_text()
+
+
+def test_a_run_without_an_option_shows_its_constant_and_no_list_of_results():
+    source = """
+        import sys, explog
+        rate = 0.5
+        scores = []
+        scores.append(len(sys.argv))
+        explog.log(loss=1)
+    """
+    explog("run", "--name=a", write("t.py", source))
+    explog("run", "--name=b", "t.py", "--rate=0.25")
+    assert differing_in(".") == {"rate": [0.5, 0.25]}
+    assert "scores" not in Path("a.log").read_text()
+
+
+def test_overrides_of_a_file_are_not_also_kept_as_a_list():
+    write("config.yaml", "SOLVER:\n  LR: 0.1\nwidth: 8\n")
+    words = ["SOLVER.LR", "0.5", "width=16", "other"]
+    found = merged(" ".join(["--config", "config.yaml", *words]), {"opts": words})
+    assert (found["SOLVER"], found["width"], found["opts"]) == ({"LR": 0.5}, 16, ["other"])
+
+
+def test_a_number_that_the_parser_left_as_text_is_one_setting_with_wandbs():
+    source = """
+        import argparse, explog, wandb
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--alpha")
+        wandb.init(mode="disabled", config={"alpha": float(parser.parse_args().alpha)})
+        explog.log(loss=1)
+    """
+    explog("run", "--name=e", write("t.py", source), "--alpha=2.5")
+    assert summary("e.log")["args"] == {"alpha": 2.5}
+
+
+def test_a_second_name_is_the_scripts():
+    explog("run", "--name=e", write("t.py", "import explog; explog.log(loss=1)"), "--name", "own")
+    assert summary("e.log")["args"] == {"name": "own"}
