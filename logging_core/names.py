@@ -245,6 +245,11 @@ def is_evaluated_episode(name: str) -> bool:
     return is_single and is_held_out(name) and is_reward(name)
 
 
+def is_episode(name: str) -> bool:
+    """Tell whether a value is one return, so that several at a step count by their mean."""
+    return is_one_episode(name) or is_evaluated_episode(name)
+
+
 def is_result(name: str) -> bool:
     """Tell whether a value says how good the model is, beyond its fit to the training data."""
     found = parse(name)

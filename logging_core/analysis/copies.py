@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from explog.logging_core.log.values import dotted
-from explog.logging_core.names import is_evaluated_episode, parse, plain_name, with_split
+from explog.logging_core.names import is_episode, parse, plain_name, with_split
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.listed import ListedRun
@@ -143,7 +143,7 @@ def _has_written(own: _Figures, other: _Figures, is_during: bool) -> bool:
 def _scores_agree(own: _Figures, other: _Figures, digits: Iterable[int]) -> bool:
     """Tell whether most scores are the same, if one side is rounded to any of these digits.
 
-    Another tool keeps each of an evaluation's episodes, so that they may differ says nothing.
+    Another tool keeps each of a step's episodes, so that they may differ says nothing.
     """
     shared = own.scores.keys() & other.scores.keys()
     same = {
@@ -156,7 +156,7 @@ def _scores_agree(own: _Figures, other: _Figures, digits: Iterable[int]) -> bool
             for count in digits
         )
     }
-    others = [name for name, _ in shared - same if not is_evaluated_episode(name)]
+    others = [name for name, _ in shared - same if not is_episode(name)]
     return len(same) > max(len(others), 1)
 
 

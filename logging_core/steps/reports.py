@@ -1,7 +1,7 @@
 """Turns what the script reported during a step into the step's values."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from explog.logging_core.names import (
     direction,
     in_split,
     is_about_weights,
+    is_episode,
     is_evaluated_episode,
     is_headline,
     is_held_out,
@@ -71,6 +72,8 @@ class Reports:
     """The scores that name no split, and have only ever been reported after an evaluation."""
     kinds: dict[str, str] = field(default_factory=dict)
     """How each score is reported, as the fact `scores` has it. Replaced, as `after_eval` is."""
+    _episodes: set[str] = field(default_factory=set)
+    """The columns of an agent's single returns."""
     _data_sets: DataSets = field(default_factory=DataSets)
     _pickers: dict[str, _Picker] | None = None
     """From the first save on, the scores that may yet be the one by which the script saves."""
@@ -119,11 +122,12 @@ class Reports:
                 self.scores.setdefault(step, {}).update(scores)
             values.update(report)
         self.curves.update(curves)
-        if is_last or clues or (reports and reports[-1][2]):
-            values |= _means_of_episodes(kept, reports)
         if is_last or not self.columns.issuperset(values):
             self._note_kinds(kept, [_line_of(report[0]) for report in reports], is_last, clues)
             self.columns.update(values)
+            self._episodes.update(filter(is_episode, values))
+        if self._episodes and len(reports) > 1:
+            values |= _means_of_episodes(kept, reports, self._episodes)
         if (self._pickers or (is_saved and self._pickers is None)) and not (is_last and is_saved):
             self._follow_saves(values, is_saved)  # Most scripts save at the end in any case.
         return values
@@ -292,7 +296,7 @@ def _without_parts(report: Mapping[str, Any], times: int, rarest: dict[str, int]
 
 
 def _means_of_episodes(
-    kept: Sequence[Mapping[str, Any]], reports: Sequence[Report]
+    kept: Sequence[Mapping[str, Any]], reports: Sequence[Report], columns: Container[str]
 ) -> dict[str, float]:
     """Return the mean of the episodes that one statement has reported for a step's weights."""
     returns: dict[str, tuple[str, list[float]]] = {}
@@ -301,7 +305,7 @@ def _means_of_episodes(
         if (line and line.is_bar) or getattr(report, "weights_step", None) is not None:
             continue  # A bar may show the sum so far.
         for name in values:
-            if is_evaluated_episode(name):
+            if name in columns:
                 if name not in returns or returns[name][0] != statement:
                     returns[name] = statement, []
                 returns[name][1].append(values[name])

@@ -78,6 +78,11 @@ def test_the_share_of_an_epoch_that_is_done_is_no_metric():
     assert step(Reports(), "[3] Training: 20.00%, Loss: 0.51234") == {"loss": 0.51234}
 
 
+def test_the_episodes_that_one_update_learns_from_count_by_their_mean():
+    lines = [f"episode 1 reward: {n}.125 average reward: {n}.125" for n in (10, 90, 20)]
+    assert step(Reports(), *lines) == {"reward": 40.125, "average_reward": 20.125}
+
+
 def test_the_episodes_of_one_evaluation_count_by_their_mean():
     lines = [f"eval episode_reward: {reward}" for reward in (10.125, 90.125, 20.125)]
     assert step(Reports(), "EVAL", *lines) == {"eval_episode_reward": 40.125}
