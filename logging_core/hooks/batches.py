@@ -97,6 +97,12 @@ def _fields(value: Any) -> list[Any]:
     return [x for name, x in islice(named, _MAX_FIELDS) if _is_array(x) and name[0] != "_"]
 
 
+def _attribute(value: Any, name: str) -> Any:
+    """Keep clear of `__getattr__`: that of a dict with attributes raises, or adds the key."""
+    is_defined = hasattr(type(value), name) or name in getattr(value, "__dict__", ())
+    return getattr(value, name, None) if is_defined else None
+
+
 def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor) or type(value).__name__ == "ndarray"
 
@@ -114,9 +120,9 @@ def candidates(value: Any, found: list[int], depth: int = 0, is_record: bool = F
     """Add the numbers of samples that `value` may hold to `found`, the likeliest first."""
     if isinstance(value, Tensor):
         found += [value.size(0)] if value.is_nested else tuple(value.shape)[:2]
-    elif isinstance(graphs := getattr(value, "num_graphs", None), int):
+    elif isinstance(graphs := _attribute(value, "num_graphs"), int):
         found.append(graphs)
-    elif isinstance(shape := getattr(value, "shape", None), tuple):
+    elif isinstance(shape := _attribute(value, "shape"), tuple):
         found += shape[:2]
     elif depth <= _MAX_DEPTH:
         is_list = isinstance(value, list | tuple) and not is_record and len(value) > 0

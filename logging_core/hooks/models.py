@@ -38,7 +38,7 @@ class Models:
         if torch._guards.CompileContext.try_get():  # Before 2.5, `is_compiling` does not tell.
             return None
         parameter = next(nn.Module.parameters(module), None)
-        gets_output = any(getattr(x, "grad_fn", None) is not None for x in inputs)
+        gets_output = any(isinstance(x, Tensor) and x.grad_fn is not None for x in inputs)
         is_loss = any(kind.__name__.endswith(_LOSS_NAMES) for kind in type(module).__mro__)
         role: Model | str | None
         if is_loss and (parameter is None or gets_output):
@@ -155,7 +155,7 @@ def _texts(values: tuple[Any, ...]) -> list[Mapping[str, Any]]:
 
 
 def _count_ids(ids: Any, named: Mapping[str, Any]) -> Any:
-    if not hasattr(ids, "dtype") or not _is_ids(ids) or ids.ndim < 2:
+    if not hasattr(type(ids), "dtype") or not _is_ids(ids) or ids.ndim < 2:
         return None
     count = math.prod(ids.shape)
     for name in (*_KEEP_MASKS, *_PADDING_MASKS, *_UNCLEAR_MASKS):

@@ -182,3 +182,22 @@ def test_an_evaluation_of_one_sample_at_a_time_ends_its_step():
     explog("run", "--name=e", write("t.py", script))
     assert by_step("e.log", "printed/val_acc") == [(2, 0.125), (4, 1.125), (6, 2.125)]
     assert "eval" in summary("e.log")["phases"]
+
+
+def test_an_input_is_asked_for_no_attribute_that_it_does_not_have():
+    script = """
+        import torch
+        class Fields(dict):
+            __getattr__ = dict.__getitem__
+        class Net(torch.nn.Linear):
+            def forward(self, fields):
+                return super().forward(fields.image)
+        model = Net(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        collate = lambda images: Fields(image=torch.stack(images))
+        for batch in torch.utils.data.DataLoader(torch.ones(6, 4), 3, collate_fn=collate):
+            model(batch).mean().backward()
+            optimizer.step()
+        """
+    assert "KeyError" not in explog("run", "--name=e", write("t.py", script)).stderr
+    assert column("e.log", "input_count") == [3, 3]
