@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from itertools import combinations
@@ -18,6 +18,7 @@ from explog.logging_core.log.values import MAX_VALUES, bounded, dotted, parse_ya
 from explog.logging_core.masking import MASK
 from explog.logging_core.runs.settings import guess_args
 
+_YACS_KEY = r"[A-Z]\w*(\.[A-Z]\w*)*"
 _TOO_LARGE = "The config leaves out {}, since a file may have at most {}."
 _BASE = r"(?i)(?<![a-z])(base|defaults?|common)(?![a-z])"
 
@@ -62,6 +63,7 @@ class ConfigFiles:
         in_files = self._opened_settings()
         for path in self._paths:
             in_files = _merged(in_files, self._settings_in(path))
+        args = _with_overrides_named(args)
         if not in_files:
             return args
         # yacs takes its overrides as `KEY VALUE`.
@@ -69,7 +71,6 @@ class ConfigFiles:
         for index in reversed(range(len(words) - 1)):
             if words[index] in keys and words[index].isupper():
                 words[index : index + 2] = ["=".join(words[index : index + 2])]
-        args = {key: _without_overrides(value, keys) for key, value in args.items()}
         # What an option means, its parser knows better than a guess.
         options = {key: args.get(key, value) for key, value in guess_args(words).items()}
         overrides = guess_args([word for word in words if word[:1] != "-"])
@@ -133,18 +134,17 @@ class ConfigFiles:
         return plain_args(settings)
 
 
-def _without_overrides(value: Any, keys: Container[str]) -> Any:
-    """Take out of a parser's list of further words those that set a key of a file."""
-    if not (isinstance(value, list) and all(isinstance(word, str) for word in value)):
-        return value
-    left, words = [], iter(value)
-    for word in words:
-        key, equals, _ = word.partition("=")
-        if key not in keys or not (equals or key.isupper()):
-            left.append(word)
-        elif not equals:
-            next(words, None)
-    return left
+def _with_overrides_named(args: dict[str, Any]) -> dict[str, Any]:
+    """Make settings of a parser's list of further words, as `[SOLVER.LR, 0.1]` or `[lr=0.1]`."""
+    named: dict[str, Any] = {}
+    for key, value in args.items():
+        words = value if isinstance(value, list) and set(map(type, value)) == {str} else []
+        if words and len(words) % 2 == 0 and all(re.fullmatch(_YACS_KEY, w) for w in words[::2]):
+            is_yacs = key == "opts" or "." in "".join(words[::2])  # It may be a list of tickers.
+            words = list(map("=".join, zip(words[::2], words[1::2], strict=True))) * is_yacs
+        is_overrides = words and all(re.match(r"[A-Za-z][\w.]*=", word) for word in words)
+        named |= guess_args(words) if is_overrides else {key: value}
+    return named
 
 
 def _parsed(path: str, text: str) -> Any:

@@ -157,7 +157,7 @@ def _constants(source: str, variables: Mapping[str, Any]) -> Iterator[tuple[str,
     computed = {name for name, _, text in assignments if re.search(_OTHER_CALL, text)}
     for name, _, text in assignments:
         text, is_config = text.rstrip(" ,\r"), re.match(_SETTINGS, name)
-        if name in counters:
+        if name in counters or (name.startswith("best") and counts[name] > 1):
             continue
         if name not in variables:  # In a function or a class.
             if counts[name] <= 1 and re.fullmatch(_LITERAL, text):

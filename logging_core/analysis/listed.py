@@ -48,7 +48,7 @@ class Traces(TypedDict):
     saves: list[str]
     """The folders of its checkpoints."""
     tables: list[str]
-    """The CSV and JSON files that its script has written."""
+    """The tables and logs that its script has written."""
     setup: list[str]
     """The options of its first evaluation, as they would stand in the name of a score."""
     evaluated: list[str]
@@ -76,7 +76,7 @@ class ListedRun:
     args: dict[str, Any]
     constants: dict[str, Any]
     built: dict[str, Any]
-    """The first model's size, and the first optimizer with its settings."""
+    """The first model's class and size, and the first optimizer with its settings."""
     tags: list[str]
     note: str | None
     bugs: list[str]
@@ -268,7 +268,8 @@ def has_successor(path: Path, name: str) -> bool:
 def _built(info: RunInfo) -> dict[str, Any]:
     model = next(iter(info.facts.get("models", ())), {})
     optimizer = next(iter(info.facts.get("optimizers", ())), {})
-    found = {"parameters": model.get("parameters"), "optimizer": optimizer.get("class")}
+    found = {"model": model.get("class"), "parameters": model.get("parameters")}
+    found["optimizer"] = optimizer.get("class")
     found |= settings if isinstance(settings := optimizer.get("settings"), dict) else {}
     return {key: value for key, value in found.items() if value is not None}
 

@@ -173,16 +173,16 @@ class Results:
             return column.is_label, len(set(map(identity, known))) == 1, -len(known)
 
         def is_twin(column: Column) -> bool:
-            short = found.get(column.name.rpartition(".")[2], column)
-            return short is not column and short.values == column.values
+            ending = column.name.rpartition(".")[2]
+            alike = (c for c in endings[ending] if c.values == column.values)
+            return min(alike, key=lambda each: len(each.name), default=column) is not column
 
         told = [bool(run.args or not run.source) for run in self.runs]
-        found = {
-            column.name: column
-            for column in self.arguments
-            if replace(column, values=list(compress(column.values, told))).varies
-        }
-        return sorted(filterfalse(is_twin, found.values()), key=order)
+        found = [c for c in self.arguments if replace(c, values=[*compress(c.values, told)]).varies]
+        endings = defaultdict(list)
+        for column in found:
+            endings[column.name.rpartition(".")[2]].append(column)
+        return sorted(filterfalse(is_twin, found), key=order)
 
     @cached_property
     def result(self) -> Column:

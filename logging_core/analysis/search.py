@@ -14,7 +14,7 @@ from pathlib import Path
 from explog.logging_core.importers import COMMON_FILES, ForeignRun, runs_in
 from explog.logging_core.log.format import FIXED_COLUMNS
 from explog.logging_core.log.locks import state_folder, usual_path
-from explog.logging_core.log.paths import rank_path
+from explog.logging_core.log.paths import LOG_ENDINGS, rank_path
 
 # Line 1 of a log, ours or another tool's. Console output and data sets are never read further.
 _OUR_LINE = re.compile(rb"\W*#\s*(?:\{|Namespace\()")
@@ -46,7 +46,7 @@ _SAMPLE_ENDINGS = {
     *("npy", "npz", "mat", "h5", "parquet", "arrow", "tfrecord", "tar", "gz", "xml"),
 }
 # Further down, and away from `.explog/`, only files with these endings are opened.
-_LOG_ENDINGS = {"log", "csv", "tsv", "txt", "out", "json", "jsonl", "ndjson"}
+_LOG_ENDINGS = {ending[1:] for ending in LOG_ENDINGS}
 # After so many files of one ending that are no logs, a folder's others are not opened.
 _MOST_MISSES = 50
 # If so many of a folder's subfolders, evenly spread, hold only samples, it is a data set.

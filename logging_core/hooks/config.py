@@ -22,7 +22,8 @@ AddParsed = Callable[..., None]
 
 # They open a file in order to read it for their caller. `shutil`, which only copies it, does not.
 _OPENERS = "pathlib|codecs|runpy|configparser|omegaconf|toml|gin"
-_TABLES, _MAX_TABLES = (".csv", ".tsv", ".json", ".jsonl"), 20
+# A folder may get a file for each sample.
+_MAX_TABLES, _MAX_IN_FOLDER = 20, 5
 
 
 class _Parsing(Depth):
@@ -148,14 +149,19 @@ class Configs:
         if path.endswith(CONFIGS + CODE) and mode in ("r", "rb", "rt"):
             with self._project.guard:  # Also without a snapshot, for its settings and secrets.
                 self._project.add_opened(path, not is_library(_caller(_OPENERS)))
-        elif path.endswith(_TABLES) and str(mode).startswith(("w", "a", "x")):
+        elif active.training and str(mode).startswith(("w", "a", "x")):
             with self._project.guard:
-                self._add_table(os.path.abspath(path))
+                self._add_table(active.training, path)
 
-    def _add_table(self, path: str) -> None:
-        if path not in self._tables and len(self._tables) < _MAX_TABLES and active.training:
-            self._tables = [*self._tables, path]
-            active.training.run.add_facts(tables=self._tables)
+    def _add_table(self, training: "Training", path: str) -> None:
+        from explog.logging_core.log.paths import LOG_ENDINGS
+
+        if path.endswith(LOG_ENDINGS) and len(self._tables) < _MAX_TABLES:
+            folder = os.path.dirname(path := os.path.abspath(path))
+            beside = [each for each in self._tables if os.path.dirname(each) == folder]
+            if path not in beside and len(beside) < _MAX_IN_FOLDER:
+                self._tables = [*self._tables, path]
+                training.run.add_facts(tables=self._tables)
 
     def wandb_init(self, run: Any, *rest: Any, **more: Any) -> None:
         self._add("wandb", run.config.as_dict())

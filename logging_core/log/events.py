@@ -100,7 +100,7 @@ class Facts(TypedDict, total=False):
     """The first scores, in the script's order. Each is one that it `saves` its weights by, one that
     it `validates` by, another `curve`, a `final` figure, or that of an evaluation's `batches`."""
     tables: list[str]
-    """The CSV and JSON files that the script has written, which are thus no runs of their own."""
+    """The tables and logs that the script has written, which are thus no runs of their own."""
     joined: bool
     """Whether a `ModelTrainerLog` writes the rows."""
     notes: list[str]

@@ -22,6 +22,8 @@ from explog.logging_core.log.locks import (
     writer_lock,
 )
 
+LOG_ENDINGS = (".log", ".csv", ".tsv", ".txt", ".out", ".json", ".jsonl", ".ndjson")
+"""Those of the text files that may hold a run, of explog's or of another tool's."""
 # Leaves room for the time, the rank and the endings of explog's own files within 255 bytes.
 _MAX_NAME_BYTES = 180
 _MAX_TAG_LENGTH = 64  # As in W&B.

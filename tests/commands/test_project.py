@@ -202,8 +202,9 @@ def test_a_table_that_the_script_has_written_is_no_run_until_something_else_writ
     script = """
         import explog
         explog.log(val_acc=0.5)
-        with open("scores.csv", "w") as table:
-            table.write("step,reward\\n1,3.5\\n2,4.5\\n")
+        for name in "scores.csv", "val.log":
+            with open(name, "w") as table:
+                table.write("step,reward\\n1,3.5\\n2,4.5\\n")
     """
     run_explog("run", "--name=a", write("t.py", script))
     assert paths() == ["a.log"]

@@ -435,9 +435,12 @@ def test_a_run_without_an_option_shows_its_constant_and_no_list_of_results():
 
 def test_overrides_of_a_file_are_not_also_kept_as_a_list():
     write("config.yaml", "SOLVER:\n  LR: 0.1\nwidth: 8\n")
-    words = ["SOLVER.LR", "0.5", "width=16", "other"]
-    found = merged(" ".join(["--config", "config.yaml", *words]), {"opts": words})
-    assert (found["SOLVER"], found["width"], found["opts"]) == ({"LR": 0.5}, 16, ["other"])
+    for given, expected in {
+        "SOLVER.LR 0.5 KD.T 4": {"SOLVER": {"LR": 0.5}, "width": 8, "KD.T": 4},
+        "width=16": {"SOLVER": {"LR": 0.1}, "width": 16},
+        "AAPL MSFT": {"SOLVER": {"LR": 0.1}, "width": 8, "more": ["AAPL", "MSFT"]},
+    }.items():
+        assert merged(f"--config config.yaml {given}", {"more": given.split()}) == expected
 
 
 def test_a_number_that_the_parser_left_as_text_is_one_setting_with_wandbs():
@@ -455,3 +458,18 @@ def test_a_number_that_the_parser_left_as_text_is_one_setting_with_wandbs():
 def test_a_second_name_is_the_scripts():
     explog("run", "--name=e", write("t.py", "import explog; explog.log(loss=1)"), "--name", "own")
     assert summary("e.log")["args"] == {"name": "own"}
+
+
+def test_ls_names_the_model_and_takes_no_record_for_a_setting():
+    source = """
+        import torch
+        model = torch.nn.{0}(2, 2)
+        best_step = 0
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        best_step = {1}
+        model(torch.ones(3, 2)).sum().backward()
+        optimizer.step()
+    """
+    for name in "Linear", "RNNCell":
+        explog("run", "--name", name, write("t.py", source.format(name, len(name))))
+    assert differing_in(".") == {"model": ["Linear", "RNNCell"], "parameters": [6, 12]}
