@@ -141,7 +141,11 @@ _LONGEST_WORD = 100
 _MAX_REMEMBERED = 16_384
 
 _SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words.split()}
-_NO_QUALIFIERS = {*_SPLIT_OF, *_MEANS, "logged", "printed", "total", "overall", "top", "macro"}
+_NO_QUALIFIERS = {
+    *_SPLIT_OF,
+    *_MEANS,
+    *_set("logged printed scalars metrics total overall top macro"),
+}
 _SPELLINGS = {
     key: (row, entry.partition("=")[0])
     for row, (_, _, entries) in enumerate(_QUANTITIES)
@@ -212,6 +216,11 @@ def direction(name: str) -> int:
 def own_split(name: str) -> str:
     """Return the word in a name that says which data it is about, if it has one."""
     return parse(name).split_word
+
+
+def words_but_split(column: str) -> set[str]:
+    """Return what `Validation/NDCG@10` and `test_ndcg@10` have in common."""
+    return {word for word in parse(plain_name(column)).words if word not in _SPLIT_OF}
 
 
 def is_held_out(name: str) -> bool:
@@ -305,7 +314,8 @@ def most_telling(
 
     marked = {name for name in results if is_held_out(name) and "after" not in parse(name).words}
     marked_kinds = set(map(kind, marked))
-    validated_kinds = {kind(name) for name in marked if parse(name).split == "val"}
+    wholes = {name for name in marked if how.get(name) != "batches"}
+    validated_kinds = {kind(name) for name in wholes if parse(name).split == "val"}
     curves = {name for name in how if how[name] not in ("final", "batches")}
     has_curve = not all(map(is_loss, marked & curves))
 
@@ -338,6 +348,7 @@ def most_telling(
             not is_headline(name),
             is_reward(name) and _MEANS.isdisjoint(found.words),
             found.quantity not in _TASK_SCORES,
+            found.quantity == "hit_rate" and "mrr" in marked_kinds,
         )
 
     def place(name: str) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ from explog.logging_core.names import (
     most_telling,
     parse,
     plain_name,
-    with_split,
+    words_but_split,
 )
 
 # In a terminal, longer ones may be cut in the middle.
@@ -289,8 +289,8 @@ def _beside_the_result(table: Results) -> Iterator[Column]:
     tests = {c.name: c for c in table.metrics if c.direction and parse(c.name).split == "test"}
     quantity = parse(table.result.name).quantity
     alike = [name for name in tests if parse(name).quantity == quantity != "loss"]
-    twin = plain_name(with_split(table.result.name, "test"))
-    if name := most_telling([name for name in tests if plain_name(name) == twin] or alike or tests):
+    twins = [name for name in tests if words_but_split(name) == words_but_split(table.result.name)]
+    if name := most_telling(twins or alike or tests):
         yield tests[name]
     elif table.result.kind != METRIC:
         held_out = [column for column in table.metrics if is_held_out(column.name)]

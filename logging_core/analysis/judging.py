@@ -105,7 +105,9 @@ class Judge:
 
     def _declared(self, column: str) -> int:
         goals = self.facts.get("goals", {})
-        name = max((name for name in goals if _means(name, column)), key=len, default="")
+        # The way of `best_gap` is that of `gap`, too.
+        own = (n for n in goals if _means(n, column) or _means(n.removeprefix("best_"), column))
+        name = max(own, key=len, default="")
         return WAYS.get(goals.get(name, ""), 0)
 
     def _configured(self, results: Sequence[str]) -> list[str]:
@@ -137,7 +139,7 @@ def episodes_in_mean(episodes: int) -> int:
 def _names_it(setting: str, column: str) -> bool:
     """A setting may leave out the split, and add the better way."""
     given, own = names.parse(setting), names.parse(names.plain_name(column))
-    is_same = {*given.words} - {given.split_word, *WAYS} == {*own.words} - {own.split_word}
+    is_same = names.words_but_split(setting) - {*WAYS} == names.words_but_split(column)
     return is_same and (given.split == own.split or (not given.split and own.split != "test"))
 
 
@@ -146,4 +148,4 @@ def _means(declared: str, column: str) -> bool:
     declared, name = declared.lower(), names.plain_name(column).lower()
     if declared.endswith("*"):
         return name.startswith(declared[:-1])
-    return declared in (name, name.removesuffix("_epoch"))
+    return name in (declared, f"{declared}_epoch")

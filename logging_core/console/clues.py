@@ -48,7 +48,9 @@ class Clue(NamedTuple):
     is_fit: bool = False
     """Whether the training itself has made it."""
     is_kept: bool = False
-    """Whether the script keeps its best value."""
+    """Whether the script keeps the best value of it, or of a variable of the same quantity."""
+    is_compared: bool = False
+    """Whether that is its very variable."""
     direction: int = names.NEITHER
     """The better way, where the reported name does not tell it."""
     statement: object = None
@@ -101,8 +103,8 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
     split = outer if outer and (is_shared or own in ("", "eval")) else own
     if said := _only(_splits(labels)):
         split = said
-    way = record_of(value) if value else None
-    way = record_like(name, place) if way is None else way
+    own_way = record_of(value) if value else None
+    way = record_like(name, place) if own_way is None else own_way
     parsed, direction = names.parse(name), names.NEITHER
     if way and way != parsed.direction and (not parsed.direction or parsed.quantity == "score"):
         direction = way
@@ -113,6 +115,7 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         is_traced=value is not None,
         is_fit=split == own == "train",
         is_kept=way is not None and "best" not in parsed.words,
+        is_compared=own_way is not None and "best" not in parsed.words,
         direction=direction,
         statement=place.statement if value else None,
         words=_words(labels or _arguments(place)) if value else (),
@@ -172,9 +175,8 @@ def _is_score(name: str) -> bool:
         and not names.is_reward(name)
     ):
         return False
-    return (
-        bool(found.direction) and found.quantity != "cost" and certainty(name, name) >= names.LIKELY
-    )
+    is_likely = found.split or certainty(name, name) >= names.LIKELY
+    return bool(found.direction and found.quantity != "cost" and is_likely)
 
 
 def _name_of(value: Value) -> str:

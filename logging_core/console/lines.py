@@ -115,7 +115,7 @@ _SPLIT_WORD = (
     r"(?![\w/=]|-(?!set\b|data\b| ?[^\0-\x7f])|\.\w| time|:? *\d+(?:\.| ?m?s))"
 )
 PROGRESS = rf"(?<![a-z])(?:{COUNTER}|ep|it)\W{{0,4}}\d|\d ?/ *\d"
-_BATCH_OF_MANY = r"^(?:epoch\W*\d+ ?/ *\d+|(?!epoch\W*\d+ ?/).)*?(?<!\d)\d+ ?/ *\d"
+BATCH_OF_MANY = r"^(?:epoch\W*\d+ ?/ *\d+|(?!epoch\W*\d+ ?/).)*?(?<!\d)\d+ ?/ *\d"
 # Settings are round numbers. Measurements are printed with three digits or more.
 _MEASURED = r"-?(?=[\d.]*[1-9][\d.]{2})(?![1-9]\.\d$)\d*\.\d+(?:e[-+]\d+)?|0\.0[1-9]\d|0\.0000"
 DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
@@ -293,7 +293,7 @@ def _apply_rules(text: str, split: str) -> _Template:
     # One batch of an evaluation means little, so its meter counts by the mean so far.
     if (means := template.means) and "averaged" in text:
         numbers.update(means)
-    elif means and template.names_split and compiled(_BATCH_OF_MANY).search(text):
+    elif means and template.names_split and compiled(BATCH_OF_MANY).search(text):
         numbers.update({name: mean for name, mean in means.items() if names.is_held_out(name)})
     return template
 

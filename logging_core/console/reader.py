@@ -9,7 +9,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from explog.logging_core import names
-from explog.logging_core.console.lines import PROGRESS, Metrics, certainty, outline, parse, split_of
+from explog.logging_core.console.lines import (
+    BATCH_OF_MANY,
+    PROGRESS,
+    Metrics,
+    certainty,
+    outline,
+    parse,
+    split_of,
+)
 from explog.logging_core.console.wording import COUNTER, NUMBER, compiled, in_english
 from explog.logging_core.names import LIKELY, SPLIT
 
@@ -98,6 +106,8 @@ class LineReader:
         if (values := self.tables.read(line)) is None:
             split = self._split_above(line)
             if metrics := self._under_heading(line, parse(line, split), split):
+                if split and metrics.means and compiled(BATCH_OF_MANY).search(self._above.lower()):
+                    metrics.update({n: m for n, m in metrics.means.items() if names.is_held_out(n)})
                 return metrics
             if not (values := self.tables.read_rest(line)):
                 if not (opening and compiled(_ONLY_NUMBERS).fullmatch(line)):
@@ -163,9 +173,11 @@ class LineReader:
         if len(self._on_screen) > _MAX_ON_SCREEN:
             self._on_screen.clear()
         for name, value in list(metrics.items()):
-            if self._on_screen.get(name) == (text := repr(value)):
+            # An evaluation's bar may have shown the same name in between.
+            keys, text = (name, f"{metrics.shape}{name}"), repr(value)
+            if text in map(self._on_screen.get, keys):
                 del metrics[name]
-            self._on_screen[name] = text
+            self._on_screen |= dict.fromkeys(keys, text)
 
 
 class Tables:

@@ -114,6 +114,8 @@ _RULES: tuple[Rule, ...] = (
     (r"(it/s|s/it), [^\]]*\](?=[a-z])", r"\1] "),
     # `[('acc', 0.5)]`
     (r"\(('[^']+'), (?=[-\d]|np\.|tensor|array)", r"(\1: "),
+    # `{'mean return': 0.5}`
+    (r"(['\"])([a-z][\w@/-]*(?: [\w@/-]+){1,5})\1(?=:)", r"| \2"),
     # `accuracy: (91%)`
     (r"(?<=[a-z][:=] )\((\d+(?:\.\d+)?%)\)", r"\1"),
     # An enum's member, as `Stage.VALID`.
@@ -132,7 +134,7 @@ _RULES: tuple[Rule, ...] = (
     ),
     # `p: 0.5, r: 0.7`
     (
-        rf"\bp([:= ]+{_VALUE}[ \t,;|]+)r(?=[:= ]+{_VALUE})",
+        rf"\bp(?:rec?\.?)?([:= ]+{_VALUE}[ \t,;|]+)r(?:ec\.?)?(?=[:= ]+{_VALUE})",
         r"precision\1recall",
     ),
     # `recall: [0.5 0.7]`

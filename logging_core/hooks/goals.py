@@ -81,7 +81,8 @@ class Declarations:
         from explog.logging_core.log.values import plain_number
 
         # The scheduler has just read a tensor, so reading it again waits for no device.
-        if self._plateau and (value := plain_number(metrics)) is not None:
+        # A whole number is an epoch, given by mistake.
+        if self._plateau and isinstance(value := plain_number(metrics), float):
             self._plateau.step(value, scheduler.mode)
 
     def _take_monitors(self, found: list[tuple[str, str]]) -> None:
@@ -92,7 +93,7 @@ class Declarations:
 
     def _found_watched(self, name: str, goal: str, instead_of: str) -> None:
         self._goals.pop(instead_of, None)
-        self._goals[name] = goal
+        self._goals |= {name: goal} if name else {}
         self._declare()
 
     def _declare(self) -> None:
@@ -113,6 +114,8 @@ class _Plateau:
         self._since_step: dict[str, Any] = {}
         self._value, self._goal, self._name = math.nan, "", ""
         self._matches: Counter[str] = Counter()
+        self._chances: Counter[str] = Counter()
+        """Before how many of the scheduler's steps each name was reported."""
 
     def see(self, values: Mapping[str, Any]) -> None:
         if not self._since_step.keys() >= values.keys():
@@ -121,6 +124,7 @@ class _Plateau:
 
     def step(self, value: float, goal: str) -> None:
         self._value, self._goal = value, goal
+        self._chances.update(set(map(plain_name, self._since_step)))
         self._match(self._since_step)
         self._since_step = {}
 
@@ -128,7 +132,8 @@ class _Plateau:
         matches = self._matches
         matches.update(plain_name(k) for k, value in values.items() if _shows(value, self._value))
         # `best_loss` agrees with `loss` for as long as that improves.
-        name = min(matches, key=lambda n: (-matches[n], not is_held_out(n), len(n)), default="")
+        usual = (name for name in matches if 2 * matches[name] >= self._chances[name])
+        name = min(usual, key=lambda n: (-matches[n], not is_held_out(n), len(n)), default="")
         if name != self._name:
             self._found(name, self._goal, self._name)
             self._name = name

@@ -20,7 +20,9 @@ Clues = Mapping[str, "Clue"]
 _MAX_LABEL_WORDS = 3
 _MAX_OTHER_WORDS = 2
 # Lines that differ in these give one score twice, the later time for the whole.
-_NO_VARIANT = rf"{COUNTER}|final|total|overall|average|avg|mean|global|end|done|finish|result"
+_NO_VARIANT = (
+    rf"{COUNTER}|{names.SPLIT}|final|total|overall|average|avg|mean|global|end|done|finish|result"
+)
 _VALIDATION = ("val", "eval")
 
 
@@ -120,6 +122,8 @@ class DataSets:
         is_printed = clue.is_traced and column.startswith("printed/")
         if split == "test" and (holder != "test" or is_printed) and self._has_validation:
             return split
+        if split == "test" and is_printed and not clue.is_kept:  # Or it serves as validation.
+            return split
         if split in _VALIDATION and "test" in new | {holder}:
             return split
         is_taken = not (names.is_held_out(holder) or is_score)
@@ -149,8 +153,11 @@ def _own_words(shape: str, other: str) -> list[str]:
     """Return the word or two in which a line differs from another, unless they only tell a time."""
     words, others = shape[:-1].split(), other[:-1].split()
     own = [word for word in dict.fromkeys(words) if word not in others]
-    is_alike = len(own) <= _MAX_OTHER_WORDS >= len({*others} - {*words})
-    tells_data = not any(names.parse(word).quantity or re.match(_NO_VARIANT, word) for word in own)
+    lacking = {*others} - {*words}
+    is_alike = len(own) <= _MAX_OTHER_WORDS >= len(lacking)
+    tells_data = not any(
+        names.parse(w).quantity or re.match(_NO_VARIANT, w) for w in {*own, *lacking}
+    )
     return own if is_alike and tells_data else []
 
 

@@ -150,10 +150,16 @@ class Reports:
                     times[name, statements[name]] += 1
         # A progress bar gives a score again only if it has changed.
         repeated = {statement for (_, statement), count in times.items() if count > 1}
+        # A line with running means is a batch's, also if a short evaluation prints only one.
+        repeated |= {x.shape for x in lines if x and x.means and "averaged" not in x.shape}
         kinds = {
             name: _kind(name, statement in repeated, is_last, clues.get(name))
             for name, statement in statements.items()
         }
+        compared = {parse(n).quantity for n in kinds if n in clues and clues[n].is_compared}
+        for name, kind in kinds.items():
+            if kind == "saves" and parse(name).quantity in compared and not clues[name].is_compared:
+                kinds[name] = "curve"
         kinds |= dict.fromkeys(_parts(kinds, clues), "batches")
         if kinds and len(self.kinds) < _MAX_SCORES:
             self.kinds = dict(islice((self.kinds | kinds).items(), _MAX_SCORES))

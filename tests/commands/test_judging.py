@@ -92,6 +92,26 @@ def test_names_and_times_come_after_the_settings_that_were_chosen():
     assert lines()[0].startswith("Log status net depth lr ")
 
 
+def test_one_setting_under_two_sections_has_one_column():
+    for name, lr in ("a", 0.1), ("b", 0.2):
+        write_log(f"{name}.log", steps(3), args={"optim": {"lr": lr}, "optim_cfg": {"lr": lr}})
+    assert lines()[0].startswith("Log status optim.lr age")
+
+
+def test_the_test_score_beside_the_result_has_its_cut_off_in_any_spelling():
+    names = "Validation/NDCG@10", "test_ndcg@1", "test_ndcg@10"
+    log("a", **dict.fromkeys(names, (1, 2, 3)))
+    assert [word for word in lines()[0].split() if word.startswith("test")] == ["test_ndcg@10"]
+
+
+@pytest.mark.parametrize(
+    "names", ["val_mrr val_hits@10", "logged/scalars/eval_return printed/eval_return"]
+)
+def test_the_finer_of_two_scores_decides(names):
+    log("a", **dict.fromkeys(reversed(names.split()), (1, 2, 3)))
+    assert records()[0]["result"] == names.split()[0]
+
+
 def test_a_table_without_settings_differs_in_none():
     for name, lr in ("a", 0.1), ("b", 0.2):
         write_log(f"{name}.log", steps(3), args={"width": 8, "lr": lr})

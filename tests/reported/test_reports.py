@@ -4,6 +4,7 @@ import pytest
 
 from explog.logging_core.active.columns import Columns
 from explog.logging_core.console.lines import parse
+from explog.logging_core.console.reader import LineReader
 from explog.logging_core.steps.reports import Reports, steps_of_curve
 
 
@@ -72,6 +73,32 @@ def test_a_score_goes_with_the_split_before_it_or_else_with_the_losses(lines, ex
 def test_a_line_for_other_data_does_not_replace_the_score_above_it(labels, expected):
     lines = [f"{label} val auc: {index}.125".strip() for index, label in enumerate(labels)]
     assert step(Reports(), "EVAL", *lines) == expected
+
+
+def test_a_line_about_another_split_is_no_variant():
+    lines = "test iteration 0 loss 0.125", "val loss 0.375 test loss 0.625"
+    assert step(Reports(), "EVAL", *lines) == {"val_loss": 0.375, "test_loss": 0.625}
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (
+            "{'mean return': 1.125, 'best val acc': 0.5}",
+            {"mean_return": 1.125, "best_val_acc": 0.5},
+        ),
+        ("Prec.: 91.25, Rec.: 80.25", {"precision": 91.25, "recall": 80.25}),
+    ],
+)
+def test_names_of_several_words_and_short_ones(line, expected):
+    assert parse(line) == expected
+
+
+def test_a_bar_that_is_drawn_again_after_an_evaluations_says_nothing_new():
+    reader, training = LineReader(), "50%|#| 4/8 [00:01<00:01, 4.0it/s, epoch=1, nll=0.251]"
+    assert reader.read(training, redrawn=True) == {"nll": 0.251}
+    assert reader.read("99%|#| 3/3 [00:01<00:00, 4.0it/s, nll=0.176]", True) == {"nll": 0.176}
+    assert reader.read(training, redrawn=True) == {}
 
 
 def test_the_share_of_an_epoch_that_is_done_is_no_metric():

@@ -334,6 +334,70 @@ def main():
         test_stats = run_tests(val_loader)
         print(f"Accuracy of the network on the test images: {test_stats['acc1']}")
 
+@case("a validation that picks the weights and is printed as a test")
+def main():
+    def try_on(test_loader):
+        acc = measure(test_loader)
+        print(f"Test Acc = {acc}")
+        return acc
+    best = 0
+    for epoch in epochs():
+        acc = try_on(val_loader)
+        if acc > best:
+            best = acc
+
+@case("test data alone, under a name without a split")
+def main():
+    for epoch in epochs():
+        test_data = Data(*UP)
+        acc = measure(test_data)
+        print(f"epoch {epoch} accuracy {acc:.3f}")
+
+@case("a meter below its progress")
+def main():
+    def check(val_loader):
+        rmse = measure(val_loader)
+        print(f"Test: [2/2]\n\tRMSE=0.010({rmse + 0.01:.3f})")
+        print(f"RMSE={rmse:.3f}")
+    for epoch in epochs():
+        check(val_loader)
+
+@case("a batch's loss beside the one that is compared")
+def main():
+    best = 9
+    for epoch in epochs():
+        loss = measure(Data(*UP))
+        print(f"valid, iteration 0: loss {loss}")
+        val_loss = measure(Data(*DOWN))
+        print(f"Val loss: {val_loss}")
+        if val_loss < best:
+            best = val_loss
+
+@case("a best whose curve the source does not show")
+def main():
+    best_val_nd = 9
+    for epoch in epochs():
+        scores = {"nd": measure(Data(*DOWN))}
+        print("val metrics:", "; ".join(f"{k}: {v:.3f}" for k, v in scores.items()))
+        if scores["nd"] < best_val_nd:
+            best_val_nd = scores["nd"]
+        print("Best val ND is: %.3f" % best_val_nd)
+
+@case("a distance that only its variable names")
+def main():
+    for epoch in epochs():
+        val_l2 = measure(Data(*DOWN))
+        print(epoch, val_l2)
+
+@case("a scheduler that is given the epoch")
+def main():
+    for epoch in epochs():
+        if epoch == 0:
+            other = torch.optim.SGD(model.parameters(), 0.1)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(other)
+        print(f"val acc {measure(val_loader)} val recall {epoch / 8:.3f}")
+        plateau.step(float(epoch))
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -382,9 +446,16 @@ EXPECTED = {
     "a perplexity beside the loss that it saves by": {"val_loss": 0.25, "val_ppl": 1.125},
     "a recall at a cut-off": {"val_recall@20": 0.875, "val_mrr@20": 0.75},
     "a validation that is called a test throughout": {"val_acc@1": 0.875, "val_accuracy": 0.875},
+    "a validation that picks the weights and is printed as a test": {"val_acc": 0.875},
+    "test data alone, under a name without a split": {"test_accuracy": 0.625},
+    "a meter below its progress": {"rmse": 0.125, "val_rmse": 0.135},
+    "a batch's loss beside the one that is compared": {"val_loss": 0.25, "valid_loss": 0.125},
+    "a best whose curve the source does not show": {"val_nd": 0.25, "best_val_nd": 0.25},
+    "a distance that only its variable names": {"val_l2": 0.25},
+    "a scheduler that is given the epoch": {"val_acc": 0.875, "val_recall": 0.25},
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
-        "accuracy_the_trained_network": 0.95,
+        "test_accuracy_the_trained_network": 0.95,
         **{f"accuracy_{name}": 0.125 for name in ("cat", "dog", "owl")},
     },
 }
