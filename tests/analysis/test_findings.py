@@ -192,6 +192,15 @@ def test_divergence(values, step):
     assert [(f.kind, f.step) for f in findings] == ([("diverged", step)] if step else [])
 
 
+@pytest.mark.parametrize(
+    ("rate", "found"),
+    [(lambda step: 1e-7 * 1.2**step, []), (lambda step: step / 100, ["diverged"])],
+)
+def test_a_range_test_is_meant_to_diverge_and_a_warm_up_is_not(rate, found):
+    items = steps(100, values=lambda step: {"loss": 2.0 ** max(step - 80, 0), "lr": rate(step)})
+    assert [each.kind for each in summary_of(items).findings] == found
+
+
 def learns(step):
     return 0.1 + 2.2 * 0.9**step
 

@@ -41,6 +41,8 @@ _EARLY = 50
 _PATIENCE = 2000
 # A validation value has turned if so many later ones are worse than the best, by this share.
 _LATER_VALUES = 3
+# Each half of a range test raises the rate this much. The second half of a warm-up only doubles it.
+_RANGE = 10
 _WORSE_LOSS, _WORSE_SCORE = 0.1, 0.03
 # An accuracy is that of guessing if its logarithm lies within this share of the loss.
 _NEAR_CHANCE = 0.15
@@ -218,7 +220,7 @@ def diverged(run: Run, metrics: Metrics) -> Iterator[Finding]:
         found = _beyond_doubt(loss) or loss.ends_above(max(_EXPLOSION * loss.best, loss.start))
     else:
         found = _beyond_doubt(loss) or _blew_up(loss, score)
-    if not found:
+    if not found or _is_range_test(run):
         return
     row = _onset(loss)
     step = steps[row]
@@ -238,6 +240,14 @@ def diverged(run: Run, metrics: Metrics) -> Iterator[Finding]:
         step=step,
         metric=name,
     )
+
+
+def _is_range_test(run: Run) -> bool:
+    """A search for the rate multiplies it at each step, and is meant to end in divergence."""
+    if "lr" not in run.values.names or len(rates := _curve(run, "lr")[1]) < 2 * SHORTEST:
+        return False
+    first, middle, last = rates[0], rates[len(rates) // 2], rates[-1]
+    return bool(rates.is_sorted() and 0 < first * _RANGE < middle < last / _RANGE)
 
 
 def _targets_move(run: Run, metrics: Metrics) -> bool:
