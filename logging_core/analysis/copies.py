@@ -45,7 +45,11 @@ class _Figures:
         return dict(scores)
 
     def _spellings(self, name: str) -> set[str]:
-        """Capture has `test_loss` also where the script calls its test's loss `eval_loss`."""
+        """Capture has `test_loss` also where the script calls its test's loss `eval_loss`.
+
+        The Trainer gives that to its trackers as `eval/loss`.
+        """
+        name = name.replace("/", "_")
         if self.run.source or parse(name).split != "test":
             return {name}
         return {name, with_split(name, "eval"), with_split(name, "val")}

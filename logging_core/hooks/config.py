@@ -143,9 +143,9 @@ class Configs:
             self._add_parsed(values, left_over[1:])
 
     def will_open(self, file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> None:
-        path = os.fspath(file) if isinstance(file, str | os.PathLike) else None
-        if not isinstance(path, str) or muted.depth:
+        if not isinstance(file, str | bytes | os.PathLike) or muted.depth:
             return
+        path = os.fsdecode(file)
         if path.endswith(CONFIGS + CODE) and mode in ("r", "rb", "rt"):
             with self._project.guard:  # Also without a snapshot, for its settings and secrets.
                 self._project.add_opened(path, not is_library(_caller(_OPENERS)))
@@ -156,8 +156,11 @@ class Configs:
     def _add_table(self, training: "Training", path: str) -> None:
         from explog.logging_core.log.paths import LOG_ENDINGS
 
-        if path.endswith(LOG_ENDINGS) and len(self._tables) < _MAX_TABLES:
-            folder = os.path.dirname(path := os.path.abspath(path))
+        is_events = "tfevents" in os.path.basename(path)  # TensorBoard's run is their folder.
+        is_table = path.endswith(LOG_ENDINGS) and ".explog" not in path
+        if (is_events or is_table) and len(self._tables) < _MAX_TABLES:
+            path = os.path.abspath(os.path.dirname(path) if is_events else path)
+            folder = os.path.dirname(path)
             beside = [each for each in self._tables if os.path.dirname(each) == folder]
             if path not in beside and len(beside) < _MAX_IN_FOLDER:
                 self._tables = [*self._tables, path]

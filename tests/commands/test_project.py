@@ -212,6 +212,19 @@ def test_a_table_that_the_script_has_written_is_no_run_until_something_else_writ
     assert paths() == ["a.log", "scores.csv"]
 
 
+def test_a_board_that_the_script_has_opened_is_no_run_whatever_it_holds():
+    script = """
+        import explog
+        from torch.utils.tensorboard import SummaryWriter
+        explog.log(val_acc=0.5)
+        with SummaryWriter("runs/board") as board:
+            for step in 1, 2:
+                board.add_scalar("tokens", 100 * step, step)
+    """
+    run_explog("run", "--name=a", write("t.py", script))
+    assert (paths(), paths("runs")) == (["a.log"], ["runs/board"])
+
+
 def test_a_backup_of_a_log_is_no_second_seed_and_the_fuller_one_counts():
     log("new/a.log", values={"val_acc": 0.5}, start_time=1000.0, rank=0)
     write("backup/a.log", Path("new/a.log").read_text())
