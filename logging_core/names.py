@@ -79,7 +79,11 @@ _FINAL_SCORES = (
 )
 # A script computes these because accuracy says too little about its task.
 _TASK_SCORES = ("f_1", "f_score", "dice", "iou", "miou", "map")
-_LOSS_TERMS = ("cross_entropy", "nll", "recon", "kld", "divergence", "cost", "likelihood")
+# These are a part of the loss, or the loss in another unit.
+_LOSS_TERMS = (
+    *("cross_entropy", "nll", "recon", "kld", "divergence", "cost", "likelihood"),
+    *("perplexity", "bpb"),
+)
 _SPLITS = {
     "train": "train training trn",
     "val": "val vali valid vaild validate validating validation dev holdout heldout "
@@ -244,19 +248,17 @@ def is_reward(name: str) -> bool:
 
 def is_one_episode(name: str) -> bool:
     """Tell whether a value is a return that the script has neither averaged nor evaluated."""
-    return is_reward(name) and not is_held_out(name) and _FIGURES.isdisjoint(parse(name).words)
+    return is_episode(name) and not is_held_out(name)
 
 
 def is_evaluated_episode(name: str) -> bool:
     """Tell whether a value is the return of one of the episodes by which an agent is evaluated."""
-    words = parse(name).words
-    is_single = _FIGURES.isdisjoint(words) and not _EPISODE.isdisjoint(words)
-    return is_single and is_held_out(name) and is_reward(name)
+    return is_episode(name) and is_held_out(name) and not _EPISODE.isdisjoint(parse(name).words)
 
 
 def is_episode(name: str) -> bool:
     """Tell whether a value is one return, so that several at a step count by their mean."""
-    return is_one_episode(name) or is_evaluated_episode(name)
+    return is_reward(name) and _FIGURES.isdisjoint(parse(name).words)
 
 
 def is_result(name: str) -> bool:
@@ -343,7 +345,7 @@ def most_telling(
             found.quantity in _LOSS_TERMS,
             found.quantity == "loss",
             not is_held_out(name),
-            how.get(name) == "final" and found.split != "test",
+            how.get(name) in ("final", "record") and found.split != "test",
             is_half_a_score or not _SECONDARY.isdisjoint(found.words),
             not is_headline(name),
             is_reward(name) and _MEANS.isdisjoint(found.words),

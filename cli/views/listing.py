@@ -73,6 +73,7 @@ def remarks(found: Answer, folder: Path) -> list[str]:
 def _run_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list[Text]:
     """Show the columns that were asked for, and of the usual ones as many as fit."""
     table, needed = found.table, _needed(found)
+    needed |= {c.qualified: c for c in table.differing[:1] if not c.is_label}
     logs = ["Log", *(printable(relative(table.runs[i].path, folder)) for i in found.order)]
     # A replaced run has a long name, for which no column is given up.
     current = [
@@ -253,7 +254,10 @@ def long_head(table: Results, column: Column) -> str:
 
 def cells(table: Results, column: Column) -> list[str]:
     if column.kind == ARGUMENT:
-        return list(map(_argument, column.values))
+        floats = {value for value in column.values if isinstance(value, float)}
+        if len(set(map(_argument, floats))) == len(floats):
+            return list(map(_argument, column.values))
+        return [repr(v) if isinstance(v, float) else _argument(v) for v in column.values]
     match column.qualified:
         case "status":  # Other tools do not say how a run ended.
             pairs = zip(column.values, table.runs, strict=True)
@@ -287,6 +291,9 @@ def _usual(table: Results) -> Iterator[Column]:
 def _beside_the_result(table: Results) -> Iterator[Column]:
     """Yield the test score, and in want of a result a validation metric that has no direction."""
     tests = {c.name: c for c in table.metrics if c.direction and parse(c.name).split == "test"}
+    for name in [name for name in tests if "best" in parse(name).words]:
+        if tests[name].values == table.result.values:  # It is the script's record of the result.
+            del tests[name]
     quantity = parse(table.result.name).quantity
     alike = [name for name in tests if parse(name).quantity == quantity != "loss"]
     twins = [name for name in tests if words_but_split(name) == words_but_split(table.result.name)]

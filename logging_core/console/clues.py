@@ -51,6 +51,8 @@ class Clue(NamedTuple):
     """Whether the script keeps the best value of it, or of a variable of the same quantity."""
     is_compared: bool = False
     """Whether that is its very variable."""
+    is_record: bool = False
+    """Whether its variable holds the best so far, which the line need not say."""
     direction: int = names.NEITHER
     """The better way, where the reported name does not tell it."""
     statement: object = None
@@ -116,6 +118,7 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         is_fit=split == own == "train",
         is_kept=way is not None and "best" not in parsed.words,
         is_compared=own_way is not None and "best" not in parsed.words,
+        is_record=value is not None and "best" in names.parse(key_of(value.node)).words,
         direction=direction,
         statement=place.statement if value else None,
         words=_words(labels or _arguments(place)) if value else (),
@@ -143,6 +146,8 @@ def _nameless(
         own = [i for i, start in enumerate(starts) if 0 <= start - each.start < len(each.text)]
         if not re.fullmatch(r"(?:[-\d.e\s,()\[\]]|tensor|array|np\.float\d+)*\d\.[^:]*", each.text):
             continue
+        if each.text[0] == "[" and _is_history(each.value):
+            continue
         parts = each.value.elements() if len(own) > 1 else []
         if len(parts) == len(own):
             found = [(_name_of(part), part, [i]) for part, i in zip(parts, own, strict=True)]
@@ -161,6 +166,16 @@ def _nameless(
             if name and name not in metrics and not (is_said or is_own_loss):
                 split = names.own_split(each.label.lower())
                 yield names.in_split(name, split), value, indices
+
+
+def _is_history(value: Value) -> bool:
+    """Tell whether a list grows in a loop that also prints it."""
+    place, bound = value.place, value.place.binding(value.node)
+    if not (bound and isinstance(bound.place.statement, ast.Expr)):
+        return False
+    around = bound.place.scope.statements[bound.place.statement]
+    loops = [each for each in around if isinstance(each, ast.For | ast.While)]
+    return bool(loops) and loops[-1] in place.scope.statements[place.statement]
 
 
 def _says_something(word: str) -> bool:
@@ -190,9 +205,11 @@ def _name_of(value: Value) -> str:
 
 
 def _names_of(value: Value) -> Iterator[str]:
+    made = ""
     for each in value.trail():
         yield from filter(None, [name_of(core_of(each.node))])
-        if re.search(r"(?i)(?:correct|\.eq\(| == ).*(?: / |\.mean\()", ast.unparse(each.node)):
+        made = f"{ast.unparse(each.node)} {made}"  # Hits may be counted here, and divided later.
+        if re.search(r"(?i)(?:correct|\.eq\(| == ).*(?: / |\.mean\()", made):
             yield "accuracy"
 
 
@@ -313,6 +330,9 @@ def _split_of_data(data: ast.expr, place: Place, is_data: bool) -> str:
             is_followed = is_wrapped or given.place is place.caller
             if is_followed and (split := _split_of_data(given.node, given.place, is_data)):
                 return split
+            is_loader = name_of(given.node) == "DataLoader"  # As `test_loader` of `val_set` is.
+            if is_loader and _only(_splits(_identifiers(ast.walk(given.node)))) == "val":
+                return "val"
     if is_data and name_of(data) in _AMBIGUOUS and not isinstance(data, ast.Call):
         return "val"
     return _only(_splits(_identifiers(ast.walk(data))))

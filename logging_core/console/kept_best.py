@@ -85,7 +85,11 @@ def _records(scope: Scope) -> dict[str, int]:
                     if way and (is_named or _saves(branch)):
                         found[score] = way if statement.lineno <= end_of(branch.body[-1]) else -way
                         saved_by |= {score} if _saves(branch) else set()
-    return {key: way for key, way in found.items() if key and key in (saved_by or found)}
+    kept = {key: way for key, way in found.items() if key and key in (saved_by or found)}
+    for key, way in list(kept.items()):  # As in `losses.append(loss)`, `if losses[-1] < best`.
+        added = (v for s, v, _ in scope.bindings.get(key, ()) if isinstance(s, ast.Expr))
+        kept |= dict.fromkeys(filter(None, map(_element, added)), way)
+    return kept
 
 
 def _picked_from_history(place: Place) -> Iterator[tuple[str, int]]:

@@ -231,6 +231,7 @@ def _outline(zeroed: bytes) -> str:
     line = zeroed.decode()
     words = compiled("[a-z]+|@(?=0)").findall(text := in_english(line).lower())
     is_hinted = any(map(names.is_hint, words)) or "correct" in words
+    is_hinted = is_hinted or ("episode" in words and "r" in words)
     is_hinted = is_hinted or ("0.00" in text and any(map(names.is_held_out, words)))
     if not (is_hinted or ("epoch" in words and compiled(_NAMELESS).search(text))):
         return ""

@@ -17,6 +17,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # These give the number that they get, or its mean.
 _SAME_NUMBER = {
     *("item", "cpu", "numpy", "detach", "tolist", "float", "int", "round", "str", "array", "data"),
+    "long",
     *("mean", "nanmean", "average", "sum", "avg", "global_avg", "val", "value", "compute"),
 }
 _GATHERS = ("append", "extend", "update", "add")

@@ -92,6 +92,14 @@ def _one_element_each(found: re.Match[str]) -> str:
     return " | ".join(f"{opening}{name}[{index}]: {n}" for index, n in enumerate(numbers)) + " |"
 
 
+def _one_part_each(found: re.Match[str]) -> str:
+    pairs = compiled(r"([a-z]+) ?: *([^, ]+)").findall(found[2])
+    has_own = any(names.parse(part).quantity or names.own_split(part) for part, _ in pairs)
+    if has_own or not names.direction(found[1]):
+        return found[0]
+    return "".join(f"| {part} {found[1]}: {number} " for part, number in pairs)
+
+
 def _quantity_then_split(found: re.Match[str]) -> str:
     return f"{found[1]} {found[2]}" if names.direction(found[1]) else found[0]
 
@@ -137,6 +145,10 @@ _RULES: tuple[Rule, ...] = (
         rf"\bp(?:rec?\.?)?([:= ]+{_VALUE}[ \t,;|]+)r(?:ec\.?)?(?=[:= ]+{_VALUE})",
         r"precision\1recall",
     ),
+    # `episode 3 R: 9.0`
+    (rf"(\bepisode\b.{{0,80}} )r(?= ?[:=] ?{_VALUE})", r"\1episode_reward"),
+    # `mrr: tail: 0.5, head: 0.7`
+    (rf"\b({_LABEL}): +((?:[a-z]+ ?: *{_DECIMAL},? *){{2,9}})", _one_part_each),
     # `recall: [0.5 0.7]`
     (
         rf"(?<![\w/])(?P<opening>(?:{_LABEL} ){{0,3}})(?P<name>[a-z][\w@/-]{{0,40}})['\"]? ?[:=]? *"

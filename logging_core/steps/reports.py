@@ -1,5 +1,6 @@
 """Turns what the script reported during a step into the step's values."""
 
+import re
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ The values may have the attributes of `reported.columns.Values`.
 # More kinds of line than a training loop prints.
 _MAX_SHAPES = 1000
 _MAX_SCORES = 32
+_COUNTS_BATCHES = r"\b(?:iter|iteration|batch)\b"
 
 
 @dataclass(slots=True)
@@ -152,6 +154,7 @@ class Reports:
         repeated = {statement for (_, statement), count in times.items() if count > 1}
         # A line with running means is a batch's, also if a short evaluation prints only one.
         repeated |= {x.shape for x in lines if x and x.means and "averaged" not in x.shape}
+        repeated |= _first_batches(statements)
         kinds = {
             name: _kind(name, statement in repeated, is_last, clues.get(name))
             for name, statement in statements.items()
@@ -279,8 +282,17 @@ def _kind(name: str, is_repeated: bool, is_last: bool, clue: "Clue | None") -> s
         return "batches"
     if is_last or not clue:
         return "final" if is_last else "curve"
+    if clue.is_record:
+        return "record"
     is_validated = clue.split in ("val", "eval") and not is_held_out(name)
     return "saves" if clue.is_kept else "validates" if is_validated else "curve"
+
+
+def _first_batches(statements: Mapping[str, str]) -> set[str]:
+    """Return the lines that count batches, if a line that does not gives their quantity too."""
+    counting = {name for name, shape in statements.items() if re.search(_COUNTS_BATCHES, shape)}
+    wholes = {(parse(n).split, parse(n).quantity) for n in statements.keys() - counting}
+    return {statements[n] for n in counting if (parse(n).split, parse(n).quantity) in wholes}
 
 
 def _parts(scores: Iterable[str], clues: Clues) -> list[str]:

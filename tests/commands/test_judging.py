@@ -105,11 +105,30 @@ def test_the_test_score_beside_the_result_has_its_cut_off_in_any_spelling():
 
 
 @pytest.mark.parametrize(
-    "names", ["val_mrr val_hits@10", "logged/scalars/eval_return printed/eval_return"]
+    "names",
+    ["val_mrr val_hits@10", "val_loss val_ppl", "logged/scalars/eval_return printed/eval_return"],
 )
 def test_the_finer_of_two_scores_decides(names):
     log("a", **dict.fromkeys(reversed(names.split()), (1, 2, 3)))
     assert records()[0]["result"] == names.split()[0]
+
+
+def test_a_long_name_of_the_result_leaves_the_first_setting_its_column():
+    for name, lr in ("a", 0.1), ("b", 0.2):
+        rows = steps(3, values=lambda _: {"eval_average_episode_rewards/" * 4 + "reward": 1.0})
+        write_log(f"{name}.log", rows, args={"lr": lr})
+    assert lines()[0].startswith("Log status lr best eval")
+
+
+def test_settings_that_differ_in_a_late_digit_are_shown_whole():
+    for name, seed in ("a", 1798710001.5), ("b", 1798710002.5):
+        write_log(f"{name}.log", steps(3), args={"seed": seed})
+    assert sorted(line.split()[2] for line in lines()[1:]) == ["1798710001.5", "1798710002.5"]
+
+
+def test_the_scripts_record_of_the_result_is_no_test_score_beside_it():
+    log("a", val_mae=(5, 1, 3), test_best_mae=(5, 1, 1))
+    assert lines()[0].startswith("Log status best val_mae age")
 
 
 def test_a_table_without_settings_differs_in_none():

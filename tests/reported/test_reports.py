@@ -101,6 +101,16 @@ def test_a_bar_that_is_drawn_again_after_an_evaluations_says_nothing_new():
     assert reader.read(training, redrawn=True) == {}
 
 
+def test_the_only_line_about_a_batch_is_not_the_whole():
+    step(reports := Reports(), "EVAL", "test iter 0 avg_acc 40.125", "test total_acc 75.125")
+    assert reports.kinds == {"p/test_avg_acc": "batches", "p/test_total_acc": "curve"}
+
+
+def test_the_r_of_an_episode_is_its_reward():
+    lines = [f"evaluation episode {n} length:20 R:{n}.125" for n in (1, 2, 6)]
+    assert step(Reports(), "EVAL", *lines) == {"eval_episode_reward": 3.125}
+
+
 def test_the_share_of_an_epoch_that_is_done_is_no_metric():
     assert step(Reports(), "[3] Training: 20.00%, Loss: 0.51234") == {"loss": 0.51234}
 

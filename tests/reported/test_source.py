@@ -10,6 +10,7 @@ from support import explog, write
 
 SCRIPT = r"""
 import json, logging, sys, torch
+from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 
 UP, DOWN = (0.125, 0.875, 0.625), (0.75, 0.25, 0.375)
@@ -398,6 +399,81 @@ def main():
         print(f"val acc {measure(val_loader)} val recall {epoch / 8:.3f}")
         plateau.step(float(epoch))
 
+@case("a list of what a function returns")
+def main():
+    def both(epoch):
+        val_loss = measure(Data(*DOWN))
+        print(f"val acc {UP[epoch]} val loss {val_loss}")
+        return val_loss, UP[epoch]
+    history, best = [], 9
+    for epoch in epochs():
+        low, high = both(epoch)
+        history.append(low)
+        if history[-1] < best:
+            best = history[-1]
+
+@case("a record that the line does not call one")
+def main():
+    best_mrr = 0.0
+    for epoch in epochs():
+        print(f"Val MRR: {best_mrr:.3f}")
+        mrr = measure(Data(0.125, 0.25, 0.375))
+        print(f"[valid] MRR: Tail : {mrr + 0.1:.3f}, Avg : {mrr:.3f}")
+        if mrr > best_mrr:
+            best_mrr = mrr
+
+@case("the scores beside one that picks the weights by test data")
+def main():
+    best_hr = 0
+    for epoch in epochs():
+        test_data = Data(*UP)
+        hr = measure(test_data)
+        ndcg = measure(test_data) / 5
+        print(f"HR: {hr} NDCG: {ndcg}")
+        if hr > best_hr:
+            best_hr = hr
+
+@case("an evaluation's return before the training's")
+def main():
+    def evaluate_agent():
+        mean_return = measure(val_loader)
+        print(f"return: {mean_return}")
+    for epoch in epochs():
+        evaluate_agent()
+
+@case("a test loader that is made of validation data")
+def main():
+    def check_on(val_set):
+        print("begin test")
+        test_loader, mae = DataLoader(val_set), 0
+        for batch in test_loader:
+            mae += measure(Data(*DOWN)) / 2
+        print(f" * MAE {mae:.3f}")
+        return mae
+    best = 9
+    for epoch in epochs():
+        score = check_on(val_loader)
+        best = min(score, best)
+
+@case("a history that is printed as it grows")
+def main():
+    history = []
+    for epoch in epochs():
+        test_rmse = measure(val_loader)
+        history.append(test_rmse)
+        print(history)
+        print("val acc", UP[epoch])
+
+@case("hits that are counted, and divided later")
+def main():
+    for epoch in epochs():
+        count = 0
+        for batch in val_loader:
+            same = torch.arange(8) // (8 * measure(val_loader)) == 0
+            count += same.long().sum()
+        figure = count.item() / 16
+        print(f"epoch {epoch}: {100 * figure:.2f}")
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -453,6 +529,17 @@ EXPECTED = {
     "a best whose curve the source does not show": {"val_nd": 0.25, "best_val_nd": 0.25},
     "a distance that only its variable names": {"val_l2": 0.25},
     "a scheduler that is given the epoch": {"val_acc": 0.875, "val_recall": 0.25},
+    "a list of what a function returns": {"val_loss": 0.25, "val_acc": 0.875},
+    "a record that the line does not call one": {
+        "valid_avg_mrr": 0.375,
+        "valid_tail_mrr": 0.475,
+        "val_mrr": 0.25,
+    },
+    "the scores beside one that picks the weights by test data": {"hr": 0.875, "ndcg": 0.175},
+    "an evaluation's return before the training's": {"eval_return": 0.875},
+    "a test loader that is made of validation data": {"val_mae": 0.25},
+    "a history that is printed as it grows": {"val_acc": 0.875},
+    "hits that are counted, and divided later": {"accuracy": 87.5},
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
         "test_accuracy_the_trained_network": 0.95,
