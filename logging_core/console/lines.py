@@ -210,7 +210,8 @@ def parse(line: str, split: str = "") -> Metrics:
 
 
 def _template_of(line: str, split: str) -> _Template:
-    if not (shape := outline(reworded(line, [WARNING]))):
+    own = reworded(line, [WARNING])
+    if not (shape := outline(own) or (split and outline(f"{own} {split}"))):
         return _Template()
     text, rules = rules_for(line)
     template = _apply_rules(text, split)
@@ -404,9 +405,10 @@ def _is_marked_result(pair: re.Match[str], name: str, split: str) -> bool:
         return False
     if _may_be_setting(name) or compiled(r"[a-z]\.[a-z]").search(name):
         return False
+    is_measured = len(decimals) >= (1 if found.direction else 2 if pair["percent"] else 3)
     if found.split:
-        return names.is_held_out(name) and len(decimals) >= (2 if pair["percent"] else 3)
-    return names.is_held_out(split) and bool(pair["sign"]) and len(decimals) >= 3
+        return names.is_held_out(name) and is_measured
+    return names.is_held_out(split) and bool(pair["sign"]) and is_measured
 
 
 def _is_value(pair: re.Match[str], name: str) -> bool:

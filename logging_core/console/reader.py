@@ -46,6 +46,7 @@ _HEADING_WORDS = 8
 _ONLY_NUMBERS = r"(?:[-+\d.e%\s,\[\]]|nan){1,300}"
 # A heading holds across a line such as `Batch size = 64`.
 _FIGURE = rf"(?!.*(?:train|epoch|(?<!global_)step|iter))[\w @#-]+[:=] *{NUMBER} *"
+_FEW_DECIMALS = r"(?<![\w@.])\d+\.\d{1,3}(?![\w.])"
 _BORDER = r"[|│┃║&]|, "
 _PROGRESS_BAR = r"(?:: *| )\d{1,3}%(?:\|| *[━─]).*"
 _LOG_PREFIX = r"^.*(?:INFO(?::[\w.]+:|\W* )|\d\d:\d\d:\d\d\S* (?:- )?(?=.* .* )|\.py:\d+[\]:] )"
@@ -79,6 +80,8 @@ class LineReader:
         self._without_heading: set[str] = set()
         """The kinds of line that have stood under that heading, and under none."""
         self._on_screen: dict[str, str] = {}
+        self._given: dict[tuple[bytes, str], tuple[str, ...]] = {}
+        """The most metrics that a line has given, by its split and all but its digits."""
 
     def read(self, line: str, redrawn: bool = False) -> Metrics:
         """Return a line's metrics. Of one that is `redrawn`, return only those that changed."""
@@ -105,7 +108,7 @@ class LineReader:
             line = compiled(r"%\|[^|]*\|").sub("%||", line)
         if (values := self.tables.read(line)) is None:
             split = self._split_above(line)
-            if metrics := self._under_heading(line, parse(line, split), split):
+            if metrics := self._under_heading(line, self._parse(line, split), split):
                 if split and metrics.means and compiled(BATCH_OF_MANY).search(self._above.lower()):
                     metrics.update({n: m for n, m in metrics.means.items() if names.is_held_out(n)})
                 return metrics
@@ -120,6 +123,17 @@ class LineReader:
         metrics.shape, metrics.names_split = " ".join(values), any(map(names.own_split, values))
         return metrics
 
+    def _parse(self, line: str, split: str) -> Metrics:
+        """A round number may be a setting, but not where its statement has given a measured one."""
+        metrics = parse(line, split)
+        key = line.encode("utf-8", "replace").translate(None, b"0123456789-"), split
+        if len(metrics) < len(given := self._given.get(key, ())):
+            padded = parse(compiled(_FEW_DECIMALS).sub(r"\g<0>000", line), split)
+            return padded if tuple(padded) == given else metrics
+        if len(metrics) > len(given) and len(self._given) < _MAX_ON_SCREEN:
+            self._given[key] = tuple(metrics)
+        return metrics
+
     def _split_above(self, line: str) -> str:
         """Return the split of the line under which this one is indented or listed."""
         if line[0] in " \t*-" and not compiled(PROGRESS).search(line.lower()):
@@ -132,7 +146,7 @@ class LineReader:
     def _under_heading(self, line: str, metrics: Metrics, split: str) -> Metrics:
         """Give a heading's split to the lines right below it, until one may be the training's."""
         if self._heading and not (split or metrics.names_split):
-            named = parse(line, self._heading)
+            named = self._parse(line, self._heading)
             kind = named.shape, *named
             is_known = kind in self._below_heading or named.shape in self._without_heading
             if named and not (is_known or compiled(PROGRESS).search(line.lower())):

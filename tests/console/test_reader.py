@@ -201,3 +201,11 @@ def test_a_heading_names_the_split_until_a_line_may_be_the_trainings(text, expec
 )
 def test_a_measured_number_about_held_out_data_is_a_metric_whatever_its_name(line, expected):
     assert read(line) == ([expected] if expected else [])
+
+
+@pytest.mark.parametrize("name", ["zorp", "slot_recall", "mean rank"])
+@pytest.mark.parametrize("form", ["Validation:\n{}: {}", "val {}: {}"])
+def test_a_statement_that_has_given_a_metric_gives_its_round_values_too(form, name):
+    numbers = [0.8125, 1.0, 0.0, 24.5, -0.25]
+    found = read("\n".join(form.format(name, number) for number in numbers))
+    assert found == [{f"val_{name.replace(' ', '_')}": number} for number in numbers]
