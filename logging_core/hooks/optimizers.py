@@ -74,7 +74,7 @@ class Optimizers:
             for model, module in alive
             if not own.isdisjoint(map(id, nn.Module.parameters(module)))
         ]
-        updated = (module for model, module in alive if model.was_updated)
+        updated = [module for model, module in alive if model.was_updated]
         before = {id(p) for module in updated for p in nn.Module.parameters(module)}
         used = (id(p) for _, module in trained for p in nn.Module.parameters(module))
         new = [module for model, module in trained if not model.was_updated]
@@ -84,7 +84,7 @@ class Optimizers:
             tuple(model.key for model, _ in trained),
             tuple(each.key for each in others),
             tuple(each.key for each in others if each.first == known.first),
-            related=own <= self._copies or not before.isdisjoint(used),
+            related=own <= self._copies or not before.isdisjoint(used) or _is_probe(new, updated),
             record={
                 "optimizers": [
                     {"class": type(optimizer).__name__, "settings": _settings(optimizer)}
@@ -206,6 +206,23 @@ def _foreign_optimizers() -> Iterator[tuple[type, str]]:
 def _parameters(optimizer: Any) -> Iterator[Any]:
     groups = vars(optimizer).get("param_groups") or ()
     return (parameter for group in groups for parameter in group["params"])
+
+
+def _is_probe(new: list[nn.Module], earlier: list[nn.Module]) -> bool:
+    """Tell whether a model is a linear probe: one layer, as wide as an earlier model's features.
+
+    An earlier model that has such a layer itself is a rival, and no encoder.
+    """
+
+    def matrices(module: nn.Module) -> list[Any]:
+        return [p.shape for p in nn.Module.parameters(module) if p.ndim > 1]
+
+    own = [shape for module in new for shape in matrices(module)]
+    if len(own) != 1 or len(own[0]) != 2:
+        return False
+    classes, width = own[0]
+    outputs = ({shape[0] for shape in matrices(module)} for module in earlier)
+    return any(width in sizes and classes not in sizes for sizes in outputs)
 
 
 def _probe_name(module: nn.Module, updated: set[int]) -> str:

@@ -63,6 +63,24 @@ hydra.main(".", "config", version_base=None)(lambda config: train(config.size))(
     assert all(log.removesuffix(".log") in stderr for log in logs)
 
 
+@pytest.mark.parametrize(("outputs", "logs"), [(8, 1), (3, 3)])
+def test_linear_probes_belong_to_their_encoders_run_but_a_linear_rival_does_not(outputs, logs):
+    script = f"""
+        import torch
+        from torch.nn import Linear, Sequential
+        def train(model, width):
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            for _ in range(5):
+                model(torch.randn(2, width)).mean().backward()
+                optimizer.step()
+        train(first := Sequential(Linear(8, 8), Linear(8, {outputs})), 8)
+        for _ in range(2):
+            train(Linear(8, 3), 8)
+    """
+    explog("run", "--name=e", write("t.py", script))
+    assert len(list(Path().glob("*.log"))) == logs
+
+
 def test_declared_steps_keep_one_run():
     script = "import explog\nfor size in (2, 3):\n    explog.step()\n    train(size)\n"
     explog("run", "--name=e", write("t.py", TRAIN + script))
