@@ -277,7 +277,10 @@ def may_be_score(name: str) -> bool:
 def is_headline(name: str) -> bool:
     """Tell whether a value judges the whole model, and not one of many classes or layers."""
     is_numbered = any(part[:1].isdigit() for part in _split_at(name, "_/. [")[1:])
-    return bool(direction(name)) and _PARTS.isdisjoint(parse(name).words) and not is_numbered
+    words = [word for word in parse(name).words if word != "per"]
+    parts = (at for at, word in enumerate(words) if word in _PARTS)
+    is_part = any(_MEANS.isdisjoint(words[max(at - 1, 0) : at + 2]) for at in parts)
+    return bool(direction(name)) and not (is_part or is_numbered)
 
 
 def is_about_weights(name: str) -> bool:
@@ -350,6 +353,7 @@ def most_telling(
             not is_headline(name),
             is_reward(name) and _MEANS.isdisjoint(found.words),
             found.quantity not in _TASK_SCORES,
+            found.certainty < LIKELY,
             found.quantity == "hit_rate" and "mrr" in marked_kinds,
         )
 

@@ -282,6 +282,7 @@ def _usual(table: Results) -> Iterator[Column]:
         yield basics["tag"]
     yield from (column for column in table.differing if not column.is_label)
     yield from _beside_the_result(table)
+    yield from _instead_of_the_result(table)
     yield from (basics[name] for name in ("age", "steps", "loss", "throughput"))
     if any(run.world_size > 1 for run in table.runs):
         yield basics["ranks"]
@@ -302,6 +303,14 @@ def _beside_the_result(table: Results) -> Iterator[Column]:
     elif table.result.kind != METRIC:
         held_out = [column for column in table.metrics if is_held_out(column.name)]
         yield from sorted(held_out, key=lambda column: parse(column.name).split == "test")[:1]
+
+
+def _instead_of_the_result(table: Results) -> Iterator[Column]:
+    """Yield the result of most of the runs that lack the table's, such as a second stage."""
+    pairs = zip(table.runs, table.result.values, strict=True)
+    own = Counter(run.result for run, value in pairs if value is None and run.result)
+    for name, _ in own.most_common(1):
+        yield from (column for column in table.metrics if column.name == name)
 
 
 def _argument(value: object) -> str:

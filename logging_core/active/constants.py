@@ -27,6 +27,8 @@ _SETTINGS = r"(?i)\w*?(conf(ig)?|cfg|settings|h?params|hp|args|opts?|options|con
 _ASSIGNMENT = r"(?m)^[ \t]*([A-Za-z]\w*) *(?::[^=\n]+)?([-+*/]?)=(?!=) *([^#;\n]*)"
 _LITERAL = r"""[-+]?\.?\d[\d._]*(e[-+]?\d+)?|True|False|(["'])[\w./-]{1,40}\2"""
 _ENTRY = r"(?m)^\ufeff?([A-Za-z][\w.]*) *[=:] *([^\s#;]+)(?=[ \t\r]*$|[ \t]+[#;])"
+# JSON and HOCON also go by `.conf`. Text in their nested entries may be a part of a secret.
+_NESTED_NUMBER = r'(?m)(?:^[ \t]+|")([A-Za-z][\w.]*)"? *[=:] *(-?\d[\d.e-]*)[ \r]*(?:$|[,}#])'
 _MAX_OF_A_NAME = 4
 # Parsing so much of the project's other modules takes about 30 ms.
 _MAX_PARSED = 60_000
@@ -81,7 +83,7 @@ def constants_of(project: Project, log: Path) -> dict[str, Any]:
             own = list(vars(module).items())
             lesser |= {k: v for k, v in own if str(k).isupper() and type(v) in (int, float, bool)}
     for path in [path for path in list(project.files) if path.endswith(KEY_VALUE_FILES)]:
-        entries = re.findall(_ENTRY, text_of(path))
+        entries = re.findall(_NESTED_NUMBER, text := text_of(path)) + re.findall(_ENTRY, text)
         found |= simple_settings({key: guess_value(value) for key, value in entries})
     others.sort(key=len)
     sizes = accumulate(map(len, others))

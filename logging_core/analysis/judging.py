@@ -19,7 +19,7 @@ WAYS = {"min": names.LOWER, "max": names.HIGHER}
 _MOST_EPISODES, _STRETCHES = 100, 10
 # The settings by which a script is told which metric picks its checkpoint.
 _CHOOSES_METRIC = re.compile(
-    r"(?i)(?:.*[._])?(?:monitor|save_best|metric_(?:for_)?best(?:_model)?"
+    r"(?i)(?:.*\.)?metric(?:_name)?|(?:.*[._])?(?:monitor|save_best|metric_(?:for_)?best(?:_model)?"
     r"|(?:monitor|best|main|primary|key|selection|checkpoint|stop|stopping|eval|valid|val)_metric)"
 )
 

@@ -35,9 +35,11 @@ _MOST_CHOICES = 4
 
 _LABEL = re.compile(
     r"(?i).*(?<![a-z])(out(put)?|save|log|result|work|run|exp(eriment)?|job|snapshot|tb|tensorboard)"
-    r"s?(_\w+)?_?(dir|path|folder|file|name|id)|name|(.*\.)?(comment|notes?|out(put)?|save|time"
+    r"s?(_\w+)?_?(dir|path|folder|file|name|id|tag|label)|(.*[._])?(desc(ription)?|suffix|postfix)"
+    r"|name|(.*\.)?(comment|notes?|remarks?|memo|tag|out(put)?|save|time"
     r"|date|(\w+_)?timestamp|start_time|(model|pred\w*)_?dir|(ckpt|checkpoints?)_?(dir|path))"
 )
+_CONFIG_FILES = (".py", ".gin", ".cfg", ".conf", ".config", ".ini")
 
 AGE_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _CONDITION = re.compile(r"\s*([^<>=!]+?)\s*([<>=!]=|[<>=])\s*([^<>=!\s].*?)\s*", re.DOTALL)
@@ -151,7 +153,8 @@ class Results:
         own = self._own_names(name)
         ways = Counter(filter(None, (self.runs[i].directions.get(n) for i, n in own.items())))
         way = max(ways, key=ways.__getitem__, default=direction(name))
-        decides = self._deciding in spellings(name)
+        judges_its_runs = all(self.runs[index].result == each for index, each in own.items())
+        decides = judges_its_runs or self._deciding in spellings(name)
         if parse(name).split == "test" or (is_held_out(name) and not decides and way):
             values = self.parts(name, "best")
             for index, own_name in own.items():
@@ -264,6 +267,12 @@ def _names_a_run(key: str) -> bool:
     return bool(_LABEL.fullmatch(key))
 
 
+def _is_setting(argument: tuple[str, Any]) -> bool:
+    """The name of a config file says only where the settings are."""
+    key, value = argument
+    return not (_names_a_run(key) or (isinstance(value, str) and value.endswith(_CONFIG_FILES)))
+
+
 def _spells_out(column: Column, other: Column) -> bool:
     """Tell whether each text has the other column's value among its words, as `net_lr_0.1` does."""
     return all(
@@ -341,7 +350,7 @@ def _tell_apart(
     alike = defaultdict(list)
     for own, further in zip(args, more, strict=True):
         if further:
-            alike[repr([pair for pair in own.items() if not _names_a_run(pair[0])])].append(further)
+            alike[repr(list(filter(_is_setting, own.items())))].append(further)
     groups = (list(map(dotted, each)) for each in alike.values() if each.count(each[0]) < len(each))
     keys = dict.fromkeys(filter(counts, chain.from_iterable(map(differing_keys, groups))))
     flat, seen = list(map(dotted, more)) if keys else [], set()

@@ -81,6 +81,15 @@ class Parsers:
         positional, keywords, *_rest = result
         self._add_parsed(dict(zip(names, positional, strict=True)) | keywords)
 
+    def docopt(self, result: Any, usage: Any = None, argv: Any = None, *_: Any, **__: Any) -> None:
+        """Its keys are spelled as in the usage, and its numbers are text."""
+        from explog.logging_core.runs.settings import guess_value
+
+        if self._is_command_line(argv):
+            names = (key.strip("-<>").replace("-", "_") for key in result)
+            values = (guess_value(each) if type(each) is str else each for each in result.values())
+            self._add_parsed(dict(zip(names, values, strict=True)))
+
     def _is_command_line(self, args: Any) -> bool:
         """Tell the command line, or what an earlier parser left of it, from other words."""
         if muted.depth:

@@ -288,6 +288,7 @@ def of_parsers(parsers: Parsers) -> Table:
             "argparse:ArgumentParser.parse_known_intermixed_args": around(parsers.argparse),
             "click.core:Command.parse_args": around(parsers.click),
             "typer._click.core:Command.parse_args": around(parsers.click),
+            "docopt:docopt": after(parsers.docopt),
         },
         "the arguments of a function that Fire calls are not captured": {
             "fire.core:_ParseKeywordArgs": after(parsers.fire_options),

@@ -106,7 +106,14 @@ def test_the_test_score_beside_the_result_has_its_cut_off_in_any_spelling():
 
 @pytest.mark.parametrize(
     "names",
-    ["val_mrr val_hits@10", "val_loss val_ppl", "logged/scalars/eval_return printed/eval_return"],
+    [
+        "val_mrr val_hits@10",
+        "val_mean_reciprocal_rank val_mean_rank",
+        "val_loss val_ppl",
+        "val_avg_class_iou val_accuracy",
+        "val_accuracy val_iou_class_car",
+        "logged/scalars/eval_return printed/eval_return",
+    ],
 )
 def test_the_finer_of_two_scores_decides(names):
     log("a", **dict.fromkeys(reversed(names.split()), (1, 2, 3)))
@@ -131,6 +138,15 @@ def test_the_scripts_record_of_the_result_is_no_test_score_beside_it():
     assert lines()[0].startswith("Log status best val_mae age")
 
 
+def test_a_run_that_lacks_the_tables_result_shows_its_own():
+    log("a", val_acc=(5, 7, 6))
+    log("b", val_acc=(5, 8, 6))
+    log("speech", val_wer=(4, 2, 3))
+    head, *rows = lines()
+    assert head.startswith("Log status best val_acc best val_wer age")
+    assert any(row.startswith("speech.log finished - 2 ") for row in rows)
+
+
 def test_a_table_without_settings_differs_in_none():
     for name, lr in ("a", 0.1), ("b", 0.2):
         write_log(f"{name}.log", steps(3), args={"width": 8, "lr": lr})
@@ -143,6 +159,8 @@ def test_a_table_without_settings_differs_in_none():
     [
         ({"trainer": {"monitor": "min val_loss"}}, "val_loss"),
         ({"eval_metric": "auc"}, "val_auc"),
+        ({"metric_name": "AUC"}, "val_auc"),
+        ({"plot_metric": "auc"}, "val_acc"),
         ({"metric_best": "auto"}, "val_acc"),
         ({"monitor": "train_loss"}, "val_acc"),
         ({"criterion": "loss"}, "val_acc"),

@@ -227,6 +227,37 @@ def test_ls_shows_a_number_that_was_edited_in_a_call_a_module_or_an_ini_file():
     assert "DUMMY" not in all_kept_text()
 
 
+def test_neither_a_runs_description_nor_the_name_of_its_config_hides_what_is_in_that():
+    script = "import explog, sys\nopen(sys.argv[2]).close()\nexplog.log(loss=1)"
+    for name, n in (("a", 1), ("b", 2)):
+        settings = {"optim": {"lr": n / 8, "depth": n}, "token": {"value": f"DUMMY12{n}"}}
+        write(f"{name}.conf", json.dumps(settings, indent=n * 2 - 2 or None))
+        options = ["--config", f"{name}.conf", "--run_description", name]
+        explog("run", "--name", name, write("t.py", script), *options)
+    assert differing_in(".") == {
+        "config": ["a.conf", "b.conf"],
+        "lr": [0.125, 0.25],
+        "depth": [1, 2],
+        "run_description": ["a", "b"],
+    }
+    assert "DUMMY" not in Path("b.log").read_text()
+
+
+def test_docopts_defaults_count():
+    script = """
+        "Usage: t.py <data> [options]\\n\\n--drop-out=<p>  [default: 0.3]\\n--api-key=<key>  A key."
+        import explog
+        from docopt import docopt
+        def main():
+            docopt(__doc__)
+            explog.log(loss=1)
+        main()
+    """
+    explog("run", "--name=e", write("t.py", script), "wiki", "--api-key", "DUMMY123")
+    assert summary("e.log")["args"] == {"data": "wiki", "drop_out": 0.3, "api_key": "***"}
+    assert "DUMMY" not in all_kept_text()
+
+
 def test_ls_shows_an_edit_though_each_run_has_its_own_folder_and_puts_that_last():
     source = """
         import explog, net
