@@ -120,7 +120,8 @@ def _needed(found: Answer) -> dict[str, Column]:
 def _places(table: Results) -> list[Column]:
     """Return all columns from left to right."""
     first, basics = (table.basics[key] for key in ("status", "name", "bugs")), table.basics.values()
-    columns = (*first, *table.differing, *table.arguments, *table.metrics, *basics)
+    metrics = sorted(table.metrics, key=lambda column: column is not table.result)
+    columns = (*first, *table.differing, *table.arguments, *metrics, *basics)
     return list(dict.fromkeys(columns))
 
 
@@ -292,9 +293,10 @@ def _usual(table: Results) -> Iterator[Column]:
 def _beside_the_result(table: Results) -> Iterator[Column]:
     """Yield the test score, and in want of a result a validation metric that has no direction."""
     tests = {c.name: c for c in table.metrics if c.direction and parse(c.name).split == "test"}
-    for name in [name for name in tests if "best" in parse(name).words]:
-        if tests[name].values == table.result.values:  # It is the script's record of the result.
-            del tests[name]
+    for record in [name for name in tests if "best" in parse(name).words]:
+        has_curve = words_but_split(record) - {"best"} in map(words_but_split, tests)
+        if has_curve or tests[record].values == table.result.values:
+            del tests[record]
     quantity = parse(table.result.name).quantity
     alike = [name for name in tests if parse(name).quantity == quantity != "loss"]
     twins = [name for name in tests if words_but_split(name) == words_but_split(table.result.name)]

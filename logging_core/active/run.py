@@ -204,6 +204,7 @@ class ActiveRun:
         run = ActiveRun(self.record)
         run.training = self.training
         run._facts = {key: self._facts[key] for key in _PROCESS_FACTS if key in self._facts}
+        run._facts["training"] = self._facts.get("training", 1) + 1
         started = time.time() - (time.perf_counter_ns() - moment) / NANOSECONDS
         run.open_to_train(started).has_steps = True
         return run

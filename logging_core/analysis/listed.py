@@ -53,6 +53,8 @@ class Traces(TypedDict):
     """The options of its first evaluation, as they would stand in the name of a score."""
     evaluated: list[str]
     """The metrics that name no split, and yet are an evaluation's."""
+    training: int
+    """Which of its process's folds or trials it is."""
 
 
 @dataclass(frozen=True)
@@ -248,6 +250,7 @@ def _traces(path: Path, info: RunInfo) -> Traces:
         tables=info.facts.get("tables") or [],
         setup=[mark for setup in setups_in(info)[:1] for mark in marks_of(setup)],
         evaluated=info.facts.get("after_eval") or [],
+        training=info.facts.get("training", 1),
     )
 
 

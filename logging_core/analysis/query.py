@@ -210,14 +210,15 @@ def latest_first(table: Results, members: Iterable[int]) -> list[int]:
 def repeat_marks(run: ListedRun) -> set[object]:
     """Return what a repeat of a run would share: its settings, with its seed or its very figures.
 
-    Without a seed among its settings, a script may well draw a new one each time.
+    Without a seed among its settings, a script may well draw a new one each time. The folds of
+    one process have one seed, and yet differ.
     """
     given = dotted(run.built) | dotted(run.constants) | dotted(run.args)
     settings = {(k, identity(v)) for k, v in given.items() if role_of(k) != "circumstance"}
     seeds = frozenset((key, value) for key, value in settings if role_of(key) == "seed")
     # None and -1 ask for a random seed.
     is_seeded = any((seed := as_number(value)) is not None and seed >= 0 for _, value in seeds)
-    marks: set[object] = {frozenset(settings)} if is_seeded else set()
+    marks: set[object] = {(frozenset(settings), run.traces["training"])} if is_seeded else set()
     if run.loss:  # Any text that differs between such runs only names their files.
         numbers = frozenset(each for each in settings if not isinstance(each[1], str))
         marks.add((seeds, numbers, run.steps, repr(run.metrics)))

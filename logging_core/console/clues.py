@@ -158,6 +158,9 @@ def _nameless(
             if name and names.parse(name).quantity not in taken | {"loss"}:
                 yield names.joined("mean", name), each.value, own
             continue
+        elif not metrics and (label := _vague_label(each)) and record_of(each.value):
+            yield label, each.value, own[:1]
+            continue
         else:
             found = [(_name_of(each.value), each.value, own[:1])]
         for name, value, indices in found:
@@ -166,6 +169,12 @@ def _nameless(
             if name and name not in metrics and not (is_said or is_own_loss):
                 split = names.own_split(each.label.lower())
                 yield names.in_split(name, split), value, indices
+
+
+def _vague_label(field: Field) -> str:
+    """Return the label of `error: 0.5`, which needs the source to show that it is a metric's."""
+    words = re.findall(r"[a-z]+", field.label.lower())
+    return words[0] if len(words) == 1 and names.parse(words[0]).quantity in _VAGUE else ""
 
 
 def _is_history(value: Value) -> bool:

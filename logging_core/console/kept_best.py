@@ -17,6 +17,7 @@ from explog.logging_core.console.statements import (
     end_of,
     key_of,
     name_of,
+    parts_of,
 )
 
 # Under any other name, `limit = min(x, limit)` only clips.
@@ -38,10 +39,24 @@ def record_of(value: Value) -> int | None:
         return None
     for variable, _, index in bound_by(place.caller.statement):
         for result in place.scope.results:
-            parts = getattr(result.value, "elts", [result.value])
-            if (index or 0) < len(parts) and _element(parts[index or 0]) in keys:
-                return _records(place.caller.scope).get(_element(variable))
+            for ending, part in _received(result, index, place):
+                if _element(part) in keys:
+                    return _records(place.caller.scope).get(_element(variable) + ending)
     return None
+
+
+def _received(result: ast.Return, index: int | None, at: Place) -> Iterator[tuple[str, ast.expr]]:
+    """Yield what a caller's variable gets, and each of its parts, with that part's ending."""
+    if (whole := result.value if index is None else _parts(result, at).get(index)) is not None:
+        yield "", whole
+    for key, part in _parts(result, at).items() if index is None else ():
+        yield f".{key}", part
+
+
+def _parts(result: ast.Return, at: Place) -> dict[int | str, ast.expr]:
+    value = result.value or ast.Constant(None)
+    bound = Place(at.scope, result, None).binding(value)
+    return parts_of(bound.node if bound and isinstance(value, ast.Name) else value)
 
 
 def record_like(name: str, place: Place) -> int | None:

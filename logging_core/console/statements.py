@@ -224,6 +224,19 @@ def core_of(node: ast.expr) -> ast.expr:
     return node
 
 
+def parts_of(node: ast.expr) -> dict[int | str, ast.expr]:
+    """Return what is written out in a tuple, a list or a dict, by its index or key."""
+    match node:
+        case ast.Tuple(parts) | ast.List(parts):
+            return dict(enumerate(parts))
+        case ast.Dict(keys, values):
+            pairs = zip(keys, values, strict=True)
+            return {str(k.value): value for k, value in pairs if isinstance(k, ast.Constant)}
+        case ast.Call(ast.Name("dict" | "OrderedDict"), [], keywords):
+            return {each.arg: each.value for each in keywords if each.arg}
+    return {}
+
+
 def key_of(node: ast.expr) -> str:
     """Return a variable's whole name, as `self.acc`. Any other expression has none."""
     match core_of(node):

@@ -121,9 +121,10 @@ class Clues:
     def _of_line(self, place: Place, line: str, metrics: Metrics, redrawn: bool) -> Reading:
         reading = read_line(place, line, metrics)
         clues, renamed = reading.clues, {}
-        is_progress = re.search(_TEST_PROGRESS, line) or "test" not in line.lower()
+        tests = [name for name in metrics if names.parse(name).split == "test"]
+        is_said = any(names.own_split(name) in line.lower() for name in tests)
+        is_progress = re.search(_TEST_PROGRESS, line) or not is_said
         if is_progress or self._titles_tests or any(each.is_compared for each in clues.values()):
-            tests = (n for n in metrics if names.parse(n).split == "test")
             renamed = {n: names.with_split(n, "val") for n in tests if clues[n].split == "val"}
             self._titles_tests |= bool(renamed)
         clues = {renamed.get(name, name): clue for name, clue in clues.items()}

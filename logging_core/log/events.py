@@ -70,6 +70,8 @@ class Facts(TypedDict, total=False):
     supervisor: str
     group: dict[str, Any]
     pool_worker: bool | None
+    training: int
+    """Which of its process's folds or trials it is, from the second on."""
 
     # What it trained, and how that was measured.
     device: str

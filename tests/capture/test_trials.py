@@ -1,5 +1,6 @@
 """Unrelated trainings in one process are a run each."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -61,6 +62,15 @@ hydra.main(".", "config", version_base=None)(lambda config: train(config.size))(
     assert [column(log, "input_count") for log in logs] == [[size] * 12 for size in range(2, 7)]
     assert len({events(log, "start")[0]["experiment_id"] for log in logs}) == 5
     assert all(log.removesuffix(".log") in stderr for log in logs)
+
+
+def test_folds_of_one_seed_are_pooled_and_a_rerun_repeats_each():
+    script = write("t.py", TRAIN + "for size in (2, 3):\n    train(size)\n")
+    for name in "ab":
+        explog("run", "--name", name, script, "--seed=1", "--lr=1")
+    (group,) = json.loads(explog("ls", "--group-by=lr", "--json").stdout)
+    assert (group["runs"], group["mean"]) == (2, 2.5)
+    assert sorted(group["left_out"]) == ["a-2.log", "a.log"]
 
 
 @pytest.mark.parametrize(("outputs", "logs"), [(8, 1), (3, 3)])

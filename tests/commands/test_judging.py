@@ -138,6 +138,11 @@ def test_the_scripts_record_of_the_result_is_no_test_score_beside_it():
     assert lines()[0].startswith("Log status best val_mae age")
 
 
+def test_the_test_score_follows_the_result_and_is_not_its_own_record():
+    log("a", test_best_acc=(5, 6, 6), test_acc=(5, 6, 4), val_best_acc=(1, 2, 3))
+    assert lines()[0].startswith("Log status best val_best_acc test_acc age")
+
+
 def test_a_run_that_lacks_the_tables_result_shows_its_own():
     log("a", val_acc=(5, 7, 6))
     log("b", val_acc=(5, 8, 6))

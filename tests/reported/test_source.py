@@ -96,6 +96,12 @@ def main():
             log(writer, val_loader)
             log(writer, test_loader)
 
+@case("a short name of the test that a variable contradicts")
+def main():
+    for epoch in epochs():
+        err_dev = measure(Data(*DOWN))
+        print("epoch %i, err_te=%f" % (epoch, err_dev))
+
 def progress(loader):
     for index, batch in enumerate(loader):
         top1 = measure(loader)
@@ -474,6 +480,31 @@ def main():
         figure = count.item() / 16
         print(f"epoch {epoch}: {100 * figure:.2f}")
 
+@case("an error whose best is kept")
+def main():
+    def score():
+        total = measure(Data(*DOWN))
+        print(">>> error: {} <<<".format(total))
+        return total
+    lowest = 9
+    for epoch in epochs():
+        latest = score()
+        lowest = min(latest, lowest)
+
+@case("the score that a returned dict passes on")
+def main():
+    def validate():
+        raw, scaled = measure(Data(*DOWN)), DOWN[now] / 2
+        print(f"NORM: val MAE {scaled}")
+        print(f"RAW: val MAE {raw}")
+        found = {"mae": raw, "other": scaled}
+        return found
+    best = 9
+    for epoch in epochs():
+        scores = validate()
+        if best > scores["mae"]:
+            best = scores["mae"]
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -540,6 +571,9 @@ EXPECTED = {
     "a test loader that is made of validation data": {"val_mae": 0.25},
     "a history that is printed as it grows": {"val_acc": 0.875},
     "hits that are counted, and divided later": {"accuracy": 87.5},
+    "an error whose best is kept": {"error": 0.25},
+    "the score that a returned dict passes on": {"raw_val_mae": 0.25, "val_mae": 0.125},
+    "a short name of the test that a variable contradicts": {"err_te": 0.375},
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
         "test_accuracy_the_trained_network": 0.95,
