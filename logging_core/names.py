@@ -41,6 +41,7 @@ _QUANTITIES = (
     (LOWER, NONE, "ter mmd emd dtw davies_bouldin brisque mean_rank=median_rank=mr_$ info_lost"),
     (LOWER, NONE, "false_positives false_negatives edit_rate ranked_probability patch_similarity"),
     (HIGHER, SURE, "accuracy=acc=aacc=allacc=bacc=macc=acc_norm f_1 auc=auroc=rocauc"),
+    (HIGHER, SURE, "accuracy=accuarcy=accuray=acuracy=accurary=accracy"),  # As people mistype it.
     (HIGHER, SURE, "miou psnr ssim reward bleu=sacrebleu rouge=rougel=rougelsum ndcg"),
     (HIGHER, LIKELY, "rewards=rew=return=returns=ep_ret=rewmean success accuracies=accs=accu"),
     (HIGHER, LIKELY, "rewards=r_avg=r_mean=avg_r=mean_r=ep_r=episode_r win_rate"),
@@ -361,7 +362,9 @@ def most_telling(
         return order.get(name, len(order)), len(name)
 
     def plainness(name: str) -> tuple[int, ...]:
-        return parse(name).qualifiers, name.startswith("printed/"), *place(name)
+        found = parse(name)
+        is_last_test = found.split == "test" and how.get(name) == "final"
+        return found.qualifiers, not is_last_test, name.startswith("printed/"), *place(name)
 
     # Of equals, the script names its main quantity first, but perhaps each class's before the mean.
     ranks = {name: rank(name) for name in results}

@@ -66,6 +66,13 @@ class Judge:
         declared = list(filter(self._declared, results))
         return names.most_telling(monitored or results, declared, self.facts.get("scores"))
 
+    def picks(self, result: str | None) -> list[str]:
+        """Return the scores by which the script may pick its weights, if more than a name tells."""
+        if result and (self._is_monitored(result) or self._configured([result])):
+            return [result]
+        saves = [name for name, kind in (self.facts.get("scores") or {}).items() if kind == "saves"]
+        return saves if result in saves else []
+
     def is_one_episode(self, column: str) -> bool:
         """Tell whether a metric is a return that luck alone may make its best."""
         return names.is_one_episode(column) and column not in (self.facts.get("after_eval") or ())
@@ -112,7 +119,7 @@ class Judge:
 
     def _configured(self, results: Sequence[str]) -> list[str]:
         """Return the results that a setting names, as `monitor: min val_loss` does."""
-        for key, value in dotted(self.args).items() if len(results) > 1 else ():
+        for key, value in dotted(self.args).items() if results else ():
             is_chooser = isinstance(value, str) and _CHOOSES_METRIC.fullmatch(key)
             if is_chooser and (named := [name for name in results if _names_it(value, name)]):
                 return named

@@ -2,6 +2,7 @@
 
 import operator
 import os
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from explog.logging_core.log.events import BUG_KINDS
 from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, TIME, is_metric
 from explog.logging_core.log.paths import find_script, located
 from explog.logging_core.log.reader import RunInfo, RunReader
-from explog.logging_core.names import SOURCE_PREFIXES, loss_column, plain_name
+from explog.logging_core.names import SOURCE_PREFIXES, loss_column, most_telling, plain_name
 from explog.logging_core.runs.scores import marks_of, setups_in
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class Traces(TypedDict):
     """The options of its first evaluation, as they would stand in the name of a score."""
     evaluated: list[str]
     """The metrics that name no split, and yet are an evaluation's."""
+    picks: list[str]
+    """The scores by any of which it may have picked its weights, if that is known."""
     training: int
     """Which of its process's folds or trials it is."""
 
@@ -128,6 +131,27 @@ def in_common_names(runs: Sequence[ListedRun]) -> Sequence[ListedRun]:
         return replace(run, result=new.get(run.result or "", run.result), **fields)
 
     return list(map(renamed, runs)) if names else runs
+
+
+def common_results(runs: Sequence[ListedRun]) -> list[str | None]:
+    """Return each run's result, given what the other runs with its metrics have shown.
+
+    A run whose every evaluation was its best does not show which score its script saves by.
+    """
+    if len({run.result for run in runs}) == 1:
+        return [run.result for run in runs]
+    shown: dict[frozenset[str], Counter[str]] = defaultdict(Counter)
+    for run in runs:
+        shown[frozenset(run.metrics)].update(run.traces["picks"])
+
+    def result(run: ListedRun) -> str | None:
+        counts = shown[frozenset(run.metrics)]
+        options = run.traces["picks"] or list(counts)
+        most = max(map(counts.__getitem__, options), default=0)
+        likeliest = [name for name in options if counts[name] == most]
+        return run.result if run.result in likeliest else most_telling(likeliest) or run.result
+
+    return list(map(result, runs))
 
 
 def read_listed(
@@ -236,13 +260,13 @@ def _common_fields(
         "bugs": [kind for kind in BUG_KINDS if kind in info.bugs],
         "metrics": results,
         "directions": directions,
-        "result": judge.deciding(results),
+        "result": (result := judge.deciding(results)),
         "at_best": {name: value for name, (_, value) in at_best.items()},
-        "traces": _traces(path, info),
+        "traces": _traces(path, info, judge.picks(result)),
     }
 
 
-def _traces(path: Path, info: RunInfo) -> Traces:
+def _traces(path: Path, info: RunInfo, picks: list[str]) -> Traces:
     times = {} if "source" in info.facts else info.job_times
     return Traces(
         jobs=[[start, end or path.stat().st_mtime] for start, end in times.items()],
@@ -250,6 +274,7 @@ def _traces(path: Path, info: RunInfo) -> Traces:
         tables=info.facts.get("tables") or [],
         setup=[mark for setup in setups_in(info)[:1] for mark in marks_of(setup)],
         evaluated=info.facts.get("after_eval") or [],
+        picks=picks,
         training=info.facts.get("training", 1),
     )
 

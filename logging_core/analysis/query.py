@@ -93,13 +93,15 @@ class Answer:
     """What else a reader of the figures has to know."""
 
 
-def answer(runs: Sequence[ListedRun], query: Query, shows_others: bool = False) -> Answer:
-    """With `shows_others`, every held-out metric is taken at the best step of the sorting one."""
+def answer(runs: Sequence[ListedRun], query: Query, as_records: bool = False) -> Answer:
+    """Records have all of a run's metrics, and its own result unless the query sorts by another."""
     if not runs:
         return as_given(runs)
     whole = Results(runs, takes_all=query.takes_all)
-    shows_others = shows_others or bool(query.show or query.where)
+    shows_others = as_records or bool(query.show or query.where)
     whole, first = whole.sorted_by(query.sort or "age", shows_others)
+    if first.kind != METRIC and (query.group_by or not as_records):
+        whole = whole.judged_alike(shows_others)
     # Keys are looked up among all runs, so that a filter does not change what they mean.
     tests = [matching(whole, condition) for condition in query.where]
     wanted, by = whole.columns(query.show), whole.columns(query.group_by, whole.arguments)

@@ -20,7 +20,12 @@ from typing import Any
 
 from explog.logging_core.analysis import units
 from explog.logging_core.analysis.judging import WAYS, Choice
-from explog.logging_core.analysis.listed import ListedRun, in_common_names, spellings
+from explog.logging_core.analysis.listed import (
+    ListedRun,
+    common_results,
+    in_common_names,
+    spellings,
+)
 from explog.logging_core.analysis.listing import judged_by
 from explog.logging_core.analysis.units import some_of
 from explog.logging_core.errors import UsageError
@@ -194,7 +199,7 @@ class Results:
 
     @cached_property
     def _deciding(self) -> str | None:
-        results = [run.result for run in self.runs if run.result]
+        results = list(filter(None, common_results(self.runs)))
         votes = Counter(map(plain_name, results))
         most = max(votes.values(), default=0)
         return most_telling([n for n in dict.fromkeys(results) if votes[plain_name(n)] == most])
@@ -216,6 +221,13 @@ class Results:
         decides = any(run.result == run.column(column.name) for run in runs)
         table._deciding = column.name if decides else self._deciding
         return table, table.column(column.qualified)
+
+    def judged_alike(self, shows_others: bool) -> "Results":
+        """Return the table with each run's other scores at the best step of the table's result."""
+        name, runs = self._deciding, self.runs
+        if not name or all(runs[i].result == own for i, own in self._own_names(name).items()):
+            return self
+        return self.sorted_by(self.result.qualified, shows_others)[0]
 
     def of(self, indices: Sequence[int]) -> "Results":
         """Return the table of some runs, with every column of this one."""

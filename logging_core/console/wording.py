@@ -149,6 +149,8 @@ _RULES: tuple[Rule, ...] = (
     (rf"(\bepisode\b.{{0,80}} )r(?= ?[:=] ?{_VALUE})", r"\1episode_reward"),
     # `mrr: tail: 0.5, head: 0.7`
     (rf"\b({_LABEL}): +((?:[a-z]+ ?: *{_DECIMAL},? *){{2,9}})", _one_part_each),
+    # `recall: 0.5-0.6-0.7`
+    (r"(?<=: )\d\.\d+(?:-\d\.\d+){2,19}\b", lambda found: f"[{found[0].replace('-', ' ')}]"),
     # `recall: [0.5 0.7]`
     (
         rf"(?<![\w/])(?P<opening>(?:{_LABEL} ){{0,3}})(?P<name>[a-z][\w@/-]{{0,40}})['\"]? ?[:=]? *"

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.active import output
 from explog.logging_core.active.columns import Columns, Report, Values
-from explog.logging_core.console.lines import DIGITS_AS_ZERO, MAX_SHAPE_LENGTH, MAX_SHAPES
+from explog.logging_core.console.lines import DIGITS_AS_ZERO, MAX_SHAPE_LENGTH, MAX_SHAPES, Metrics
 from explog.logging_core.console.reader import MAX_LINE_LENGTH, LineReader
 from explog.logging_core.dynamo import dynamo_skip_frame, dynamo_skip_recursive
 from explog.logging_core.guard import Guard, muted, say
@@ -58,7 +58,7 @@ class Console:
         """
         self.training: Training | None = None
         self.clues: Clues | None = None
-        self._last: tuple[object, bool] = None, False
+        self._last = Metrics(), False
         """The last metrics that were read at once, and whether a `logging` record had them."""
         self._columns = report and Columns("printed", MAX_COLUMNS, report)
         self._lines, self._saw_error = LineReader(patterns), saw_error
@@ -180,6 +180,9 @@ class Console:
         if self.clues and self.clues.add_to_line(line, metrics, redrawn):
             self._shapes[line.encode("utf-8", "replace").translate(DIGITS_AS_ZERO, _BAR)] = False
         if metrics and self._last != (metrics, not is_record):  # A script may log and print it.
+            is_repeated = metrics == self._last[0] and self.training and self.training.has_paused()
+            if is_repeated and not any(clue.split for clue in metrics.clues.values()):
+                metrics.clues = self._last[0].clues  # It is still about the same data.
             self._last = metrics, is_record
             self._columns.report(metrics, line=metrics)
         elif self._lines.left_out:

@@ -143,6 +143,19 @@ def test_the_test_score_follows_the_result_and_is_not_its_own_record():
     assert lines()[0].startswith("Log status best val_best_acc test_acc age")
 
 
+def test_a_run_that_shows_what_its_script_saves_by_speaks_for_those_that_do_not():
+    curves = {"val_acc": (1, 2, 3), "val_loss": (3, 1, 2), "test_acc": (4, 5, 6)}
+    rows = steps(3, values=lambda step: {key: each[step - 1] for key, each in curves.items()})
+    for name, kind in ("a", "saves"), ("b", "curve"), ("c", "curve"):
+        write_log(f"{name}.log", rows, scores={"val_acc": "curve", "val_loss": kind})
+    head, *runs = lines()
+    assert head.startswith("Log status best val_loss test_acc ")
+    assert [run.split()[2:4] for run in runs] == [["1", "5"]] * 3
+    for name in "defg":  # Another script's.
+        log(name, val_acc=(1, 2, 3), val_loss=(3, 1, 2))
+    assert lines()[0].startswith("Log status best val_acc ")
+
+
 def test_a_run_that_lacks_the_tables_result_shows_its_own():
     log("a", val_acc=(5, 7, 6))
     log("b", val_acc=(5, 8, 6))

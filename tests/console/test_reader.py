@@ -193,6 +193,11 @@ def test_a_heading_names_the_split_until_a_line_may_be_the_trainings(text, expec
             "test: [('ndcg@5', np.float64(0.375)), ('f1', 0.5)]",
             {"test_ndcg@5": 0.375, "test_f1": 0.5},
         ),
+        ("Test accuarcy:0.7", {"test_accuarcy": 0.7}),
+        (
+            "[Valid]: Recall: 0.125-0.25-0.5 NDCG: 0.375-0.5-0.75",
+            {"valid_recall": 0.125, "valid_ndcg": 0.375},
+        ),
         ("test-set: loss 0.25", {"test_loss": 0.25}),
         ("val_split 0.125, test_size=0.333, eval_runtime: 1.234, val_zorp: 0.5", None),
         ("Evaluation took 12.345, eval_samples_per_second = 812.125", None),

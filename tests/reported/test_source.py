@@ -505,6 +505,23 @@ def main():
         if best > scores["mae"]:
             best = scores["mae"]
 
+@case("a test's line that is printed again")
+def main():
+    def evaluate(loader):
+        text = f"auc {measure(loader)}"
+        print(text)
+        return [text]
+    for epoch in epochs():
+        evaluate(val_loader)
+    lines = evaluate(test_loader)
+    print(*lines)
+
+@case("a last mean of the tests")
+def main():
+    for epoch in epochs():
+        print("test acc", measure(test_loader))
+    print("Average test acc", 0.4125)
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -574,6 +591,8 @@ EXPECTED = {
     "an error whose best is kept": {"error": 0.25},
     "the score that a returned dict passes on": {"raw_val_mae": 0.25, "val_mae": 0.125},
     "a short name of the test that a variable contradicts": {"err_te": 0.375},
+    "a test's line that is printed again": {"auc": 0.875, "test_auc": 0.95},
+    "a last mean of the tests": {"average_test_acc": 0.4125, "test_acc": 0.95},
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
         "test_accuracy_the_trained_network": 0.95,
