@@ -507,13 +507,13 @@ def main():
 
 @case("a test's line that is printed again")
 def main():
-    def evaluate(loader):
+    def describe(loader):
         text = f"auc {measure(loader)}"
         print(text)
         return [text]
     for epoch in epochs():
-        evaluate(val_loader)
-    lines = evaluate(test_loader)
+        describe(val_loader)
+    lines = describe(test_loader)
     print(*lines)
 
 @case("a last mean of the tests")
