@@ -20,6 +20,8 @@ from explog.logging_core.log.format import printable
 from explog.logging_core.log.paths import home
 
 _DOCUMENTS = {"csv": as_csv, "markdown": as_markdown, "latex": as_latex}
+# The columns and lines of a pipe or a file, unless $COLUMNS says otherwise.
+_PIPE = 240, 0
 
 
 @click.command()
@@ -85,7 +87,7 @@ def command(
             say(f"no runs in {place}; name another folder, or start with explog run")
     elif kind == "table":
         console = console_for(sys.stdout, widest=sys.maxsize)
-        width = console.width if console.is_terminal else shutil.get_terminal_size().columns
+        width = console.width if console.is_terminal else shutil.get_terminal_size(_PIPE).columns
         show(console, answer_lines(found, base, width, may_cut=console.is_terminal))
     else:
         click.echo(_DOCUMENTS[kind](found, base))

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 import explog
 from explog.cli.main import cli
 from explog.logging_core.log.locks import writer_lock
-from support import execute, write
+from support import EXPLOG, execute, write
 from support.synthetic import steps, write_log
 
 PAPER = ("--group-by", "model,lr", "--sort", "val_acc", "--show", "test_acc")
@@ -223,6 +223,15 @@ def test_long_metric_names_cut_away_no_name_and_a_pipe_gets_whole_cells(monkeypa
     first, second = (row.split()[0] for row in lines(*asked)[1:])
     assert "seed1" in first and "seed2" in second
     assert max(map(len, ls(*asked).stdout.splitlines())) <= 80
+
+
+def test_a_pipe_has_room_for_many_settings(monkeypatch):
+    monkeypatch.delenv("COLUMNS")
+    keys = [f"{letter}_dropout_rate" for letter in "abcdefgh"]
+    for value, name in enumerate("ab"):
+        run(name, 0.5, **dict.fromkeys(keys, value))
+    heads, *rows = execute(*EXPLOG, "ls").stdout.splitlines()
+    assert len(rows) == 2 and {*keys, "loss"} <= {*heads.split()}
 
 
 def test_a_note_is_shown_and_filtered_by():
