@@ -47,7 +47,7 @@ _QUANTITIES = (
     (HIGHER, LIKELY, "rewards=r_avg=r_mean=avg_r=mean_r=ep_r=episode_r win_rate"),
     (HIGHER, LIKELY, "top_#=rank_1_$=rank_5_$=rank_10_$ precision=prec=p_@ recall=r_@=sensitivity"),
     (HIGHER, LIKELY, "specificity f_score=f_measure=f_beta=fb_1=f_$ exact_match=exact=em pass_@"),
-    (HIGHER, LIKELY, "map=ap=aps=apm=apl=maps=mapm=mapl ar aupr=auprc=prauc"),
+    (HIGHER, LIKELY, "map=ap=aps=apm=apl=maps=mapm=mapl ar aupr=auprc=prauc auc=roc"),
     (HIGHER, LIKELY, "hit_rate=hit_ratio=hit=hits=hr mrr=reciprocal_rank mpa uar uas las"),
     (HIGHER, LIKELY, "dice=dsc=mdice iou=jaccard=jaccard_index=mean_iu pck meteor cider chrf"),
     (HIGHER, LIKELY, "nmi ari=rand_index r_2=r_²=r_squared silhouette purity pq nds mota hota"),
@@ -76,7 +76,7 @@ _REWARDS = ("reward", "rewards")
 _FINAL_SCORES = (
     *_REWARDS,
     *("success", "win_rate", "map", "bleu", "rouge", "meteor", "cider", "ndcg", "hit_rate"),
-    *("mrr", "fid"),
+    *("mrr", "fid", "nmi", "ari", "purity", "silhouette"),
 )
 # A script computes these because accuracy says too little about its task.
 _TASK_SCORES = ("f_1", "f_score", "dice", "iou", "miou", "map")
@@ -129,11 +129,11 @@ _COEFFICIENTS = ("dice", "iou", "correlation", "mcc", "kappa", "silhouette", "co
 # A word without a mark between its parts may begin or end with these, as `valdice` or `dloss`.
 _GLUED_STARTS = (
     *("train", "valid", "val", "eval", "test", "dev"),
-    *("average", "avg", "mean", "best", "min", "max", "std"),
+    *("average", "avg", "mean", "best", "min", "max", "std", "micro", "macro"),
 )
 _GLUED_ENDS = _set("reward rewards return returns epret rewmean score error likelihood entropy")
 # One letter is enough before these, as in `dloss` or `mauc`, but `terror` is no error.
-_SURE_ENDS = _set("loss losses accuracy acc auc psnr ssim mae mse recall precision")
+_SURE_ENDS = _set("loss losses accuracy acc auc psnr ssim mae mse recall precision ppl")
 _PROGRESS = _set("epoch epochs step steps time runtime second seconds")
 _PARTS = _set("class classes category label labels layer layers")
 _SECONDARY = _set("best step batch min max 5")
@@ -321,7 +321,9 @@ def most_telling(
     marked = {name for name in results if is_held_out(name) and "after" not in parse(name).words}
     marked_kinds = set(map(kind, marked))
     wholes = {name for name in marked if how.get(name) != "batches"}
-    validated_kinds = {kind(name) for name in wholes if parse(name).split == "val"}
+    validated = [name for name in wholes if parse(name).split == "val"]
+    validated_kinds = set(map(kind, validated))
+    picking_kinds = {kind(name) for name in validated if how.get(name, "saves") == "saves"}
     curves = {name for name in how if how[name] not in ("final", "batches")}
     has_curve = not all(map(is_loss, marked & curves))
 
@@ -329,7 +331,9 @@ def most_telling(
         """`after_eval_acc` may be a training average, and a last `acc` be about the test data."""
         if is_held_out(name):
             return name not in marked or (has_curve and how.get(name) == "batches")
-        if how.get(name) in ("saves", "validates"):
+        if how.get(name) == "saves":
+            return kind(name) in picking_kinds
+        if how.get(name) == "validates":
             return kind(name) in validated_kinds
         is_vague = how.get(name) == "final" or parse(name).quantity == "score"
         return kind(name) in marked_kinds or (is_vague and bool(marked))
@@ -473,7 +477,8 @@ def _unglued(word: str) -> tuple[str, ...]:
     if word in _SPELLINGS or word in _SPLIT_OF or not 4 <= len(word) <= _LONGEST_WORD:
         return (word,)
     start = next(filter(word.startswith, _GLUED_STARTS), "")
-    if start and (rest := _unglued(word[len(start) :]))[-1] in _SPELLINGS:
+    rest = _unglued(word[len(start) :]) if start else ()
+    if rest and (rest[-1] in _SPELLINGS or rest == ("f",)):  # The `1` of `valf1` is the next word.
         return start, *rest
     for end in _GLUED_ENDS | _SURE_ENDS:
         if word.endswith(end) and len(word) - len(end) > (end in _GLUED_ENDS):

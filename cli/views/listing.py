@@ -299,7 +299,7 @@ def _beside_the_result(table: Results) -> Iterator[Column]:
             del tests[record]
     quantity = parse(table.result.name).quantity
     alike = [name for name in tests if parse(name).quantity == quantity != "loss"]
-    twins = [name for name in tests if words_but_split(name) == words_but_split(table.result.name)]
+    twins = [name for name in alike if words_but_split(name) == words_but_split(table.result.name)]
     if name := most_telling(twins or alike or tests):
         yield tests[name]
     elif table.result.kind != METRIC:

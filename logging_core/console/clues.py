@@ -35,6 +35,7 @@ _TRAINS = r"(?i)backward|zero_grad|fit|learn|(?:\w+_)?train(?!ing_?[a-z]|_?(?:da
 _AMBIGUOUS = ("val", "valid", "dev")
 # As a variable's name, these are as often a time, an exception or a model's output.
 _VAGUE = ("cost", "error", "score")
+_ASIDE = r"(?i)best|better|improv|creas|sav|stop|prev|high|low|m(?:in|ax)\b|from|->"
 _NO_LABEL = r"loader|data(?:set|loader)?|set|iter|dl|ds|model|net|self|args|"
 
 
@@ -58,6 +59,8 @@ class Clue(NamedTuple):
     statement: object = None
     words: tuple[str, ...] = ()
     """Those that may tell this call of the statement from others, such as a data set's name."""
+    task: tuple[str, ...] = ()
+    """The words in the name of the outermost function that evaluates, such as `test_robust`."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,9 @@ def read_line(place: Place, line: str, metrics: Mapping[str, float]) -> Reading:
     unused, values = list(fields), {}
     wholes = {name: number for name, number in metrics.items() if not name.endswith("]")}
     for name, number in wholes.items():
-        if found := next((each for each in unused if number in _numbers_in(each)), None):
+        alike = (each for each in unused if number in _numbers_in(each))
+        # A score of 0.0 is not the 0 of the first epoch.
+        if found := min(alike, key=lambda each: each.text.isdigit(), default=None):
             values[name] = found.value
             unused.remove(found)
             unused += [found] * found.text.startswith("{")  # A dict has several.
@@ -122,6 +127,7 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         direction=direction,
         statement=place.statement if value else None,
         words=_words(labels or _arguments(place)) if value else (),
+        task=_task(place),
     )
 
 
@@ -137,7 +143,8 @@ def _nameless(
 ) -> Iterator[tuple[str, Value, Sequence[int]]]:
     """Yield the scores that the line does not name, and the means of arrays of them.
 
-    If a line names a quantity and yet gives no metric, it is an aside, as `best acc so far`.
+    If a line names a quantity and yet gives no metric, it is an aside, as `best acc so far`,
+    unless it is in plain words and its variables say that they are about held-out data.
     """
     said = {names.parse(word).quantity for word in re.findall(r"[A-Za-z]\w*", line)} - {""}
     taken = {names.parse(name).quantity for name in metrics} - {""}
@@ -165,6 +172,8 @@ def _nameless(
             found = [(_name_of(each.value), each.value, own[:1])]
         for name, value, indices in found:
             is_said = names.parse(name).quantity in said | taken or (said and not metrics)
+            if is_said and not (metrics or re.search(_ASIDE, line)):
+                is_said = not names.is_held_out(name_of(core_of(value.node)))
             is_own_loss = names.is_loss(name) and not _held_out(_split_of_value(value))
             if name and name not in metrics and not (is_said or is_own_loss):
                 split = names.own_split(each.label.lower())
@@ -226,6 +235,11 @@ def _arguments(place: Place) -> Iterator[str]:
     for inner in place.outwards():
         if call := inner.called_by():
             yield from _identifiers((*call.args, *(each.value for each in call.keywords)))
+
+
+def _task(place: Place) -> tuple[str, ...]:
+    functions = [each.scope for each in place.outwards() if names.is_held_out(each.scope.name)]
+    return names.parse(functions[-1].name).words if functions and not _trains(functions[-1]) else ()
 
 
 def _words(texts: Iterable[str]) -> tuple[str, ...]:
@@ -387,7 +401,7 @@ def _split_in(identifier: str) -> str:
     """`eval_steps` and `test_dir` name no data."""
     if re.search(_NOT_DATA, text := identifier.lower()) and not re.search(r"(?<!_)_epoch$", text):
         return ""
-    glued = re.search(_GLUED_DATA, text.replace("_", " "))
+    glued = re.search(_GLUED_DATA, " ".join(names.parse(identifier).words))
     name = names.parse(glued[1] if glued else identifier)
     return "eval" if name.split_word.startswith("eval") else name.split
 

@@ -342,7 +342,10 @@ def _text_of(node: ast.expr, place: Place) -> str:
     if not isinstance(node, ast.Constant) and key_of(node) and (bound := place.binding(node)):
         if isinstance(bound.place.statement, ast.AugAssign):  # That is only its end.
             return ""
-        node = bound.node
+        node, place = bound.node, bound.place
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        parts = _text_of(node.left, place), _text_of(node.right, place)
+        return "".join(parts) if all(parts) else ""
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
 

@@ -143,14 +143,21 @@ def _unless_loss(pair: tuple[str, "Clue | None"]) -> tuple[str, "Clue | None"]:
 
 
 def _labelled(column: str, clue: "Clue", rivals: Sequence["Clue"]) -> str:
-    """Name a score by what tells its call from others, as `svhn` does in `test(svhn_loader)`."""
+    """Name a score by what tells its call from others, as `svhn` does in `test(svhn_loader)`.
+
+    Of two functions, their own names tell, as in `test_clean` and `test_robust`.
+    """
     alike = [
         each for each in rivals if (each.statement, each.split) == (clue.statement, clue.split)
     ]
     shared = set(clue.words).intersection(*(each.words for each in alike))
-    label = [word for word in clue.words if word not in shared][:_MAX_LABEL_WORDS]
+    label = [word for word in clue.words if word not in shared]
+    tasks = [each.task for each in rivals if each.task and each.split == clue.split]
+    if not label and any(task != clue.task for task in tasks):
+        own = (word for word in clue.task if any(word not in task for task in tasks))
+        label = [word for word in own if not re.fullmatch(_NO_VARIANT, word)]
     is_score = names.direction(column) and not clue.is_fit
-    return _with_words(column, label) if is_score else column
+    return _with_words(column, label[:_MAX_LABEL_WORDS]) if is_score else column
 
 
 def _own_words(shape: str, other: str) -> list[str]:

@@ -146,8 +146,9 @@ class Reports:
         statements = {}
         for report, line in zip(reports, lines, strict=True):
             for name in report:
-                is_score = is_result(name) or name in self.after_eval
-                if is_score and name not in self.columns and is_headline(name):
+                is_score = (is_result(name) or name in self.after_eval) and is_headline(name)
+                is_picked = name in clues and clues[name].is_compared and clues[name].direction
+                if (is_score or is_picked) and name not in self.columns:
                     statements[name] = line.shape if line else name
                     times[name, statements[name]] += 1
         # A progress bar gives a score again only if it has changed.
@@ -297,7 +298,8 @@ def _first_batches(statements: Mapping[str, str]) -> set[str]:
 
 def _parts(scores: Iterable[str], clues: Clues) -> list[str]:
     """Return the scores that one statement gives for each class, where another gives the whole."""
-    made = {n: (parse(n).quantity, clues[n].statement) for n in scores if n in clues}
+    own = (name for name in scores if name in clues and not clues[name].is_record)
+    made = {name: (parse(name).quantity, clues[name].statement) for name in own}
     counts = Counter(made.values())
     wholes = {quantity for (quantity, _), count in counts.items() if count == 1}
     return [name for name, each in made.items() if counts[each] > 2 and each[0] in wholes]

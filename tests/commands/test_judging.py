@@ -156,6 +156,17 @@ def test_a_run_that_shows_what_its_script_saves_by_speaks_for_those_that_do_not(
     assert lines()[0].startswith("Log status best val_acc ")
 
 
+def test_a_test_score_and_not_the_test_loss_stands_beside_a_validation_loss():
+    log("a", val_loss=(3, 1, 2), test_loss=(3, 1, 2), test_acc=(5, 6, 4))
+    assert lines()[0].startswith("Log status best val_loss test_acc age")
+
+
+@pytest.mark.parametrize("name", ["nmi", "val_roc", "ValF1", "val_microf1", "val_reconppl"])
+def test_a_score_in_a_fields_own_spelling_is_the_result(name):
+    log("a", **{name: (1, 2, 3)})
+    assert records()[0]["result"] == name
+
+
 def test_a_run_that_lacks_the_tables_result_shows_its_own():
     log("a", val_acc=(5, 7, 6))
     log("b", val_acc=(5, 8, 6))

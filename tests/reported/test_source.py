@@ -522,6 +522,45 @@ def main():
         print("test acc", measure(test_loader))
     print("Average test acc", 0.4125)
 
+@case("a record that the next epoch shows from 0 on")
+def main():
+    best_mrr = 0.0
+    for epoch in epochs():
+        print(f"[E:{epoch}] Val MRR: {best_mrr}")
+        mrr = measure(Data(0.125, 0.25, 0.375))
+        print(f"[valid] MRR: Tail : {mrr + 0.1:.3f}, Head : {mrr - 0.1:.3f}, Avg : {mrr:.3f}")
+        if mrr > best_mrr:
+            best_mrr = mrr
+
+@case("a compared bound, in a format of two parts")
+def main():
+    def evaluate_bound():
+        ppl = 8 * measure(Data(*DOWN))
+        form = "ValPPL: %.2f, " + "PPL (upper bound): %.2f"
+        print(form % (ppl - 0.5, ppl))
+        return ppl
+    best = 99
+    for epoch in epochs():
+        val_ppl = evaluate_bound()
+        best = min(best, val_ppl)
+
+@case("labels that only the variables explain")
+def main():
+    for epoch in epochs():
+        test_acc1, test_acc2 = measure(test_loader), measure(svhn_loader)
+        print("Test Accuracy of both: Net1 %.4f %% Net2 %.4f %%" % (test_acc1, test_acc2))
+        print("Test Accuracy rose to a new best (%.4f)" % test_acc1)
+
+@case("two functions that print the same line")
+def main():
+    def evaluate_clean():
+        print("Acc: %.3f" % measure(mnist_loader))
+    def evaluate_robust():
+        print("Acc: %.3f" % measure(svhn_loader))
+    for epoch in epochs():
+        evaluate_clean()
+        evaluate_robust()
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -593,6 +632,15 @@ EXPECTED = {
     "a short name of the test that a variable contradicts": {"err_te": 0.375},
     "a test's line that is printed again": {"auc": 0.875, "test_auc": 0.95},
     "a last mean of the tests": {"average_test_acc": 0.4125, "test_acc": 0.95},
+    "a record that the next epoch shows from 0 on": {
+        "valid_avg_mrr": 0.375,
+        "valid_tail_mrr": 0.475,
+        "valid_head_mrr": 0.275,
+        "val_mrr": 0.25,
+    },
+    "a compared bound, in a format of two parts": {"ppl_upper_bound": 2, "valppl": 1.5},
+    "labels that only the variables explain": {"test_acc1": 0.95, "test_acc2": 0.3},
+    "two functions that print the same line": {"clean_acc": 0.875, "robust_acc": 0.5},
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
         "test_accuracy_the_trained_network": 0.95,
