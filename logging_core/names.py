@@ -335,7 +335,7 @@ def most_telling(
             return kind(name) in picking_kinds
         if how.get(name) == "validates":
             return kind(name) in validated_kinds
-        is_vague = how.get(name) == "final" or parse(name).quantity == "score"
+        is_vague = how.get(name) == "final" or parse(name).quantity in ("score", "")
         return kind(name) in marked_kinds or (is_vague and bool(marked))
 
     def rank(name: str) -> tuple[int, ...]:

@@ -90,7 +90,7 @@ class Reports:
         """Return the last value of each column, but for those that belong to earlier steps."""
         values: dict[str, Any] = {}
         shapes: Counter[str] | None = None
-        rarest: dict[str, int] = {}
+        rarest: dict[int | None, dict[str, int]] = {}
         clues = self._data_sets.keep_apart(reports, self.columns, self.after_eval)
         if len(reports) > 1 and reports[-1][2]:
             clues = self._data_sets.keep_variants_apart(reports, clues)
@@ -107,8 +107,7 @@ class Reports:
                     report = self._in_split_of_line(report)
                 else:
                     report = self._apart_from_training(report, line, shapes[line.shape], clues)
-                if step is None:
-                    report = _without_parts(report, shapes[line.shape], rarest)
+                report = _without_parts(report, shapes[line.shape], rarest.setdefault(step, {}))
             elif line and len(self.training_shapes) < _MAX_SHAPES:
                 self.training_shapes.add(line.shape)
                 self.training_columns.update(report)
@@ -308,7 +307,7 @@ def _parts(scores: Iterable[str], clues: Clues) -> list[str]:
 def _without_parts(report: Mapping[str, Any], times: int, rarest: dict[str, int]) -> dict[str, Any]:
     """A line for each class or horizon does not replace the score of the whole, printed above it.
 
-    `rarest` has, for each score, the fewest `times` that a statement has printed it in this step.
+    `rarest` has, for each score, the fewest `times` that a statement has printed it for these weights.
     """
     for name in filter(is_result, report):
         rarest[name] = min(times, rarest.get(name, times))

@@ -167,6 +167,12 @@ def test_a_score_in_a_fields_own_spelling_is_the_result(name):
     assert records()[0]["result"] == name
 
 
+def test_a_name_without_a_quantity_or_a_split_gives_way_to_a_test_score():
+    rows = steps(3, values={"logged/Average10": 1.5, "logged/Test Reward": 2.5})
+    write_log("a.log", rows, goals={"Average10": "max"})
+    assert records()[0]["result"] == "logged/Test Reward"
+
+
 def test_a_run_that_lacks_the_tables_result_shows_its_own():
     log("a", val_acc=(5, 7, 6))
     log("b", val_acc=(5, 8, 6))

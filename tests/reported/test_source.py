@@ -561,6 +561,18 @@ def main():
         evaluate_clean()
         evaluate_robust()
 
+@case("the horizons of reloaded weights")
+def main():
+    for epoch in epochs():
+        print("val loss", measure(Data(*DOWN)))
+        if epoch == 1:
+            kept = {name: each.clone() for name, each in model.state_dict().items()}
+    model.load_state_dict(kept)
+    measure(test_loader)
+    print("All: test MAE = 0.125")
+    for number in 1, 2, 3:
+        print(f"Step {number} test MAE = {number}.125")
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -641,6 +653,7 @@ EXPECTED = {
     "a compared bound, in a format of two parts": {"ppl_upper_bound": 2, "valppl": 1.5},
     "labels that only the variables explain": {"test_acc1": 0.95, "test_acc2": 0.3},
     "two functions that print the same line": {"clean_acc": 0.875, "robust_acc": 0.5},
+    "the horizons of reloaded weights": {"val_loss": 0.25, "test_mae": 0.125},
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
         "test_accuracy_the_trained_network": 0.95,
