@@ -30,7 +30,11 @@ _QUANTITIES = (
     (LOWER, SURE, "loss=losses=lossd=lossg=lossq=lossv=losspi"),
     (LOWER, SURE, "perplexity=ppl=pplx bpb=bpc=bpd nll wer mse=rmse mae"),
     (LOWER, LIKELY, "error=errors=err=errd=errg cross_entropy=ce=bce=xent cost recon kld"),
-    (LOWER, LIKELY, "cer per_$ eer fid lpips mape=smape=wmape mspe epe mpjpe brier ece msle=rmsle"),
+    (
+        LOWER,
+        LIKELY,
+        "cer per_$ eer=veer fid lpips mape=smape=wmape mspe epe mpjpe brier ece msle=rmsle",
+    ),
     (LOWER, LIKELY, "hausdorff=hd_95 chamfer crps mase rmsd abs_rel=sq_rel minade minfde niqe"),
     (LOWER, LIKELY, "nmse=nrmse mindcf=dcf=tdcf nme mpvpe=pve silog"),
     (LOWER, LIKELY, "l_pix=l_total=l_g=l_d"),  # These are BasicSR's losses.
@@ -442,6 +446,7 @@ def _parse(text: str) -> Name:
     name.ends_with_quantity = all(map(str.isdigit, words[stop:]))
     before, after = set(words[:start]), set(words[stop:])
     name.qualifiers = sum(word.isalpha() for word in (before | after) - _NO_QUALIFIERS)
+    name.qualifiers += stop - start - 1 if name.quantity == "loss" else 0  # As in `loss_d`.
     if name.quantity in _COEFFICIENTS:
         after -= {"coef", "coeff", "coefficient"}
     # A word that only qualifies another, as in `loss_time_series`, is not what the name is about.

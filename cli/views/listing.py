@@ -19,6 +19,7 @@ from explog.logging_core.analysis.results import (
     Column,
     Results,
     influences,
+    names_a_run,
     spelled,
 )
 from explog.logging_core.analysis.units import UNKNOWN, counted, figure, quantity, some_of
@@ -121,8 +122,10 @@ def _places(table: Results) -> list[Column]:
     """Return all columns from left to right."""
     first, basics = (table.basics[key] for key in ("status", "name", "bugs")), table.basics.values()
     metrics = sorted(table.metrics, key=lambda column: column is not table.result)
-    columns = (*first, *table.differing, *table.arguments, *metrics, *basics)
-    return list(dict.fromkeys(columns))
+    columns = dict.fromkeys((*first, *table.differing, *table.arguments, *metrics, *basics))
+    # A run's long name or folder would push the result out of sight.
+    names = {c for c in table.differing if c.is_label and (c.is_derived or names_a_run(c.name))}
+    return sorted(columns, key=lambda column: (column.qualified == "note", column in names))
 
 
 def _widest(texts: Sequence[str]) -> int:

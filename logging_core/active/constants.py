@@ -90,7 +90,8 @@ def constants_of(project: Project, log: Path) -> dict[str, Any]:
     texts += sorted(text for text, size in zip(others, sizes, strict=True) if size <= _MAX_PARSED)
     for more in (lesser, _inline_numbers(texts)):
         found |= {k: v for k, v in more.items() if k.partition("#")[0] not in found}
-    return plain_args(dict(islice(found.items(), _MAX_CONSTANTS)))
+    settings = (pair for pair in found.items() if not pair[0].startswith("best"))
+    return plain_args(dict(islice(settings, _MAX_CONSTANTS)))
 
 
 def _inline_numbers(sources: Iterable[str]) -> dict[str, Any]:
@@ -159,7 +160,7 @@ def _constants(source: str, variables: Mapping[str, Any]) -> Iterator[tuple[str,
     computed = {name for name, _, text in assignments if re.search(_OTHER_CALL, text)}
     for name, _, text in assignments:
         text, is_config = text.rstrip(" ,\r"), re.match(_SETTINGS, name)
-        if name in counters or (name.startswith("best") and counts[name] > 1):
+        if name in counters:
             continue
         if name not in variables:  # In a function or a class.
             if counts[name] <= 1 and re.fullmatch(_LITERAL, text):

@@ -63,8 +63,9 @@ class Judge:
         if self.choice and self.choice.column in results and self.has_own_best(self.choice.column):
             return self.choice.column
         monitored = list(filter(self._is_monitored, results)) or self._configured(results)
-        declared = list(filter(self._declared, results))
-        return names.most_telling(monitored or results, declared, self.facts.get("scores"))
+        kinds = self.facts.get("scores") or {}
+        declared = [n for n in results if self._declared(n) and kinds.get(n) != "guessed"]
+        return names.most_telling(monitored or results, declared, kinds)
 
     def picks(self, result: str | None) -> list[str]:
         """Return the scores by which the script may pick its weights, if more than a name tells."""

@@ -48,7 +48,7 @@ class Listing:
     def __init__(self, folders: Sequence[Path], load: Load | None = None) -> None:
         self.folders, self._load = folders, load
         self.problems: list[str] = []
-        """Why any log could not be read in the last update."""
+        """Why any log could not be read in the last update, unless a listed run wrote it."""
         self._kept: dict[Path, tuple[Stamp, list[ListedRun]]] = {}
 
     def update(self, track: Track = iter, again: Container[str] = ()) -> list[ListedRun]:
@@ -57,9 +57,10 @@ class Listing:
         One that has not changed is the same object as before, unless its path is in `again`.
         """
         found = find_runs(self.folders, known=self._kept)
-        earlier, kept, stamps, self.problems = self._kept, {}, {}, []
+        earlier, kept, stamps = self._kept, {}, {}
+        problems: dict[Path, str] = {}
         for each in found:
-            with self._noting_problems():
+            with _noting(problems, each.path):
                 stamp = _stamp(each)
                 old_stamp, runs = earlier.get(each.path, (None, []))
                 runs = runs if stamp == old_stamp else _recalled(each, stamp)
@@ -68,7 +69,7 @@ class Listing:
                 else:
                     stamps[each.path] = stamp
         for each in track([each for each in found if each.path in stamps]):
-            with self._noting_problems():
+            with _noting(problems, each.path):
                 kept[each.path] = stamps[each.path], _read(each, stamps[each.path], self._load)
         self._kept = kept
         origins = {f.path: f.copy_of for f in found if isinstance(f, ForeignRun) and f.copy_of}
@@ -76,16 +77,19 @@ class Listing:
         ids = {run.experiment_id for runs in originals for run in runs}
         copies = {path for path, origin in origins.items() if origin in ids}
         runs = [run for path, (_, runs) in kept.items() if path not in copies for run in runs]
+        own = {table for run in runs for table in run.traces["tables"]}
+        self.problems = [why for path, why in problems.items() if os.path.abspath(path) not in own]
         return sorted(without_copies(runs), key=lambda run: run.path)
 
-    @contextmanager
-    def _noting_problems(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:  # It has just been moved or deleted.
-            pass
-        except (LogError, OSError) as error:
-            self.problems.append(str(error))
+
+@contextmanager
+def _noting(problems: dict[Path, str], path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:  # It has just been moved or deleted.
+        pass
+    except (LogError, OSError) as error:
+        problems[path] = str(error)
 
 
 def judged_by(choice: Choice, run: ListedRun, shows_others: bool) -> ListedRun:

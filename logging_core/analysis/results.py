@@ -78,7 +78,7 @@ class Column:
     @property
     def is_label(self) -> bool:
         """Whether it is text that no two runs share, and so most likely a name or a path."""
-        fewest = 1 if self.is_derived or _names_a_run(self.name) else _MOST_CHOICES
+        fewest = 1 if self.is_derived or names_a_run(self.name) else _MOST_CHOICES
         texts = [value for value in self.values if value is not None]
         is_text = all(isinstance(text, str) and as_number(text) is None for text in texts)
         return is_text and len(set(texts)) == len(texts) > fewest
@@ -274,7 +274,7 @@ class Results:
 
 
 @cache
-def _names_a_run(key: str) -> bool:
+def names_a_run(key: str) -> bool:
     """Tell whether a setting only says what a run is called, or where it writes."""
     return bool(_LABEL.fullmatch(key))
 
@@ -282,7 +282,7 @@ def _names_a_run(key: str) -> bool:
 def _is_setting(argument: tuple[str, Any]) -> bool:
     """The name of a config file says only where the settings are."""
     key, value = argument
-    return not (_names_a_run(key) or (isinstance(value, str) and value.endswith(_CONFIG_FILES)))
+    return not (names_a_run(key) or (isinstance(value, str) and value.endswith(_CONFIG_FILES)))
 
 
 def _spells_out(column: Column, other: Column) -> bool:

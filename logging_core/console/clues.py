@@ -36,6 +36,7 @@ _AMBIGUOUS = ("val", "valid", "dev")
 # As a variable's name, these are as often a time, an exception or a model's output.
 _VAGUE = ("cost", "error", "score")
 _ASIDE = r"(?i)best|better|improv|creas|sav|stop|prev|high|low|m(?:in|ax)\b|from|->"
+_VERB = r"^(?:get|compute|calc(?:ulate)?)_"
 _NO_LABEL = r"loader|data(?:set|loader)?|set|iter|dl|ds|model|net|self|args|"
 
 
@@ -56,6 +57,8 @@ class Clue(NamedTuple):
     """Whether its variable holds the best so far, which the line need not say."""
     direction: int = names.NEITHER
     """The better way, where the reported name does not tell it."""
+    is_guessed: bool = False
+    """Whether only the name of a variable or a function tells that."""
     statement: object = None
     words: tuple[str, ...] = ()
     """Those that may tell this call of the statement from others, such as a data set's name."""
@@ -125,6 +128,7 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         is_compared=own_way is not None and "best" not in parsed.words,
         is_record=value is not None and "best" in names.parse(key_of(value.node)).words,
         direction=direction,
+        is_guessed=bool(direction) and way is None,
         statement=place.statement if value else None,
         words=_words(labels or _arguments(place)) if value else (),
         task=_task(place),
@@ -214,7 +218,7 @@ def _is_score(name: str) -> bool:
 
 def _name_of(value: Value) -> str:
     """Return the nearest name that is a metric's, or that of a value whose best is kept."""
-    called = [name.lower().strip("_") for name in _names_of(value)]
+    called = [re.sub(_VERB, "", name.lower().strip("_")) for name in _names_of(value)]
     split = next(filter(None, map(names.own_split, called[:1])), "")
     specific = (name for name in called[1:] if names.parse(name).quantity not in _VAGUE)
     if name := next(filter(_is_score, (*called[:1], *specific)), ""):

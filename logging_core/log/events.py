@@ -100,8 +100,8 @@ class Facts(TypedDict, total=False):
     """The columns of scores that name no split, and only ever follow an evaluation."""
     scores: dict[str, str] | None
     """The first scores, in the script's order. Each is one that it `saves` its weights by, one that
-    it `validates` by, another `curve`, the `record` so far, a `final` figure, or that of an
-    evaluation's `batches`."""
+    it `validates` by, one whose way is `guessed` from a variable's name, another `curve`, the
+    `record` so far, a `final` figure, or that of an evaluation's `batches`."""
     tables: list[str]
     """The tables and logs that the script has written, which are thus no runs of their own."""
     joined: bool

@@ -382,7 +382,8 @@ class StepTracker:
         self._release()
         self.done.append(windows.close_last(last, self.history))
         self.done[-1].ends_run = True
-        self.history, self._loops, self._window = History(), Loops(), first
+        self.history = History(reports=self.history.reports.of_next_fold())
+        self._loops, self._window = Loops(), first
         windows.learn(setup.gap + first.events, self.history)
         self.done.append(windows.close(setup, first, self.history))
 

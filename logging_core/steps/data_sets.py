@@ -4,7 +4,7 @@ A name stays as the script gave it for as long as it is about one data set.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,10 @@ class DataSets:
     """The statements that give a score whose best is kept. Their data serves as validation."""
     _variants: dict[tuple[str, str], str] = field(default_factory=dict)
     """The column for a name in a shape of line, where another line has the name itself."""
+    ending: Counter[str] = field(default_factory=Counter)
+    """The shapes of the lines of the last step."""
+    earlier_ending: Counter[str] = field(default_factory=Counter)
+    """Those of the fold before."""
 
     def keep_apart(
         self, reports: Iterable[tuple[Any, ...]], known: Container[str], scores: Container[str]
@@ -86,6 +90,21 @@ class DataSets:
                 plain = names.plain_name(column)
                 clues = {**clues, **{own: said[plain] for own, said in pairs if plain in said}}
         return clues
+
+    def keep_overall_apart(self, reports: Sequence[tuple[Any, ...]], known: Container[str]) -> None:
+        """Rename in place the scores that follow a last fold's own, and so sum up all the folds."""
+        lines = [values for values, _, _ in reports if getattr(values, "line", None)]
+        own = 0
+        for count, values in enumerate(lines, 1):
+            self.ending[shape := values.line.shape] += 1
+            own = count if self.ending[shape] <= self.earlier_ending[shape] else own
+        if not own or self.earlier_ending.keys() - self.ending.keys():  # It is another training.
+            return
+        given = {column for values in lines[:own] for column in values}
+        for values in lines[own:]:
+            for column in list(filter(names.direction, values)):
+                if column in given or column in known:
+                    values[_with_words(column, ["all_runs"])] = values.pop(column)
 
     def _add(
         self, new: Iterable[tuple[str, "Clue"]], known: Container[str], scores: Container[str]

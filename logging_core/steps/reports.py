@@ -84,6 +84,9 @@ class Reports:
     curves: dict[str, list[tuple[int | None, Any]]] = field(default_factory=dict)
     """What was logged after the loop, with the script's own numbers, for the caller to take."""
 
+    def of_next_fold(self) -> "Reports":
+        return Reports(_data_sets=DataSets(earlier_ending=self._data_sets.ending))
+
     def merge(
         self, reports: Sequence[Report], is_last: bool = False, is_saved: bool = False
     ) -> dict[str, Any]:
@@ -94,7 +97,9 @@ class Reports:
         clues = self._data_sets.keep_apart(reports, self.columns, self.after_eval)
         if len(reports) > 1 and reports[-1][2]:
             clues = self._data_sets.keep_variants_apart(reports, clues)
-        if is_last:  # What `train` returns at the very end is mostly its best validation score.
+        if is_last:
+            self._data_sets.keep_overall_apart(reports, self.columns)
+            # What `train` returns at the very end is mostly its best validation score.
             new = clues.keys() - self.columns
             clues = {**clues, **{name: clues[name]._replace(is_fit=False) for name in new}}
         curves = self._find_curves(reports) if is_last else {}
@@ -146,8 +151,8 @@ class Reports:
         for report, line in zip(reports, lines, strict=True):
             for name in report:
                 is_score = (is_result(name) or name in self.after_eval) and is_headline(name)
-                is_picked = name in clues and clues[name].is_compared and clues[name].direction
-                if (is_score or is_picked) and name not in self.columns:
+                has_own_way = name in clues and clues[name].direction and not clues[name].is_fit
+                if (is_score or has_own_way) and name not in self.columns:
                     statements[name] = line.shape if line else name
                     times[name, statements[name]] += 1
         # A progress bar gives a score again only if it has changed.
@@ -284,6 +289,8 @@ def _kind(name: str, is_repeated: bool, is_last: bool, clue: "Clue | None") -> s
         return "final" if is_last else "curve"
     if clue.is_record:
         return "record"
+    if clue.is_guessed:
+        return "guessed"
     is_validated = clue.split in ("val", "eval") and not is_held_out(name)
     return "saves" if clue.is_kept else "validates" if is_validated else "curve"
 
@@ -307,7 +314,7 @@ def _parts(scores: Iterable[str], clues: Clues) -> list[str]:
 def _without_parts(report: Mapping[str, Any], times: int, rarest: dict[str, int]) -> dict[str, Any]:
     """A line for each class or horizon does not replace the score of the whole, printed above it.
 
-    `rarest` has, for each score, the fewest `times` that a statement has printed it for these weights.
+    `rarest` has the fewest `times` that a statement has printed each score of these weights.
     """
     for name in filter(is_result, report):
         rarest[name] = min(times, rarest.get(name, times))

@@ -73,6 +73,13 @@ def test_folds_of_one_seed_are_pooled_and_a_rerun_repeats_each():
     assert sorted(group["left_out"]) == ["a-2.log", "a.log"]
 
 
+def test_a_mean_over_the_folds_does_not_replace_the_last_folds_score():
+    script = "for size in (2, 3):\n    train(size)\n    print('test acc', size / 4)\n"
+    explog("run", "--name=e", write("t.py", TRAIN + script + "print('test acc', 0.625)"))
+    last = rows("e-2.log")[-1]
+    assert (last["printed/test_acc"], last["printed/all_runs_test_acc"]) == (0.75, 0.625)
+
+
 @pytest.mark.parametrize(("outputs", "logs"), [(8, 1), (3, 3)])
 def test_linear_probes_belong_to_their_encoders_run_but_a_linear_rival_does_not(outputs, logs):
     script = f"""

@@ -110,6 +110,7 @@ def test_the_test_score_beside_the_result_has_its_cut_off_in_any_spelling():
         "val_mrr val_hits@10",
         "val_mean_reciprocal_rank val_mean_rank",
         "val_loss val_ppl",
+        "validation_loss val_loss_d",
         "val_avg_class_iou val_accuracy",
         "val_accuracy val_iou_class_car",
         "logged/scalars/eval_return printed/eval_return",
@@ -171,6 +172,13 @@ def test_a_name_without_a_quantity_or_a_split_gives_way_to_a_test_score():
     rows = steps(3, values={"logged/Average10": 1.5, "logged/Test Reward": 2.5})
     write_log("a.log", rows, goals={"Average10": "max"})
     assert records()[0]["result"] == "logged/Test Reward"
+
+
+def test_nothing_is_said_of_a_table_that_a_listed_script_wrote():
+    write("results.csv", "1,0.5\n2,0.25\n")
+    assert "left out" in explog("ls").stderr
+    write_log("a.log", steps(3), tables=[str(Path("results.csv").absolute())])
+    assert explog("ls").stderr == ""
 
 
 def test_a_run_that_lacks_the_tables_result_shows_its_own():

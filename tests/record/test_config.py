@@ -181,6 +181,8 @@ def test_ls_shows_constants_only_where_the_arguments_are_the_same(monkeypatch):
         SERVICE = "3f9a0c1e7b55d2a{depth}"
         width = int(os.environ["WIDTH"])
         start = time.time()
+        best_acc, best_f1 = 0, 0
+        best_f1 = {rate}
         model_args = dict(width=width)
         def main():
             depth = {depth}

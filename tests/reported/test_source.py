@@ -573,6 +573,14 @@ def main():
     for number in 1, 2, 3:
         print(f"Step {number} test MAE = {number}.125")
 
+@case("a short name whose function tells the way")
+def main():
+    def get_precision(loader):
+        return measure(loader)
+    for epoch in epochs():
+        pc = get_precision(Data(*DOWN))
+        print(f"val PC {pc:.4f} val F1 {UP[epoch]}")
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -654,6 +662,7 @@ EXPECTED = {
     "labels that only the variables explain": {"test_acc1": 0.95, "test_acc2": 0.3},
     "two functions that print the same line": {"clean_acc": 0.875, "robust_acc": 0.5},
     "the horizons of reloaded weights": {"val_loss": 0.25, "test_mae": 0.125},
+    "a short name whose function tells the way": {"val_f1": 0.875, "val_pc": 0.75},
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
         "test_accuracy_the_trained_network": 0.95,
