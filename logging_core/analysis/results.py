@@ -41,8 +41,8 @@ _MOST_CHOICES = 4
 _LABEL = re.compile(
     r"(?i).*(?<![a-z])(out(put)?|save|log|result|work|run|exp(eriment)?|job|snapshot|tb|tensorboard)"
     r"s?(_\w+)?_?(dir|path|folder|file|name|id|tag|label)|(.*[._])?(desc(ription)?|suffix|postfix)"
-    r"|name|(.*\.)?(comment|notes?|remarks?|memo|tag|out(put)?|save|time"
-    r"|date|(\w+_)?timestamp|start_time|(model|pred\w*)_?dir|(ckpt|checkpoints?)_?(dir|path))"
+    r"|name|(.*\.)?(comment|notes?|remarks?|memo|tag|out(put)?|save|exp"
+    r"|date|(\w+_)?time(stamp)?|(model|pred\w*)_?dir|(ckpt|checkpoints?)_?(dir|path))"
 )
 _CONFIG_FILES = (".py", ".gin", ".cfg", ".conf", ".config", ".ini")
 

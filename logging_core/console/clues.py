@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from explog.logging_core import names
@@ -36,7 +37,8 @@ _AMBIGUOUS = ("val", "valid", "dev")
 # As a variable's name, these are as often a time, an exception or a model's output.
 _VAGUE = ("cost", "error", "score")
 _ASIDE = r"(?i)best|better|improv|creas|sav|stop|prev|high|low|m(?:in|ax)\b|from|->"
-_VERB = r"^(?:get|compute|calc(?:ulate)?)_"
+_NO_QUANTITY = r"^(?:get|compute|calc(?:ulate)?)_|_(?:list|history|array)$"
+_MEANS = {"mean", "nanmean", "average", "sum"}
 _NO_LABEL = r"loader|data(?:set|loader)?|set|iter|dl|ds|model|net|self|args|"
 
 
@@ -55,6 +57,8 @@ class Clue(NamedTuple):
     """Whether that is its very variable."""
     is_record: bool = False
     """Whether its variable holds the best so far, which the line need not say."""
+    is_pooled: bool = False
+    """Whether it is the mean of a list to which each round of a loop of trainings has added."""
     direction: int = names.NEITHER
     """The better way, where the reported name does not tell it."""
     is_guessed: bool = False
@@ -127,6 +131,7 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         is_kept=way is not None and "best" not in parsed.words,
         is_compared=own_way is not None and "best" not in parsed.words,
         is_record=value is not None and "best" in names.parse(key_of(value.node)).words,
+        is_pooled=value is not None and _is_pooled(value),
         direction=direction,
         is_guessed=bool(direction) and way is None,
         statement=place.statement if value else None,
@@ -192,12 +197,27 @@ def _vague_label(field: Field) -> str:
 
 def _is_history(value: Value) -> bool:
     """Tell whether a list grows in a loop that also prints it."""
-    place, bound = value.place, value.place.binding(value.node)
+    return _filling_loop(value) in value.place.scope.statements[value.place.statement]
+
+
+def _is_pooled(value: Value) -> bool:
+    is_mean = False
+    for each in value.trail():
+        is_mean |= not _MEANS.isdisjoint(map(name_of, ast.walk(each.node)))
+        if loop := _filling_loop(each):
+            calls = [node for node in ast.walk(loop) if isinstance(node, ast.Call)]
+            functions = filter(None, map(each.place.scope.source.function, map(name_of, calls)))
+            return is_mean and (any(map(_is_training, calls)) or any(map(_trains, functions)))
+    return False
+
+
+def _filling_loop(value: Value) -> ast.stmt | None:
+    """Return the innermost loop in which a list is added to."""
+    bound = value.place.binding(value.node)
     if not (bound and isinstance(bound.place.statement, ast.Expr)):
-        return False
+        return None
     around = bound.place.scope.statements[bound.place.statement]
-    loops = [each for each in around if isinstance(each, ast.For | ast.While)]
-    return bool(loops) and loops[-1] in place.scope.statements[place.statement]
+    return next((each for each in reversed(around) if isinstance(each, ast.For | ast.While)), None)
 
 
 def _says_something(word: str) -> bool:
@@ -218,7 +238,7 @@ def _is_score(name: str) -> bool:
 
 def _name_of(value: Value) -> str:
     """Return the nearest name that is a metric's, or that of a value whose best is kept."""
-    called = [re.sub(_VERB, "", name.lower().strip("_")) for name in _names_of(value)]
+    called = [re.sub(_NO_QUANTITY, "", name.lower().strip("_")) for name in _names_of(value)]
     split = next(filter(None, map(names.own_split, called[:1])), "")
     specific = (name for name in called[1:] if names.parse(name).quantity not in _VAGUE)
     if name := next(filter(_is_score, (*called[:1], *specific)), ""):
@@ -264,6 +284,10 @@ def _split_of_value(value: Value) -> str:
         trail.append(each)
         if isinstance(made := core_of(each.node), ast.Call):
             if _is_training(made):
+                # A function that trains may end with an evaluation, and return its score.
+                returned = next(islice(each.trail(), 1, None), None)
+                if returned and (split := _held_out(_split_of_value(returned))):
+                    return split
                 return "" if _splits(_identifiers(ast.walk(made))) - {"train"} else "train"
             given = _held_out(_split_of_arguments(made, each.place))
             if split := _only({given, _split_in(name_of(made))} - {""}) or given:

@@ -88,7 +88,7 @@ _NO_RESULT = (
     r"|count|samples|examples|images|data(set)?|set|(run)?time|took|takes|taken|elapsed?|duration"
     r"|take|eta|cost|latency|speed|throughput|fps|per|s|ms|secs?|seconds|mem(ory)?|[kmg]i?b|version"
     r"|interval|every|freq|thr(es|esh|eshold)?|seed|eps(ilon)?|std|min|max|lr|wd|weights?|scale"
-    r"|t|nan|inf"
+    r"|t|nan|inf|from|by"
     rf"|{_FILLER})\d*(_|$)"
 )
 # One of these may be part of a progress line. Two make it a dump of settings.

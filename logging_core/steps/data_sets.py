@@ -39,8 +39,8 @@ class DataSets:
     """The column for a name in a shape of line, where another line has the name itself."""
     ending: Counter[str] = field(default_factory=Counter)
     """The shapes of the lines of the last step."""
-    earlier_ending: Counter[str] = field(default_factory=Counter)
-    """Those of the fold before."""
+    earlier_ending: Counter[str] | None = None
+    """Those of the fold before, if there was one."""
 
     def keep_apart(
         self, reports: Iterable[tuple[Any, ...]], known: Container[str], scores: Container[str]
@@ -91,19 +91,22 @@ class DataSets:
                 clues = {**clues, **{own: said[plain] for own, said in pairs if plain in said}}
         return clues
 
-    def keep_overall_apart(self, reports: Sequence[tuple[Any, ...]], known: Container[str]) -> None:
+    def keep_overall_apart(
+        self, reports: Sequence[tuple[Any, ...]], known: Container[str], clues: Clues
+    ) -> None:
         """Rename in place the scores that follow a last fold's own, and so sum up all the folds."""
         lines = [values for values, _, _ in reports if getattr(values, "line", None)]
-        own = 0
+        own, earlier = 0, self.earlier_ending or Counter()
         for count, values in enumerate(lines, 1):
             self.ending[shape := values.line.shape] += 1
-            own = count if self.ending[shape] <= self.earlier_ending[shape] else own
-        if not own or self.earlier_ending.keys() - self.ending.keys():  # It is another training.
+            own = count if self.ending[shape] <= earlier[shape] else own
+        if self.earlier_ending is None or earlier.keys() - self.ending.keys():  # It is no fold.
             return
         given = {column for values in lines[:own] for column in values}
         for values in lines[own:]:
             for column in list(filter(names.direction, values)):
-                if column in given or column in known:
+                is_pooled = column in clues and clues[column].is_pooled
+                if is_pooled or (own and (column in given or column in known)):
                     values[_with_words(column, ["all_runs"])] = values.pop(column)
 
     def _add(

@@ -98,7 +98,7 @@ class Reports:
         if len(reports) > 1 and reports[-1][2]:
             clues = self._data_sets.keep_variants_apart(reports, clues)
         if is_last:
-            self._data_sets.keep_overall_apart(reports, self.columns)
+            self._data_sets.keep_overall_apart(reports, self.columns, clues)
             # What `train` returns at the very end is mostly its best validation score.
             new = clues.keys() - self.columns
             clues = {**clues, **{name: clues[name]._replace(is_fit=False) for name in new}}

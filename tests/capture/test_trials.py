@@ -80,6 +80,26 @@ def test_a_mean_over_the_folds_does_not_replace_the_last_folds_score():
     assert (last["printed/test_acc"], last["printed/all_runs_test_acc"]) == (0.75, 0.625)
 
 
+@pytest.mark.parametrize(
+    ("each_fold", "own"), [("", None), ("print(size, ': %.2f' % acc_list[-1])", 0.75)]
+)
+def test_the_mean_of_what_the_folds_return_is_not_the_last_folds_score(each_fold, own):
+    script = f"""
+def fit(size):
+    train(size)
+    acc_test = size / 4
+    return acc_test
+acc_list = []
+for size in (2, 3):
+    acc_list.append(fit(size))
+    {each_fold}
+print("Test acc: %.3f" % (sum(acc_list) / 2))
+"""
+    explog("run", "--name=e", write("t.py", TRAIN + script))
+    last = rows("e-2.log")[-1]
+    assert (last.get("printed/test_acc"), last["printed/all_runs_test_acc"]) == (own, 0.625)
+
+
 @pytest.mark.parametrize(("outputs", "logs"), [(8, 1), (3, 3)])
 def test_linear_probes_belong_to_their_encoders_run_but_a_linear_rival_does_not(outputs, logs):
     script = f"""

@@ -178,6 +178,8 @@ LOOK_ALIKES = [
     "train.py:3: UserWarning: loss 0.5 looks odd",
     "ValueError: loss is nan",
     "No improvement since epoch 2 (val_loss 0.4650)",
+    "Validation metric decreased from 0.6123 to 0.5312",
+    "Validation metric rose by 0.0123",
     "Removing old checkpoint (epoch 1, val_loss 0.95)",
     "1 | criterion | CrossEntropyLoss | 0 | train",
     "│ 17 │ loss │ PerceptualLoss │ 14.7 M │ eval │",
