@@ -281,7 +281,9 @@ def may_be_score(name: str) -> bool:
 
 def is_headline(name: str) -> bool:
     """Tell whether a value judges the whole model, and not one of many classes or layers."""
-    is_numbered = any(part[:1].isdigit() for part in _split_at(name, "_/. [")[1:])
+    pieces = _split_at(name.lower(), "_/. [")
+    pairs = zip(pieces, pieces[1:], strict=False)
+    is_numbered = any(after[:1].isdigit() and word not in ("top", "rank") for word, after in pairs)
     words = [word for word in parse(name).words if word != "per"]
     parts = (at for at, word in enumerate(words) if word in _PARTS)
     is_part = any(_MEANS.isdisjoint(words[max(at - 1, 0) : at + 2]) for at in parts)

@@ -581,6 +581,20 @@ def main():
         pc = get_precision(Data(*DOWN))
         print(f"val PC {pc:.4f} val F1 {UP[epoch]}")
 
+@case("the first of several ranks, below another score")
+def main():
+    def test(loader):
+        cmc = [measure(loader), 0.99]
+        print("mAP: {:.1%}".format(DOWN[now]))
+        for r in 1, 5:
+            print("Rank-{:<3}: {:.1%}".format(r, cmc[r > 1]))
+        return cmc[0]
+    best_rank1 = 0
+    for epoch in epochs():
+        rank1 = test(mnist_loader)
+        if rank1 > best_rank1:
+            best_rank1 = rank1
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -663,6 +677,7 @@ EXPECTED = {
     "two functions that print the same line": {"clean_acc": 0.875, "robust_acc": 0.5},
     "the horizons of reloaded weights": {"val_loss": 0.25, "test_mae": 0.125},
     "a short name whose function tells the way": {"val_f1": 0.875, "val_pc": 0.75},
+    "the first of several ranks, below another score": {"rank_1": 87.5, "map": 75, "rank_5": 99},
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
         "test_accuracy_the_trained_network": 0.95,
