@@ -219,10 +219,11 @@ def test_phases_are_right_again_after_the_script_has_caught_a_ctrl_c(logs, seed)
 
 
 def test_a_ctrl_c_in_the_write_of_some_rows_neither_loses_nor_doubles_one(logs):
-    assert expected(logs, "interrupted_writes") > 30
-    # The first write may come in a backward pass. That step then counts as one without an update.
+    interrupts, calls = expected(logs, "interrupted_writes")
+    assert interrupts > 30
+    # A write may come in a backward pass. That step then counts as one without an update.
     steps = column(logs["interrupted_writes"], "cumulative_batch_count")
-    assert steps in (list(range(1, 401)), list(range(1, 402)))
+    assert steps == list(range(1, calls + 1))
 
 
 def test_batches_that_are_dropped_after_their_forward_pass_do_not_count(logs):

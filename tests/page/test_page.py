@@ -483,9 +483,9 @@ def test_paths_get_no_chart_and_another_scripts_settings_no_columns(browser):
     assert sorted(browser.each(".result h3")) == ["ema", "lr", "model"]
     show(browser, tab="table")
     heads = set(browser.each("#runs thead button"))
-    assert {"lr", "ema", "val_fid"} < heads and heads.isdisjoint(["z", "gp", "epochs", "amp"])
+    assert {"lr", "ema", "best val_fid"} < heads and heads.isdisjoint(["z", "gp", "epochs", "amp"])
     show(browser, tab="table", q="lr>0")
-    assert set(browser.each("#runs thead button")) == heads - {"val_fid"}
+    assert set(browser.each("#runs thead button")) == heads - {"best val_fid"}
 
 
 def test_of_hundreds_of_runs_only_the_rows_in_view_are_on_the_page(browser):

@@ -553,7 +553,8 @@ def case_interrupted_writes():
         if is_writing and event in ("call", "c_return") and (left := left - 1) < 0:
             raise KeyboardInterrupt
 
-    updates, interrupts = [], 0
+    updates, calls, interrupts = [], [], 0
+    model.register_forward_hook(lambda *_: calls.append(1))
     optimizer.register_step_post_hook(lambda *_: updates.append(1))
     while len(updates) < 400:
         is_writing, left = False, 0
@@ -564,7 +565,7 @@ def case_interrupted_writes():
             interrupts += 1
         sys.setprofile(None)
         clock.spend(30)
-    expect("interrupted_writes", interrupts)
+    expect("interrupted_writes", [interrupts, len(calls)])
 
 
 def case_dropped_batches():
