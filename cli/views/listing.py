@@ -11,7 +11,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Span, Text
 
 from explog.cli.views.terminal import grid, paragraph, shorten, status_color
-from explog.logging_core.analysis.query import REPEATED, Answer, Group
+from explog.logging_core.analysis.query import REPEATED, Answer, Group, over_folds
 from explog.logging_core.analysis.results import (
     AGE_UNITS,
     ARGUMENT,
@@ -105,7 +105,17 @@ def _run_lines(found: Answer, folder: Path, width: int, may_cut: bool) -> list[T
     if left_out := [c.name for c in table.differing if c.qualified not in shown]:
         note = f"Also differing: {some_of(left_out, _MOST_NAMED)} (see --show)"
         lines += paragraph(note, width, style="dim")
+    for text in _means_of_folds(found):
+        lines += paragraph(printable(text), width)
     return lines
+
+
+def _means_of_folds(found: Answer) -> Iterator[str]:
+    figures = [*dict.fromkeys((found.table.result, *_beside_the_result(found.table)))]
+    for name, groups in over_folds(found, figures):
+        pairs = (pair for pair in zip(figures, groups, strict=True) if pair[1].count > 1)
+        if means := [f"{head(found.table, c)} {_means([group])[0]}" for c, group in pairs]:
+            yield f"{name}, mean of {groups[0].runs} runs: {', '.join(means)}"
 
 
 def _needed(found: Answer) -> dict[str, Column]:

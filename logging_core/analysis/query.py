@@ -36,6 +36,7 @@ from explog.logging_core.names import parse, plain_name
 REPEATED = "repeated"
 _MOST_NAMED = 5
 _SEED = re.compile(r"(?i)(?<![a-z])seeds?(?![a-z])|manualseed|random_state")
+_FOLD = re.compile(r"(?i)(?<![a-z])k?(fold|split)")
 # These say where a run writes and what it runs on. A rerun may have others.
 _CIRCUMSTANCE = re.compile(
     r"(?i)(.*\.)?(out(put)?|(out(put)?|save|log(ging)?|work|run|results?|ckpt|checkpoint)[_-]?"
@@ -167,6 +168,18 @@ def _pooled(found: Answer, query: Query) -> Answer:
         notes.append(f"Besides the seed, pooled runs differ in {some_of(mixed, _MOST_NAMED)}")
     pools = {figure: groups(figure) for figure in figures}
     return replace(found, pools=pools, left_out=left_out, notes=notes)
+
+
+def over_folds(found: Answer, figures: Sequence[Column]) -> Iterator[tuple[str, list[Group]]]:
+    """Yield the name of a command's runs that have the same settings, and each figure over them."""
+    table = found.table
+    if all(run.traces["training"] == 1 for run in table.runs):
+        return
+    settings = (c for c in table.differing if not c.is_label and role_of(c.name) == "setting")
+    by = [table.basics["name"], *(c for c in settings if not _FOLD.search(c.name))]
+    for part in partition(by, (index for index in found.order if index not in table.unranked)):
+        if len({table.runs[index].traces["training"] for index in part}) == len(part) > 1:
+            yield table.runs[part[0]].name, [_group(found, part, {}, c, c) for c in figures]
 
 
 def _group(

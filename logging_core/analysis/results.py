@@ -176,9 +176,10 @@ class Results:
         Another tool's log that holds no settings differs in none.
         """
 
-        def order(column: Column) -> tuple[bool, bool, int]:
+        def order(column: Column) -> tuple[int, ...]:
             known = [value for value in column.values if value is not None]
-            return column.is_label, len(set(map(identity, known))) == 1, -len(known)
+            is_given_once = len(set(map(identity, known))) == 1
+            return column.is_label, is_given_once, -len(known), names_a_run(column.name)
 
         def is_twin(column: Column) -> bool:
             ending = column.name.rpartition(".")[2]

@@ -73,6 +73,15 @@ def test_folds_of_one_seed_are_pooled_and_a_rerun_repeats_each():
     assert sorted(group["left_out"]) == ["a-2.log", "a.log"]
 
 
+@pytest.mark.parametrize(
+    ("name", "means"), [("fold", ["e, mean of 3 runs: best val_loss 3.00 ± 1.00"]), ("width", [])]
+)
+def test_the_listing_gives_the_mean_of_folds_but_not_of_settings(name, means):
+    script = f"for size in (2, 3, 4):\n    {name} = size\n    train({name})\n"
+    explog("run", "--name=e", write("t.py", TRAIN + script))
+    assert re.findall(".*mean of.*", explog("ls").stdout) == means
+
+
 def test_a_mean_over_the_folds_does_not_replace_the_last_folds_score():
     script = "for size in (2, 3):\n    train(size)\n    print('test acc', size / 4)\n"
     explog("run", "--name=e", write("t.py", TRAIN + script + "print('test acc', 0.625)"))
