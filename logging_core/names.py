@@ -282,8 +282,8 @@ def may_be_score(name: str) -> bool:
 def is_headline(name: str) -> bool:
     """Tell whether a value judges the whole model, and not one of many classes or layers."""
     pieces = _split_at(name.lower(), "_/. [")
-    pairs = zip(pieces, pieces[1:], strict=False)
-    is_numbered = any(after[:1].isdigit() and word not in ("top", "rank") for word, after in pairs)
+    numbered = {pieces[at] for at, after in enumerate(pieces[1:]) if after[:1].isdigit()}
+    is_numbered = bool(numbered - {"top", "rank"})
     words = [word for word in parse(name).words if word != "per"]
     parts = (at for at, word in enumerate(words) if word in _PARTS)
     is_part = any(_MEANS.isdisjoint(words[max(at - 1, 0) : at + 2]) for at in parts)
@@ -330,6 +330,8 @@ def most_telling(
     validated = [name for name in wholes if parse(name).split == "val"]
     validated_kinds = set(map(kind, validated))
     picking_kinds = {kind(name) for name in validated if how.get(name, "saves") == "saves"}
+    # A script that reports `best_val_loss` keeps that, though its source may not show where.
+    recorded_kinds = {kind(name) for name in results if "best" in parse(name).words}
     curves = {name for name in how if how[name] not in ("final", "batches")}
     has_curve = not all(map(is_loss, marked & curves))
 
@@ -356,6 +358,7 @@ def most_telling(
             how.get(name) != "saves",
             name not in declared,
             how.get(name) == "batches",
+            kind(name) not in recorded_kinds,
             found.quantity in _LOSS_TERMS,
             found.quantity == "loss",
             not is_held_out(name),

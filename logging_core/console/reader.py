@@ -186,12 +186,18 @@ class LineReader:
         """Drop what a progress bar merely shows again, such as the last epoch's validation loss."""
         if len(self._on_screen) > _MAX_ON_SCREEN:
             self._on_screen.clear()
-        for name, value in list(metrics.items()):
+        unchanged = set()
+        for name, value in metrics.items():
             # An evaluation's bar may have shown the same name in between.
             keys, text = (name, f"{metrics.shape}{name}"), repr(value)
             if text in map(self._on_screen.get, keys):
-                del metrics[name]
+                unchanged.add(name)
             self._on_screen |= dict.fromkeys(keys, text)
+        # If one held-out score is new, the others have been measured again too.
+        is_evaluated = any(map(names.is_held_out, metrics.keys() - unchanged))
+        for name in unchanged:
+            if not (is_evaluated and names.is_held_out(name)):
+                del metrics[name]
 
 
 class Tables:

@@ -21,6 +21,7 @@ _SAME_NUMBER = {
     *("mean", "nanmean", "average", "sum", "avg", "global_avg", "val", "value", "compute"),
 }
 _GATHERS = ("append", "extend", "update", "add")
+_PRINTS = r"(?i)print|log|info|debug|warn|write|echo|report|desc|postfix|format|join|^str$"
 _PERCENT_FIELD = r"%[-+ #0]*\d*(?:\.\d*)?[sdifeEgGr]"
 _TOKEN = r"\w*\([^)]*\)|\[[^\]]*\]|\S+"
 
@@ -186,7 +187,10 @@ def fields_of_line(place: Place, line: str) -> list[Field]:
     """Return what was filled in by the innermost statement whose format fits a line."""
     for each in place.outwards():
         for call in each.calls():
-            for pieces in _lines(_of_call(call, each)):
+            given = _of_call(call, each)
+            has_text = any(isinstance(piece, str) and piece.strip() for piece in given)
+            # Without a text, `fit(model, val_loader)` would fit any line.
+            for pieces in _lines(given) if has_text or re.search(_PRINTS, name_of(call)) else ():
                 found = _filled(pieces, line)
                 if any(re.match(r"[\w.]*[\[( ]*-?\d|\{.", field.text) for field in found):
                     return found

@@ -214,3 +214,13 @@ def test_a_statement_that_has_given_a_metric_gives_its_round_values_too(form, na
     numbers = [0.8125, 1.0, 0.0, 24.5, -0.25]
     found = read("\n".join(form.format(name, number) for number in numbers))
     assert found == [{f"val_{name.replace(' ', '_')}": number} for number in numbers]
+
+
+def test_a_bars_test_score_that_stands_still_counts_beside_a_new_validation_score():
+    reader, bar = LineReader(), "5%|#| 1/20 [00:01<00:09, loss={}, val acc={}, test acc=0.875]"
+    reader.read(bar.format(0.625, 0.125), redrawn=True)
+    assert reader.read(bar.format(0.375, 0.125), redrawn=True) == {"loss": 0.375}
+    assert reader.read(bar.format(0.375, 0.25), redrawn=True) == {
+        "val_acc": 0.25,
+        "test_acc": 0.875,
+    }

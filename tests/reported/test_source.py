@@ -595,6 +595,23 @@ def main():
         if rank1 > best_rank1:
             best_rank1 = rank1
 
+@case("a library's line, below a call that is given the validation's data")
+def main():
+    library = eval("lambda: print('Epoch 1: acc=0.999')")
+    def train(data, held_out):
+        for epoch in epochs(library):
+            print("val loss", measure(held_out))
+    val_loader = Data(*DOWN)
+    train(train_loader, val_loader)
+
+@case("a record that is kept out of sight")
+def main():
+    records = []
+    for epoch in epochs():
+        loss, acc = measure(Data(*DOWN)), UP[epoch]
+        records += [loss]
+        print(f"Validation: loss={loss} acc={acc} best_loss={sorted(records)[0]}")
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -678,6 +695,15 @@ EXPECTED = {
     "the horizons of reloaded weights": {"val_loss": 0.25, "test_mae": 0.125},
     "a short name whose function tells the way": {"val_f1": 0.875, "val_pc": 0.75},
     "the first of several ranks, below another score": {"rank_1": 87.5, "map": 75, "rank_5": 99},
+    "a library's line, below a call that is given the validation's data": {
+        "val_loss": 0.25,
+        "acc": 0.999,
+    },
+    "a record that is kept out of sight": {
+        "val_loss": 0.25,
+        "val_acc": 0.875,
+        "val_best_loss": 0.25,
+    },
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
         "test_accuracy_the_trained_network": 0.95,
