@@ -52,7 +52,7 @@ _QUANTITIES = (
     (HIGHER, LIKELY, "top_#=rank_1_$=rank_5_$=rank_10_$ precision=prec=p_@ recall=r_@=sensitivity"),
     (HIGHER, LIKELY, "specificity f_score=f_measure=f_beta=fb_1=f_$ exact_match=exact=em pass_@"),
     (HIGHER, LIKELY, "map=ap=aps=apm=apl=maps=mapm=mapl ar aupr=auprc=prauc auc=roc"),
-    (HIGHER, LIKELY, "hit_rate=hit_ratio=hit=hits=hr mrr=reciprocal_rank mpa uar uas las"),
+    (HIGHER, LIKELY, "hit_rate=hit_ratio=hit=hits=hr mrr=reciprocal_rank mpa uar uas las wa ua oa"),
     (HIGHER, LIKELY, "dice=dsc=mdice iou=jaccard=jaccard_index=mean_iu pck meteor cider chrf"),
     (HIGHER, LIKELY, "nmi ari=rand_index r_2=r_²=r_squared silhouette purity pq nds mota hota"),
     (HIGHER, LIKELY, "correlation=corr=corrcoef=pearson=pearsonr=spearman=spearmanr=pcc"),
@@ -83,7 +83,7 @@ _FINAL_SCORES = (
     *("mrr", "fid", "nmi", "ari", "purity", "silhouette"),
 )
 # A script computes these because accuracy says too little about its task.
-_TASK_SCORES = ("f_1", "f_score", "dice", "iou", "miou", "map")
+_TASK_SCORES = ("f_1", "f_score", "dice", "iou", "miou", "map", "auc")
 # These are a part of the loss, or the loss in another unit.
 _LOSS_TERMS = (
     *("cross_entropy", "nll", "recon", "kld", "divergence", "cost", "likelihood"),
@@ -358,7 +358,7 @@ def most_telling(
             how.get(name) != "saves",
             name not in declared,
             how.get(name) == "batches",
-            kind(name) not in recorded_kinds,
+            how.get(name) != "saves" and kind(name) not in recorded_kinds,
             found.quantity in _LOSS_TERMS,
             found.quantity == "loss",
             not is_held_out(name),

@@ -76,7 +76,25 @@ class Judge:
 
     def is_one_episode(self, column: str) -> bool:
         """Tell whether a metric is a return that luck alone may make its best."""
-        return names.is_one_episode(column) and column not in (self.facts.get("after_eval") or ())
+        return self.is_agents(column) and names.is_episode(column)
+
+    def is_agents(self, column: str) -> bool:
+        """Tell whether a metric is a return of the training's episodes, or a mean of several."""
+        is_evaluated = names.is_held_out(column) or column in (self.facts.get("after_eval") or ())
+        return names.is_reward(column) and not is_evaluated
+
+    def best_of(self, column: str, values: Sequence[float]) -> tuple[int, float]:
+        """Return the place and value of the best. Episodes count by their mean, at its last one.
+
+        A script's own running mean begins with a single episode, so its first values do not count.
+        """
+        pick = max if self.direction(column) > 0 else min
+        count = episodes_in_mean(len(values)) if self.is_agents(column) else 1
+        if count == 1 or not self.is_one_episode(column):
+            return values.index(best := pick(values[count - 1 :]), count - 1), best
+        sums = [0, *accumulate(values)]
+        end = pick(range(count, len(sums)), key=lambda end: sums[end] - sums[end - count])
+        return end - 1, sum(values[end - count : end]) / count
 
     def has_own_best(self, column: str) -> bool:
         """A test score has none: its best value is that of weights which nobody could pick."""
@@ -128,16 +146,6 @@ class Judge:
 
     def _is_monitored(self, column: str) -> bool:
         return bool(monitor := self.facts.get("monitor")) and _means(monitor or "", column)
-
-
-def best_of(values: Sequence[float], direction: int, are_episodes: bool) -> tuple[int, float]:
-    """Return the place and value of the best. Episodes count by their mean, at the last of them."""
-    pick = max if direction > 0 else min
-    if not are_episodes or (count := episodes_in_mean(len(values))) == 1:
-        return values.index(best := pick(values)), best
-    sums = [0, *accumulate(values)]
-    end = pick(range(count, len(sums)), key=lambda end: sums[end] - sums[end - count])
-    return end - 1, sum(values[end - count : end]) / count
 
 
 def episodes_in_mean(episodes: int) -> int:

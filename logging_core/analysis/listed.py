@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from explog.logging_core.analysis.judging import Choice, Curve, Judge, best_of
+from explog.logging_core.analysis.judging import Choice, Curve, Judge
 from explog.logging_core.importers import is_as_written
 from explog.logging_core.log import step_axis
 from explog.logging_core.log.entries import Damage, Rows
@@ -216,8 +216,8 @@ def _skimmed(path: Path, choice: Choice | None) -> ListedRun | None:
     for name in filter(is_metric, columns):
         if values := [cell for cell in columns[name] if cell is not None]:
             results[name] = MetricResult(last=values[-1], best=None, best_step=None)
-            if way := judge.direction(name):
-                place, best = best_of(values, way, judge.is_one_episode(name))
+            if judge.direction(name):
+                place, best = judge.best_of(name, values)
                 results[name].update({"best": best, "best_step": curve(name)[0][place]})
     return ListedRun(
         **_common_fields(path, info, results, judge, curve),

@@ -9,7 +9,7 @@ from itertools import combinations
 
 import polars as pl
 
-from explog.logging_core.analysis.judging import Judge, best_of
+from explog.logging_core.analysis.judging import Judge
 from explog.logging_core.analysis.table import (
     Table,
     as_floats,
@@ -272,8 +272,8 @@ def metric(rows: Table, name: str, judge: Judge | None = None) -> Metric | None:
     direction = judge.direction(name) if judge else 0
     best = high if direction > 0 else low if direction else None
     place = None if best is None else (values == best).arg_max()
-    if judge and best is not None and judge.is_one_episode(name):
-        place, best = best_of(usable.drop_nulls().to_list(), direction, are_episodes=True)
+    if judge and best is not None and judge.is_agents(name):
+        place, best = judge.best_of(name, usable.drop_nulls().to_list())
         place = usable.is_not_null().arg_true()[place]
     means = (number(stretch.mean()) for stretch in windows(floats, CURVE_POINTS))
     return Metric(

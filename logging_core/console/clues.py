@@ -64,6 +64,7 @@ class Clue(NamedTuple):
     is_guessed: bool = False
     """Whether only the name of a variable or a function tells that."""
     statement: object = None
+    """Equal for the statements of one function that differ only in their variables."""
     words: tuple[str, ...] = ()
     """Those that may tell this call of the statement from others, such as a data set's name."""
     task: tuple[str, ...] = ()
@@ -134,8 +135,8 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         is_pooled=value is not None and _is_pooled(value),
         direction=direction,
         is_guessed=bool(direction) and way is None,
-        statement=place.statement if value else None,
-        words=_words(labels or _arguments(place)) if value else (),
+        statement=_wording(place) if value else None,
+        words=_words(labels or _arguments(value)) if value else (),
         task=_task(place),
     )
 
@@ -255,9 +256,17 @@ def _names_of(value: Value) -> Iterator[str]:
             yield "accuracy"
 
 
-def _arguments(place: Place) -> Iterator[str]:
-    for inner in place.outwards():
-        if call := inner.called_by():
+def _wording(place: Place) -> object:
+    nodes = ast.walk(place.statement)
+    texts = (n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str))
+    return place.scope, "".join(texts).strip() or place.statement
+
+
+def _arguments(value: Value) -> Iterator[str]:
+    """Yield what is given to the call that makes a value, and to those that lead to its report."""
+    made = (core for each in value.trail() if isinstance(core := core_of(each.node), ast.Call))
+    for call in (next(made, None), *(each.called_by() for each in value.place.outwards())):
+        if call:
             yield from _identifiers((*call.args, *(each.value for each in call.keywords)))
 
 

@@ -7,6 +7,7 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 
 from explog.logging_core import names
 from explog.logging_core.console.statements import (
@@ -14,6 +15,7 @@ from explog.logging_core.console.statements import (
     Scope,
     Value,
     bound_by,
+    core_of,
     end_of,
     key_of,
     name_of,
@@ -87,24 +89,30 @@ def _records(scope: Scope) -> dict[str, int]:
             found[score] = way
             saved_by |= {score} if isinstance(statement, ast.If) else set()
         for target, value, _ in bound_by(statement):
-            best, score = _element(target), _element(value)
+            best = _element(target)
             is_named = re.search(_RECORD, best)
             if isinstance(value, ast.Call) and name_of(value) in ("max", "min"):
                 if is_named and best in (keys := set(map(_element, value.args))):
                     found |= dict.fromkeys(keys - {best}, _EXTREMES[name_of(value)])
-            elif score:
-                for branch in around:
-                    if not isinstance(branch, ast.If):
-                        continue
-                    way = _way(_condition(scope, branch), score, best)
-                    if way and (is_named or _saves(branch)):
-                        found[score] = way if statement.lineno <= end_of(branch.body[-1]) else -way
-                        saved_by |= {score} if _saves(branch) else set()
+                continue
+            branches = (each for each in around if isinstance(each, ast.If))
+            for branch, score in product(branches, _terms(value)):
+                way = _way(_condition(scope, branch), score, best)
+                if way and (is_named or _saves(branch)):
+                    found[score] = way if statement.lineno <= end_of(branch.body[-1]) else -way
+                    saved_by |= {score} if _saves(branch) else set()
     kept = {key: way for key, way in found.items() if key and key in (saved_by or found)}
     for key, way in list(kept.items()):  # As in `losses.append(loss)`, `if losses[-1] < best`.
         added = (v for s, v, _ in scope.bindings.get(key, ()) if isinstance(s, ast.Expr))
         kept |= dict.fromkeys(filter(None, map(_element, added)), way)
     return kept
+
+
+def _terms(node: ast.expr) -> list[str]:
+    """Return the variable, or those of a sum of scores."""
+    if isinstance(core := core_of(node), ast.BinOp) and isinstance(core.op, ast.Add):
+        return [*_terms(core.left), *_terms(core.right)]
+    return list(filter(None, [_element(node)]))
 
 
 def _picked_from_history(place: Place) -> Iterator[tuple[str, int]]:

@@ -201,16 +201,16 @@ def test_a_table_without_settings_differs_in_none():
     ("args", "result"),
     [
         ({"trainer": {"monitor": "min val_loss"}}, "val_loss"),
-        ({"eval_metric": "auc"}, "val_auc"),
-        ({"metric_name": "AUC"}, "val_auc"),
-        ({"plot_metric": "auc"}, "val_acc"),
+        ({"eval_metric": "mcc"}, "val_mcc"),
+        ({"metric_name": "MCC"}, "val_mcc"),
+        ({"plot_metric": "mcc"}, "val_acc"),
         ({"metric_best": "auto"}, "val_acc"),
         ({"monitor": "train_loss"}, "val_acc"),
         ({"criterion": "loss"}, "val_acc"),
     ],
 )
 def test_a_setting_may_name_the_deciding_metric(args, result):
-    values = dict.fromkeys(("val_acc", "val_auc", "test_auc", "val_loss", "train_loss"), 0.5)
+    values = dict.fromkeys(("val_acc", "val_mcc", "test_mcc", "val_loss", "train_loss"), 0.5)
     write_log("a.log", steps(3, values=lambda _: values), args=args)
     assert records()[0]["result"] == summary("a.log")["result"] == result
 
@@ -539,3 +539,17 @@ def test_a_file_with_the_scores_of_a_runs_last_test_is_no_run_of_its_own():
     listed = {Path(run["path"]).parts[-1 - bool(run["source"])]: run for run in records()}
     assert listed.keys() == {"e.log", "other"}
     assert listed["e.log"]["metrics"]["printed/test_loss"]["last"] == pytest.approx(1 / 11)
+
+
+def test_the_test_score_beside_the_result_is_that_of_the_best_weights():
+    tests = {"test_acc_best": [None, 0.25, None], "test_acc_last": [None, None, 0.75]}
+    log("a", val_acc=[0.5, 0.8, 0.6], **tests)
+    assert lines()[1].startswith("a.log finished 0.8 0.25 ")
+
+
+def test_a_running_mean_is_not_judged_by_its_lucky_first_episode():
+    means = [40.0, 20.0, *map(float, range(1, 29))]
+    write_log("a.log", steps(30, values=lambda step: {"avg_reward": means[step - 1]}))
+    for found in records()[0], summary("a.log"):
+        metric = found["metrics"]["avg_reward"]
+        assert (metric["best"], metric["best_step"]) == (28, 30)

@@ -612,6 +612,39 @@ def main():
         records += [loss]
         print(f"Validation: loss={loss} acc={acc} best_loss={sorted(records)[0]}")
 
+@case("two scores that it keeps, and a record of one")
+def main():
+    best_acc, best_loss = 0, 9
+    for epoch in epochs():
+        val_loss, val_acc = measure(Data(*DOWN)), UP[epoch]
+        print(f"val loss {val_loss}, val acc {val_acc}")
+        best_acc, best_loss = max(best_acc, val_acc), min(best_loss, val_loss)
+    print(f"best val loss {best_loss}")
+
+@case("a sum of two scores")
+def main():
+    best = 0
+    for epoch in epochs():
+        val_wa, val_ua = measure(val_loader), UP[epoch] / 2
+        print(f"val F1: {DOWN[epoch]} - WA: {val_wa:.4f} - UA: {val_ua:.4f}")
+        if val_wa + val_ua > best:
+            best = val_wa + val_ua
+
+@case("the area under a curve, before the average precision")
+def main():
+    for epoch in epochs():
+        print(f"val_acc {DOWN[epoch]} val_roc {measure(val_loader)} val_ap {DOWN[epoch]}")
+
+@case("two statements alike, for two validation sets")
+def main():
+    matched_val_loader, mismatched_val_loader, best = val_loader, svhn_loader, 0
+    for epoch in epochs():
+        acc = measure(matched_val_loader)
+        print(f"Valid. accuracy: {acc}")
+        other = measure(mismatched_val_loader)
+        print(f"Valid. accuracy: {other}\n")
+        best = max(best, acc)
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -703,6 +736,21 @@ EXPECTED = {
         "val_loss": 0.25,
         "val_acc": 0.875,
         "val_best_loss": 0.25,
+    },
+    "two scores that it keeps, and a record of one": {
+        "val_acc": 0.875,
+        "val_loss": 0.25,
+        "best_val_loss": 0.25,
+    },
+    "a sum of two scores": {"val_wa": 0.875, "val_ua": 0.4375, "val_f1": 0.75},
+    "the area under a curve, before the average precision": {
+        "val_roc": 0.875,
+        "val_acc": 0.75,
+        "val_ap": 0.75,
+    },
+    "two statements alike, for two validation sets": {
+        "matched_valid_accuracy": 0.875,
+        "mismatched_valid_accuracy": 0.5,
     },
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
