@@ -41,6 +41,8 @@ class Clues:
         self._by_shape: dict[Hashable, Reading] = {}
         self.repeated: dict[Hashable, Reading] = {}
         """The shapes that only one statement prints, if what it says matters amid training too."""
+        self._wordings: dict[object, dict[tuple[str, ...], Hashable]] = {}
+        """Each statement's shapes, by the words that tell its calls apart."""
         self._steady_calls: set[str] = set()
         """The first column of each call that a logger has had amid training."""
         self._titles_tests = False
@@ -111,12 +113,24 @@ class Clues:
         self._readings[tuple(key)] = reading, stack
         if self._by_shape.setdefault(shape, reading) != reading:
             self.repeated.pop(shape, None)
+            self._by_shape[shape] = _NOTHING
         elif any(names.is_held_out(c.split) for c in reading.clues.values()):
             self.repeated[shape] = reading
+        else:
+            self._note_rivals(shape, reading)
         for name, clue in reading.clues.items():
             if clue.direction:
                 self._declare(name, clue.direction)
         return reading
+
+    def _note_rivals(self, shape: Hashable, reading: Reading) -> None:
+        """One statement may score several outputs amid training, each in a shape of its own."""
+        for clue in reading.clues.values():
+            if clue.statement:
+                shapes = self._wordings.setdefault(clue.statement, {})
+                shapes[clue.words] = shape
+                if len(set(shapes.values())) > 1:
+                    self.repeated |= {each: self._by_shape[each] for each in shapes.values()}
 
     def _of_line(self, place: Place, line: str, metrics: Metrics, redrawn: bool) -> Reading:
         reading = read_line(place, line, metrics)

@@ -645,6 +645,17 @@ def main():
         print(f"Valid. accuracy: {other}\n")
         best = max(best, acc)
 
+@case("one function for two outputs amid training")
+def main():
+    def score(output, title):
+        print(title, f"nmi {output:.3f}")
+    def report():
+        soft, hard = UP[now], DOWN[now] / (3 - now)
+        score(soft, "Q:")
+        score(hard, "Z:")
+    for epoch in epochs(report):
+        pass
+
 json.dump(cases, open("cases.json", "w"))
 """
 
@@ -752,6 +763,7 @@ EXPECTED = {
         "matched_valid_accuracy": 0.875,
         "mismatched_valid_accuracy": 0.5,
     },
+    "one function for two outputs amid training": {"soft_nmi": 0.875, "hard_nmi": 0.375},
     "bare numbers of two statements amid training": {"reward": 0.875},
     "the whole before its classes": {
         "test_accuracy_the_trained_network": 0.95,
