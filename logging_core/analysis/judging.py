@@ -76,9 +76,9 @@ class Judge:
 
     def is_one_episode(self, column: str) -> bool:
         """Tell whether a metric is a return that luck alone may make its best."""
-        return self.is_agents(column) and names.is_episode(column)
+        return self.is_training_reward(column) and names.is_episode(column)
 
-    def is_agents(self, column: str) -> bool:
+    def is_training_reward(self, column: str) -> bool:
         """Tell whether a metric is a return of the training's episodes, or a mean of several."""
         is_evaluated = names.is_held_out(column) or column in (self.facts.get("after_eval") or ())
         return names.is_reward(column) and not is_evaluated
@@ -89,7 +89,7 @@ class Judge:
         A script's own running mean begins with a single episode, so its first values do not count.
         """
         pick = max if self.direction(column) > 0 else min
-        count = episodes_in_mean(len(values)) if self.is_agents(column) else 1
+        count = episodes_in_mean(len(values)) if self.is_training_reward(column) else 1
         if count == 1 or not self.is_one_episode(column):
             return values.index(best := pick(values[count - 1 :]), count - 1), best
         sums = [0, *accumulate(values)]

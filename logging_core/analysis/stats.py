@@ -272,7 +272,7 @@ def metric(rows: Table, name: str, judge: Judge | None = None) -> Metric | None:
     direction = judge.direction(name) if judge else 0
     best = high if direction > 0 else low if direction else None
     place = None if best is None else (values == best).arg_max()
-    if judge and best is not None and judge.is_agents(name):
+    if judge and best is not None and judge.is_training_reward(name):
         place, best = judge.best_of(name, usable.drop_nulls().to_list())
         place = usable.is_not_null().arg_true()[place]
     means = (number(stretch.mean()) for stretch in windows(floats, CURVE_POINTS))

@@ -194,10 +194,9 @@ class LineReader:
                 unchanged.add(name)
             self._on_screen |= dict.fromkeys(keys, text)
         # If one held-out score is new, the others have been measured again too.
-        is_evaluated = any(map(names.is_held_out, metrics.keys() - unchanged))
-        for name in unchanged:
-            if not (is_evaluated and names.is_held_out(name)):
-                del metrics[name]
+        held_out = set(filter(names.is_held_out, metrics)) if unchanged else set()
+        for name in unchanged if held_out <= unchanged else unchanged - held_out:
+            del metrics[name]
 
 
 class Tables:
