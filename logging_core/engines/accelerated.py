@@ -11,6 +11,7 @@ import torch
 from explog.logging_core.engines.components import (
     Components,
     Factory,
+    free_group_last,
     is_frozen,
     map_members,
     members,
@@ -84,6 +85,8 @@ class AccelerateEngine(IEngine):
         plain = [*models, *members(optimizer), *members(scheduler)]
         prepared = self.accelerator.prepare(*plain) if plain else ()
         ready = dict(zip(map(id, plain), [prepared] if len(plain) == 1 else prepared, strict=True))
+        for each in ready.values():
+            free_group_last(each)
         model, optimizer, scheduler = (
             map_members(lambda member: ready.get(id(member), member), component)
             for component in (model, optimizer, scheduler)

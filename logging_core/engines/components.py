@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from pathlib import Path
@@ -100,6 +101,16 @@ def unwrap(component: Any) -> Any:
     if isinstance(component, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(component.module)
     return unwrap(component._orig_mod) if hasattr(component, "_orig_mod") else component
+
+
+def free_group_last(component: Any) -> None:
+    """Let a distributed model's process group outlive its reducer, which may otherwise hang.
+
+    A reducer that frees a gloo group holds the GIL while it waits for threads that need it.
+    """
+    model = getattr(component, "_orig_mod", component)
+    if isinstance(model, nn.parallel.DistributedDataParallel) and hasattr(model, "reducer"):
+        weakref.finalize(model.reducer, id, model.process_group)
 
 
 def restore(checkpoint: Mapping[str, Any], components: Mapping[str, Any]) -> None:

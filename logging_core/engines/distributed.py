@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
-from explog.logging_core.engines.components import is_frozen
+from explog.logging_core.engines.components import free_group_last, is_frozen
 from explog.logging_core.engines.device import DeviceEngine, usable_device
 from explog.logging_core.engines.interface import T
 from explog.logging_core.errors import UsageError
@@ -139,7 +139,9 @@ class DistributedDataParallelEngine(DeviceEngine):
             model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)  # type: ignore[no-untyped-call]
         device_ids = [self.device] if self.device.type == "cuda" else None
         options: dict[str, Any] = {"device_ids": device_ids, **self.ddp_kwargs}
-        return torch.nn.parallel.DistributedDataParallel(model, **options)
+        replica = torch.nn.parallel.DistributedDataParallel(model, **options)
+        free_group_last(replica)
+        return replica
 
     def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
         _check_joined()

@@ -34,6 +34,7 @@ def train(rank, options):
         loss.backward()
         optimizer.step()
     dist.barrier()
+    del model  # If it outlives the group, torch may hang as it frees gloo's threads.
     dist.destroy_process_group()
 
 

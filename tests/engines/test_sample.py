@@ -59,6 +59,26 @@ def test_it_learns_over_nccl():
     assert float(python(SAMPLE, "--engine", "ddp").stdout.split()[-1]) > 0.95
 
 
+def test_a_model_that_outlives_cleanup_leaves_the_freeing_of_gloo_to_python():
+    """The other order deadlocks in torch, in about one of six endings on a busy machine."""
+    script = """
+    import weakref, torch, explog
+    import torch._dynamo  # If it is imported later, its default arguments keep the group.
+
+    store = torch.distributed.HashStore()
+    engine = explog.DistributedDataParallelEngine(process_group_kwargs={"store": store})
+    engine.setup_process(0, 1)
+    model, *_ = engine.init_components(lambda: torch.nn.Linear(1, 1))
+    weakref.finalize(model.process_group, print, "group")
+    watch = weakref.ref(model.reducer, lambda _: print("reducer"))
+    engine.cleanup_process()
+    del model, _
+    print("end")
+    """
+    freed = python(write("one.py", script), env=on_cpu()).stdout.split()
+    assert freed == ["reducer", "group", "end"]
+
+
 RANK_SCRIPT = """
     import json, pathlib, time, torch, engines, explog
 

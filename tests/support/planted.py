@@ -119,6 +119,7 @@ def train(own_rank, ranks, steps):
                     model(inputs)
             model.train()
             torch.save([model.state_dict(), State()], f"model{rank}.pt")
+    del model  # If it outlives the group, torch may hang as it frees gloo's threads.
     if ranks > 1:
         torch.distributed.destroy_process_group()
 

@@ -79,6 +79,7 @@ def main(rank, cases):
     for case in (sharded, sharded_in_part, sharded_with_one_seed, sharded_beside_another_group):
         explog.config(case=case.__name__)
         case()
+    del model  # If it outlives the group, torch may hang as it frees gloo's threads.
     distributed.destroy_process_group()
 
 
