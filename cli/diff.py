@@ -19,7 +19,7 @@ from explog.logging_core.analysis.record import (
     shell_word,
     value_text,
 )
-from explog.logging_core.analysis.results import differing_keys
+from explog.logging_core.analysis.settings import differing_keys
 from explog.logging_core.analysis.units import UNKNOWN
 from explog.logging_core.log.format import printable
 from explog.logging_core.log.record import read_content

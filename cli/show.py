@@ -44,7 +44,8 @@ from explog.logging_core.log.paths import home, rank_path, run_files
 from explog.logging_core.log.record import OUTPUT, content_path, mode_for_copy, read_content
 from explog.logging_core.log.values import dotted
 from explog.logging_core.masking import MASK
-from explog.logging_core.names import plain_name, result_column
+from explog.logging_core.names import plain_name
+from explog.logging_core.ranking import result_column
 
 _OF_THE_SUMMARY = (
     *("name", "experiment_id", "tags", "status", "exit_code", "signal", "error", "traceback"),

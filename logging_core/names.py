@@ -7,10 +7,6 @@ imports nothing, not even `re`.
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Collection, Iterable, Mapping
-
 TIMER_PREFIX, RESOURCE_PREFIX = "timer/", "sys/"
 SOURCE_PREFIXES = ("logged/", "printed/")
 """What capture puts before a name that the script gave to another logger, or printed."""
@@ -82,13 +78,6 @@ _FINAL_SCORES = (
     *("success", "win_rate", "map", "bleu", "rouge", "meteor", "cider", "ndcg", "hit_rate"),
     *("mrr", "fid", "nmi", "ari", "purity", "silhouette"),
 )
-# A script computes these because accuracy says too little about its task.
-_TASK_SCORES = ("f_1", "f_score", "dice", "iou", "miou", "map", "auc")
-# These are a part of the loss, or the loss in another unit.
-_LOSS_TERMS = (
-    *("cross_entropy", "nll", "recon", "kld", "divergence", "cost", "likelihood"),
-    *("perplexity", "bpb"),
-)
 _SPLITS = {
     "train": "train training trn",
     "val": "val vali valid vaild validate validating validation dev holdout heldout "
@@ -140,11 +129,9 @@ _GLUED_ENDS = _set("reward rewards return returns epret rewmean score error like
 _SURE_ENDS = _set("loss losses accuracy acc auc psnr ssim mae mse recall precision ppl")
 _PROGRESS = _set("epoch epochs step steps time runtime second seconds")
 _PARTS = _set("class classes category label labels layer layers")
-_SECONDARY = _set("best step batch min max 5")
-_MEANS = _set("mean avg average running moving rewmean")
-_FIGURES = _MEANS | _set("best min max median")
+MEANS = _set("mean avg average running moving rewmean")
+_FIGURES = MEANS | _set("best min max median")
 _EPISODE = _set("episode episodic ep")
-_WHOLE_LOSS = _set("printed train training total loss")
 _LONGEST_SPELLING = 3
 _LONGEST_WORD = 100
 _MAX_REMEMBERED = 16_384
@@ -152,7 +139,7 @@ _MAX_REMEMBERED = 16_384
 _SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words.split()}
 _NO_QUALIFIERS = {
     *_SPLIT_OF,
-    *_MEANS,
+    *MEANS,
     *_set("logged printed scalars metrics total overall top macro"),
 }
 _SPELLINGS = {
@@ -246,14 +233,9 @@ def is_loss(name: str) -> bool:
 def is_reward(name: str) -> bool:
     """Tell whether a value is what an agent has earned, which games call the score."""
     found = parse(name)
-    others = set(parse(name.rpartition("/")[2]).words) - _MEANS - {"score"}
+    others = set(parse(name.rpartition("/")[2]).words) - MEANS - {"score"}
     is_game_score = found.quantity == "score" and others <= {"episode", "episodic"}
     return found.direction == HIGHER and (found.quantity in _REWARDS or is_game_score)
-
-
-def is_one_episode(name: str) -> bool:
-    """Tell whether a value is a return that the script has neither averaged nor evaluated."""
-    return is_episode(name) and not is_held_out(name)
 
 
 def is_evaluated_episode(name: str) -> bool:
@@ -286,7 +268,7 @@ def is_headline(name: str) -> bool:
     is_numbered = bool(numbered - {"top", "rank"})
     words = [word for word in parse(name).words if word != "per"]
     parts = (at for at, word in enumerate(words) if word in _PARTS)
-    is_part = any(_MEANS.isdisjoint(words[max(at - 1, 0) : at + 2]) for at in parts)
+    is_part = any(MEANS.isdisjoint(words[max(at - 1, 0) : at + 2]) for at in parts)
     return bool(direction(name)) and not (is_part or is_numbered)
 
 
@@ -300,102 +282,6 @@ def is_about_weights(name: str) -> bool:
 def is_hint(letters: str) -> bool:
     """Tell whether a printed line with this run of letters may have a metric."""
     return letters in _BEGINNINGS or parse(letters).certainty >= LIKELY
-
-
-def result_column(names: Iterable[str]) -> str | None:
-    """Return the metric by which a run is best judged: a validation score, if it has one."""
-    names = list(filter(direction, names))
-    results = list(filter(is_result, names))
-    return most_telling(results) or loss_column(names) or next(iter(names), None)
-
-
-def most_telling(
-    results: Collection[str],
-    declared: Collection[str] = (),
-    reported: Mapping[str, str] | None = None,
-) -> str | None:
-    """Return the first of some results: validation before test, and a score before a loss.
-
-    `reported` says in which order and how a script reports them, as the fact `scores` does.
-    """
-    how = reported or {}
-    order = {name: index for index, name in enumerate(how)}
-
-    def kind(name: str) -> str:
-        return "reward" if is_reward(name) else parse(name).quantity
-
-    marked = {name for name in results if is_held_out(name) and "after" not in parse(name).words}
-    marked_kinds = set(map(kind, marked))
-    wholes = {name for name in marked if how.get(name) != "batches"}
-    validated = [name for name in wholes if parse(name).split == "val"]
-    validated_kinds = set(map(kind, validated))
-    picking_kinds = {kind(name) for name in validated if how.get(name, "saves") == "saves"}
-    # A script that reports `best_val_loss` keeps that, though its source may not show where.
-    recorded_kinds = {kind(name) for name in results if "best" in parse(name).words}
-    curves = {name for name in how if how[name] not in ("final", "batches")}
-    has_curve = not all(map(is_loss, marked & curves))
-
-    def is_doubtful(name: str) -> bool:
-        """`after_eval_acc` may be a training average, and a last `acc` be about the test data."""
-        if is_held_out(name):
-            return name not in marked or (has_curve and how.get(name) == "batches")
-        if how.get(name) == "saves":
-            return kind(name) in picking_kinds
-        if how.get(name) == "validates":
-            return kind(name) in validated_kinds
-        is_vague = how.get(name) == "final" or parse(name).quantity in ("score", "")
-        return kind(name) in marked_kinds or (is_vague and bool(marked))
-
-    def rank(name: str) -> tuple[int, ...]:
-        found = parse(name)
-        is_half_a_score = found.quantity in ("precision", "recall") and not {"@", "1"} & {
-            *found.words
-        }
-        return (
-            name.endswith("]"),  # One element of a printed array.
-            is_doubtful(name),
-            found.split == "test",
-            how.get(name) != "saves",
-            name not in declared,
-            how.get(name) == "batches",
-            how.get(name) != "saves" and kind(name) not in recorded_kinds,
-            found.quantity in _LOSS_TERMS,
-            found.quantity == "loss",
-            not is_held_out(name),
-            how.get(name) in ("final", "record") and found.split != "test",
-            is_half_a_score or not _SECONDARY.isdisjoint(found.words),
-            not is_headline(name),
-            is_reward(name) and _MEANS.isdisjoint(found.words),
-            found.quantity not in _TASK_SCORES,
-            found.certainty < LIKELY,
-            found.quantity == "hit_rate" and "mrr" in marked_kinds,
-        )
-
-    def place(name: str) -> tuple[int, ...]:
-        return order.get(name, len(order)), len(name)
-
-    def plainness(name: str) -> tuple[int, ...]:
-        found = parse(name)
-        is_last_test = found.split == "test" and how.get(name) == "final"
-        return found.qualifiers, not is_last_test, name.startswith("printed/"), *place(name)
-
-    # Of equals, the script names its main quantity first, but perhaps each class's before the mean.
-    ranks = {name: rank(name) for name in results}
-    least = min(ranks.values(), default=None)
-    best = sorted((name for name in results if ranks[name] == least), key=place)
-    return min((name for name in best if kind(name) == kind(best[0])), key=plainness, default=None)
-
-
-def loss_column(names: Iterable[str]) -> str | None:
-    """Return the name that says most plainly that it is the whole training loss, or any loss."""
-
-    def rank(name: str) -> tuple[int, ...]:
-        found = parse(name)
-        is_part = not _WHOLE_LOSS.issuperset(found.words)
-        is_minor_part = is_part and found.split != "train" and "total" not in found.words
-        return is_held_out(name), is_part, is_minor_part, len(name)
-
-    return min(filter(is_loss, names), key=rank, default=None)
 
 
 def plain_name(column: str) -> str:

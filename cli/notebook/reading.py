@@ -14,8 +14,9 @@ from explog.cli.log_path import log_path, runs_below
 from explog.cli.views.summary import headline, summary_lines
 from explog.cli.views.terminal import WIDTH
 from explog.logging_core.analysis.loading import load
-from explog.logging_core.analysis.results import METRIC, Results, spelled
+from explog.logging_core.analysis.results import METRIC, Results
 from explog.logging_core.analysis.run import step_frame
+from explog.logging_core.analysis.settings import spelled
 from explog.logging_core.analysis.summary import Summary, summarize
 from explog.logging_core.log.format import encodable
 from explog.logging_core.log.paths import home

@@ -21,7 +21,8 @@ from explog.logging_core.log.format import STEP, TIME, encode_row
 from explog.logging_core.log.paths import LogTracker, rank_path
 from explog.logging_core.log.reader import RunReader
 from explog.logging_core.log.step_axis import begins_job
-from explog.logging_core.names import is_held_out, is_loss, loss_column
+from explog.logging_core.names import is_held_out, is_loss
+from explog.logging_core.ranking import loss_column
 
 if TYPE_CHECKING:
     from explog.logging_core.analysis.findings import Finding

@@ -12,7 +12,8 @@ from rich.cells import cell_len
 
 from explog.cli.views.listing import cells, group_table, long_head, relative, remarks, whole_columns
 from explog.logging_core.analysis.query import Answer
-from explog.logging_core.analysis.results import ARGUMENT, METRIC, Column, as_number, spelled
+from explog.logging_core.analysis.results import ARGUMENT, METRIC, Column
+from explog.logging_core.analysis.settings import as_number, spelled
 from explog.logging_core.analysis.units import UNKNOWN
 from explog.logging_core.log.format import escape, parse_number, printable
 from explog.logging_core.names import plain_name

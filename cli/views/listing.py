@@ -11,27 +11,15 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Span, Text
 
 from explog.cli.views.terminal import grid, paragraph, shorten, status_color
+from explog.logging_core.analysis.conditions import AGE_UNITS
 from explog.logging_core.analysis.query import REPEATED, Answer, Group, over_folds
-from explog.logging_core.analysis.results import (
-    AGE_UNITS,
-    ARGUMENT,
-    METRIC,
-    Column,
-    Results,
-    influences,
-    names_a_run,
-    spelled,
-)
+from explog.logging_core.analysis.results import ARGUMENT, METRIC, Column, Results
+from explog.logging_core.analysis.settings import names_a_run, spelled
 from explog.logging_core.analysis.units import UNKNOWN, counted, figure, quantity, some_of
+from explog.logging_core.analysis.variance import influences
 from explog.logging_core.log.format import printable
-from explog.logging_core.names import (
-    is_held_out,
-    is_one_episode,
-    most_telling,
-    parse,
-    plain_name,
-    words_but_split,
-)
+from explog.logging_core.names import is_episode, is_held_out, parse, plain_name, words_but_split
+from explog.logging_core.ranking import most_telling
 
 # In a terminal, longer ones may be cut in the middle.
 _LONGEST_CELL = 20
@@ -246,7 +234,7 @@ def head(table: Results, column: Column) -> str:
         alike = [c.name for c in table.metrics if plain_name(c.name) == plain_name(name)]
         is_first = name == min(alike, key=len) or column is table.result
         short = plain_name(name) if is_first else name
-        is_mean = column.part == "best" and is_one_episode(name)
+        is_mean = column.part == "best" and is_episode(name) and not is_held_out(name)
         is_mean = is_mean and not any(name in run.traces["evaluated"] for run in table.runs)
         name = f"{'best mean' if is_mean else column.part} {short}".lstrip()
     elif column.kind == ARGUMENT:

@@ -38,7 +38,8 @@ from explog.logging_core.analysis.units import (
     size,
 )
 from explog.logging_core.log.format import GPU_IDLE, GPU_LEAD, is_metric, printable
-from explog.logging_core.names import TIMER_PREFIX, is_result, loss_column
+from explog.logging_core.names import TIMER_PREFIX, is_result
+from explog.logging_core.ranking import loss_column
 
 _LONGEST_ENDING = 400
 # The share of a run from which its start-up is worth a line.

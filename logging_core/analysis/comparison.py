@@ -8,8 +8,8 @@ from typing import Any
 import polars as pl
 
 from explog.logging_core.analysis import stats
-from explog.logging_core.analysis.results import differing_keys
 from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.settings import differing_keys
 from explog.logging_core.analysis.stats import PAUSES, StepTimings
 from explog.logging_core.analysis.summary import Summary, summarize
 from explog.logging_core.analysis.table import median, ratio, windows, zeroed

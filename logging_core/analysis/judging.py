@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from explog.logging_core import names
 from explog.logging_core.log.events import Facts
 from explog.logging_core.log.values import dotted
+from explog.logging_core.ranking import most_telling
 
 WAYS = {"min": names.LOWER, "max": names.HIGHER}
 # An agent is usually judged by its mean over 100 episodes. A short run has a tenth of its own.
@@ -65,7 +66,7 @@ class Judge:
         monitored = list(filter(self._is_monitored, results)) or self._configured(results)
         kinds = self.facts.get("scores") or {}
         declared = [n for n in results if self._declared(n) and kinds.get(n) != "guessed"]
-        return names.most_telling(monitored or results, declared, kinds)
+        return most_telling(monitored or results, declared, kinds)
 
     def picks(self, result: str | None) -> list[str]:
         """Return the scores by which the script may pick its weights, if more than a name tells."""

@@ -16,7 +16,8 @@ from explog.logging_core.log.events import BUG_KINDS
 from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, TIME, is_metric
 from explog.logging_core.log.paths import find_script, located
 from explog.logging_core.log.reader import RunInfo, RunReader
-from explog.logging_core.names import SOURCE_PREFIXES, loss_column, most_telling, plain_name
+from explog.logging_core.names import SOURCE_PREFIXES, plain_name
+from explog.logging_core.ranking import loss_column, most_telling
 from explog.logging_core.runs.scores import marks_of, setups_in
 
 if TYPE_CHECKING:

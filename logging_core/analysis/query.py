@@ -9,9 +9,9 @@ import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, reduce
-from typing import Literal
+from functools import reduce
 
+from explog.logging_core.analysis.conditions import matching
 from explog.logging_core.analysis.copies import second_records
 from explog.logging_core.analysis.listed import ListedRun
 from explog.logging_core.analysis.results import (
@@ -19,30 +19,19 @@ from explog.logging_core.analysis.results import (
     METRIC,
     Column,
     Results,
-    as_number,
-    finite_values,
-    identity,
     in_order,
     is_score,
-    matching,
-    partition,
-    squares,
 )
+from explog.logging_core.analysis.settings import as_number, identity, role_of
 from explog.logging_core.analysis.units import counted, some_of
+from explog.logging_core.analysis.variance import finite_values, partition, squares
 from explog.logging_core.errors import UsageError
 from explog.logging_core.log.values import dotted
 from explog.logging_core.names import parse, plain_name
 
 REPEATED = "repeated"
 _MOST_NAMED = 5
-_SEED = re.compile(r"(?i)(?<![a-z])seeds?(?![a-z])|manualseed|random_state")
 _FOLD = re.compile(r"(?i)(?<![a-z])k?(fold|split)")
-# These say where a run writes and what it runs on. A rerun may have others.
-_CIRCUMSTANCE = re.compile(
-    r"(?i)(.*\.)?(out(put)?|(out(put)?|save|log(ging)?|work|run|results?|ckpt|checkpoint)[_-]?"
-    r"(dir|folder)|(out(put)?|save|log)[_-]?(path|file)|(run|exp|experiment|job)[_-]?(name|id)"
-    r"|device|gpu(_id)?|(num_)?workers|(master_)?port|comment|notes?)"
-)
 
 
 @dataclass(frozen=True)
@@ -240,17 +229,6 @@ def repeat_marks(run: ListedRun) -> set[object]:
     if run.experiment_id and (jobs := run.traces["jobs"]):  # A copy of the log has these too.
         marks.add((run.experiment_id, jobs[0][0]))
     return marks
-
-
-@cache
-def role_of(key: str) -> Literal["seed", "circumstance", "setting"]:
-    return (
-        "seed"
-        if _SEED.search(key)
-        else "circumstance"
-        if _CIRCUMSTANCE.fullmatch(key)
-        else "setting"
-    )
 
 
 def _is_mixed(column: Column, groups: Iterable[list[int]]) -> bool:

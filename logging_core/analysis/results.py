@@ -5,20 +5,15 @@ index in the table.
 """
 
 import difflib
-import json
-import math
-import operator
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain, compress, filterfalse
 from typing import Any
 
-from explog.logging_core.analysis import units
 from explog.logging_core.analysis.judging import WAYS, Choice
 from explog.logging_core.analysis.listed import (
     ListedRun,
@@ -27,30 +22,24 @@ from explog.logging_core.analysis.listed import (
     spellings,
 )
 from explog.logging_core.analysis.listing import judged_by
+from explog.logging_core.analysis.settings import (
+    as_number,
+    identity,
+    names_a_run,
+    spelled,
+    tell_apart,
+)
 from explog.logging_core.analysis.units import some_of
 from explog.logging_core.errors import UsageError
 from explog.logging_core.log.format import printable
 from explog.logging_core.log.values import dotted
-from explog.logging_core.names import direction, is_held_out, most_telling, parse, plain_name
+from explog.logging_core.names import direction, is_held_out, parse, plain_name
+from explog.logging_core.ranking import most_telling
 
 RUN, ARGUMENT, METRIC = "run", "args", "metrics"
 _MOST_CANDIDATES = 20
 # So few runs may well each try another choice, such as an optimizer.
 _MOST_CHOICES = 4
-
-_LABEL = re.compile(
-    r"(?i).*(?<![a-z])(out(put)?|save|log|result|work|run|exp(eriment)?|job|snapshot|tb|tensorboard)"
-    r"s?(_\w+)?_?(dir|path|folder|file|name|id|tag|label)|(.*[._])?(desc(ription)?|suffix|postfix)"
-    r"|name|(.*\.)?(comment|notes?|remarks?|memo|tag|out(put)?|save|exp"
-    r"|date|(\w+_)?time(stamp)?|(model|pred\w*)_?dir|(ckpt|checkpoints?)_?(dir|path))"
-)
-_CONFIG_FILES = (".py", ".gin", ".cfg", ".conf", ".config", ".ini")
-
-AGE_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_CONDITION = re.compile(r"\s*([^<>=!]+?)\s*([<>=!]=|[<>=])\s*([^<>=!\s].*?)\s*", re.DOTALL)
-_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_MOST_INFLUENCES = 4
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,9 +110,9 @@ class Results:
         """Where runs have the same arguments, what else tells them apart counts as one too."""
         flat = [dotted(run.args) for run in self.runs]
         constants = [run.constants for run in self.runs]
-        _tell_apart(flat, constants, lambda key: "()" not in key)
-        _tell_apart(flat, [run.built for run in self.runs])
-        _tell_apart(flat, constants)  # As `Dropout()`, which has no better name.
+        tell_apart(flat, constants, lambda key: "()" not in key)
+        tell_apart(flat, [run.built for run in self.runs])
+        tell_apart(flat, constants)  # As `Dropout()`, which has no better name.
         names = dict.fromkeys(chain.from_iterable(flat))
         # A run that was not given an option may have had a constant of that name in its place.
         flat = [own | args if own else args for own, args in zip(constants, flat, strict=True)]
@@ -274,18 +263,6 @@ class Results:
         raise UsageError(f"no run has an {what} {key!r}{known}")
 
 
-@cache
-def names_a_run(key: str) -> bool:
-    """Tell whether a setting only says what a run is called, or where it writes."""
-    return bool(_LABEL.fullmatch(key))
-
-
-def _is_setting(argument: tuple[str, Any]) -> bool:
-    """The name of a config file says only where the settings are."""
-    key, value = argument
-    return not (names_a_run(key) or (isinstance(value, str) and value.endswith(_CONFIG_FILES)))
-
-
 def _spells_out(column: Column, other: Column) -> bool:
     """Tell whether each text has the other column's value among its words, as `net_lr_0.1` does."""
     return all(
@@ -308,72 +285,6 @@ def _without_twins(columns: Sequence[Column]) -> list[Column]:
 
 def is_score(column: Column) -> bool:
     return column.kind == METRIC or column.qualified == "loss"
-
-
-def as_number(value: object) -> float | None:
-    """Return a number, also one that a command line gave as text. NaN counts as none."""
-    if isinstance(value, str):
-        try:
-            value = int(value) if value.isdecimal() else float(value)
-        except ValueError:
-            return None
-    if isinstance(value, float):
-        return None if math.isnan(value) else value
-    return value if isinstance(value, int) and not isinstance(value, bool) else None
-
-
-def identity(value: object) -> object:
-    """Return something hashable that is the same for `1`, `1.0` and `"1"`."""
-    if value is None:
-        return "null"
-    number = as_number(value)
-    return spelled(value) if number is None else number
-
-
-def spelled(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def differing_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Return the keys that some runs lack or have another value for.
-
-    Where `identity` pools runs, this tells them apart: a script may treat `1`, `"1"` and `True`
-    differently. `1.0` is the same as `1`, and NaN as NaN.
-    """
-
-    def is_same(one: object, other: object) -> bool:
-        is_equal = one == other and isinstance(one, bool) == isinstance(other, bool)
-        return is_equal or repr(one) == repr(other)
-
-    return [
-        key
-        for key in dict.fromkeys(chain.from_iterable(settings))
-        if not all(is_same(own.get(key, ...), settings[0].get(key, ...)) for own in settings)
-    ]
-
-
-def _tell_apart(
-    args: list[dict[str, Any]],
-    more: Sequence[Mapping[str, Any]],
-    counts: Callable[[str], bool] = bool,
-) -> None:
-    """Add to each run's arguments those further settings that differ among runs with the same."""
-    if not more or more.count(more[0]) == len(more):
-        return
-    alike = defaultdict(list)
-    for own, further in zip(args, more, strict=True):
-        if further:
-            alike[repr(list(filter(_is_setting, own.items())))].append(further)
-    groups = (list(map(dotted, each)) for each in alike.values() if each.count(each[0]) < len(each))
-    keys = dict.fromkeys(filter(counts, chain.from_iterable(map(differing_keys, groups))))
-    flat, seen = list(map(dotted, more)) if keys else [], set()
-    for key in keys:
-        # A script may have one setting as `dropout`, and again as `model_args.dropout`.
-        name = key.rpartition(".")[2].partition("#")[0]
-        if (column := (name, repr([own.get(key) for own in flat]))) not in seen:
-            seen.add(column)
-            for own, further in zip(args, flat, strict=True):
-                own.setdefault(key, further.get(key))
 
 
 def _fit(key: str, column: Column) -> tuple[int, ...] | None:
@@ -403,48 +314,6 @@ def _listed(columns: Sequence[Column]) -> str:
     return printable(some_of(names, _MOST_CANDIDATES))
 
 
-def matching(table: Results, condition: str) -> tuple[Column, set[int]]:
-    """Parse `KEY OP VALUE`. Return the key's column, and the runs for which it holds."""
-    if not (match := _CONDITION.fullmatch(condition)):
-        raise UsageError(
-            f"--where takes 'KEY OP VALUE' in quotes, such as 'lr < 0.01', not {condition!r}; "
-            "OP is one of = != < <= > >="
-        )
-    key, sign, text = match.groups()
-    column = table.column(key)
-    holds = _test(column, sign, text[1:-1] if text[0] == text[-1] in "'\"" else text)
-    return column, {index for index, value in enumerate(column.values) if holds(value)}
-
-
-def _test(column: Column, sign: str, text: str) -> Callable[[Any], bool]:
-    number = as_number(text)
-    if column.qualified == "age" and text[-1:] in AGE_UNITS and (count := as_number(text[:-1])):
-        number = count * AGE_UNITS[text[-1]]
-    is_numeric = {int, float} & (kinds := set(map(type, column.values))) and str not in kinds
-    is_word = text.lower() in (*_WORDS, "nan")
-    if number is None and (sign in _ORDERS or (is_numeric and not is_word)):
-        raise UsageError(
-            f"--where needs a number after '{column.name} {sign}', not {text!r}; "
-            "give each condition a --where of its own"
-        )
-    if sign in _ORDERS and number is not None:
-        return lambda value: (own := as_number(value)) is not None and _ORDERS[sign](own, number)
-
-    def equals(value: Any) -> bool:
-        if isinstance(value, list) and any(map(equals, value)):
-            return True
-        if value is None or isinstance(value, bool):
-            return _WORDS.get(text.lower(), text) is value
-        if number is not None:
-            return as_number(value) == number
-        own, wanted = spelled(value), text
-        if not isinstance(value, str):
-            own, wanted = (part.replace(" ", "").lower() for part in (own, wanted))
-        return own == wanted or ("*" in wanted and fnmatchcase(own, wanted))
-
-    return lambda value: equals(value) != (sign == "!=")
-
-
 def in_order(table: Results, column: Column, reverse: bool = False) -> list[int]:
     """Return the runs with the best or else the lowest first, and those without a value last.
 
@@ -459,54 +328,3 @@ def in_order(table: Results, column: Column, reverse: bool = False) -> list[int]
     known = sorted(keys, key=keys.__getitem__, reverse=(column.direction > 0) != reverse)
     order = known + [index for index in range(len(values)) if index not in keys]
     return sorted(order, key=table.unranked.__contains__) if is_score(column) else order
-
-
-def influences(table: Results, figure: Column, left_out: Container[int] = ()) -> dict[str, float]:
-    """Return the shares of a figure's variance that the most telling arguments explain.
-
-    Each is judged on what those before it leave. Its share is epsilon squared, which gives an
-    argument no credit for merely having many values.
-    """
-    runs = (i for i in range(len(table.runs)) if i not in left_out and i not in table.unranked)
-    left = finite_values(figure, runs)
-    total, freedom = squares(list(left.values())), len(left) - 1
-    candidates = {column.name: partition([column], left) for column in table.differing}
-    shares: dict[str, float] = {}
-
-    def share(name: str) -> float:
-        within = sum(squares([left[index] for index in part]) for part in candidates[name])
-        unexplained = within * freedom / (freedom - len(candidates[name]) + 1)
-        return (squares(list(left.values())) - unexplained) / total
-
-    while 0 < total < math.inf and len(shares) < _MOST_INFLUENCES:
-        names = [
-            n for n, parts in candidates.items() if n not in shares and 1 < len(parts) <= freedom
-        ]
-        if not names:
-            break
-        best = max(names, key=share)
-        shares[best] = max(share(best), 0)
-        freedom -= len(candidates[best]) - 1
-        for part in candidates[best]:
-            mean = sum(left[index] for index in part) / len(part)
-            left.update({index: left[index] - mean for index in part})
-    return shares
-
-
-def partition(by: Sequence[Column], runs: Iterable[int]) -> list[list[int]]:
-    """Return the groups of runs that agree in some columns."""
-    parts = defaultdict(list)
-    for index in runs:
-        parts[tuple(identity(column.values[index]) for column in by)].append(index)
-    return list(parts.values())
-
-
-def finite_values(column: Column, runs: Iterable[int]) -> dict[int, float]:
-    numbers = ((index, units.number(as_number(column.values[index]))) for index in runs)
-    return {index: value for index, value in numbers if value is not None}
-
-
-def squares(values: Sequence[float]) -> float:
-    """Return the sum of the squared distances from the mean."""
-    mean = sum(values) / max(len(values), 1)
-    return sum((value - mean) * (value - mean) for value in values)

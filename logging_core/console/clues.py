@@ -8,19 +8,28 @@ import ast
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import islice
 from typing import NamedTuple
 
 from explog.logging_core import names
 from explog.logging_core.console.kept_best import record_like, record_of
 from explog.logging_core.console.lines import certainty
+from explog.logging_core.console.scored_data import (
+    held_out,
+    identifiers,
+    is_training,
+    only_split,
+    split_of_call,
+    split_of_callers,
+    split_of_loop,
+    split_of_value,
+    splits_in,
+    splits_of,
+    trains,
+)
 from explog.logging_core.console.statements import (
     Field,
     Place,
-    Scope,
     Value,
-    bound_by,
     core_of,
     fields_of_call,
     fields_of_line,
@@ -29,11 +38,6 @@ from explog.logging_core.console.statements import (
 )
 
 NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d*)?(?:e[-+]?\d+)?|(?<![\w.])nan\b")
-_NOT_DATA = r"step|epoch|size|interval|freq|every|num|writer|logger|dir|transform|mode\b|^is_"
-_GLUED_DATA = r"(?<![a-z])(train|valid|val|dev|eval|test)(?:data)?(?:loader|set|iter|data|x|y)\b"
-_TRAINS = r"(?i)backward|zero_grad|fit|learn|(?:\w+_)?train(?!ing_?[a-z]|_?(?:data|load))\w*"
-# `valid` is also a GAN's label, `val` any value, and `dev` a device.
-_AMBIGUOUS = ("val", "valid", "dev")
 # As a variable's name, these are as often a time, an exception or a model's output.
 _VAGUE = ("cost", "error", "score")
 _ASIDE = r"(?i)best|better|improv|creas|sav|stop|prev|high|low|m(?:in|ax)\b|from|->"
@@ -46,7 +50,7 @@ class Clue(NamedTuple):
     """What the source says of one value of one statement, as it was called."""
 
     split: str = ""
-    """`train`, `val`, `test`, `eval` for held-out data of either kind, or empty."""
+    """As `scored_data` has found it."""
     is_traced: bool = False
     """Whether its own variable was found, and not only the calls that led to its report."""
     is_fit: bool = False
@@ -109,21 +113,21 @@ def read_call(place: Place, given: Iterable[str]) -> Reading:
 
 
 def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -> Clue:
-    own, place = ("", place) if value is None else (_split_of_value(value), value.place)
-    outer, is_given = _split_of_callers(place)
+    own, place = ("", place) if value is None else (split_of_value(value), value.place)
+    outer, is_given = split_of_callers(place)
     if value is None and not is_given:  # A library may report for this very call.
-        outer = _held_out(_split_of_call(place, place.calls()) or _split_of_loop(place)) or outer
+        outer = held_out(split_of_call(place, place.calls()) or split_of_loop(place)) or outer
     # A function for any data may well call its loss `val_loss`.
-    is_shared = is_given and not _trains(place.scope) and len(_splits_in(place.scope)) < 2
+    is_shared = is_given and not trains(place.scope) and len(splits_in(place.scope)) < 2
     split = outer if outer and (is_shared or own in ("", "eval")) else own
-    if said := _only(_splits(labels)):
+    if said := only_split(splits_of(labels)):
         split = said
     own_way = record_of(value) if value else None
     way = record_like(name, place) if own_way is None else own_way
     parsed, direction = names.parse(name), names.NEITHER
     if way and way != parsed.direction and (not parsed.direction or parsed.quantity == "score"):
         direction = way
-    elif value and not parsed.quantity and (parsed.split or _held_out(split)):
+    elif value and not parsed.quantity and (parsed.split or held_out(split)):
         direction = next(filter(None, map(names.direction, _names_of(value))), names.NEITHER)
     return Clue(
         split,
@@ -139,9 +143,6 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         words=_words(labels or _arguments(value)) if value else (),
         task=_task(place),
     )
-
-
-# Names.
 
 
 def _numbers_in(field: Field) -> list[float]:
@@ -184,7 +185,7 @@ def _nameless(
             is_said = names.parse(name).quantity in said | taken or (said and not metrics)
             if is_said and not (metrics or re.search(_ASIDE, line)):
                 is_said = not names.is_held_out(name_of(core_of(value.node)))
-            is_own_loss = names.is_loss(name) and not _held_out(_split_of_value(value))
+            is_own_loss = names.is_loss(name) and not held_out(split_of_value(value))
             if name and name not in metrics and not (is_said or is_own_loss):
                 split = names.own_split(each.label.lower())
                 yield names.in_split(name, split), value, indices
@@ -208,7 +209,7 @@ def _is_pooled(value: Value) -> bool:
         if loop := _filling_loop(each):
             calls = [node for node in ast.walk(loop) if isinstance(node, ast.Call)]
             functions = filter(None, map(each.place.scope.source.function, map(name_of, calls)))
-            return is_mean and (any(map(_is_training, calls)) or any(map(_trains, functions)))
+            return is_mean and (any(map(is_training, calls)) or any(map(trains, functions)))
     return False
 
 
@@ -267,186 +268,15 @@ def _arguments(value: Value) -> Iterator[str]:
     made = (core for each in value.trail() if isinstance(core := core_of(each.node), ast.Call))
     for call in (next(made, None), *(each.called_by() for each in value.place.outwards())):
         if call:
-            yield from _identifiers((*call.args, *(each.value for each in call.keywords)))
+            yield from identifiers((*call.args, *(each.value for each in call.keywords)))
 
 
 def _task(place: Place) -> tuple[str, ...]:
     functions = [each.scope for each in place.outwards() if names.is_held_out(each.scope.name)]
-    return names.parse(functions[-1].name).words if functions and not _trains(functions[-1]) else ()
+    return names.parse(functions[-1].name).words if functions and not trains(functions[-1]) else ()
 
 
 def _words(texts: Iterable[str]) -> tuple[str, ...]:
     words = (word for text in texts for word in re.split(r"[\W_]+", text.lower()))
     own = (word for word in words if not re.fullmatch(_NO_LABEL + names.SPLIT + "|", word))
     return tuple(dict.fromkeys(own))
-
-
-# The data.
-
-
-def _split_of_value(value: Value) -> str:
-    """Go by its variables' names, then by the call that makes it, then by the loop that does."""
-    if any(_is_backpropagated(each.place) for each in list(value.trail())[1:]):
-        return "train"
-    trail = []
-    for each in value.trail():
-        trail.append(each)
-        if isinstance(made := core_of(each.node), ast.Call):
-            if _is_training(made):
-                # A function that trains may end with an evaluation, and return its score.
-                returned = next(islice(each.trail(), 1, None), None)
-                if returned and (split := _held_out(_split_of_value(returned))):
-                    return split
-                return "" if _splits(_identifiers(ast.walk(made))) - {"train"} else "train"
-            given = _held_out(_split_of_arguments(made, each.place))
-            if split := _only({given, _split_in(name_of(made))} - {""}) or given:
-                return split
-            break
-        if split := _only(_splits(_identifiers(ast.walk(made)))):
-            return "val" if split == "test" and _is_made_of_validation(each) else split
-    for each in trail[1:]:
-        # A training loop may evaluate now and then, and so says nothing of what is in a branch.
-        around = each.place.scope.statements[each.place.statement]
-        split = _split_of_loop(each.place)
-        if _held_out(split) if any(isinstance(s, ast.If) for s in around) else split:
-            return split
-    inputs = (node for node in ast.walk(trail[-1].node) if isinstance(node, ast.Name))
-    bindings = filter(None, map(trail[-1].place.binding, inputs))
-    return _only({_held_out(_split_of_loop(each.place)) for each in bindings} - {""})
-
-
-def _is_made_of_validation(value: Value) -> bool:
-    """Many scripts have `test_stats = evaluate(val_loader)`."""
-    made = next((each for each in value.trail() if isinstance(core_of(each.node), ast.Call)), value)
-    call = core_of(made.node)
-    return isinstance(call, ast.Call) and _split_of_arguments(call, made.place) == "val"
-
-
-def _is_backpropagated(place: Place) -> bool:
-    """Tell whether a backward pass follows from a variable, before that is set again."""
-    keys = {key_of(target) for target, _, _ in bound_by(place.statement)} - {""}
-    for later in place.scope.statements if keys else ():
-        if later.lineno > place.statement.lineno:
-            calls = Place(place.scope, later, None).calls()
-            if any(name_of(call) == "backward" for call in calls):
-                parts = (node for node in ast.walk(calls[0]) if isinstance(node, ast.expr))
-                if not keys.isdisjoint(map(key_of, parts)):
-                    return True
-            if isinstance(later, ast.Assign) and not keys.isdisjoint(map(key_of, later.targets)):
-                break
-    return False
-
-
-def _split_of_callers(place: Place) -> tuple[str, bool]:
-    """Return the data that a statement's function was called for, and whether it was given that.
-
-    What a function is called, such as `test`, counts for less than what it is given.
-    """
-    by_name = ""
-    for inner in place.outwards():
-        if not inner.caller or re.fullmatch(_TRAINS, inner.scope.name):
-            break
-        call = inner.called_by()
-        split = _split_of_call(inner.caller, [call] if call else [])
-        if _trains(inner.scope):  # It may serve for both, and evaluate if given no optimizer.
-            is_given = inner is place and _held_out(split) and not _splits_in(inner.scope)
-            return (split, True) if is_given else (by_name, False)
-        if split not in ("", "eval"):
-            return split, True
-        own = _held_out(_split_in(inner.scope.name))
-        by_name = own if own in ("val", "test") else by_name or own or split
-    return by_name, False
-
-
-def _split_of_call(place: Place, calls: Sequence[ast.Call]) -> str:
-    """Return the data that a statement passes to some calls, or names their result by."""
-    if not calls or any(map(_is_training, calls)):
-        return ""
-    given = _only({_split_of_arguments(call, place) for call in calls} - {""})
-    named = _only(_splits(_identifiers(target for target, _, _ in bound_by(place.statement))))
-    return named if given in ("", "eval") and named else given
-
-
-def _split_of_arguments(call: ast.Call, place: Place) -> str:
-    given = (*call.args, *(keyword.value for keyword in call.keywords))
-    evaluates = bool(_held_out(_split_in(name_of(call))))
-    splits = {_split_of_data(each, place, evaluates) for each in given}
-    return _only((splits | _splits(_identifiers(call.keywords))) - {""})
-
-
-def _split_of_loop(place: Place) -> str:
-    for loop in reversed(place.scope.statements[place.statement]):
-        head = Place(place.scope, loop, place.caller)
-        if isinstance(loop, ast.For) and (split := _split_of_data(loop.iter, head, True)):
-            return split
-    return ""
-
-
-def _split_of_data(data: ast.expr, place: Place, is_data: bool) -> str:
-    """What the caller passes counts for more than the name of the parameter."""
-    for node in ast.walk(data):
-        if isinstance(node, ast.Name) and (given := place.binding(node)):
-            is_wrapped = name_of(given.node) in ("tqdm", "enumerate", "iter")
-            is_followed = is_wrapped or given.place is place.caller
-            if is_followed and (split := _split_of_data(given.node, given.place, is_data)):
-                return split
-            is_loader = name_of(given.node) == "DataLoader"  # As `test_loader` of `val_set` is.
-            if is_loader and _only(_splits(_identifiers(ast.walk(given.node)))) == "val":
-                return "val"
-    if is_data and name_of(data) in _AMBIGUOUS and not isinstance(data, ast.Call):
-        return "val"
-    return _only(_splits(_identifiers(ast.walk(data))))
-
-
-@lru_cache(maxsize=256)
-def _trains(scope: Scope) -> bool:
-    return bool(re.fullmatch(_TRAINS, scope.name)) or any(map(_is_training, scope.nodes))
-
-
-def _is_training(node: ast.AST) -> bool:
-    """`model.train()` only sets a mode, but `trainer.train()` trains."""
-    if not (isinstance(node, ast.Call) and re.fullmatch(_TRAINS, name_of(node))):
-        return False
-    if not (isinstance(node.func, ast.Attribute) and node.func.attr == "train"):
-        return True
-    has_data = any(not isinstance(each, ast.Constant) for each in node.args)
-    return has_data or "train" in name_of(node.func.value).lower()
-
-
-@lru_cache(maxsize=256)
-def _splits_in(scope: Scope) -> set[str]:
-    """Return the kinds of held-out data that a function names."""
-    return _splits(_identifiers(scope.nodes)) & {"val", "test"}
-
-
-def _identifiers(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    for node in nodes:
-        match node:
-            case ast.Name(name) | ast.Attribute(_, name) if name not in _AMBIGUOUS:
-                yield name
-            case ast.keyword(str(name), ast.Constant(True)):
-                yield name
-            case ast.Constant(str(text)) if text.isidentifier():
-                yield text
-
-
-def _splits(identifiers: Iterable[str]) -> set[str]:
-    return set(map(_split_in, identifiers)) - {""}
-
-
-def _split_in(identifier: str) -> str:
-    """`eval_steps` and `test_dir` name no data."""
-    if re.search(_NOT_DATA, text := identifier.lower()) and not re.search(r"(?<!_)_epoch$", text):
-        return ""
-    glued = re.search(_GLUED_DATA, " ".join(names.parse(identifier).words))
-    name = names.parse(glued[1] if glued else identifier)
-    return "eval" if name.split_word.startswith("eval") else name.split
-
-
-def _only(splits: set[str]) -> str:
-    specific = splits - {"eval"} if splits & {"val", "test"} else splits
-    return next(iter(specific)) if len(specific) == 1 else ""
-
-
-def _held_out(split: str) -> str:
-    return "" if split == "train" else split

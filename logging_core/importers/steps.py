@@ -10,7 +10,7 @@ import polars as pl
 
 from explog.logging_core.log.entries import Event
 from explog.logging_core.log.step_axis import Rewind, StepAxis, final_step, metrics_among
-from explog.logging_core.names import loss_column
+from explog.logging_core.ranking import loss_column
 
 
 @dataclass(frozen=True)

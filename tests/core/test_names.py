@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from explog.logging_core.names import direction, is_held_out, parse, result_column
+from explog.logging_core.names import direction, is_held_out, parse
+from explog.logging_core.ranking import result_column
 
 DIRECTIONS = {
     -1: """loss valLoss Loss/train value_loss retrieval_loss val/box_loss top1_err eval_wer ppl

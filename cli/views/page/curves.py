@@ -22,10 +22,10 @@ from explog.logging_core.names import (
     TIMER_PREFIX,
     is_held_out,
     is_result,
-    loss_column,
     parse,
     plain_name,
 )
+from explog.logging_core.ranking import loss_column
 
 # About one for each pixel of a chart. Each gives its lowest and its highest value.
 STRETCHES = 600

@@ -29,8 +29,8 @@ from explog.logging_core.analysis.record import (
     shell_word,
     value_text,
 )
-from explog.logging_core.analysis.results import differing_keys
 from explog.logging_core.analysis.run import Run
+from explog.logging_core.analysis.settings import differing_keys
 from explog.logging_core.analysis.summary import Summary
 from explog.logging_core.analysis.table import means, windows, zeroed
 from explog.logging_core.analysis.units import UNKNOWN, duration, local_time, quantity, size

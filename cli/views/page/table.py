@@ -14,19 +14,10 @@ from explog.cli.views.listing import cells, long_head
 from explog.cli.views.page.details import Verdict
 from explog.logging_core.analysis.copies import second_records
 from explog.logging_core.analysis.listed import ListedRun
-from explog.logging_core.analysis.query import REPEATED, latest_first, repeat_marks, role_of
-from explog.logging_core.analysis.results import (
-    ARGUMENT,
-    METRIC,
-    RUN,
-    Column,
-    Results,
-    as_number,
-    identity,
-    in_order,
-    influences,
-    spelled,
-)
+from explog.logging_core.analysis.query import REPEATED, latest_first, repeat_marks
+from explog.logging_core.analysis.results import ARGUMENT, METRIC, RUN, Column, Results, in_order
+from explog.logging_core.analysis.settings import as_number, identity, role_of, spelled
+from explog.logging_core.analysis.variance import influences
 from explog.logging_core.errors import UsageError
 from explog.logging_core.log.format import printable
 from explog.logging_core.names import is_held_out, is_result, parse

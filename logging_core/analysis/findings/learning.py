@@ -14,13 +14,8 @@ from explog.logging_core.analysis.stats import Metric
 from explog.logging_core.analysis.table import as_floats, median, quantile, windows
 from explog.logging_core.analysis.units import figure
 from explog.logging_core.log.format import STEP, TOKENS
-from explog.logging_core.names import (
-    is_held_out,
-    is_loss,
-    is_reward,
-    loss_column,
-    parse,
-)
+from explog.logging_core.names import is_held_out, is_loss, is_reward, parse
+from explog.logging_core.ranking import loss_column
 
 Metrics = Mapping[str, Metric]
 
