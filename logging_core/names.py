@@ -8,6 +8,8 @@ imports nothing, not even `re`.
 from __future__ import annotations
 
 TIMER_PREFIX, RESOURCE_PREFIX = "timer/", "sys/"
+VARIABLE_PREFIX = "variable/"
+"""Before a score that the script picks its weights by, and does not report."""
 SOURCE_PREFIXES = ("logged/", "printed/")
 """What capture puts before a name that the script gave to another logger, or printed."""
 

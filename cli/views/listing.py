@@ -120,6 +120,7 @@ def _places(table: Results) -> list[Column]:
     """Return all columns from left to right."""
     first, basics = (table.basics[key] for key in ("status", "name", "bugs")), table.basics.values()
     metrics = sorted(table.metrics, key=lambda column: column is not table.result)
+    metrics[1:1] = table.picked_test
     columns = dict.fromkeys((*first, *table.differing, *table.arguments, *metrics, *basics))
     # A run's long name or folder would push the result out of sight.
     names = {c for c in table.differing if c.is_label and (c.is_derived or names_a_run(c.name))}
@@ -283,6 +284,7 @@ def _usual(table: Results) -> Iterator[Column]:
     if any(basics["tag"].values):
         yield basics["tag"]
     yield from (column for column in table.differing if not column.is_label)
+    yield from table.picked_test
     yield from _beside_the_result(table)
     yield from _instead_of_the_result(table)
     yield from (basics[name] for name in ("age", "steps", "loss", "throughput"))

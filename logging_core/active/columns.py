@@ -1,7 +1,7 @@
 """A bound on the columns that a script's ever-new names can open."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.console.lines import Metrics
@@ -9,7 +9,7 @@ from explog.logging_core.guard import say
 from explog.logging_core.names import is_headline
 
 if TYPE_CHECKING:
-    from explog.logging_core.console.clues import Clue
+    from explog.logging_core.console.clues import Clue, Compared
 
 Report = Callable[["Values"], None]
 
@@ -26,6 +26,8 @@ class Values(dict[str, Any]):
     """The line as it was read, if they were printed."""
     clues: Mapping[str, "Clue"] = {}
     """What the script's source says of them, by their names, unless the line has that."""
+    compared: Sequence[tuple["Compared", float]] = ()
+    """In place of values: the variables that the script has just compared with their best."""
     number: int | None = None
     """The step that the script gave to its logger."""
     weights_step: int | None = None

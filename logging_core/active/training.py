@@ -64,6 +64,7 @@ class Training:
         """Tells whether the script has evaluated or loaded weights since it last trained."""
         self.on_values: Callable[[Mapping[str, Any]], None] | None = None
         """Is shown what the script reports or logs, while a check for bugs waits for a score."""
+        self.on_save: Callable[[], None] = lambda: None
         self.on_finish: Callable[[bool], None] = lambda has_failed: None
         self.profiler: Profiler | None = None
         self._begin_process(ActiveRun(record))

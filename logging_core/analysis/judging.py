@@ -40,6 +40,7 @@ class Judge:
     facts: Facts
     choice: Choice | None = None
     args: Mapping[str, Any] = field(default_factory=dict)
+    is_ever_finite: Callable[[str], bool] = lambda column: True
 
     def direction(self, column: str) -> int:
         """Return 1 if higher values are better, -1 if lower ones are, or 0 if nothing tells."""
@@ -64,6 +65,8 @@ class Judge:
         if self.choice and self.choice.column in results and self.has_own_best(self.choice.column):
             return self.choice.column
         monitored = list(filter(self._is_monitored, results)) or self._configured(results)
+        # An empty validation set gives NaN throughout.
+        results = list(filter(self.is_ever_finite, results)) or results
         kinds = self.facts.get("scores") or {}
         declared = [n for n in results if self._declared(n) and kinds.get(n) != "guessed"]
         return most_telling(monitored or results, declared, kinds)

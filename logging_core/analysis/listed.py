@@ -57,6 +57,8 @@ class Traces(TypedDict):
     """The metrics that name no split, and yet are an evaluation's."""
     picks: list[str]
     """The scores by any of which it may have picked its weights, if that is known."""
+    picked_test: float | None
+    """The best value of its result, if that is a test score by which it has picked its weights."""
     training: int
     """Which of its process's folds or trials it is."""
 
@@ -177,7 +179,7 @@ def listed(
     from explog.logging_core.analysis import outcome, stats
     from explog.logging_core.analysis.findings.bugs import bugs
 
-    judge = Judge(run.info.facts, choice, run.info.args)
+    judge = replace(run.judge, choice=choice)
     results = {
         name: MetricResult(last=m.last, best=m.best, best_step=m.best_step)
         for name in filter(is_metric, run.values.names)
@@ -240,6 +242,10 @@ def _common_fields(
     """Return the fields that come from a log's events and results."""
     start, loss_name = info.facts.get("start_time"), loss_column(results)
     directions = {name: way for name in results if (way := judge.direction(name))}
+    result = judge.deciding(results)
+    picks, picked_test = judge.picks(result), None
+    if result and picks and not judge.has_own_best(result) and (values := curve(result)[1]):
+        picked_test = judge.best_of(result, values)[1]
     at_best = judge.at_best({name: each["best_step"] for name, each in results.items()}, curve)
     for name, (step, value) in at_best.items():
         if name in directions and not judge.has_own_best(name):
@@ -261,13 +267,13 @@ def _common_fields(
         "bugs": [kind for kind in BUG_KINDS if kind in info.bugs],
         "metrics": results,
         "directions": directions,
-        "result": (result := judge.deciding(results)),
+        "result": result,
         "at_best": {name: value for name, (_, value) in at_best.items()},
-        "traces": _traces(path, info, judge.picks(result)),
+        "traces": _traces(path, info, picks, picked_test),
     }
 
 
-def _traces(path: Path, info: RunInfo, picks: list[str]) -> Traces:
+def _traces(path: Path, info: RunInfo, picks: list[str], picked_test: float | None) -> Traces:
     times = {} if "source" in info.facts else info.job_times
     return Traces(
         jobs=[[start, end or path.stat().st_mtime] for start, end in times.items()],
@@ -276,6 +282,7 @@ def _traces(path: Path, info: RunInfo, picks: list[str]) -> Traces:
         setup=[mark for setup in setups_in(info)[:1] for mark in marks_of(setup)],
         evaluated=info.facts.get("after_eval") or [],
         picks=picks,
+        picked_test=picked_test,
         training=info.facts.get("training", 1),
     )
 

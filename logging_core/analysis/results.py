@@ -36,7 +36,7 @@ from explog.logging_core.log.values import dotted
 from explog.logging_core.names import direction, is_held_out, parse, plain_name
 from explog.logging_core.ranking import most_telling
 
-RUN, ARGUMENT, METRIC = "run", "args", "metrics"
+RUN, ARGUMENT, METRIC, _PICKED = "run", "args", "metrics", "picked"
 _MOST_CANDIDATES = 20
 # So few runs may well each try another choice, such as an optimizer.
 _MOST_CHOICES = 4
@@ -186,6 +186,16 @@ class Results:
     def result(self) -> Column:
         """The validation metric that judges most runs, or else the training loss."""
         return next((c for c in self.metrics if c.name == self._deciding), self.basics["loss"])
+
+    @cached_property
+    def picked_test(self) -> list[Column]:
+        """The best of the result, if that is a test score by which scripts pick their weights."""
+        name = self.result.name
+        values = [
+            r.traces["picked_test"] if r.result == r.column(name) else None for r in self.runs
+        ]
+        is_shown = any(value is not None for value in values) and values != self.result.values
+        return [Column(_PICKED, f"best {plain_name(name)}", values)] * is_shown
 
     @cached_property
     def _deciding(self) -> str | None:

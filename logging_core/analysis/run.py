@@ -178,7 +178,10 @@ class Run:
 
     @property
     def judge(self) -> Judge:
-        return Judge(self.info.facts, args=self.info.args)
+        def is_ever_finite(name: str) -> bool:
+            return self.values.numbers(name).count() > 0
+
+        return Judge(self.info.facts, None, self.info.args, is_ever_finite)
 
     def curve(self, name: str) -> Curve:
         cells = self.values.numbers(name)

@@ -11,7 +11,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from explog.logging_core import names
-from explog.logging_core.console.kept_best import record_like, record_of
+from explog.logging_core.console.kept_best import (
+    holds_record,
+    just_compared,
+    record_like,
+    record_of,
+)
 from explog.logging_core.console.lines import certainty
 from explog.logging_core.console.scored_data import (
     held_out,
@@ -61,6 +66,8 @@ class Clue(NamedTuple):
     """Whether that is its very variable."""
     is_record: bool = False
     """Whether its variable holds the best so far, which the line need not say."""
+    is_holder: bool = False
+    """Whether that is the very record which each new score has to beat, under a plain name."""
     is_pooled: bool = False
     """Whether it is the mean of a list to which each round of a loop of trainings has added."""
     direction: int = names.NEITHER
@@ -83,6 +90,28 @@ class Reading:
     nameless: dict[str, Sequence[int]] = field(default_factory=dict)
     """The metrics that only their variables name. Each is the mean of these of the `NUMBER`s."""
     renamed: dict[str, str] = field(default_factory=dict)
+
+
+class Compared(NamedTuple):
+    """A variable that the script compares with its best so far."""
+
+    node: ast.expr
+    direction: int
+    name: str
+    """As a metric's, or empty unless it is surely an evaluation's score."""
+
+
+def read_comparisons(place: Place) -> list[Compared]:
+    found = {}
+    for value, way in just_compared(place):
+        name, split = name_of(core_of(value.node)).lower().strip("_"), split_of_value(value)
+        if names.own_split(name):
+            split = names.parse(name).split
+        elif held_out(split):  # A script that picks by some data validates by it.
+            name = names.in_split(name, "val" if split == "val" else "eval")
+        if direction := way or names.direction(name):
+            found[name] = Compared(value.node, direction, name if held_out(split) else "")
+    return list(found.values())
 
 
 def read_line(place: Place, line: str, metrics: Mapping[str, float]) -> Reading:
@@ -136,6 +165,7 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         is_kept=way is not None and "best" not in parsed.words,
         is_compared=own_way is not None and "best" not in parsed.words,
         is_record=value is not None and "best" in names.parse(key_of(value.node)).words,
+        is_holder=value is not None and "best" not in parsed.words and holds_record(value),
         is_pooled=value is not None and _is_pooled(value),
         direction=direction,
         is_guessed=bool(direction) and way is None,

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
 from explog.logging_core import names
 from explog.logging_core.console.statements import (
@@ -19,6 +20,7 @@ from explog.logging_core.console.statements import (
     end_of,
     key_of,
     name_of,
+    own_nodes,
     parts_of,
 )
 
@@ -30,21 +32,73 @@ _EXTREMES = {
 }
 
 
+class _Records(NamedTuple):
+    ways: dict[str, int]
+    """The variables whose best a function keeps, each with the better way if that shows."""
+    holders: set[str]
+    """Those with which it compares them."""
+
+
 def record_of(value: Value) -> int | None:
     """Return the better way of a value of which the script keeps the best, or 0, or else None."""
     keys = {key: each.place for each in value.trail() if (key := _element(each.node))}
     for key, place in keys.items():
-        if key in (records := _records(place.scope)):
-            return records[key]
-    place = value.place
-    if not (place.caller and place.called_by()):
-        return None
-    for variable, _, index in bound_by(place.caller.statement):
-        for result in place.scope.results:
-            for ending, part in _received(result, index, place):
-                if _element(part) in keys:
-                    return _records(place.caller.scope).get(_element(variable) + ending)
+        if key in (ways := _records(place.scope).ways):
+            return ways[key]
+    returned = set(keys)
+    for place in value.place.outwards():
+        if not (place.caller and place.called_by()):
+            break
+        returned = {
+            _element(variable) + ending
+            for variable, _, index in bound_by(place.caller.statement)
+            for result in place.scope.results
+            for ending, part in _received(result, index, place)
+            if _element(part) in returned
+        }
+        ways = _records(place.caller.scope).ways
+        if kept := returned & ways.keys():
+            return ways[min(kept)]
     return None
+
+
+def holds_record(value: Value) -> bool:
+    """Tell whether a value is the `best` of `if acc > best`."""
+    return _element(value.node) in _records(value.place.scope).holders
+
+
+def just_compared(place: Place) -> Iterator[tuple[Value, int]]:
+    """Yield each score that was compared with its best on the way to a statement, with its way.
+
+    Its variable still holds what was compared.
+    """
+    scope, line = place.scope, place.statement.lineno
+    ways, around = _records(scope).ways, scope.statements[place.statement]
+    for statement, own in scope.statements.items() if ways else ():
+        if statement.lineno <= line and own == around[: len(own)]:
+            for side in map(_bare, _compared_by(Place(scope, statement, None))):
+                later = (each[0].lineno for each in scope.bindings.get(key_of(side), ()))
+                if _element(side) in ways and not any(statement.lineno < n < line for n in later):
+                    yield Value(side, Place(scope, statement, place.caller)), ways[_element(side)]
+
+
+def _compared_by(place: Place) -> Iterator[ast.expr]:
+    for node in own_nodes(place.statement):
+        if isinstance(node, ast.Compare):
+            yield from (node.left, *node.comparators)
+        elif isinstance(node, ast.Call) and (name_of(node) in ("min", "max") or _stops(node)):
+            yield from node.args
+
+
+def _bare(node: ast.expr) -> ast.expr:
+    match node:
+        case ast.Call(ast.Attribute(inner, "item"), []) | ast.Call(ast.Name("float"), [inner]):
+            return _bare(inner)
+    return node
+
+
+def _stops(call: ast.Call) -> bool:
+    return bool(call.args) and "stop" in _element(call.func).lower()
 
 
 def _received(result: ast.Return, index: int | None, at: Place) -> Iterator[tuple[str, ast.expr]]:
@@ -65,7 +119,7 @@ def record_like(name: str, place: Place) -> int | None:
     """A score may be printed from one variable and compared in another, as `stats["acc1"]`."""
     quantity = names.parse(name).quantity
     for each in place.outwards():
-        for key in _records(each.scope):
+        for key in _records(each.scope).ways:
             other = names.parse(key)
             may_be_fit = other.split == "train" or (quantity == "loss" and not other.split)
             if other.quantity == quantity != "" and not may_be_fit:
@@ -74,15 +128,13 @@ def record_like(name: str, place: Place) -> int | None:
 
 
 @lru_cache(maxsize=256)
-def _records(scope: Scope) -> dict[str, int]:
-    """Return the variables whose best a function keeps, each with the better way if that shows.
-
-    If it saves weights for some of them, only those count.
-    """
+def _records(scope: Scope) -> _Records:
+    """If a function saves weights for some of the scores whose best it keeps, only those count."""
     found: dict[str, int] = {}
+    holders: dict[str, str] = {}
     saved_by: set[str] = set()
     for call in scope.nodes:
-        if isinstance(call, ast.Call) and call.args and "stop" in _element(call.func).lower():
+        if isinstance(call, ast.Call) and _stops(call):
             found[_element(getattr(call.args[0], "operand", call.args[0]))] = names.NEITHER
     for statement, around in scope.statements.items():
         for score, way in _picked_from_history(Place(scope, statement, None)):
@@ -101,11 +153,12 @@ def _records(scope: Scope) -> dict[str, int]:
                 if way and (is_named or _saves(branch)):
                     found[score] = way if statement.lineno <= end_of(branch.body[-1]) else -way
                     saved_by |= {score} if _saves(branch) else set()
+                    holders[score] = best
     kept = {key: way for key, way in found.items() if key and key in (saved_by or found)}
     for key, way in list(kept.items()):  # As in `losses.append(loss)`, `if losses[-1] < best`.
         added = (v for s, v, _ in scope.bindings.get(key, ()) if isinstance(s, ast.Expr))
         kept |= dict.fromkeys(filter(None, map(_element, added)), way)
-    return kept
+    return _Records(kept, {best for score, best in holders.items() if score in kept})
 
 
 def _terms(node: ast.expr) -> list[str]:

@@ -5,6 +5,7 @@ stands alone. A script prints the same few statements over and over, so the rule
 for each shape of line, and further lines of that shape only fill in their numbers.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -123,6 +124,7 @@ DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
 MAX_SHAPES, MAX_SHAPE_LENGTH = 2048, 2000
 # Lines of one shape may differ in their names, as in `top1` and `top5`.
 _MAX_TEMPLATES = 4
+_PRINTED_DECIMALS = range(2, 9)
 
 
 class Metrics(dict[str, float]):
@@ -243,6 +245,16 @@ def _outline(zeroed: bytes) -> str:
     return " ".join(word for word in words if len(word) > 2) + "."
 
 
+def is_printed_as(reported: object, value: float) -> bool:
+    """Tell whether a reported number is this value, perhaps rounded or as a percentage."""
+    return isinstance(reported, float) and any(
+        math.isclose(reported, exact, rel_tol=1e-6)
+        or any(round(exact, decimals) == reported for decimals in _PRINTED_DECIMALS)
+        or (abs(exact) >= 10 and round(exact, 1) == reported)
+        for exact in (value, 100 * value)
+    )
+
+
 def split_of(text: str) -> str:
     """Return the last word of a line that says which data it is about, such as `test`."""
     return "".join(compiled(_SPLIT_WORD).findall(text)[-1:])
@@ -337,7 +349,10 @@ def _name(
         if not names.parse(" ".join(qualifiers)).quantity:
             return names.joined(*qualifiers, last), LIKELY
     split, subject = _read_phrase(phrase or "")
-    name = names.joined(*_qualifiers(before), last, suffix, aside, subject)
+    qualifiers = _qualifiers(before)
+    if names.own_split(last) and any("_" in word and names.own_split(word) for word in qualifiers):
+        qualifiers = []  # That is another name, as in `val_accnan test_acc 0.5`.
+    name = names.joined(*qualifiers, last, suffix, aside, subject)
     if names.own_split(name) != split and (names.is_held_out(split) or not names.own_split(name)):
         name = names.joined(split, name)
     return name, certainty(last, name)

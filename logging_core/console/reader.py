@@ -82,6 +82,8 @@ class LineReader:
         self._on_screen: dict[str, str] = {}
         self._given: dict[tuple[bytes, str], tuple[str, ...]] = {}
         """The most metrics that a line has given, by its split and all but its digits."""
+        self._scores: set[str] = set()
+        """Those of them that have a better way."""
 
     def read(self, line: str, redrawn: bool = False) -> Metrics:
         """Return a line's metrics. Of one that is `redrawn`, return only those that changed."""
@@ -124,14 +126,18 @@ class LineReader:
         return metrics
 
     def _parse(self, line: str, split: str) -> Metrics:
-        """A round number may be a setting, but not where its statement has given a measured one."""
+        """A round number may be a setting, but not under a name that has had a measured one."""
         metrics = parse(line, split)
         key = line.encode("utf-8", "replace").translate(None, b"0123456789-"), split
         if len(metrics) < len(given := self._given.get(key, ())):
             padded = parse(compiled(_FEW_DECIMALS).sub(r"\g<0>000", line), split)
             return padded if tuple(padded) == given else metrics
+        if not metrics and self._scores and outline(line):
+            padded = parse(compiled(_FEW_DECIMALS).sub(r"\g<0>000", line), split)
+            metrics = padded if padded and self._scores.issuperset(padded) else metrics
         if len(metrics) > len(given) and len(self._given) < _MAX_ON_SCREEN:
             self._given[key] = tuple(metrics)
+            self._scores.update(filter(names.direction, metrics))
         return metrics
 
     def _split_above(self, line: str) -> str:

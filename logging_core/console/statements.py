@@ -73,7 +73,7 @@ class Scope:
 
     @cached_property
     def nodes(self) -> list[ast.AST]:
-        return [node for statement in self.statements for node in _own_nodes(statement)]
+        return [node for statement in self.statements for node in own_nodes(statement)]
 
     @cached_property
     def bindings(self) -> dict[str, list[tuple[ast.stmt, ast.expr, int | None]]]:
@@ -110,7 +110,7 @@ class Place:
         yield from self.caller.outwards() if self.caller else ()
 
     def calls(self) -> list[ast.Call]:
-        return [node for node in _own_nodes(self.statement) if isinstance(node, ast.Call)]
+        return [node for node in own_nodes(self.statement) if isinstance(node, ast.Call)]
 
     def called_by(self) -> ast.Call | None:
         calls = self.caller.calls() if self.caller else ()
@@ -292,7 +292,7 @@ def _statements(node: ast.AST, around: Around) -> Iterator[tuple[ast.stmt, Aroun
             yield from _statements(child, around)
 
 
-def _own_nodes(statement: ast.stmt) -> Iterator[ast.AST]:
+def own_nodes(statement: ast.stmt) -> Iterator[ast.AST]:
     """Yield a statement's expressions, without those of the statements inside it."""
     for child in ast.iter_child_nodes(statement):
         if isinstance(child, ast.expr | ast.withitem):

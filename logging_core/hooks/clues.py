@@ -1,24 +1,33 @@
 """Finds the statement of the script that reports a value, and asks its source about that value.
 
 Amid training only the first line of each shape is looked into. After an evaluation the stack tells
-each time, since one function may print the validation's scores and the test's.
+each time, since one function may print the validation's scores and the test's. If no reported value
+can be traced to the score that the script compares with its best, that variable is read.
 """
 
 import os
 import re
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from types import CodeType, FrameType
 
 from explog.logging_core import names
 from explog.logging_core.active.columns import Values
 from explog.logging_core.active.project import Project, is_library
-from explog.logging_core.console.clues import NUMBER, Reading, read_call, read_line
+from explog.logging_core.console.clues import (
+    NUMBER,
+    Compared,
+    Reading,
+    read_call,
+    read_comparisons,
+    read_line,
+)
 from explog.logging_core.console.lines import Metrics
 from explog.logging_core.console.reader import without_codes
 from explog.logging_core.console.statements import Place, Source
 from explog.logging_core.guard import Guard
+from explog.logging_core.hooks.variables import may_read, number_in
 
 _MAX_READINGS = 4096
 # A longer line without a metric's name is text or data.
@@ -47,6 +56,11 @@ class Clues:
         """The first column of each call that a logger has had amid training."""
         self._titles_tests = False
         """Whether the script has shown the progress of a validation as a test's."""
+        self._comparisons: dict[tuple[CodeType, int], list[Compared]] = {}
+        """Those on the way to each line."""
+        self._traced: set[CodeType] = set()
+        """The functions that were under way as a value was reported whose best is kept."""
+        self._logs_by_hand = False
 
     def add_to_line(self, line: str, metrics: Metrics, redrawn: bool) -> bool:
         """Take a line that is being written, with the metrics that its words have given.
@@ -87,30 +101,60 @@ class Clues:
             given = list(map(names.plain_name, values))
             values.clues = self._read(shape, lambda at: read_call(at, given)).clues
 
-    def _read(
-        self, shape: Hashable, read: Callable[[Place], Reading], room: int = _MAX_READINGS
-    ) -> Reading:
-        frames, key = [], [shape]
+    def compared(self) -> Values | None:
+        """Return the scores that were just compared with their best, unless they are reported."""
+        with self._guard:
+            found = [(f, own) for f in self._frames() if (own := self._comparisons_in(f))]
+            if self._logs_by_hand or any(frame.f_code in self._traced for frame, _ in found):
+                return None
+            # An outer function has the better names: `val_loss`, and not a stopper's `score`.
+            for frame, variables in reversed(found):
+                values, numbers = Values(), ((v, number_in(frame, v.node)) for v in variables)
+                values.compared = [(each, n) for each, n in numbers if n is not None]
+                for each, _ in values.compared:
+                    if each.name and each.direction != names.direction(each.name):
+                        self._declare(names.VARIABLE_PREFIX + each.name, each.direction)
+                if values.compared:
+                    return values
+        return None
+
+    def _comparisons_in(self, frame: FrameType) -> list[Compared]:
+        if (key := (frame.f_code, frame.f_lineno)) not in self._comparisons:
+            self._comparisons[key] = []  # A fault is not met twice.
+            if (place := self._place_of((key,))) and may_read(place.scope.node):
+                self._comparisons[key] = read_comparisons(place)
+        return self._comparisons[key]
+
+    def _frames(self) -> Iterator[FrameType]:
+        """Yield those of the script's own code, the innermost first."""
         frame: FrameType | None = sys._getframe(2)
         while frame is not None:
             if (file := frame.f_code.co_filename) not in self._sources:
                 self._sources[file] = self._source_of(file)
             if self._sources[file]:
-                frames.append(frame)
-                key += (id(frame.f_code), frame.f_lasti)
+                yield frame
             frame = frame.f_back
-        if found := self._readings.get(tuple(key)):
-            return found[0]
-        if len(self._readings) >= room:
-            return _NOTHING
-        stack = tuple((each.f_code, each.f_lineno) for each in frames)
-        self._readings[tuple(key)] = _NOTHING, stack  # A fault is not met twice.
+
+    def _place_of(self, stack: Stack) -> Place | None:
         place: Place | None = None
         for code, line in reversed(stack):
             if source := self._sources[code.co_filename]:
                 place = source.place(line, place)
-        reading = read(place) if place else _NOTHING
-        self._readings[tuple(key)] = reading, stack
+        return place
+
+    def _read(
+        self, shape: Hashable, read: Callable[[Place], Reading], room: int = _MAX_READINGS
+    ) -> Reading:
+        frames = list(self._frames())
+        key = shape, *((id(each.f_code), each.f_lasti) for each in frames)
+        if found := self._readings.get(key):
+            return found[0]
+        if len(self._readings) >= room:
+            return _NOTHING
+        stack = tuple((each.f_code, each.f_lineno) for each in frames)
+        self._readings[key] = _NOTHING, stack  # A fault is not met twice.
+        reading = read(place) if (place := self._place_of(stack)) else _NOTHING
+        self._readings[key] = reading, stack
         if self._by_shape.setdefault(shape, reading) != reading:
             self.repeated.pop(shape, None)
             self._by_shape[shape] = _NOTHING
@@ -121,6 +165,8 @@ class Clues:
         for name, clue in reading.clues.items():
             if clue.direction:
                 self._declare(name, clue.direction)
+            if clue.is_compared:
+                self._traced.update(code for code, _ in stack)
         return reading
 
     def _note_rivals(self, shape: Hashable, reading: Reading) -> None:
@@ -152,6 +198,7 @@ class Clues:
             self._project.add(place)  # Without a snapshot, imports are not followed.
         with suppress(SyntaxError, ValueError, RecursionError):
             content = self._project.files.get(place or os.path.realpath(file))
+            self._logs_by_hand |= bool(re.search(rb"(?:import|from) explog\b", content or b""))
             return Source(content) if content else None
         return None
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from explog.logging_core.console.lines import is_printed_as
 from explog.logging_core.names import is_about_weights, is_held_out, plain_name
 
 if TYPE_CHECKING:
     from explog.logging_core.active.training import Training
 
-_PRINTED_DECIMALS = range(2, 7)
 _KERAS_GOALS = {"less": "min", "greater": "max"}
 
 
@@ -130,19 +130,12 @@ class _Plateau:
 
     def _match(self, values: Mapping[str, Any]) -> None:
         matches = self._matches
-        matches.update(plain_name(k) for k, value in values.items() if _shows(value, self._value))
+        matches.update(
+            plain_name(k) for k, value in values.items() if is_printed_as(value, self._value)
+        )
         # `best_loss` agrees with `loss` for as long as that improves.
         usual = (name for name in matches if 2 * matches[name] >= self._chances[name])
         name = min(usual, key=lambda n: (-matches[n], not is_held_out(n), len(n)), default="")
         if name != self._name:
             self._found(name, self._goal, self._name)
             self._name = name
-
-
-def _shows(reported: object, value: float) -> bool:
-    """Tell whether a reported number is this value, perhaps rounded or as a percentage."""
-    return isinstance(reported, float) and any(
-        math.isclose(reported, exact, rel_tol=1e-6)
-        or any(round(exact, decimals) == reported for decimals in _PRINTED_DECIMALS)
-        for exact in (value, 100 * value)
-    )

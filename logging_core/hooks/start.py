@@ -113,6 +113,7 @@ class Capture:
                 training = Training(record, self._console.follow, self._console.catch_up)
                 active.training = self._training = self._console.training = training
                 self._console.clues = Clues(self._project, self._declarations.found_in_source)
+                training.on_save = self._console.note_compared
                 self.patches.at_fork("before", training.before_fork)
                 self.patches.at_fork("after_in_child", training.restart_after_fork)
                 self.patches.apply(table.of_exits(training))

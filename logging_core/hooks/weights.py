@@ -219,6 +219,8 @@ class Files:
         contents = next((kwargs[name] for name in _CONTENTS if name in kwargs), args and args[0])
         path = None if muted.depth or isinstance(contents, Tensor) else _place(args[1:], kwargs)
         has_weights = path and next(_weights(contents), None) is not None
+        if path:
+            self._training.on_save()
         if path and has_weights and (step := self._training.steps_completed()):
             earlier, fingerprints = self._weights.identify(_tensors(contents))
             checkpoints = self._training.pipeline.checkpoints

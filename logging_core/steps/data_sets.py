@@ -19,6 +19,7 @@ Clues = Mapping[str, "Clue"]
 
 _MAX_LABEL_WORDS = 3
 _MAX_OTHER_WORDS = 2
+_MAX_CURVES = 1000
 # Lines that differ in these give one score twice, the later time for the whole.
 _NO_VARIANT = (
     rf"{COUNTER}|{names.SPLIT}|final|total|overall|average|avg|mean|global|end|done|finish|result"
@@ -37,6 +38,8 @@ class DataSets:
     """The statements and tasks that give a score whose best is kept. Their data validates."""
     _variants: dict[tuple[str, str], str] = field(default_factory=dict)
     """The column for a name in a shape of line, where another line has the name itself."""
+    _curves: set[tuple[str, str, object]] = field(default_factory=set)
+    """The columns of evaluations inside the loop, each with a line's shape and its statement."""
     ending: Counter[str] = field(default_factory=Counter)
     """The shapes of the lines of the last step."""
     earlier_ending: Counter[str] | None = None
@@ -90,6 +93,30 @@ class DataSets:
                 plain = names.plain_name(column)
                 clues = {**clues, **{own: said[plain] for own, said in pairs if plain in said}}
         return clues
+
+    def keep_closing_apart(
+        self, reports: Sequence[tuple[Any, ...]], scores: Container[str], is_last: bool
+    ) -> None:
+        """Rename in place the scores after the loop that would replace the last point of a curve.
+
+        They may be an ensemble's, or the best epoch's. Only a last test counts for more.
+        """
+        points = {}
+        for values, _, evaluated in reports:
+            if not (evaluated and getattr(values, "line", None) and values.weights_step is None):
+                continue
+            for column in list(filter(names.direction, values)):
+                clue = values.said().get(names.plain_name(column))
+                key = column, values.line.shape, clue and clue.statement
+                if not is_last:
+                    self._curves |= {key} if len(self._curves) < _MAX_CURVES else set()
+                elif key in self._curves:
+                    points[column] = values[column]
+                elif column in scores and points.get(column, values[column]) != values[column]:
+                    if clue and clue.is_record:
+                        values[_with_words(column, ["best"])] = values.pop(column)
+                    elif names.parse(column).split != "test":
+                        values[_with_words(column, ["final"])] = values.pop(column)
 
     def keep_overall_apart(
         self, reports: Sequence[tuple[Any, ...]], known: Container[str], clues: Clues

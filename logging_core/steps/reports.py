@@ -23,6 +23,7 @@ from explog.logging_core.names import (
     with_split,
 )
 from explog.logging_core.steps.data_sets import Clues, DataSets
+from explog.logging_core.steps.picking import Picking
 
 if TYPE_CHECKING:
     from explog.logging_core.console.clues import Clue
@@ -37,28 +38,6 @@ The values may have the attributes of `reported.columns.Values`.
 _MAX_SHAPES = 1000
 _MAX_SCORES = 32
 _COUNTS_BATCHES = r"\b(?:iter|iteration|batch)\b"
-
-
-@dataclass(slots=True)
-class _Picker:
-    """Finds out whether the script saves its weights whenever a score is at its best, only then."""
-
-    kind: str
-    """What it is if not."""
-    direction: int
-    best: float
-    """Since the first save, and signed so that higher is better."""
-    has_saved: bool = False
-    has_passed_over: bool = False
-
-    def agrees(self, value: float, is_saved: bool) -> bool:
-        """A printed value is rounded, so one that equals the best says nothing."""
-        signed = value * self.direction
-        is_better, is_worse = signed > self.best, signed < self.best
-        if is_better:
-            self.best, self.has_saved = signed, True
-        self.has_passed_over |= is_worse
-        return not (is_worse if is_saved else is_better)
 
 
 @dataclass(slots=True)
@@ -77,8 +56,7 @@ class Reports:
     _episodes: set[str] = field(default_factory=set)
     """The columns of an agent's single returns."""
     _data_sets: DataSets = field(default_factory=DataSets)
-    _pickers: dict[str, _Picker] | None = None
-    """From the first save on, the scores that may yet be the one by which the script saves."""
+    _picking: Picking = field(default_factory=Picking)
     scores: dict[int, dict[str, Any]] = field(default_factory=dict)
     """The scores of earlier weights, by their step, for the caller to take."""
     curves: dict[str, list[tuple[int | None, Any]]] = field(default_factory=dict)
@@ -94,9 +72,15 @@ class Reports:
         values: dict[str, Any] = {}
         shapes: Counter[str] | None = None
         rarest: dict[int | None, dict[str, int]] = {}
+        compared = []
+        if has_evaluated := bool(reports) and reports[-1][2]:
+            compared = [each for report in reports for each in getattr(report[0], "compared", ())]
+            reports = [report for report in reports if not getattr(report[0], "compared", ())]
         clues = self._data_sets.keep_apart(reports, self.columns, self.after_eval)
-        if len(reports) > 1 and reports[-1][2]:
+        if len(reports) > 1 and has_evaluated:
             clues = self._data_sets.keep_variants_apart(reports, clues)
+        if has_evaluated:
+            self._data_sets.keep_closing_apart(reports, self.kinds, is_last)
         if is_last:
             self._data_sets.keep_overall_apart(reports, self.columns, clues)
             # What `train` returns at the very end is mostly its best validation score.
@@ -134,8 +118,11 @@ class Reports:
             self._episodes.update(filter(is_episode, values))
         if self._episodes and len(reports) > 1:
             values |= _means_of_episodes(kept, reports, self._episodes)
-        if (self._pickers or (is_saved and self._pickers is None)) and not (is_last and is_saved):
-            self._follow_saves(values, is_saved)  # Most scripts save at the end in any case.
+        if compared and not any(clue.is_compared for clue in clues.values()):
+            self.kinds = self._picking.follow_compared(compared, values, self.kinds)
+        # Most scripts save at the end in any case.
+        if self._picking.follows_saves(is_saved) and not (is_last and is_saved):
+            self.kinds = self._picking.follow_saves(values, is_saved, self.kinds)
         return values
 
     def _note_kinds(
@@ -168,27 +155,11 @@ class Reports:
         for name, kind in kinds.items():
             if kind == "saves" and parse(name).quantity in compared and not clues[name].is_compared:
                 kinds[name] = "curve"
+        if {*self.kinds.values(), *kinds.values()} <= {"final", "record"}:  # It has no curves.
+            kinds |= {name: "saves" for name in kinds if name in clues and clues[name].is_holder}
         kinds |= dict.fromkeys(_parts(kinds, clues), "batches")
         if kinds and len(self.kinds) < _MAX_SCORES:
             self.kinds = dict(islice((self.kinds | kinds).items(), _MAX_SCORES))
-
-    def _follow_saves(self, values: Mapping[str, Any], is_saved: bool) -> None:
-        if self._pickers is None and "saves" in self.kinds.values():  # The source has told.
-            self._pickers = {}
-        elif self._pickers is None:
-            self._pickers = {
-                name: _Picker(kind, direction(name), values[name] * direction(name))
-                for name, kind in self.kinds.items()
-                if kind in ("curve", "validates") and isinstance(values.get(name), float)
-            } or None
-            return
-        for name in self._pickers.keys() & values.keys():
-            picker, value = self._pickers[name], values[name]
-            if not (isinstance(value, float) and picker.agrees(value, is_saved)):
-                self.kinds = self.kinds | {name: picker.kind}
-                del self._pickers[name]
-            elif picker.has_saved and picker.has_passed_over:
-                self.kinds = self.kinds | {name: "saves"}
 
     def _note_scores(
         self,

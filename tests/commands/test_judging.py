@@ -54,6 +54,16 @@ def test_without_validation_the_last_test_score_counts_and_no_lucky_episode():
     assert lines()[1].startswith("a.log finished 20")
 
 
+def test_a_test_score_that_the_script_saves_by_shows_its_best_and_ranks_by_its_last():
+    for name, scores in {"a": [0.5, 0.9, 0.6], "b": [0.5, 0.6, 0.7]}.items():
+        rows = steps(3, values=lambda step, scores=scores: {"test_acc": scores[step - 1]})
+        write_log(f"{name}.log", rows, scores={"test_acc": "saves"})
+    head, first, second = lines("--sort", "test_acc")
+    assert head.startswith("Log status test_acc best test_acc")
+    assert first.startswith("b.log finished 0.7 0.7")
+    assert second.startswith("a.log finished 0.6 0.9")
+
+
 @pytest.mark.parametrize("name", ["reward", "train/episodic_return"])
 def test_episodes_count_by_their_best_mean(name):
     returns = {"lucky": [10] * 14 + [100] + [10] * 15, "steady": [10] * 20 + [60, 70, 80] + [0] * 7}

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from explog.cli.ls import command
-from support import explog, write
+from support import explog, summary, write
 
 SCRIPT = r"""
 import json, logging, sys, torch
@@ -656,11 +656,147 @@ def main():
     for epoch in epochs(report):
         pass
 
+RISING = Data(0.1, 0.2, 0.95)
+
+@case("a compared score that is not printed")
+def main():
+    best = 9
+    for epoch in epochs():
+        val_seld = measure(Data(*DOWN))
+        print("val f1 %.3f" % measure(RISING))
+        if val_seld <= best:
+            best = val_seld
+            torch.save(model.state_dict(), "best.pt")
+
+@case("a compared score that no trail leads to")
+def main():
+    best = 0
+    for epoch in epochs():
+        scores = dict(zip(["kappa", "f1"], [measure(val_loader), DOWN[now]]))
+        print(", ".join("val %s %.3f" % pair for pair in scores.items()))
+        first = next(iter(scores.values()))
+        if first > best:
+            best = first
+            print("Better!")
+
+@case("a compared score that agrees with a printed one at first")
+def main():
+    best = 0
+    for epoch in epochs():
+        f1 = measure(val_loader)
+        print("val f1 %.3f" % (0.125, 0.5, 0.25)[now])
+        if f1 > best:
+            best = f1
+            torch.save(model.state_dict(), "best.pt")
+
+@case("a compared loss whose variable is used again")
+def main():
+    best = 9
+    for epoch in epochs():
+        val_gap = measure(Data(*DOWN))
+        print("val f1 %.3f" % measure(RISING))
+        if val_gap < best:
+            best = val_gap
+            torch.save(model.state_dict(), "best.pt")
+            val_gap = 0.001
+            print("Saved.")
+
+@case("a stopper of a negative loss")
+def main():
+    class Keeper:
+        best = -9
+        def take(self, losses):
+            score = -losses[0]
+            if score > self.best:
+                self.best = score
+                torch.save(model.state_dict(), "best.pt")
+    keeper = Keeper()
+    for epoch in epochs():
+        found = measure(Data(*DOWN)), measure(RISING)
+        print("val loss %.3f, val f1 %.3f" % found)
+        keeper.take(found)
+
+@case("a training's compared reward")
+def main():
+    best = 0
+    for epoch in epochs():
+        print("episode 1, mean return %.3f" % measure(Data(*UP)))
+        reward = 5.0 + now
+        if reward > best:
+            best = reward
+            torch.save(model.state_dict(), "best.pt")
+
+@case("a score that is returned twice over")
+def main():
+    def sum_up(found):
+        mean_ap = found
+        print("Test: mAP %.3f" % mean_ap)
+        return mean_ap
+    def assess(loader):
+        score = sum_up(measure(loader))
+        return score
+    best = 0
+    for epoch in epochs():
+        first = assess(val_loader)
+        best = max(first, best)
+
+@case("only records, after the loop")
+def main():
+    best_micro = 0
+    for epoch in epochs():
+        macro, micro = DOWN[now], measure(val_loader)
+        if micro > best_micro:
+            best_macro, best_micro = macro, micro
+    print("Valid - Macro_F1: %.3f, Micro_F1: %.3f" % (best_macro, best_micro))
+
+@case("an ensemble after the loop")
+def main():
+    for epoch in epochs():
+        print("val mAP: %.3f" % measure(RISING))
+    print("val mAP: {:.3f}".format(measure(Data(*DOWN))))
+
+@case("the best epoch's other score after the loop")
+def main():
+    best_srcc = 0
+    for epoch in epochs():
+        srcc, plcc = measure(val_loader), measure(RISING)
+        print("epoch %d, val srcc %.3f, val plcc %.3f" % (epoch, srcc, plcc))
+        if srcc > best_srcc:
+            best_srcc, best_plcc = srcc, plcc
+    print("val plcc %.3f" % best_plcc)
+
+@case("an empty validation set")
+def main():
+    for epoch in epochs():
+        print("valid_acc nan val_fscorenan test_acc %.3f" % measure(test_loader))
+
+@case("a round score in a closing line")
+def main():
+    for epoch in epochs():
+        print("Episode %d | Avg return: 0.25" % epoch)
+    print("Avg return: 0.95")
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "a compared score that is not printed": {"val_seld": 0.25, "val_f1": 0.95},
+    "a compared score that no trail leads to": {"val_kappa": 0.875, "val_f1": 0.75},
+    "a compared score that agrees with a printed one at first": {"val_f1": 0.875},
+    "a compared loss whose variable is used again": {"val_gap": 0.25, "val_f1": 0.95},
+    "a stopper of a negative loss": {"val_loss": 0.25, "val_f1": 0.95},
+    "a training's compared reward": {"mean_return": 0.875},
+    "a score that is returned twice over": {"val_map": 0.875},
+    "only records, after the loop": {"valid_micro_f1": 0.875, "valid_macro_f1": 0.25},
+    "an ensemble after the loop": {"val_map": 0.95, "final_val_map": 0.375},
+    "the best epoch's other score after the loop": {
+        "val_srcc": 0.875,
+        "val_plcc": 0.95,
+        "best_val_plcc": 0.2,
+    },
+    "an empty validation set": {"test_acc": 0.95, "valid_acc": None},
+    "a round score in a closing line": {"avg_return": 0.95},
     "one function for three splits": {
         "val_accuracy": 0.875,
         "test_accuracy": 0.2,
@@ -790,3 +926,64 @@ def test_the_source_tells_the_result_and_keeps_data_sets_apart(runs, case):
         case
     ]
     assert run["result"].partition("/")[2] == next(iter(EXPECTED[case]))
+
+
+def test_reading_a_compared_variable_keeps_no_tensor_and_changes_no_dict_of_locals():
+    script = """
+    import torch, weakref
+
+    def step(model):
+        model.train()(torch.ones(2, 1)).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            return model.eval()(torch.ones(2, 1))
+
+    def frees(model, best=0):
+        for val_frees in (0.25, 0.5):
+            output = step(model)
+            if val_frees > best:
+                best = val_frees
+                print("Better!")
+            watch = weakref.ref(output)
+            del output
+            assert watch() is None
+
+    def keeps_locals(model, best=0):
+        given = locals()
+        for val_locals in (0.25, 0.5):
+            step(model)
+            if val_locals > best:
+                best = val_locals
+                print("Better!")
+        assert given == {"model": model, "best": 0}
+
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    frees(model)
+    keeps_locals(model)
+    """
+    explog("run", "--name=e", write("train.py", script))
+    metrics = summary("e.log")["metrics"]
+    assert {n: metrics[n]["best"] for n in metrics if "variable" in n} == {
+        "variable/val_frees": 0.5
+    }
+
+
+def test_a_script_that_logs_by_hand_gets_no_column_of_its_variable():
+    script = """
+    import explog, torch
+
+    model, best = torch.nn.Linear(1, 1), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for val_acc in (0.25, 0.5):
+        model.train()(torch.ones(2, 1)).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            model.eval()(torch.ones(2, 1))
+        if val_acc > best:
+            best = val_acc
+            torch.save(model.state_dict(), "best.pt")
+        explog.log(val_acc=val_acc)
+    """
+    explog("run", "--name=e", write("train.py", script))
+    assert summary("e.log")["result"] == "val_acc"
