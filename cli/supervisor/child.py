@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -39,6 +40,8 @@ class Child:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._early: list[int] = []
+        self._waiting: list[int] = []
+        self._passing = threading.Lock()
         self.signalled: Signalled | None = None
         """The latest stop signal that came here, and so reached the command."""
         self.went_beyond_group: Callable[[int], bool] = lambda number: False
@@ -85,6 +88,16 @@ class Child:
         if self._process is None:
             self._early.append(number)
             return
+        # One at a time: a handler that interrupts another would use up its wait for a witness.
+        self._waiting.append(number)
+        while self._waiting and self._passing.acquire(blocking=False):
+            try:
+                if self._waiting:
+                    self._send_unless_it_has(self._waiting.pop(0))
+            finally:
+                self._passing.release()
+
+    def _send_unless_it_has(self, number: int) -> None:
         with suppress(OSError):  # The command may have just ended.
             if not self._witness.got(number):
                 os.kill(self.pid, number)
@@ -104,22 +117,30 @@ class _Witness:
     def __init__(self, command: Sequence[str]) -> None:
         self._command = command
         self._shell = self._start()
+        self._deaths: set[int] = set()
+        """The signals of which it has died, until each is asked about."""
 
     def got(self, number: int) -> bool:
+        if number not in self._deaths:
+            self._wait_for_death()
+        has_got = number in self._deaths
+        self._deaths.discard(number)
+        return has_got
+
+    def dismiss(self) -> None:
+        self._shell.kill()
+        self._shell.communicate()
+
+    def _wait_for_death(self) -> None:
         shell = self._shell
         with suppress(subprocess.TimeoutExpired):
             shell.wait(WITNESS_WAIT)
         if shell.returncode is None and not _answers(shell):
             with suppress(subprocess.TimeoutExpired):
                 shell.wait(_ANSWER_WAIT)
-        # The handler of a second signal may have replaced it meanwhile.
-        if shell.returncode is not None and shell is self._shell:
+        if shell.returncode is not None:
+            self._deaths.add(-shell.returncode)
             self._shell = self._start()
-        return shell.returncode == -number
-
-    def dismiss(self) -> None:
-        self._shell.kill()
-        self._shell.communicate()
 
     def _start(self) -> "subprocess.Popen[bytes]":
         # It carries the command's words, so that `pkill -f train.py` hits it too.

@@ -23,7 +23,7 @@ ROUND_TRIP = """
     def round_trip(number):
         back = []
         signal.signal(number, lambda *_: back.append(1))
-        for count in (1, 2):  # The first may interrupt explog's handling of an earlier signal.
+        for count in (1, 2):  # Explog may handle the first before an earlier signal.
             os.kill(os.getppid(), number)
             while len(back) < count:
                 time.sleep(0.01)
@@ -88,6 +88,19 @@ def test_a_handler_runs_once_for_a_signal_that_the_shell_ignores(name, send):
     number, shell = signal.Signals[f"SIG{name}"], ["sh", "-c", f'trap "" {name}; exec "$@"', "sh"]
     with running(HANDLES, str(number.value), launcher=shell) as process:
         send(process.pid, number)
+        assert process.wait(TIMEOUT) == 0
+    assert rows("e.log")[0]["calls"] == 1
+
+
+def test_a_signal_to_the_group_is_not_repeated_if_another_to_explog_is_handled_first():
+    """Python runs the handlers of signals that are pending together in the order of numbers."""
+    source = "\n    import signal; signal.signal(signal.SIGHUP, lambda *_: None)" + HANDLES
+    with running(source, str(signal.SIGTERM.value)) as process:
+        process.send_signal(signal.SIGSTOP)
+        wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        os.killpg(process.pid, signal.SIGTERM)
+        process.send_signal(signal.SIGHUP)
+        process.send_signal(signal.SIGCONT)
         assert process.wait(TIMEOUT) == 0
     assert rows("e.log")[0]["calls"] == 1
 
