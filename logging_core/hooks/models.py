@@ -96,6 +96,10 @@ class Model:
 
     def rows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
         """Return the size of the input's batch dimension."""
+        rows = self._first_rows(args, kwargs)
+        return None if rows == 2 and _begins_with_edges((args, kwargs)) else rows
+
+    def _first_rows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
         first = args[0] if args else None
         if not isinstance(first, Tensor):
             texts = _texts((*args, kwargs))
@@ -170,6 +174,14 @@ def _count_ids(ids: Any, named: Mapping[str, Any]) -> Any:
             if ids.shape[0] != ids.shape[1]:  # A square one is a causal mask.
                 return None
     return count
+
+
+def _begins_with_edges(inputs: object) -> bool:
+    """Two rows of integers are a graph's edges, if its nodes' features have another number."""
+    matrices = (each for each in arrays(inputs) if each.ndim == 2)
+    first = next(matrices, None)
+    has_ids = first is not None and _is_ids(first) and first.shape[0] == 2
+    return has_ids and any(not _is_ids(each) and each.shape[0] > 2 for each in matrices)
 
 
 def _is_ids(array: Any) -> bool:

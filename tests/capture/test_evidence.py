@@ -52,6 +52,7 @@ def logs(tmp_path_factory):
         "numpy_ids": [6] * 3,
         "columns_of_text": [6] * 3,
         "edges_are_no_text": [10] * 3,
+        "edges_before_features": [None] * 3,
         "inputs_that_disagree": [None] * 3,
         "copies_of_a_model": [8] * 6,
         "new_head": [8] * 4,

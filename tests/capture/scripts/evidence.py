@@ -473,6 +473,17 @@ def case_edges_are_no_text():
     fit(Text(), (torch.stack([index, index]) for index in DataLoader(range(30), 10)))
 
 
+def case_edges_before_features():
+    class Graph(Net):
+        def forward(self, edges, features):
+            return super().forward(features)
+
+    model = Graph()
+    optimizer = sgd(model)
+    for _ in range(3):
+        update(optimizer, model([torch.zeros(2, 50).long()], randn(30, 4)).mean())
+
+
 def case_inputs_that_disagree():
     coarse, fine = Net(), Net()
     optimizer = sgd(nn.ModuleList([coarse, fine]))
