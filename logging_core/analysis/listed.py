@@ -16,7 +16,7 @@ from explog.logging_core.log.events import BUG_KINDS
 from explog.logging_core.log.format import FIXED_COLUMNS, INPUTS, STEP, TIME, is_metric
 from explog.logging_core.log.paths import find_script, located
 from explog.logging_core.log.reader import RunInfo, RunReader
-from explog.logging_core.names import SOURCE_PREFIXES, plain_name
+from explog.logging_core.names import SOURCE_PREFIXES, is_held_out, is_loss, plain_name
 from explog.logging_core.ranking import loss_column, most_telling
 from explog.logging_core.runs.scores import marks_of, setups_in
 
@@ -59,6 +59,8 @@ class Traces(TypedDict):
     """The scores by any of which it may have picked its weights, if that is known."""
     picked_test: float | None
     """The best value of its result, if that is a test score by which it has picked its weights."""
+    has_scores: bool
+    """Whether it has scored its model during the training by more than a loss."""
     training: int
     """Which of its process's folds or trials it is."""
 
@@ -125,15 +127,42 @@ def in_common_names(runs: Sequence[ListedRun]) -> Sequence[ListedRun]:
             mark = plain_name(name).partition("/")[0]
             if mark == "_".join(word for word in run.traces["setup"] if f"_{word}_" in f"_{mark}_"):
                 new[name.replace(f"{mark}/", "", 1)] = name
-        if not new:
-            return run
-        fields: dict[str, Any] = {
-            field: {new.get(name, name): value for name, value in vars(run)[field].items()}
-            for field in ("metrics", "directions", "at_best")
-        }
-        return replace(run, result=new.get(run.result or "", run.result), **fields)
+        return _renamed(run, new)
 
     return list(map(renamed, runs)) if names else runs
+
+
+def with_stages_apart(runs: Sequence[ListedRun]) -> Sequence[ListedRun]:
+    """Keep a pretraining's `val_loss` from being ranked or pooled with the fine-tuning's.
+
+    A pretraining has only losses, where a later training of its process has scores too.
+    """
+
+    def process(run: ListedRun) -> object:
+        return os.path.dirname(run.path), run.name, run.replaced
+
+    later = (run for run in runs if run.traces["training"] > 1 and run.traces["has_scores"])
+    scored = {process(run): run for run in sorted(later, key=lambda run: run.traces["training"])}
+
+    def renamed(run: ListedRun) -> ListedRun:
+        last, traces = scored.get(process(run)), run.traces
+        if not last or traces["has_scores"] or traces["training"] >= last.traces["training"]:
+            return run
+        shared = filter(is_held_out, run.metrics.keys() & last.metrics.keys())
+        new = {n: n.removesuffix(own := plain_name(n)) + f"pretraining/{own}" for n in shared}
+        return _renamed(run, new)
+
+    return list(map(renamed, runs)) if scored else runs
+
+
+def _renamed(run: ListedRun, new: Mapping[str, str]) -> ListedRun:
+    if not new:
+        return run
+    fields: dict[str, Any] = {
+        field: {new.get(name, name): value for name, value in vars(run)[field].items()}
+        for field in ("metrics", "directions", "at_best")
+    }
+    return replace(run, result=new.get(run.result or "", run.result), **fields)
 
 
 def common_results(runs: Sequence[ListedRun]) -> list[str | None]:
@@ -275,6 +304,7 @@ def _common_fields(
 
 def _traces(path: Path, info: RunInfo, picks: list[str], picked_test: float | None) -> Traces:
     times = {} if "source" in info.facts else info.job_times
+    scores = info.facts.get("scores") or {}
     return Traces(
         jobs=[[start, end or path.stat().st_mtime] for start, end in times.items()],
         saves=[*dict.fromkeys(map(os.path.dirname, info.checkpoints))][-_MOST_FOLDERS:],
@@ -282,6 +312,7 @@ def _traces(path: Path, info: RunInfo, picks: list[str], picked_test: float | No
         setup=[mark for setup in setups_in(info)[:1] for mark in marks_of(setup)],
         evaluated=info.facts.get("after_eval") or [],
         picks=picks,
+        has_scores=any(kind != "final" and not is_loss(name) for name, kind in scores.items()),
         picked_test=picked_test,
         training=info.facts.get("training", 1),
     )

@@ -20,6 +20,7 @@ from explog.logging_core.analysis.listed import (
     common_results,
     in_common_names,
     spellings,
+    with_stages_apart,
 )
 from explog.logging_core.analysis.listing import judged_by
 from explog.logging_core.analysis.settings import (
@@ -77,7 +78,7 @@ class Results:
     def __init__(
         self, runs: Sequence[ListedRun], now: float | None = None, takes_all: bool = False
     ) -> None:
-        self.runs = in_common_names(runs)
+        self.runs = with_stages_apart(in_common_names(runs))
         self._takes_all = takes_all
         self._now = time.time() if now is None else now
 

@@ -164,7 +164,7 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         is_fit=split == own == "train",
         is_kept=way is not None and "best" not in parsed.words,
         is_compared=own_way is not None and "best" not in parsed.words,
-        is_record=value is not None and "best" in names.parse(key_of(value.node)).words,
+        is_record=value is not None and _is_record(value.node),
         is_holder=value is not None and "best" not in parsed.words and holds_record(value),
         is_pooled=value is not None and _is_pooled(value),
         direction=direction,
@@ -225,6 +225,11 @@ def _vague_label(field: Field) -> str:
     """Return the label of `error: 0.5`, which needs the source to show that it is a metric's."""
     words = re.findall(r"[a-z]+", field.label.lower())
     return words[0] if len(words) == 1 and names.parse(words[0]).quantity in _VAGUE else ""
+
+
+def _is_record(node: ast.expr) -> bool:
+    is_extreme = isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("min", "max")
+    return is_extreme or "best" in names.parse(key_of(node)).words
 
 
 def _is_history(value: Value) -> bool:

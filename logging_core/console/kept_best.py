@@ -50,11 +50,12 @@ def record_of(value: Value) -> int | None:
         if not (place.caller and place.called_by()):
             break
         returned = {
-            _element(variable) + ending
+            _element(variable) + ending + key.removeprefix(own)
             for variable, _, index in bound_by(place.caller.statement)
             for result in place.scope.results
             for ending, part in _received(result, index, place)
-            if _element(part) in returned
+            for key in returned
+            if (own := _element(part)) and f"{key}.".startswith(f"{own}.")
         }
         ways = _records(place.caller.scope).ways
         if kept := returned & ways.keys():
@@ -149,11 +150,12 @@ def _records(scope: Scope) -> _Records:
                 continue
             branches = (each for each in around if isinstance(each, ast.If))
             for branch, score in product(branches, _terms(value)):
-                way = _way(_condition(scope, branch), score, best)
+                way, part = _way(_condition(scope, branch), score, best)
                 if way and (is_named or _saves(branch)):
+                    score += part
                     found[score] = way if statement.lineno <= end_of(branch.body[-1]) else -way
                     saved_by |= {score} if _saves(branch) else set()
-                    holders[score] = best
+                    holders[score] = best + part
     kept = {key: way for key, way in found.items() if key and key in (saved_by or found)}
     for key, way in list(kept.items()):  # As in `losses.append(loss)`, `if losses[-1] < best`.
         added = (v for s, v, _ in scope.bindings.get(key, ()) if isinstance(s, ast.Expr))
@@ -194,8 +196,11 @@ def _condition(scope: Scope, branch: ast.If) -> ast.expr:
     return flag.node if flag else branch.test
 
 
-def _way(condition: ast.expr, score: str, best: str) -> int:
-    """Return 1 if a condition asks whether a score is above the best, and -1 if below."""
+def _way(condition: ast.expr, score: str, best: str) -> tuple[int, str]:
+    """Return 1 if a condition asks whether a score is above the best, and -1 if below.
+
+    If both are whole results, also return the part that is compared, such as `.rmse`.
+    """
     for test in ast.walk(condition):
         if isinstance(test, ast.Compare):
             sign = type(test.ops[0])
@@ -205,8 +210,10 @@ def _way(condition: ast.expr, score: str, best: str) -> int:
                 for side in (test.left, test.comparators[0])
             )
             if order := (score in left and best in right) - (score in right and best in left):
-                return way * order
-    return 0
+                parts = (key.removeprefix(score) for key in left | right)
+                shared = (part for part in parts if part[:1] == "." and best + part in left | right)
+                return way * order, max(shared, key=len, default="")
+    return 0, ""
 
 
 def _element(node: ast.expr) -> str:

@@ -145,6 +145,8 @@ class LineReader:
         if line[0] in " \t*-" and not compiled(PROGRESS).search(line.lower()):
             if line.endswith(":") and split_of(line.lower()):  # An item may head a list of its own.
                 self._above = line
+            elif "%|" in self._above and split_of(line.lower()):
+                self._above = ""  # A bar's title does not outlast the line that follows it.
             return split_of(in_english(self._above).lower())
         self._above = line
         return ""

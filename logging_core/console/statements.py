@@ -371,7 +371,15 @@ def _with_braces(text: str, call: ast.Call, place: Place) -> Iterator[Piece]:
         yield literal
         if field is not None:
             node = given.get(re.split(r"[.\[]", field)[0] or next(numbers))
-            yield Value(node, place) if node else None
+            yield Value(_part(node, field), place) if node else None
+
+
+def _part(node: ast.expr, field: str) -> ast.expr:
+    """Return what a field such as `{result.rmse}` or `{0[1]}` takes of its argument."""
+    for attribute, key in re.findall(r"\.(\w+)|\[(.*?)\]", field):
+        index = ast.Constant(int(key) if key.isdigit() else key)
+        node = ast.Attribute(node, attribute) if attribute else ast.Subscript(node, index)
+    return node
 
 
 def _lines(pieces: list[Piece]) -> list[list[Piece]]:

@@ -205,7 +205,8 @@ def _evaluates(call: Call, batch: Batch | None, in_step: bool, history: History)
         return False
     if call.grad and history.loaders and not in_step:  # A preview, or a probe of shapes.
         return True
-    if _is_set_aside(call, history) and (call.rows != 1 or history.loaders):
+    may_act = call.rows == 1 and call.tokens is None and not history.loaders
+    if _is_set_aside(call, history) and not may_act:
         return True
     if call.rows == 1:  # A policy acts on one sample, in whatever mode.
         return False

@@ -111,6 +111,7 @@ def test_a_step_holds_the_evaluation_checkpoint_and_values_that_trail_it():
         pytest.param("N . N . F B U " * 3, {"forward": 9, "other": 6}, id="roll-outs"),
         pytest.param("N N I D F B U X " * 3, {"forward": 9}, id="roll-outs into a loader"),
         pytest.param("F B U E . E . " * 2, {"forward": 2, "eval": 6, "other": 1}, id="no loader"),
+        pytest.param("F B U W1 W1 " * 2, {"forward": 2, "eval": 4}, id="one text at a time"),
         pytest.param("F B U N " * 3, {"forward": 3, "eval": 3}, id="without eval()"),
         pytest.param("T F B U E E T F B U", {"forward": 4, "eval": 2}, id="before a teacher"),
         pytest.param("E E F B U F B U", {"forward": 2}, id="before training"),

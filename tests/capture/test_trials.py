@@ -82,6 +82,22 @@ def test_the_listing_gives_the_mean_of_folds_but_not_of_settings(name, means):
     assert re.findall(".*mean of.*", explog("ls").stdout) == means
 
 
+def test_a_pretrainings_loss_is_not_pooled_with_that_of_the_fine_tuning():
+    script = """
+train(2)
+model = torch.nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for epoch in range(3):
+    model(torch.randn(3, 4)).mean().backward()
+    optimizer.step()
+    print(f"val_loss: 0.{epoch}25 val_acc: 0.{epoch}75")
+"""
+    explog("run", "--name=e", write("t.py", TRAIN + script))
+    listed = json.loads(explog("ls", "--json").stdout)
+    assert {run["result"] for run in listed} == {"printed/pretraining/val_loss", "printed/val_acc"}
+    assert "mean of" not in explog("ls").stdout
+
+
 def test_a_mean_over_the_folds_does_not_replace_the_last_folds_score():
     script = "for size in (2, 3):\n    train(size)\n    print('test acc', size / 4)\n"
     explog("run", "--name=e", write("t.py", TRAIN + script + "print('test acc', 0.625)"))

@@ -172,7 +172,9 @@ def test_a_test_score_and_not_the_test_loss_stands_beside_a_validation_loss():
     assert lines()[0].startswith("Log status best val_loss test_acc age")
 
 
-@pytest.mark.parametrize("name", ["nmi", "val_roc", "ValF1", "val_microf1", "val_reconppl"])
+@pytest.mark.parametrize(
+    "name", ["nmi", "val_roc", "ValF1", "val_microf1", "val_reconppl", "val_mf1", "dev_rec_at_8"]
+)
 def test_a_score_in_a_fields_own_spelling_is_the_result(name):
     log("a", **{name: (1, 2, 3)})
     assert records()[0]["result"] == name

@@ -94,6 +94,14 @@ def test_a_redrawn_line_reports_what_changed_at_once(draw):
     """) == [(1, {"loss": 1.5, "val_loss": 9}), (2, {"loss": 2.5})]
 
 
+def test_a_bars_title_does_not_outlast_a_line_with_its_own_split():
+    assert watch(r"""
+        print("  - (Validation) :  80%|#### | 4/5 [00:01<00:00, 4.00it/s]")
+        print("  - (Testing) accuracy: 0.625")
+        print("  - RMSE: 0.375")
+    """) == [(0, {"test_accuracy": 0.625}), (0, {"rmse": 0.375})]
+
+
 def test_tqdm_at_a_terminal():
     leader, follower = pty.openpty()
     source = """

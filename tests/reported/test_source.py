@@ -776,11 +776,38 @@ def main():
         print("Episode %d | Avg return: 0.25" % epoch)
     print("Avg return: 0.95")
 
+class Scores:
+    def __init__(self):
+        self.rmse, self.mae = measure(Data(*DOWN)), measure(RISING)
+
+def score_all():
+    average = Scores()
+    print("val MAE={average.mae:.3f} val RMSE={average.rmse:.3f}".format(average=average))
+    return average
+
+@case("one field of a whole result")
+def main():
+    best = None
+    for epoch in epochs():
+        result = score_all()
+        if best is None or result.rmse < best.rmse:
+            best = result
+
+@case("the highest of a history, before the score itself")
+def main():
+    history = []
+    for epoch in epochs():
+        history.append(measure(val_loader))
+        print("val f1 %.3f" % max(history))
+        print("val auc %.3f" % history[-1])
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "one field of a whole result": {"val_rmse": 0.25, "val_mae": 0.1},
+    "the highest of a history, before the score itself": {"val_auc": 0.875, "val_f1": 0.875},
     "a compared score that is not printed": {"val_seld": 0.25, "val_f1": 0.95},
     "a compared score that no trail leads to": {"val_kappa": 0.875, "val_f1": 0.75},
     "a compared score that agrees with a printed one at first": {"val_f1": 0.875},

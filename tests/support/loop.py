@@ -4,6 +4,7 @@
     F G      call the model, or a second one, for training. Lower case: no loss depends on the call
     A Q      call the model with gradients: in evaluation mode, or on an input that requires them
     N E T    call the model under no_grad, the same in evaluation mode, or a teacher
+    W        call the model in evaluation mode on tokens
     L B Z S  a loss module, backward, zero_grad, save
     U V      update with the first optimizer, or the second. `[` and `]` put a closure inside U
     . P      time in no phase; print a value
@@ -25,6 +26,7 @@ _CALLS = {
     "Q": (1, True, True),
     "N": (1, True, False),
     "E": (1, False, False),
+    "W": (1, False, False),
     "T": (3, False, False),
 }
 
@@ -126,6 +128,7 @@ class Loop:
                 self._span("checkpoint", ev.END)
             case name:
                 call = ev.Call(*_CALLS[name], rows=size, input_grad=name == "Q", site=site)
+                call.tokens = 20 if name == "W" else None
                 self._calls += [call] * (call.grad and letter.isupper())
                 self._span("forward", ev.CALL, call)
 
