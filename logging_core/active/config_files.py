@@ -150,6 +150,8 @@ def _with_overrides_named(args: dict[str, Any]) -> dict[str, Any]:
 def _parsed(path: str, text: str) -> Any:
     if path.endswith(".json"):
         return json.loads(text)
+    if path.endswith(".json5"):
+        return sys.modules["json5"].loads(text)  # The script's own reader.
     if path.endswith(".toml"):
         names = [name for name in ("tomllib", "tomli", "toml") if name in sys.modules]
         return import_module(names[0] if names else "tomllib").loads(text)

@@ -19,7 +19,7 @@ from explog.logging_core.active.project import KEY_VALUE_FILES, Project, file_of
 from explog.logging_core.console.statements import name_of, parse_quietly
 from explog.logging_core.log.record import mode_for_copy
 from explog.logging_core.log.values import plain_args
-from explog.logging_core.masking import is_secret
+from explog.logging_core.masking import is_secret, mask_own_command
 from explog.logging_core.runs.settings import guess_value
 
 _MAX_CONSTANTS, _MAX_ITEMS, _MAX_TEXT, _MAX_DEPTH = 200, 64, 200, 2
@@ -85,6 +85,7 @@ def constants_of(project: Project, log: Path) -> dict[str, Any]:
     for path in [path for path in list(project.files) if path.endswith(KEY_VALUE_FILES)]:
         entries = re.findall(_NESTED_NUMBER, text := text_of(path)) + re.findall(_ENTRY, text)
         found |= simple_settings({key: guess_value(value) for key, value in entries})
+    found = dict(_from_argv(texts)) | found
     others.sort(key=len)
     sizes = accumulate(map(len, others))
     texts += sorted(text for text, size in zip(others, sizes, strict=True) if size <= _MAX_PARSED)
@@ -92,6 +93,33 @@ def constants_of(project: Project, log: Path) -> dict[str, Any]:
         found |= {k: v for k, v in more.items() if k.partition("#")[0] not in found}
     settings = (pair for pair in found.items() if not pair[0].startswith("best"))
     return plain_args(dict(islice(settings, _MAX_CONSTANTS)))
+
+
+def _from_argv(sources: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """Name the words of the command line as `lr = float(sys.argv[1])` or `a, b = argv[1:]` does."""
+    words = list(map(guess_value, mask_own_command(sys.argv)))
+    for source in filter(lambda text: "argv[" in text, sources):
+        with suppress(SyntaxError, ValueError, RecursionError):
+            for node in ast.walk(parse_quietly(source)):
+                match node:
+                    case ast.Assign([target], value):
+                        called = list(map(name_of, getattr(target, "elts", [target])))
+                    case ast.keyword(str(name), value):
+                        called = [name]
+                    case _:
+                        continue
+                taken = _taken(ast.unparse(value), words)
+                if len(taken) == len(called) and all(called):
+                    yield from simple_settings(dict(zip(called, taken, strict=True))).items()
+
+
+def _taken(expression: str, words: list[Any]) -> list[Any]:
+    """Return the words that an expression takes from `argv`, if it only converts them."""
+    if re.search(_OTHER_CALL, re.sub(r"\b(?:len|map)\(", "(", expression)):
+        return []
+    places = dict.fromkeys(re.findall(r"\bargv\[(\d+)(:?)(\d*)\]", expression))
+    ends = ((int(a), int(b or len(words)) if colon else int(a) + 1) for a, colon, b in places)
+    return [word for start, stop in ends for word in words[start:stop]]
 
 
 def _inline_numbers(sources: Iterable[str]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from explog.logging_core.guard import Guard, muted
 
 KEY_VALUE_FILES = (".gin", ".cfg", ".conf", ".config", ".ini")
 CODE = (".py", ".sh", *KEY_VALUE_FILES)
-CONFIGS = (".yaml", ".yml", ".json", ".toml")
+CONFIGS = (".yaml", ".yml", ".json", ".json5", ".toml")
 MAX_CODE_BYTES = 10**6
 # A larger JSON or YAML file is data.
 MAX_CONFIG_BYTES = 10**5

@@ -5,13 +5,14 @@ The user's choice comes first, then what the script has declared, and then what 
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from explog.logging_core import names
 from explog.logging_core.log.events import Facts
+from explog.logging_core.log.format import phase_column
 from explog.logging_core.log.values import dotted
 from explog.logging_core.ranking import most_telling
 
@@ -40,7 +41,7 @@ class Judge:
     facts: Facts
     choice: Choice | None = None
     args: Mapping[str, Any] = field(default_factory=dict)
-    is_ever_finite: Callable[[str], bool] = lambda column: True
+    curve: Callable[[str], Curve] = lambda column: ((), ())
 
     def direction(self, column: str) -> int:
         """Return 1 if higher values are better, -1 if lower ones are, or 0 if nothing tells."""
@@ -65,11 +66,31 @@ class Judge:
         if self.choice and self.choice.column in results and self.has_own_best(self.choice.column):
             return self.choice.column
         monitored = list(filter(self._is_monitored, results)) or self._configured(results)
-        # An empty validation set gives NaN throughout.
-        results = list(filter(self.is_ever_finite, results)) or results
         kinds = self.facts.get("scores") or {}
         declared = [n for n in results if self._declared(n) and kinds.get(n) != "guessed"]
-        return most_telling(monitored or results, declared, kinds)
+        first, left = most_telling(monitored or results, declared, kinds), list(results)
+        while not monitored and (name := most_telling(left, declared, kinds)):
+            left.remove(name)
+            if not self._gives_way(name, left):
+                return name
+        return first
+
+    def _gives_way(self, name: str, others: Sequence[str]) -> bool:
+        """Tell whether a score's values show that it does not judge the model as its name says.
+
+        An empty validation set gives NaN throughout, and the unprocessed input always scores the
+        same. What is printed as an evaluation's may be logged as the test's.
+        """
+        own, values = names.parse(name), self.curve(name)[1]
+        alike = [other for other in others if names.parse(other).quantity == own.quantity]
+        if len(values) > 1 and own.qualifiers and min(values) == max(values):
+            rivals = (other for other in alike if names.parse(other).split == own.split)
+            is_picked = (self.facts.get("scores") or {}).get(name) == "saves"
+            return not is_picked and any(len(set(self.curve(n)[1])) > 1 for n in rivals)
+        if name.startswith("printed/eval_") and len(set(values)) > 1:
+            tests = (n for n in alike if n.startswith("logged/") and not self.has_own_best(n))
+            return any(_is_same(values, self.curve(other)[1]) for other in tests)
+        return not values
 
     def picks(self, result: str | None) -> list[str]:
         """Return the scores by which the script may pick its weights, if more than a name tells."""
@@ -104,24 +125,47 @@ class Judge:
         """A test score has none: its best value is that of weights which nobody could pick."""
         return names.parse(column).split != "test" or self._is_monitored(column)
 
-    def at_best(
-        self, best_steps: Mapping[str, int | None], curve: Callable[[str], Curve]
-    ) -> dict[str, tuple[int, float]]:
+    def at_best(self, best_steps: Mapping[str, int | None]) -> dict[str, tuple[int, float]]:
         """Return the step and value of each other held-out metric, nearest the run's best step.
 
-        A run that only test scores judge has no best step, and its last one counts.
+        A run that only test scores judge has no best step, and its last one counts. The result
+        itself is among them if its curve lacks its best.
         """
         deciding = self.deciding(best_steps)
         best = best_steps[deciding] if deciding and self.has_own_best(deciding) else None
         found = {}
+        if deciding and best is not None and (record := self.record(deciding, best_steps)):
+            best, found[deciding] = record[0], record
         for column in filter(names.is_held_out, best_steps):
             if column != deciding or best is None:
-                points = list(zip(*curve(column), strict=True))[::-1]
+                points = list(zip(*self.curve(column), strict=True))[::-1]
                 if points:
                     found[column] = min(
                         points, key=lambda p: 0 if best is None else abs(p[0] - best)
                     )
         return found
+
+    def record(self, column: str, columns: Collection[str]) -> tuple[int, float] | None:
+        """Return the best that the script reports of a score, if it is of an unreported evaluation.
+
+        The step is that of the first report of it.
+        """
+        words, split = names.words_but_split(column), names.parse(column).split
+        held_out = filter(names.is_held_out, columns)
+        splits = {names.parse(n).split for n in held_out if names.words_but_split(n) == words}
+        for name in columns:
+            own = names.parse(name).split
+            is_of_it = own == split or (not own and splits == {split})
+            if is_of_it and name != column and names.words_but_split(name) == words | {"best"}:
+                (steps, records), values = self.curve(name), self.curve(column)[1]
+                evaluations = sum(map(bool, self.curve(phase_column("eval"))[1]))
+                if records and evaluations > len(values) > 0:
+                    best, record = self.best_of(column, values)[1], records[-1]
+                    is_beyond = (record - best) * self.direction(column) > 0
+                    # One of them may be a percentage.
+                    if is_beyond and abs(best) / 10 < abs(record) < abs(best) * 10:
+                        return steps[records.index(record)], record
+        return None
 
     def notes(self) -> Iterator[str]:
         """Say where the script goes against a name, which is mostly a default left in place."""
@@ -154,6 +198,11 @@ class Judge:
 
 def episodes_in_mean(episodes: int) -> int:
     return min(math.ceil(episodes / _STRETCHES), _MOST_EPISODES)
+
+
+def _is_same(printed: Sequence[float], logged: Sequence[float]) -> bool:
+    pairs = zip(printed, logged, strict=False)
+    return len(printed) == len(logged) and all(math.isclose(*p, rel_tol=1e-3) for p in pairs)
 
 
 def _names_it(setting: str, column: str) -> bool:

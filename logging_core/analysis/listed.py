@@ -214,7 +214,7 @@ def listed(
         for name in filter(is_metric, run.values.names)
         if (m := metrics.get(name) if metrics else stats.metric(run.values, name, judge))
     }
-    fields = _common_fields(path, run.info, results, judge, run.curve)
+    fields = _common_fields(path, run.info, results, judge)
     first, fields["bugs"] = run.ranks[0].info, [finding.kind for finding in bugs(run)]
     fields.update(name=run.name, tags=first.tags, note=first.facts.get("note") or None)
     return ListedRun(
@@ -241,10 +241,10 @@ def _skimmed(path: Path, choice: Choice | None) -> ListedRun | None:
         return None
 
     def curve(name: str) -> Curve:
-        known = [row for row, cell in enumerate(columns[name]) if cell is not None]
+        known = [row for row, cell in enumerate(columns.get(name, ())) if cell is not None]
         return [columns[STEP][row] for row in known], [columns[name][row] for row in known]
 
-    results, judge = {}, Judge(info.facts, choice, info.args)
+    results, judge = {}, Judge(info.facts, choice, info.args, curve)
     for name in filter(is_metric, columns):
         if values := [cell for cell in columns[name] if cell is not None]:
             results[name] = MetricResult(last=values[-1], best=None, best_step=None)
@@ -252,7 +252,7 @@ def _skimmed(path: Path, choice: Choice | None) -> ListedRun | None:
                 place, best = judge.best_of(name, values)
                 results[name].update({"best": best, "best_step": curve(name)[0][place]})
     return ListedRun(
-        **_common_fields(path, info, results, judge, curve),
+        **_common_fields(path, info, results, judge),
         status=info.status(path),
         stalled=False,
         world_size=1,
@@ -262,22 +262,18 @@ def _skimmed(path: Path, choice: Choice | None) -> ListedRun | None:
 
 
 def _common_fields(
-    path: Path,
-    info: RunInfo,
-    results: dict[str, MetricResult],
-    judge: Judge,
-    curve: Callable[[str], Curve],
+    path: Path, info: RunInfo, results: dict[str, MetricResult], judge: Judge
 ) -> dict[str, Any]:
     """Return the fields that come from a log's events and results."""
     start, loss_name = info.facts.get("start_time"), loss_column(results)
     directions = {name: way for name in results if (way := judge.direction(name))}
     result = judge.deciding(results)
     picks, picked_test = judge.picks(result), None
-    if result and picks and not judge.has_own_best(result) and (values := curve(result)[1]):
-        picked_test = judge.best_of(result, values)[1]
-    at_best = judge.at_best({name: each["best_step"] for name, each in results.items()}, curve)
+    if result and picks and not judge.has_own_best(result) and (values := judge.curve(result)[1]):
+        picked_test = (judge.record(result, results) or judge.best_of(result, values))[1]
+    at_best = judge.at_best({name: each["best_step"] for name, each in results.items()})
     for name, (step, value) in at_best.items():
-        if name in directions and not judge.has_own_best(name):
+        if name in directions and (name == result or not judge.has_own_best(name)):
             results[name].update({"best": value, "best_step": step})
     return {
         "path": str(path),

@@ -178,10 +178,7 @@ class Run:
 
     @property
     def judge(self) -> Judge:
-        def is_ever_finite(name: str) -> bool:
-            return self.values.numbers(name).count() > 0
-
-        return Judge(self.info.facts, None, self.info.args, is_ever_finite)
+        return Judge(self.info.facts, None, self.info.args, self.curve)
 
     def curve(self, name: str) -> Curve:
         cells = self.values.numbers(name)

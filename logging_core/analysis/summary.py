@@ -166,7 +166,7 @@ def summarize(run: Run) -> Summary:
         phases=phases,
         steady_phases=_steady_phases(run, phases),
         result=run.judge.deciding(filter(fmt.is_metric, metrics)),
-        metrics=metrics | _test_scores(run, metrics),
+        metrics=metrics | _at_best(run, metrics),
         repeats=stats.repeats(run.steps, metrics),
         checkpoints=run.checkpoints,
         media={
@@ -231,19 +231,26 @@ def _metrics(run: Run) -> dict[str, Metric]:
     return metrics
 
 
-def _test_scores(run: Run, metrics: Mapping[str, Metric]) -> dict[str, Metric]:
-    """Return the test scores, with their values at the run's best step for their own best."""
+def _at_best(run: Run, metrics: Mapping[str, Metric]) -> dict[str, Metric]:
+    """Return the metrics whose best is not that of their own curve, such as the test scores."""
     best_steps = {name: metrics[name].best_step for name in filter(fmt.is_metric, metrics)}
+    result = run.judge.deciding(best_steps)
     return {
         name: dataclasses.replace(metrics[name], best=value, best_step=step)
-        for name, (step, value) in run.judge.at_best(best_steps, run.curve).items()
-        if metrics[name].direction and not run.judge.has_own_best(name)
+        for name, (step, value) in run.judge.at_best(best_steps).items()
+        if metrics[name].direction and (name == result or not run.judge.has_own_best(name))
     }
 
 
 def _judging_notes(run: Run, metrics: Mapping[str, Metric]) -> Iterator[str]:
     yield from run.judge.notes()
-    if (name := run.judge.deciding(metrics)) and run.judge.is_one_episode(name):
+    name = run.judge.deciding(metrics)
+    if name and run.judge.has_own_best(name) and run.judge.record(name, metrics):
+        yield (
+            f"The script evaluates more often than it reports {name}, so the best is the one that "
+            "it reports itself, at the step of that report."
+        )
+    if name and run.judge.is_one_episode(name):
         count = episodes_in_mean(metrics[name].count - metrics[name].non_finite)
         if count > 1:
             yield f"The best {name} is the mean of {count} in a row, so that no lucky one decides."
@@ -298,7 +305,10 @@ def _all_clear(run: Run, phases: dict[str, Phase]) -> str:
     if sum(rank.damage.total() for rank in run.ranks) > max(run.values.height, _FEWEST_ROWS):
         return "Most of the log is damaged, so there is no verdict."
     if status == "failed" and outcome.ending(run).get("error"):
-        return "The run failed on an error. Up to then, its timings and values show no problem."
+        until = (
+            ". Up to then, its timings and values show no problem" if steps else " before step 1"
+        )
+        return f"The run failed on an error{until}."
     if status == "failed":
         return "The run failed, and its timings and values do not show why."
     if status == "killed" and _long_enough(run) and phases and run.has_true_phases:

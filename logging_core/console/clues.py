@@ -156,7 +156,7 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
     parsed, direction = names.parse(name), names.NEITHER
     if way and way != parsed.direction and (not parsed.direction or parsed.quantity == "score"):
         direction = way
-    elif value and not parsed.quantity and (parsed.split or held_out(split)):
+    elif value and parsed.quantity in ("", "elbo") and (parsed.split or held_out(split)):
         direction = next(filter(None, map(names.direction, _names_of(value))), names.NEITHER)
     return Clue(
         split,
@@ -164,7 +164,7 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         is_fit=split == own == "train",
         is_kept=way is not None and "best" not in parsed.words,
         is_compared=own_way is not None and "best" not in parsed.words,
-        is_record=value is not None and _is_record(value.node),
+        is_record=_shows_records(place) or (value is not None and _is_record(value.node)),
         is_holder=value is not None and "best" not in parsed.words and holds_record(value),
         is_pooled=value is not None and _is_pooled(value),
         direction=direction,
@@ -230,6 +230,13 @@ def _vague_label(field: Field) -> str:
 def _is_record(node: ast.expr) -> bool:
     is_extreme = isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("min", "max")
     return is_extreme or "best" in names.parse(key_of(node)).words
+
+
+def _shows_records(place: Place) -> bool:
+    """Tell whether a statement only passes on what is named best, as `show(best_scores)` does."""
+    given = [each for call in place.calls() for each in call.args]
+    variables = [each for each in given if not isinstance(each, ast.Constant | ast.Call | ast.List)]
+    return bool(variables) and all(map(_is_record, variables))
 
 
 def _is_history(value: Value) -> bool:

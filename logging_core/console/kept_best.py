@@ -26,6 +26,7 @@ from explog.logging_core.console.statements import (
 
 # Under any other name, `limit = min(x, limit)` only clips.
 _RECORD = r"(?i)best|(?<![a-z])(?:min|max|low|high|top|record|prev)"
+_STOPPER = r"(?i)stop|is_?(?:best|better)|improve"
 _EXTREMES = {
     **dict.fromkeys(("min", "argmin", "nanargmin"), names.LOWER),
     **dict.fromkeys(("max", "argmax", "nanargmax"), names.HIGHER),
@@ -99,7 +100,9 @@ def _bare(node: ast.expr) -> ast.expr:
 
 
 def _stops(call: ast.Call) -> bool:
-    return bool(call.args) and "stop" in _element(call.func).lower()
+    """Tell whether a call is given a score to compare with its best, as an early stopper is."""
+    is_given = bool(call.args) and not re.search("(?i)best", _element(call.args[0]))
+    return is_given and bool(re.search(_STOPPER, _element(call.func)))
 
 
 def _received(result: ast.Return, index: int | None, at: Place) -> Iterator[tuple[str, ast.expr]]:

@@ -113,6 +113,7 @@ _ABOUT_A_DATA_SET = rf"\[(?!(?:{SPLIT}|{COUNTER}|rank\d*|debug)\])([a-z][\w-]*)\
 _WORDS_BEFORE = r"(?<![\w./%'-])(?:(?:[a-z][\w-]*\.?|[\u4e00-\u9fff]+) )+$"
 _SPLIT_WORD = (
     rf"(?:(?<![\w/.=-])|(?<=\d_))((?:{SPLIT})(?: \(ema\))?)"
+    r"(?:_(?:evaluation|results?|metrics)(?=:))?"
     r"(?![\w/=]|-(?!set\b|data\b| ?[^\0-\x7f])|\.\w| time|:? *\d+(?:\.| ?m?s))"
 )
 PROGRESS = rf"(?<![a-z])(?:{COUNTER}|ep|it)\W{{0,4}}\d|\d ?/ *\d"

@@ -17,7 +17,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # These give the number that they get, or its mean.
 _SAME_NUMBER = {
     *("item", "cpu", "numpy", "detach", "tolist", "float", "int", "round", "str", "array", "data"),
-    "long",
+    *("long", "view", "reshape", "squeeze", "unsqueeze"),
     *("mean", "nanmean", "average", "sum", "avg", "global_avg", "val", "value", "compute"),
 }
 _GATHERS = ("append", "extend", "update", "add")
@@ -120,13 +120,22 @@ class Place:
         """Return what a variable was last given above this statement, or by the caller."""
         key = key_of(variable)
         for statement, value, index in reversed(self.scope.bindings.get(key, ())):
-            if statement.lineno < self.statement.lineno:
+            if statement.lineno < self.statement.lineno and self._may_follow(statement):
                 return Value(value, Place(self.scope, statement, self.caller), index)
         if self.caller and key in self.scope.parameters and (call := self.called_by()):
             given = dict(zip(self.scope.parameters, call.args, strict=False))
             given |= {each.arg or "": each.value for each in call.keywords}
             return Value(given[key], self.caller) if key in given else None
         return None
+
+    def _may_follow(self, earlier: ast.stmt) -> bool:
+        """Nothing comes here from a branch beside it that ends by leaving."""
+        around, own = self.scope.statements[earlier], self.scope.statements[self.statement]
+        branch = around[-1] if around else None
+        if not isinstance(branch, ast.If) or branch in own or around[:-1] != own[: len(around) - 1]:
+            return True
+        block = branch.body if earlier in branch.body else branch.orelse
+        return not isinstance(block[-1], ast.Break | ast.Continue | ast.Return | ast.Raise)
 
 
 @dataclass(frozen=True)
@@ -221,6 +230,10 @@ def core_of(node: ast.expr) -> ast.expr:
             is_function = owner is None or name_of(owner) in ("np", "numpy", "torch", "statistics")
             number = given[0] if given and is_function else owner
             return core_of(number) if number else node
+        case ast.Call(
+            ast.Attribute(_, "cat" | "concatenate"), [ast.Tuple([_, new]) | ast.List([_, new])]
+        ):
+            return core_of(new)
         case ast.Attribute(inner, name) if name in _SAME_NUMBER:
             return core_of(inner)
         case ast.Subscript(inner, index) if not isinstance(getattr(index, "value", 0), str):

@@ -38,12 +38,15 @@ class Parsers:
         self._taken = list(taken)
         self._parsing = _Parsing()
         self._left_over: list[str] | None = None
-        self._click_roots: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._roots: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The parsers, and click's contexts, that were given the command line."""
 
     def argparse(self, parser: Any, /, args: Any = None, namespace: Any = None) -> Around:
         parsing = self._parsing
         if not parsing.depth:
-            parsing.command_line = self._is_command_line(args)
+            # A script may add a file's options to what the same parser has found.
+            goes_on = bool(args) and namespace is not None and parser in self._roots
+            parsing.command_line = goes_on or self._is_command_line(args)
         if parsing.command_line:
             options = parser._option_string_actions
             self._warn_of_clash(options)
@@ -56,6 +59,7 @@ class Parsers:
             parsing.depth -= 1
         if result is not FAILED and parsing.command_line and not parsing.depth:
             self._left_over = result[1]
+            self._roots.add(parser)
             if not hasattr(result[0], "hydra_help"):  # Hydra's config comes with its job.
                 can_follow = hasattr(type(result[0]), "__weakref__")
                 reference = weakref.ref(result[0]) if can_follow else None
@@ -63,8 +67,8 @@ class Parsers:
 
     def click(self, command: Any, /, ctx: Any, args: Any) -> Around:
         if ctx.parent is None and self._is_command_line(args):
-            self._click_roots.add(ctx)
-        if ctx.find_root() not in self._click_roots:
+            self._roots.add(ctx)
+        if ctx.find_root() not in self._roots:
             return
         self._warn_of_clash([option for each in command.params for option in each.opts])
         secret = {each.name: each for each in command.params if _is_secret(each)}

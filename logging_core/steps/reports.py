@@ -55,6 +55,8 @@ class Reports:
     """How each score is reported, as the fact `scores` has it. Replaced, as `after_eval` is."""
     _episodes: set[str] = field(default_factory=set)
     """The columns of an agent's single returns."""
+    _holders: set[str] = field(default_factory=set)
+    """The records that stand in for the score that picks the weights, until that is reported."""
     _data_sets: DataSets = field(default_factory=DataSets)
     _picking: Picking = field(default_factory=Picking)
     scores: dict[int, dict[str, Any]] = field(default_factory=dict)
@@ -156,7 +158,10 @@ class Reports:
             if kind == "saves" and parse(name).quantity in compared and not clues[name].is_compared:
                 kinds[name] = "curve"
         if {*self.kinds.values(), *kinds.values()} <= {"final", "record"}:  # It has no curves.
-            kinds |= {name: "saves" for name in kinds if name in clues and clues[name].is_holder}
+            self._holders |= {name for name in kinds if name in clues and clues[name].is_holder}
+            kinds |= dict.fromkeys(self._holders, "saves")
+        elif "saves" in kinds.values():
+            kinds |= dict.fromkeys(self._holders, "record")
         kinds |= dict.fromkeys(_parts(kinds, clues), "batches")
         if kinds and len(self.kinds) < _MAX_SCORES:
             self.kinds = dict(islice((self.kinds | kinds).items(), _MAX_SCORES))

@@ -180,6 +180,11 @@ def test_a_score_in_a_fields_own_spelling_is_the_result(name):
     assert records()[0]["result"] == name
 
 
+def test_a_second_test_set_stands_beside_the_first():
+    log("a", test_mnist_acc=(1, 2, 3), test_svhn_acc=(1, 2, 2))
+    assert lines()[0].startswith("Log status test_svhn_acc test_mnist_acc age")
+
+
 def test_a_name_without_a_quantity_or_a_split_gives_way_to_a_test_score():
     rows = steps(3, values={"logged/Average10": 1.5, "logged/Test Reward": 2.5})
     write_log("a.log", rows, goals={"Average10": "max"})

@@ -10,6 +10,7 @@ from explog.logging_core.console import lines
 from explog.logging_core.console.lines import parse
 
 REPORTS = [
+    ("valid_evaluation: loss=1.125, acc=0.625", {"valid_loss": 1.125, "valid_acc": 0.625}),
     ("Test set: loss: 2.25, Accuracy: (13%)", {"test_loss": 2.25, "test_accuracy": 13}),
     ("Stage.VALID error: 0.50", {"valid_error": 0.5}),
     ("epoch is: 3, eval success rate is: 0.625", {"eval_success_rate": 0.625}),

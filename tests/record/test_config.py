@@ -245,6 +245,30 @@ def test_neither_a_runs_description_nor_the_name_of_its_config_hides_what_is_in_
     assert "DUMMY" not in Path("b.log").read_text()
 
 
+def test_json5_is_read_as_the_script_reads_it():
+    write("c.json5", "{optim: {lr: .5, /* as in the paper */}, api_key: 'DUMMY123'}")
+    explog("run", "--name=e", write("t.py", "import explog, json5\nexplog.log(loss=1)"), "c.json5")
+    assert summary("e.log")["args"] == {"optim": {"lr": 0.5}, "api_key": "***"}
+    assert "DUMMY" not in all_kept_text()
+
+
+def test_words_of_the_command_line_go_by_the_names_that_the_script_gives_them():
+    source = """
+        import explog, sys
+        def main():
+            data, lr = sys.argv[1:3]
+            api_key = sys.argv[4]
+            print(dict(depth=int(sys.argv[3]) if len(sys.argv) > 3 else 1))
+            size = ord(sys.argv[1])
+            explog.log(loss=1)
+        main()
+    """
+    for name, n in (("a", 1), ("b", 2)):
+        words = name, f"{n}e-3", str(n), f"DUMMY12{n}"
+        explog("run", "--name", name, write("t.py", source), *words)
+    assert differing_in(".") == {"data": ["a", "b"], "lr": [0.001, 0.002], "depth": [1, 2]}
+
+
 def test_docopts_defaults_count():
     script = """
         "Usage: t.py <data> [options]\\n\\n--drop-out=<p>  [default: 0.3]\\n--api-key=<key>  A key."

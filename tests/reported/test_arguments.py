@@ -52,6 +52,15 @@ def test_a_second_parser_may_take_what_the_first_left():
     assert parse(source, "--config", "a")[0] == {"config": "a", "lr": None}
 
 
+def test_a_files_options_count_if_they_are_parsed_onto_the_command_lines():
+    source = """
+        parser.add_argument("--config")
+        parser.add_argument("--lr", type=float, default=1)
+        parser.parse_args(["--lr", "0.5"], argparse.Namespace(**vars(parser.parse_args())))
+    """
+    assert parse(source, "--config", "a")[0] == {"config": "a", "lr": 0.5}
+
+
 def test_parses_of_other_words_are_left_out():
     source = """
         parser.add_argument("--lr", type=float, default=1)

@@ -801,11 +801,114 @@ def main():
         print("val f1 %.3f" % max(history))
         print("val auc %.3f" % history[-1])
 
+@case("the best of more evaluations than it prints")
+def main():
+    best = 0
+    for epoch in epochs():
+        acc = measure(val_loader)
+        best = max(acc, best)
+        if epoch != 1:
+            print("val acc %.3f" % acc)
+    print("Best val acc %.3f" % best)
+
+def text_of(scores):
+    return " ".join(f"val_{name}: {score:.3f}" for name, score in scores.items())
+
+@case("the best of more evaluations, in a line that a function makes")
+def main():
+    for epoch in epochs():
+        scores = {"f1": measure(val_loader)}
+        if epoch == 1:
+            best_scores = scores
+        else:
+            print(text_of(scores))
+    print(text_of(best_scores))
+
+@case("a record from before the run")
+def main():
+    best = 0.95
+    for epoch in epochs():
+        acc = measure(val_loader)
+        best = max(acc, best)
+        print("val acc %.3f" % acc)
+    print("Best val acc %.3f" % best)
+
+@case("the score of the unprocessed input")
+def main():
+    with SummaryWriter("tb") as writer:
+        for epoch in epochs():
+            writer.add_scalar("val/noisy_stoi", 0.95, now)
+            writer.add_scalar("val/enhanced_stoi", measure(val_loader), now)
+
+def is_best(score):
+    return now == 1
+
+@case("a function that tells whether a score is the best")
+def main():
+    for epoch in epochs():
+        val_loss = measure(Data(*DOWN))
+        print("val f1 %.3f val loss %.3f" % (measure(RISING), val_loss))
+        if is_best(val_loss):
+            pass
+
+@case("a test that only its logged name calls one")
+def main():
+    best = 9
+    with SummaryWriter("tb") as writer:
+        for epoch in epochs():
+            loss = measure(test_loader)
+            print("Loss: %.3f" % loss)
+            writer.add_scalar("Test/Loss", loss, now)
+            best = min(loss, best)
+
+@case("an assignment in a branch that leaves the loop")
+def main():
+    last = 9
+    for epoch in epochs():
+        rmse = measure(test_loader)
+        if rmse > 5:
+            rmse = last
+            break
+        print("rmse %.3f" % rmse)
+
+@case("a record that is printed before the first evaluation")
+def main():
+    best_ppl = 100.125
+    for epoch in epochs():
+        print("ValPPL: %.3f" % best_ppl)
+        if epoch:
+            ppl = measure(Data(9, 5.125, 2.125))
+            print("PPL (Upper Bound): %.3f" % ppl)
+            if ppl < best_ppl:
+                best_ppl = ppl
+
+@case("an ELBO that is made of the loss")
+def main():
+    for epoch in epochs():
+        loss, elbo = torch.tensor(measure(Data(*DOWN))), torch.zeros(0)
+        elbo = torch.cat((elbo, loss.data.view(1)))
+        print("VALID Mean ELBO %.3f" % elbo.mean())
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "the best of more evaluations than it prints": {"val_acc": 0.875, "best_val_acc": 0.875},
+    "the best of more evaluations, in a line that a function makes": {
+        "val_f1": 0.875,
+        "best_val_f1": 0.875,
+    },
+    "a record from before the run": {"val_acc": 0.875, "best_val_acc": 0.95},
+    "the score of the unprocessed input": {"val/enhanced_stoi": 0.875, "val/noisy_stoi": 0.95},
+    "a function that tells whether a score is the best": {"val_loss": 0.25, "val_f1": 0.95},
+    "a test that only its logged name calls one": {"Test/Loss": 0.95, "eval_loss": 0.1},
+    "an assignment in a branch that leaves the loop": {"test_rmse": 0.95},
+    "a record that is printed before the first evaluation": {
+        "ppl_upper_bound": 2.125,
+        "valppl": 5.125,
+    },
+    "an ELBO that is made of the loss": {"valid_mean_elbo": 0.25},
     "one field of a whole result": {"val_rmse": 0.25, "val_mae": 0.1},
     "the highest of a history, before the score itself": {"val_auc": 0.875, "val_f1": 0.875},
     "a compared score that is not printed": {"val_seld": 0.25, "val_f1": 0.95},
