@@ -143,7 +143,7 @@ _SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words.s
 _NO_QUALIFIERS = {
     *_SPLIT_OF,
     *MEANS,
-    *_set("logged printed scalars metrics total overall top macro"),
+    *_set("logged printed scalars metrics total overall all final top macro"),
 }
 _SPELLINGS = {
     key: (row, entry.partition("=")[0])

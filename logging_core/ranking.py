@@ -84,7 +84,7 @@ def most_telling(
             how.get(name) != "saves" and kind(name) not in recorded_kinds,
             found.quantity in _LOSS_TERMS,
             found.quantity == "loss",
-            not is_held_out(name),
+            not (is_held_out(name) or how.get(name) == "validates"),
             how.get(name) in ("final", "record") and found.split != "test",
             is_half_a_score or not _SECONDARY.isdisjoint(found.words),
             not is_headline(name),

@@ -296,6 +296,9 @@ def _usual(table: Results) -> Iterator[Column]:
 def _beside_the_result(table: Results) -> Iterator[Column]:
     """Yield the test score, and in want of a result a validation metric that has no direction."""
     tests = {c.name: c for c in table.metrics if c.direction and parse(c.name).split == "test"}
+    parts = {name for run in table.runs for name in run.traces["parts"]}
+    wholes = {parse(name).quantity for name in tests.keys() - parts}
+    tests = {n: c for n, c in tests.items() if n not in parts or parse(n).quantity not in wholes}
     for record in [name for name in tests if "best" in parse(name).words]:
         has_curve = words_but_split(record) - {"best"} in map(words_but_split, tests)
         if has_curve or tests[record].values == table.result.values:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from itertools import combinations
@@ -19,6 +19,7 @@ from explog.logging_core.masking import MASK
 from explog.logging_core.runs.settings import guess_args
 
 _YACS_KEY = r"[A-Z]\w*(\.[A-Z]\w*)*"
+_FURTHER = ("opts", "options", "overrides")
 _TOO_LARGE = "The config leaves out {}, since a file may have at most {}."
 _BASE = r"(?i)(?<![a-z])(base|defaults?|common)(?![a-z])"
 
@@ -63,13 +64,14 @@ class ConfigFiles:
         in_files = self._opened_settings()
         for path in self._paths:
             in_files = _merged(in_files, self._settings_in(path))
-        args = _with_overrides_named(args)
+        words, keys, given = list(self._words), dotted(in_files), args
+        args = _with_overrides_named(args, keys)
         if not in_files:
             return args
         # yacs takes its overrides as `KEY VALUE`.
-        words, keys = list(self._words), dotted(in_files)
         for index in reversed(range(len(words) - 1)):
-            if words[index] in keys and words[index].isupper():
+            word = words[index]
+            if word in keys and (word.isupper() or "." in word or word in args.keys() - given):
                 words[index : index + 2] = ["=".join(words[index : index + 2])]
         # What an option means, its parser knows better than a guess.
         options = {key: args.get(key, value) for key, value in guess_args(words).items()}
@@ -134,14 +136,22 @@ class ConfigFiles:
         return plain_args(settings)
 
 
-def _with_overrides_named(args: dict[str, Any]) -> dict[str, Any]:
-    """Make settings of a parser's list of further words, as `[SOLVER.LR, 0.1]` or `[lr=0.1]`."""
+def _with_overrides_named(args: dict[str, Any], known: Container[str]) -> dict[str, Any]:
+    """Make settings of a parser's list of further words, as `[SOLVER.LR, 0.1]` or `[lr=0.1]`.
+
+    The config files have the `known` keys.
+    """
     named: dict[str, Any] = {}
     for key, value in args.items():
         words = value if isinstance(value, list) and set(map(type, value)) == {str} else []
-        if words and len(words) % 2 == 0 and all(re.fullmatch(_YACS_KEY, w) for w in words[::2]):
-            is_yacs = key == "opts" or "." in "".join(words[::2])  # It may be a list of tickers.
-            words = list(map("=".join, zip(words[::2], words[1::2], strict=True))) * is_yacs
+        keys = words[::2] if len(words) % 2 == 0 else []
+        if all(re.fullmatch(_YACS_KEY, each) for each in keys):
+            is_yacs = key == "opts" or "." in "".join(keys)  # It may be a list of tickers.
+        else:
+            is_yacs = all(re.fullmatch(_YACS_KEY, each, re.IGNORECASE) for each in keys)
+            is_yacs &= any(each in known and (key in _FURTHER or "." in each) for each in keys)
+        if keys and is_yacs:
+            words = list(map("=".join, zip(keys, words[1::2], strict=True)))
         is_overrides = words and all(re.match(r"[A-Za-z][\w.]*=", word) for word in words)
         named |= guess_args(words) if is_overrides else {key: value}
     return named

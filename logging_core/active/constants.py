@@ -20,6 +20,7 @@ from explog.logging_core.console.statements import name_of, parse_quietly
 from explog.logging_core.log.record import mode_for_copy
 from explog.logging_core.log.values import plain_args
 from explog.logging_core.masking import is_secret, mask_own_command
+from explog.logging_core.names import is_held_out, is_result
 from explog.logging_core.runs.settings import guess_value
 
 _MAX_CONSTANTS, _MAX_ITEMS, _MAX_TEXT, _MAX_DEPTH = 200, 64, 200, 2
@@ -91,8 +92,14 @@ def constants_of(project: Project, log: Path) -> dict[str, Any]:
     texts += sorted(text for text, size in zip(others, sizes, strict=True) if size <= _MAX_PARSED)
     for more in (lesser, _inline_numbers(texts)):
         found |= {k: v for k, v in more.items() if k.partition("#")[0] not in found}
-    settings = (pair for pair in found.items() if not pair[0].startswith("best"))
+    settings = (pair for pair in found.items() if not _is_outcome(*pair))
     return plain_args(dict(islice(settings, _MAX_CONSTANTS)))
+
+
+def _is_outcome(name: str, value: object) -> bool:
+    """A global may still hold the score of the fold before."""
+    is_score = isinstance(value, float) and is_held_out(name) and is_result(name)
+    return name.startswith("best") or (is_score and name.islower())
 
 
 def _from_argv(sources: Iterable[str]) -> Iterator[tuple[str, Any]]:

@@ -59,6 +59,8 @@ class Traces(TypedDict):
     """The scores by any of which it may have picked its weights, if that is known."""
     picked_test: float | None
     """The best value of its result, if that is a test score by which it has picked its weights."""
+    parts: list[str]
+    """The scores that it reports for each batch, class or horizon."""
     has_scores: bool
     """Whether it has scored its model during the training by more than a loss."""
     training: int
@@ -308,6 +310,7 @@ def _traces(path: Path, info: RunInfo, picks: list[str], picked_test: float | No
         setup=[mark for setup in setups_in(info)[:1] for mark in marks_of(setup)],
         evaluated=info.facts.get("after_eval") or [],
         picks=picks,
+        parts=[name for name, kind in scores.items() if kind == "batches"],
         has_scores=any(kind != "final" and not is_loss(name) for name, kind in scores.items()),
         picked_test=picked_test,
         training=info.facts.get("training", 1),

@@ -71,7 +71,7 @@ class Clue(NamedTuple):
     is_pooled: bool = False
     """Whether it is the mean of a list to which each round of a loop of trainings has added."""
     direction: int = names.NEITHER
-    """The better way, where the reported name does not tell it."""
+    """The better way, where the reported name does not tell it or tells the other."""
     is_guessed: bool = False
     """Whether only the name of a variable or a function tells that."""
     statement: object = None
@@ -154,7 +154,8 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
     own_way = record_of(value) if value else None
     way = record_like(name, place) if own_way is None else own_way
     parsed, direction = names.parse(name), names.NEITHER
-    if way and way != parsed.direction and (not parsed.direction or parsed.quantity == "score"):
+    is_open = not parsed.direction or parsed.quantity == "score"
+    if way and way != parsed.direction and (is_open or (value and record_of(value, surely=True))):
         direction = way
     elif value and parsed.quantity in ("", "elbo") and (parsed.split or held_out(split)):
         direction = next(filter(None, map(names.direction, _names_of(value))), names.NEITHER)

@@ -38,13 +38,19 @@ class _Records(NamedTuple):
     """The variables whose best a function keeps, each with the better way if that shows."""
     holders: set[str]
     """Those with which it compares them."""
+    sure: dict[str, int]
+    """The ways of those that it saves by or calls best. `max_loss` may hold the worst."""
 
 
-def record_of(value: Value) -> int | None:
+def record_of(value: Value, surely: bool = False) -> int | None:
     """Return the better way of a value of which the script keeps the best, or 0, or else None."""
+
+    def ways_in(scope: Scope) -> dict[str, int]:
+        return _records(scope).sure if surely else _records(scope).ways
+
     keys = {key: each.place for each in value.trail() if (key := _element(each.node))}
     for key, place in keys.items():
-        if key in (ways := _records(place.scope).ways):
+        if key in (ways := ways_in(place.scope)):
             return ways[key]
     returned = set(keys)
     for place in value.place.outwards():
@@ -58,7 +64,7 @@ def record_of(value: Value) -> int | None:
             for key in returned
             if (own := _element(part)) and f"{key}.".startswith(f"{own}.")
         }
-        ways = _records(place.caller.scope).ways
+        ways = ways_in(place.caller.scope)
         if kept := returned & ways.keys():
             return ways[min(kept)]
     return None
@@ -163,7 +169,9 @@ def _records(scope: Scope) -> _Records:
     for key, way in list(kept.items()):  # As in `losses.append(loss)`, `if losses[-1] < best`.
         added = (v for s, v, _ in scope.bindings.get(key, ()) if isinstance(s, ast.Expr))
         kept |= dict.fromkeys(filter(None, map(_element, added)), way)
-    return _Records(kept, {best for score, best in holders.items() if score in kept})
+    sure = saved_by | {score for score, best in holders.items() if "best" in best.lower()}
+    own_holders = {best for score, best in holders.items() if score in kept}
+    return _Records(kept, own_holders, {key: kept[key] for key in sure & kept.keys()})
 
 
 def _terms(node: ast.expr) -> list[str]:

@@ -448,7 +448,8 @@ def _weigh(pair: re.Match[str], name: str, level: int) -> int:
         return LIKELY if compiled(decimals).fullmatch(number) else names.NONE
     if is_whole:  # It is more often a count, above all within a sentence.
         stands_alone = sign or compiled(r"\s*(?:$|[|,;])").match(pair.string, pair.end())
-        is_count = level == LIKELY and not compiled("re(w|turn)|ep_?ret|score").search(name)
+        is_earned = names.is_reward(name) or compiled("re(w|turn)|score").search(name)
+        is_count = level == LIKELY and not is_earned
         if not is_count and (sign in ("|", "│") or (sign and names.is_held_out(name))):
             return level if level == names.COMPANION else SURE
         return min(level, LIKELY) if stands_alone and not is_count else names.NONE

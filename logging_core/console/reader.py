@@ -40,7 +40,9 @@ _HEADING_WORD = (
 )
 # So is a short line that announces scores, as `Testing the averaged network...` does.
 _ANNOUNCEMENT = r"\b(?:results?|metrics|scores|performance|evaluating|validating|testing)\b|:\W*$"
-_NO_ANNOUNCEMENT = r"train|sav(?:e|ing)|load|writ|finish|done|complete|skip|data|samples|size"
+_NO_ANNOUNCEMENT = (
+    r"train|sav(?:e|ing)|load|writ|finish|done|complete|skip|data|samples|size|^\d+ \w+s "
+)
 _HEADING_WORDS = 8
 # Such a line may go on the one above it.
 _ONLY_NUMBERS = r"(?:[-+\d.e%\s,\[\]]|nan){1,300}"

@@ -20,7 +20,7 @@ from explog.logging_core.console.statements import (
     name_of,
 )
 
-_NOT_DATA = r"step|epoch|size|interval|freq|every|num|writer|logger|dir|transform|mode\b|^is_"
+_NOT_DATA = r"step|epoch|runs|size|interval|freq|every|num|writer|logger|dir|transform|mode\b|^is_"
 _GLUED_DATA = r"(?<![a-z])(train|valid|val|dev|eval|test)(?:data)?(?:loader|set|iter|data|x|y)\b"
 _TRAINS = r"(?i)backward|zero_grad|fit|learn|(?:\w+_)?train(?!ing_?[a-z]|_?(?:data|load))\w*"
 # `valid` is also a GAN's label, `val` any value, and `dev` a device.

@@ -100,6 +100,11 @@ def _one_part_each(found: re.Match[str]) -> str:
     return "".join(f"| {part} {found[1]}: {number} " for part, number in pairs)
 
 
+def _unit_as_name(found: re.Match[str]) -> str:
+    is_quantity = names.parse(found[3]).certainty == names.SURE
+    return f"| {found[1]} {found[3]}: {found[2]} |" if is_quantity else found[0]
+
+
 def _quantity_then_split(found: re.Match[str]) -> str:
     return f"{found[1]} {found[2]}" if names.direction(found[1]) else found[0]
 
@@ -130,6 +135,8 @@ _RULES: tuple[Rule, ...] = (
     (rf"\b(?:stage|split|phase|mode)\.(?=(?:{SPLIT})\b(?![.(=]))", ""),
     # `loss 0.5 (val)`
     (rf"\b([a-z]\w{{0,40}}) ?[:=]? ?({NUMBER}%?) \(({SPLIT})\)", r"| \3 \1: \2"),
+    # `val: 1.25bpc`
+    (rf"\b({SPLIT})[:=] ?({_DECIMAL}) ?([a-z]\w{{1,20}})\b(?! ?[:=]| +[-\d])", _unit_as_name),
     # `loss: {'train': 0.5`
     (rf"\b({_LABEL})[-:(\[{{' ]{{2,5}}({SPLIT})'?(?=[:= ]+{_VALUE})", _quantity_then_split),
     # `train/val loss: 0.5/0.7`, `mean/max return 2.5/7.0`, `mae, rmse: 0.2 0.3`

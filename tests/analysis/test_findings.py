@@ -153,6 +153,11 @@ def test_memory_must_keep_growing(column, memory, found):
     assert kinds(summary_of(items)) == found
 
 
+def test_the_memory_of_the_first_steps_is_no_leak():
+    items = steps(3, values=lambda step: {"sys/rss_bytes": step * 1e9})
+    assert kinds(summary_of(items)) == []
+
+
 @pytest.mark.parametrize(
     ("name", "values", "found"),
     [

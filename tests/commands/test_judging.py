@@ -180,6 +180,23 @@ def test_a_score_in_a_fields_own_spelling_is_the_result(name):
     assert records()[0]["result"] == name
 
 
+def test_the_test_score_beside_the_result_is_not_one_horizons():
+    script = """
+        import torch
+        model = torch.nn.Linear(1, 1)
+        model(torch.ones(2, 1)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        with torch.no_grad():
+            model.eval()(torch.ones(2, 1))
+        print("val loss 0.125")
+        for horizon in range(3):
+            print(f"test MAE: 0.{horizon}25")
+        print("test whole MAE: 0.375")
+    """
+    explog("run", "--name=e", write("t.py", script))
+    assert lines()[0].startswith("Log status best val_loss test_whole_mae age")
+
+
 def test_a_second_test_set_stands_beside_the_first():
     log("a", test_mnist_acc=(1, 2, 3), test_svhn_acc=(1, 2, 2))
     assert lines()[0].startswith("Log status test_svhn_acc test_mnist_acc age")

@@ -10,6 +10,8 @@ from explog.logging_core.console import lines
 from explog.logging_core.console.lines import parse
 
 REPORTS = [
+    ("steps: 80\ttrain: 0.709bpc\tval: 0.670bpc", {"train_bpc": 0.709, "val_bpc": 0.67}),
+    ("w00 Ep: 3 | Ep_r: 27", {"ep_r": 27}),
     ("valid_evaluation: loss=1.125, acc=0.625", {"valid_loss": 1.125, "valid_acc": 0.625}),
     ("Test set: loss: 2.25, Accuracy: (13%)", {"test_loss": 2.25, "test_accuracy": 13}),
     ("Stage.VALID error: 0.50", {"valid_error": 0.5}),

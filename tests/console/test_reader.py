@@ -175,6 +175,7 @@ def test_no_jumble_raises(pieces):
         ("Testing the averaged network...\nacc 0.25", [{"test_acc": 0.25}]),
         ("测试集结果:\n准确率: 0.25", [{"test_accuracy": 0.25}]),
         ("Training and validation results:\nacc 0.25", [{"acc": 0.25}]),
+        ("1150 pairs for testing\nloss 1.5", [{"loss": 1.5}]),
         ("Loading the test data\nloss 1.5", [{"loss": 1.5}]),
     ],
 )

@@ -500,6 +500,23 @@ def test_overrides_of_a_file_are_not_also_kept_as_a_list():
         assert merged(f"--config config.yaml {given}", {"more": given.split()}) == expected
 
 
+def test_overrides_in_small_letters_are_known_by_the_files_keys():
+    write("config.yaml", "{train: {lr: 0.1}, seed: 1}")
+    for name, given, expected in (
+        ("more", "train.lr 0.5 seed 2", {"train": {"lr": 0.5}, "seed": 2}),
+        ("options", "seed 2", {"train": {"lr": 0.1}, "seed": 2}),
+        ("more", "a.txt b.txt", {"train": {"lr": 0.1}, "seed": 1, "more": ["a.txt", "b.txt"]}),
+    ):
+        assert merged(f"--config config.yaml {given}", {name: given.split()}) == expected
+
+
+def test_the_score_of_an_earlier_fold_is_no_setting():
+    for name, n in (("a", 1), ("b", 2)):
+        source = f"import explog\ntest_acc = 0.{n}\nval_split = 0.{n}\nexplog.log(loss=1)"
+        explog("run", "--name", name, write("t.py", source))
+    assert differing_in(".") == {"val_split": [0.1, 0.2]}
+
+
 def test_a_number_that_the_parser_left_as_text_is_one_setting_with_wandbs():
     source = """
         import argparse, explog, wandb

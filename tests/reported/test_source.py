@@ -889,11 +889,59 @@ def main():
         elbo = torch.cat((elbo, loss.data.view(1)))
         print("VALID Mean ELBO %.3f" % elbo.mean())
 
+@case("a reward of which the lowest is best")
+def main():
+    best_reward = 9
+    for epoch in epochs():
+        length = measure(Data(*DOWN))
+        if length < best_reward:
+            best_reward = length
+        print("val reward %.3f" % length)
+
+@case("a record of the worst")
+def main():
+    max_seen = 0
+    for epoch in epochs():
+        found = measure(Data(*DOWN))
+        if found > max_seen:
+            max_seen = found
+        print("val loss %.3f" % found)
+
+def evaluate_agent():
+    print("Reward: %.3f" % measure(val_loader))
+
+def play(eval_runs):
+    for epoch in epochs():
+        evaluate_agent()
+        print("Episode %d Average Score: %.3f" % (epoch, 5.125))
+
+@case("an evaluation's return, before the training's mean")
+def main():
+    eval_runs = 5
+    play(eval_runs)
+
+@case("the whole test set after single batches of it")
+def main():
+    for epoch in epochs():
+        print("test accuracy: %.3f" % measure(mnist_loader))
+    accuracy = measure(test_loader)
+    print("final accuracy %.3f" % accuracy)
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "a reward of which the lowest is best": {"val_reward": 0.25},
+    "a record of the worst": {"val_loss": 0.25},
+    "an evaluation's return, before the training's mean": {
+        "eval_reward": 0.875,
+        "average_score": 5.125,
+    },
+    "the whole test set after single batches of it": {
+        "test_final_accuracy": 0.95,
+        "test_accuracy": 0.625,
+    },
     "the best of more evaluations than it prints": {"val_acc": 0.875, "best_val_acc": 0.875},
     "the best of more evaluations, in a line that a function makes": {
         "val_f1": 0.875,

@@ -11,7 +11,7 @@ from explog.logging_core.runs.endings import is_out_of_memory
 
 HOST_BYTES, WORKER_BYTES, GPU_BYTES = "sys/rss_bytes", "sys/worker_bytes", "sys/gpu_memory_bytes"
 # Allocators fill their pools early in a run, and then grow by a little now and again.
-_SETTLING = 0.2
+_SETTLING, _SETTLING_STEPS = 0.2, 3
 _FEWEST_READINGS = 3
 _PARTS = 4
 _LEAST_BYTES = 50e6
@@ -99,7 +99,8 @@ def _readings(rank: Rank, name: str) -> list[Reading]:
 
 def _growth(rank: Rank, name: str) -> tuple[float, Reading, Reading] | None:
     """Return the growth and its first and last reading, if the floor rose in every quarter."""
-    readings = [r for r in _readings(rank, name) if r[0] >= _SETTLING * rank.steps]
+    settled = max(_SETTLING * rank.steps, _SETTLING_STEPS)
+    readings = [r for r in _readings(rank, name) if r[0] >= settled]
     # Workers that have ended took their memory with them, whatever it had come to.
     if name == HOST_BYTES and (workers := _readings(rank, WORKER_BYTES)):
         while readings and readings[-1][0] > workers[-1][0] >= (1 - _SETTLING) * rank.steps:
