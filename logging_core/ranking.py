@@ -55,11 +55,14 @@ def most_telling(
     picking_kinds = {kind(name) for name in validated if how.get(name, "saves") == "saves"}
     # A script that reports `best_val_loss` keeps that, though its source may not show where.
     recorded_kinds = {kind(name) for name in results if "best" in parse(name).words}
+    saved_kinds = {kind(name) for name in results if how.get(name) == "saves"}
     curves = {name for name in how if how[name] not in ("final", "batches")}
     has_curve = not all(map(is_loss, marked & curves))
 
     def is_doubtful(name: str) -> bool:
         """`after_eval_acc` may be a training average, and a last `acc` be about the test data."""
+        if "best" in parse(name).words and how.get(name) != "saves" and kind(name) in saved_kinds:
+            return True
         if is_held_out(name):
             return name not in marked or (has_curve and how.get(name) == "batches")
         if how.get(name) == "saves":
@@ -67,6 +70,8 @@ def most_telling(
         if how.get(name) == "validates":
             return kind(name) in validated_kinds
         is_vague = how.get(name) == "final" or parse(name).quantity in ("score", "")
+        if is_reward(name) and not all(map(is_loss, marked)):  # It is the training's.
+            return True
         return kind(name) in marked_kinds or (is_vague and bool(marked))
 
     def rank(name: str) -> tuple[int, ...]:
@@ -100,7 +105,9 @@ def most_telling(
     def plainness(name: str) -> tuple[int, ...]:
         found = parse(name)
         is_last_test = found.split == "test" and how.get(name) == "final"
-        return found.qualifiers, not is_last_test, name.startswith("printed/"), *place(name)
+        is_overall = is_last_test and not MEANS.isdisjoint(found.words)
+        is_printed = name.startswith("printed/")
+        return found.qualifiers, not is_last_test, not is_overall, is_printed, *place(name)
 
     # Of equals, the script names its main quantity first, but perhaps each class's before the mean.
     ranks = {name: rank(name) for name in results}

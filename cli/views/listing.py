@@ -296,6 +296,7 @@ def _usual(table: Results) -> Iterator[Column]:
 def _beside_the_result(table: Results) -> Iterator[Column]:
     """Yield the test score, and in want of a result a validation metric that has no direction."""
     tests = {c.name: c for c in table.metrics if c.direction and parse(c.name).split == "test"}
+    tests = {n: c for n, c in tests.items() if any(value is not None for value in c.values)}
     parts = {name for run in table.runs for name in run.traces["parts"]}
     wholes = {parse(name).quantity for name in tests.keys() - parts}
     tests = {n: c for n, c in tests.items() if n not in parts or parse(n).quantity not in wholes}

@@ -294,6 +294,8 @@ def _name_of(value: Value) -> str:
 def _names_of(value: Value) -> Iterator[str]:
     made = ""
     for each in value.trail():
+        if each is not value and each.place.has_rival():
+            return
         yield from filter(None, [name_of(core_of(each.node))])
         made = f"{ast.unparse(each.node)} {made}"  # Hits may be counted here, and divided later.
         if re.search(r"(?i)(?:correct|\.eq\(| == ).*(?: / |\.mean\()", made):

@@ -29,7 +29,8 @@ _AMBIGUOUS = ("val", "valid", "dev")
 
 def split_of_value(value: Value) -> str:
     """Go by its variables' names, then by the call that makes it, then by the loop that does."""
-    if any(_is_backpropagated(each.place) for each in list(value.trail())[1:]):
+    is_fit = any(_is_backpropagated(each.place) for each in list(value.trail())[1:])
+    if is_fit and not held_out(_made_of(value)):  # One function may train and evaluate.
         return "train"
     trail = []
     for each in value.trail():
@@ -46,7 +47,7 @@ def split_of_value(value: Value) -> str:
                 return split
             break
         if split := only_split(splits_of(identifiers(ast.walk(made)))):
-            return "val" if split == "test" and _is_made_of_validation(each) else split
+            return "val" if split == "test" and _made_of(each) == "val" else split
     for each in trail[1:]:
         # A training loop may evaluate now and then, and so says nothing of what is in a branch.
         around = each.place.scope.statements[each.place.statement]
@@ -58,11 +59,11 @@ def split_of_value(value: Value) -> str:
     return only_split({held_out(split_of_loop(each.place)) for each in bindings} - {""})
 
 
-def _is_made_of_validation(value: Value) -> bool:
-    """Many scripts have `test_stats = evaluate(val_loader)`."""
+def _made_of(value: Value) -> str:
+    """Return the data that it is computed from. Many have `test_stats = evaluate(val_loader)`."""
     made = next((each for each in value.trail() if isinstance(core_of(each.node), ast.Call)), value)
     call = core_of(made.node)
-    return isinstance(call, ast.Call) and _split_of_arguments(call, made.place) == "val"
+    return _split_of_arguments(call, made.place) if isinstance(call, ast.Call) else ""
 
 
 def _is_backpropagated(place: Place) -> bool:

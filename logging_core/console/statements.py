@@ -128,6 +128,15 @@ class Place:
             return Value(given[key], self.caller) if key in given else None
         return None
 
+    def has_rival(self) -> bool:
+        """Tell whether this is in an `else`, whose `if` gives its variable another value."""
+        branch = next(reversed(self.scope.statements[self.statement]), None)
+        if not (isinstance(branch, ast.If) and self.statement in branch.orelse):
+            return False
+        own = {key_of(to): name_of(core_of(value)) for to, value, _ in bound_by(self.statement)}
+        others = (bound for statement in branch.body for bound in bound_by(statement))
+        return any(own.get(key_of(to), "") not in ("", name_of(core_of(v))) for to, v, _ in others)
+
     def _may_follow(self, earlier: ast.stmt) -> bool:
         """Nothing comes here from a branch beside it that ends by leaving."""
         around, own = self.scope.statements[earlier], self.scope.statements[self.statement]

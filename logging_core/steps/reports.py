@@ -72,7 +72,7 @@ class Reports:
     ) -> dict[str, Any]:
         """Return the last value of each column, but for those that belong to earlier steps."""
         values: dict[str, Any] = {}
-        shapes: Counter[str] | None = None
+        shapes: Counter[object] | None = None
         rarest: dict[int | None, dict[str, int]] = {}
         compared = []
         if has_evaluated := bool(reports) and reports[-1][2]:
@@ -93,12 +93,13 @@ class Reports:
         for report, _, evaluated in reports:
             line, step = _line_of(report), getattr(report, "weights_step", None)
             if line and evaluated:
-                shapes = shapes or Counter(x.shape for r in reports if (x := _line_of(r[0])))
+                shapes = shapes or Counter(map(_statement, (each[0] for each in reports)))
+                times = shapes[_statement(report)]
                 if line.names_split:
                     report = self._in_split_of_line(report)
                 else:
-                    report = self._apart_from_training(report, line, shapes[line.shape], clues)
-                report = _without_parts(report, shapes[line.shape], rarest.setdefault(step, {}))
+                    report = self._apart_from_training(report, line, times, clues)
+                report = _without_parts(report, times, rarest.setdefault(step, {}))
             elif line and len(self.training_shapes) < _MAX_SHAPES:
                 self.training_shapes.add(line.shape)
                 self.training_columns.update(report)
@@ -157,11 +158,15 @@ class Reports:
         for name, kind in kinds.items():
             if kind == "saves" and parse(name).quantity in compared and not clues[name].is_compared:
                 kinds[name] = "curve"
-        if {*self.kinds.values(), *kinds.values()} <= {"final", "record"}:  # It has no curves.
-            self._holders |= {name for name in kinds if name in clues and clues[name].is_holder}
-            kinds |= dict.fromkeys(self._holders, "saves")
-        elif "saves" in kinds.values():
+        every = {*self.kinds.values(), *kinds.values()}
+        if "saves" in kinds.values():
             kinds |= dict.fromkeys(self._holders, "record")
+        elif "saves" not in every:
+            # Beside curves, a record counts only if it is printed once it is set, and does not lag.
+            holders = (name for name in kinds if name in clues and clues[name].is_holder)
+            fresh = {name for name in kinds if kinds[name] == "record" and clues[name].is_compared}
+            self._holders = {n for n in holders if n in fresh or every <= {"final", "record"}}
+            kinds |= dict.fromkeys(self._holders, "saves")
         kinds |= dict.fromkeys(_parts(kinds, clues), "batches")
         if kinds and len(self.kinds) < _MAX_SCORES:
             self.kinds = dict(islice((self.kinds | kinds).items(), _MAX_SCORES))
@@ -334,6 +339,12 @@ def _in_split(column: str, split: str) -> str:
     source, _, name = column.partition("/")
     is_fit = split == "train" and direction(name) and not parse(name).split
     return f"{source}/{with_split(name, split) if is_fit else in_split(name, split)}"
+
+
+def _statement(report: Mapping[str, Any]) -> object:
+    """The training and the validation may end on lines of one shape."""
+    line = _line_of(report)
+    return line and (line.shape, any(map(is_held_out, report)))
 
 
 def _line_of(report: Mapping[str, Any]) -> Metrics | None:

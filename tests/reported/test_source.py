@@ -927,11 +927,96 @@ def main():
     accuracy = measure(test_loader)
     print("final accuracy %.3f" % accuracy)
 
+def finish(val_loader):
+    top1 = measure(val_loader)
+    print("Test: [0/2]\tAcc@1 {0:.3f} ({0:.3f})".format(0.99))
+    print(" * Acc@1 {:.3f}".format(top1))
+
+@case("a training and a validation that end on the same line")
+def main():
+    for epoch in epochs(lambda: print("Epoch: [0][0/2]\tLoss 0.125 (0.125)")):
+        print(" * Acc@1 {:.3f}".format(0.999))
+        finish(val_loader)
+
+@case("a record that is printed as it is set, beside other data sets")
+def main():
+    best = 0
+    for epoch in epochs():
+        print("val dice %.3f" % measure(RISING))
+        meandice = measure(mnist_loader)
+        if meandice > best:
+            best = meandice
+            print("#best", best)
+
+@case("a test's record, under a validation's heading")
+def main():
+    best = 9
+    for epoch in epochs():
+        mse = measure(test_loader)
+        print("start validation")
+        print("new best mse %.3f" % 0.125)
+        print("Test MSE: %.3f" % mse)
+        if mse < best:
+            best = mse
+
+@case("a last test after the training's reward")
+def main():
+    for epoch in epochs():
+        print("epoch %d reward %.3f" % (epoch, UP[now]))
+    measure(test_loader)
+    print("Test F-score 0.125")
+    print("Test average F-score 0.375")
+
+@case("a score that either of two branches sets")
+def main():
+    best, auc = -9, 0.5
+    for epoch in epochs():
+        loss = measure(Data(*DOWN))
+        if auc:
+            val_metric = -loss
+        else:
+            val_metric = auc
+        if val_metric > best:
+            print(f"New highest validation metric reached ! : {val_metric}")
+            best = val_metric
+
+def run_epoch(loader, learns):
+    loss = measure(loader)
+    if learns:
+        loss.backward()
+    return loss
+
+@case("a function that may train, called with validation data")
+def main():
+    best = 9
+    for epoch in epochs():
+        test_loss = run_epoch(val_loader, False)
+        print("Test Loss: %.3f" % test_loss)
+        if test_loss < best:
+            best = test_loss
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "a training and a validation that end on the same line": {
+        "val_acc@1": 0.875,
+        "acc@1": 0.999,
+        "loss": 0.125,
+    },
+    "a record that is printed as it is set, beside other data sets": {
+        "meandice": 0.875,
+        "val_dice": 0.95,
+    },
+    "a test's record, under a validation's heading": {"test_mse": 0.95, "val_best_mse": 0.125},
+    "a last test after the training's reward": {
+        "test_average_f_score": 0.375,
+        "test_f_score": 0.125,
+        "reward": 0.875,
+    },
+    "a score that either of two branches sets": {"val_metric": -0.25},
+    "a function that may train, called with validation data": {"val_loss": 0.125},
     "a reward of which the lowest is best": {"val_reward": 0.25},
     "a record of the worst": {"val_loss": 0.25},
     "an evaluation's return, before the training's mean": {
