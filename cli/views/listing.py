@@ -306,7 +306,8 @@ def _beside_the_result(table: Results) -> Iterator[Column]:
             del tests[record]
     quantity = parse(table.result.name).quantity
     alike = [name for name in tests if parse(name).quantity == quantity != "loss"]
-    alike = [name for name in alike if name != table.result.name] or alike  # A second test set.
+    if parse(table.result.name).qualifiers:  # It may be about one of several test sets.
+        alike = [name for name in alike if name != table.result.name] or alike
     picked = table.parts(table.result.name, "best_step")  # A script may test its last weights too.
     alike = [name for name in alike if table.parts(name, "best_step") == picked] or alike
     twins = [name for name in alike if words_but_split(name) == words_but_split(table.result.name)]

@@ -980,7 +980,7 @@ def main():
             print(f"New highest validation metric reached ! : {val_metric}")
             best = val_metric
 
-def run_epoch(loader, learns):
+def one_pass(loader, learns):
     loss = measure(loader)
     if learns:
         loss.backward()
@@ -990,7 +990,7 @@ def run_epoch(loader, learns):
 def main():
     best = 9
     for epoch in epochs():
-        test_loss = run_epoch(val_loader, False)
+        test_loss = one_pass(val_loader, False)
         print("Test Loss: %.3f" % test_loss)
         if test_loss < best:
             best = test_loss
