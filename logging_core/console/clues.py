@@ -105,6 +105,8 @@ def read_comparisons(place: Place) -> list[Compared]:
     found = {}
     for value, way in just_compared(place):
         name, split = name_of(core_of(value.node)).lower().strip("_"), split_of_value(value)
+        if not (split or trains(place.scope)):
+            split = only_split(splits_of([place.scope.name]))
         if names.own_split(name):
             split = names.parse(name).split
         elif held_out(split):  # A script that picks by some data validates by it.

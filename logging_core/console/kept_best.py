@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from explog.logging_core import names
 from explog.logging_core.console.statements import (
+    Around,
     Place,
     Scope,
     Value,
@@ -63,11 +64,18 @@ def record_of(value: Value, surely: bool = False) -> int | None:
             for ending, part in _received(result, index, place)
             for key in returned
             if (own := _element(part)) and f"{key}.".startswith(f"{own}.")
+            if ending or not _returns_either(place, index)
         }
         ways = ways_in(place.caller.scope)
         if kept := returned & ways.keys():
             return ways[min(kept)]
     return None
+
+
+def _returns_either(place: Place, index: int | None) -> bool:
+    """Tell whether a function returns one quantity or another, so that only the run tells which."""
+    wholes = (dict(_received(result, index, place)).get("") for result in place.scope.results)
+    return len({names.parse(_element(each)).quantity for each in wholes if each} - {""}) > 1
 
 
 def holds_record(value: Value) -> bool:
@@ -81,13 +89,23 @@ def just_compared(place: Place) -> Iterator[tuple[Value, int]]:
     Its variable still holds what was compared.
     """
     scope, line = place.scope, place.statement.lineno
-    ways, around = _records(scope).ways, scope.statements[place.statement]
+    around = scope.statements[place.statement]
+    ways = dict(_beating_a_given_best(around)) | _records(scope).ways
     for statement, own in scope.statements.items() if ways else ():
         if statement.lineno <= line and own == around[: len(own)]:
             for side in map(_bare, _compared_by(Place(scope, statement, None))):
                 later = (each[0].lineno for each in scope.bindings.get(key_of(side), ()))
                 if _element(side) in ways and not any(statement.lineno < n < line for n in later):
                     yield Value(side, Place(scope, statement, place.caller)), ways[_element(side)]
+
+
+def _beating_a_given_best(around: Around) -> Iterator[tuple[str, int]]:
+    """Yield the score and its way of `if acc > best: save()`, where the caller keeps `best`."""
+    for branch in around:
+        match branch:
+            case ast.If(ast.Compare(score, [_], [best])) if _saves(branch):
+                if "best" in _element(best).lower() and names.parse(_element(score)).quantity:
+                    yield _element(score), _way(branch.test, _element(score), _element(best))[0]
 
 
 def _compared_by(place: Place) -> Iterator[ast.expr]:

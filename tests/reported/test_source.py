@@ -995,11 +995,31 @@ def main():
         if test_loss < best:
             best = test_loss
 
+def score_and_save(val_loader, best, by_bleu):
+    acc, bleu = measure(val_loader), measure(RISING)
+    print("val bleu %.3f" % bleu)
+    if by_bleu:
+        if bleu >= best:
+            torch.save(model.state_dict(), "best.pt")
+        return bleu
+    if acc >= best:
+        torch.save(model.state_dict(), "best.pt")
+    return acc
+
+@case("a function that saves by one score or another")
+def main():
+    best = 0
+    for epoch in epochs():
+        score = score_and_save(val_loader, best, False)
+        if score >= best:
+            best = score
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "a function that saves by one score or another": {"val_acc": 0.875, "val_bleu": 0.95},
     "a training and a validation that end on the same line": {
         "val_acc@1": 0.875,
         "acc@1": 0.999,
