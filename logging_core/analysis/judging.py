@@ -6,7 +6,8 @@ The user's choice comes first, then what the script has declared, and then what 
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -68,12 +69,12 @@ class Judge:
         monitored = list(filter(self._is_monitored, results)) or self._configured(results)
         kinds = self.facts.get("scores") or {}
         declared = [n for n in results if self._declared(n) and kinds.get(n) != "guessed"]
-        first, left = most_telling(monitored or results, declared, kinds), list(results)
-        while not monitored and (name := most_telling(left, declared, kinds)):
-            left.remove(name)
-            if not self._gives_way(name, left):
-                return name
-        return first
+        first = most_telling(monitored or results, declared, kinds)
+        judge = replace(self, curve=cache(self.curve))
+        if monitored or not (first and judge._gives_way(first, results)):
+            return first
+        left = [name for name in results if not judge._gives_way(name, results)]
+        return most_telling(left, declared, kinds) or first
 
     def _gives_way(self, name: str, others: Sequence[str]) -> bool:
         """Tell whether a score's values show that it does not judge the model as its name says.
@@ -82,7 +83,7 @@ class Judge:
         same. What is printed as an evaluation's may be logged as the test's.
         """
         own, values = names.parse(name), self.curve(name)[1]
-        alike = [other for other in others if names.parse(other).quantity == own.quantity]
+        alike = (other for other in others if names.parse(other).quantity == own.quantity)
         if len(values) > 1 and own.qualifiers and min(values) == max(values):
             rivals = (other for other in alike if names.parse(other).split == own.split)
             is_picked = (self.facts.get("scores") or {}).get(name) == "saves"

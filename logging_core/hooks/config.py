@@ -45,7 +45,7 @@ class Parsers:
         parsing = self._parsing
         if not parsing.depth:
             # A script may add a file's options to what the same parser has found.
-            goes_on = bool(args) and namespace is not None and parser in self._roots
+            goes_on = namespace is not None and parser in self._roots and bool(args)
             parsing.command_line = goes_on or self._is_command_line(args)
         if parsing.command_line:
             options = parser._option_string_actions
