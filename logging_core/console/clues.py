@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from explog.logging_core import names
+from explog.logging_core.console.formats import Field, fields_of_call, fields_of_line
 from explog.logging_core.console.kept_best import (
     holds_record,
     just_compared,
@@ -31,16 +32,7 @@ from explog.logging_core.console.scored_data import (
     splits_of,
     trains,
 )
-from explog.logging_core.console.statements import (
-    Field,
-    Place,
-    Value,
-    core_of,
-    fields_of_call,
-    fields_of_line,
-    key_of,
-    name_of,
-)
+from explog.logging_core.console.statements import Place, Value, core_of, key_of, name_of
 
 NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d*)?(?:e[-+]?\d+)?|(?<![\w.])nan\b")
 # As a variable's name, these are as often a time, an exception or a model's output.

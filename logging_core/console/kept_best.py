@@ -100,7 +100,10 @@ def just_compared(place: Place) -> Iterator[tuple[Value, int]]:
 
 
 def _beating_a_given_best(around: Around) -> Iterator[tuple[str, int]]:
-    """Yield the score and its way of `if acc > best: save()`, where the caller keeps `best`."""
+    """Yield the score and its way of `if acc > best: save()`, where the caller keeps `best`.
+
+    A function may have such a branch for each of several scores, so only one that was taken counts.
+    """
     for branch in around:
         match branch:
             case ast.If(ast.Compare(score, [_], [best])) if _saves(branch):
