@@ -12,6 +12,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from explog.logging_core import names
+from explog.logging_core.console.lines import is_printed_as
 from explog.logging_core.log.events import Facts
 from explog.logging_core.log.format import phase_column
 from explog.logging_core.log.values import dotted
@@ -28,6 +29,8 @@ _CHOOSES_METRIC = re.compile(
 
 Curve = tuple[Sequence[int], Sequence[float]]
 """A metric's finite values, and before them their steps."""
+AtSteps = dict[str, tuple[int, float]]
+"""For each metric, a step and its value there."""
 
 
 class Choice(NamedTuple):
@@ -126,7 +129,7 @@ class Judge:
         """A test score has none: its best value is that of weights which nobody could pick."""
         return names.parse(column).split != "test" or self._is_monitored(column)
 
-    def at_best(self, best_steps: Mapping[str, int | None]) -> dict[str, tuple[int, float]]:
+    def at_best(self, best_steps: Mapping[str, int | None]) -> AtSteps:
         """Return the step and value of each other held-out metric, nearest the run's best step.
 
         A run that only test scores judge has no best step, and its last one counts. The result
@@ -145,6 +148,14 @@ class Judge:
                         points, key=lambda p: 0 if best is None else abs(p[0] - best)
                     )
         return found
+
+    def other_bests(self, at_best: AtSteps, result: str | None) -> AtSteps:
+        """Return those of `at_best` that count as a metric's best, in place of its curve's."""
+        return {
+            name: point
+            for name, point in at_best.items()
+            if self.direction(name) and (name == result or not self.has_own_best(name))
+        }
 
     def record(self, column: str, columns: Collection[str]) -> tuple[int, float] | None:
         """Return the best that the script reports of a score, if it is of an unreported evaluation.
@@ -202,8 +213,7 @@ def episodes_in_mean(episodes: int) -> int:
 
 
 def _is_same(printed: Sequence[float], logged: Sequence[float]) -> bool:
-    pairs = zip(printed, logged, strict=False)
-    return len(printed) == len(logged) and all(math.isclose(*p, rel_tol=1e-3) for p in pairs)
+    return len(printed) == len(logged) and all(map(is_printed_as, printed, logged))
 
 
 def _names_it(setting: str, column: str) -> bool:

@@ -274,9 +274,8 @@ def _common_fields(
     if result and picks and not judge.has_own_best(result) and (values := judge.curve(result)[1]):
         picked_test = (judge.record(result, results) or judge.best_of(result, values))[1]
     at_best = judge.at_best({name: each["best_step"] for name, each in results.items()})
-    for name, (step, value) in at_best.items():
-        if name in directions and (name == result or not judge.has_own_best(name)):
-            results[name].update({"best": value, "best_step": step})
+    for name, (step, value) in judge.other_bests(at_best, result).items():
+        results[name].update({"best": value, "best_step": step})
     return {
         "path": str(path),
         "name": str(info.facts.get("name") or path.stem),

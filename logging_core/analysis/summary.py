@@ -234,11 +234,11 @@ def _metrics(run: Run) -> dict[str, Metric]:
 def _at_best(run: Run, metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     """Return the metrics whose best is not that of their own curve, such as the test scores."""
     best_steps = {name: metrics[name].best_step for name in filter(fmt.is_metric, metrics)}
-    result = run.judge.deciding(best_steps)
+    judge = run.judge
+    bests = judge.other_bests(judge.at_best(best_steps), judge.deciding(best_steps))
     return {
         name: dataclasses.replace(metrics[name], best=value, best_step=step)
-        for name, (step, value) in run.judge.at_best(best_steps).items()
-        if metrics[name].direction and (name == result or not run.judge.has_own_best(name))
+        for name, (step, value) in bests.items()
     }
 
 

@@ -219,6 +219,11 @@ def test_a_run_whose_error_says_why_it_failed_is_not_called_a_riddle(error, foun
     assert ("ran out of memory in step 31" in summary.verdict) == bool(found)
 
 
+def test_a_run_that_failed_before_its_first_step_is_not_said_to_have_had_no_problem():
+    summary = summary_of([], end={"event": "end", "status": "failed", "error": "KeyError: 'lr'"})
+    assert summary.verdict == "The run failed on an error before step 1."
+
+
 def test_a_leak_in_the_workers_is_said_to_be_there():
     def values(step):
         workers = {"sys/worker_bytes": 1e7 * step} if step < 100 else {}

@@ -1,6 +1,7 @@
 """Which metric judges a run, which way is better, and what the other scores were at its best."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -587,3 +588,8 @@ def test_a_running_mean_is_not_judged_by_its_lucky_first_episode():
     for found in records()[0], summary("a.log"):
         metric = found["metrics"]["avg_reward"]
         assert (metric["best"], metric["best_step"]) == (28, 30)
+
+
+def test_a_test_score_without_any_value_gives_its_place_to_one_that_has_some():
+    log("a", val_acc=[0.5, 0.8, 0.6], test_acc=[math.nan] * 3, test_f1=[0.1, 0.2, 0.3])
+    assert lines()[0].startswith("Log status best val_acc test_f1 age")
