@@ -71,7 +71,7 @@ def _stack() -> list[tuple[CodeType, int]]:
 
 class PendingValues:
     def __init__(self, run: ActiveRun, record: Record) -> None:
-        self._waiting: list[Values] = []
+        self.waiting: list[Values] = []
         """Reported values. They wait, since a launcher may print some and must open no log."""
         self._first_step = Values()
         """Those that came after a forward pass in training mode, and may be the first step's."""
@@ -108,10 +108,10 @@ class PendingValues:
     def last_step(self) -> int:
         """Return the step of the latest values, should no training follow."""
         is_numbered = self._keys_of_step or (self._run.is_open and self._run.info.is_evaluating)
-        return self._run.step + (0 if is_numbered else len(self._waiting))
+        return self._run.step + (0 if is_numbered else len(self.waiting))
 
     def has_values(self) -> bool:
-        return bool(self._waiting or self._first_step)
+        return bool(self.waiting or self._first_step)
 
     def is_launcher(self) -> bool:
         """Tell whether other processes write the logs of this `explog run`, and this one none."""
@@ -134,11 +134,11 @@ class PendingValues:
         return is_multiprocessing_child() or (is_brief and not uncaught_error())
 
     def _queue(self, values: Values) -> None:
-        if self._waiting and _join(self._waiting[-1], values):
+        if self.waiting and _join(self.waiting[-1], values):
             return
-        if len(self._waiting) >= _MAX_WAITING or "torch" not in sys.modules:
+        if len(self.waiting) >= _MAX_WAITING or "torch" not in sys.modules:
             self.flush(trained=False)
-        self._waiting.append(values)
+        self.waiting.append(values)
 
     def log(self, values: Values, times: Times, step: int | None) -> None:
         """Write a call of `explog.log` as a step, with the time of any timers since the last."""
@@ -173,7 +173,7 @@ class PendingValues:
 
     def flush(self, trained: bool) -> None:
         """Write the waiting values: before the first step if `trained`, or else each as a step."""
-        waiting, self._waiting = list(filter(None, [*self._waiting, self.take_first_step()])), []
+        waiting, self.waiting = list(filter(None, [*self.waiting, self.take_first_step()])), []
         if not (waiting or self._left):
             return
         if self.is_launcher() or self.is_helper():

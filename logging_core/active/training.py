@@ -127,6 +127,8 @@ class Training:
                 self.pipeline.checkpoints.resume()
         with self.pipeline.lock:
             self.run.media.release(self.run.opened_at.step)
+            data_sets = self.pipeline.tracker.history.reports.data_sets
+            data_sets.keep_baselines_apart(self._pending.waiting)
         if values := self._pending.take_first_step():
             first = Values(values)
             first.clues = values.said()

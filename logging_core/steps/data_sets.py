@@ -72,6 +72,11 @@ class DataSets:
                     values[new] = numbers[old] if mean is None else mean
         return {self._columns[pair]: pair[1] for pair in found}
 
+    def keep_baselines_apart(self, reports: Iterable[Any]) -> None:
+        """Rename in place the scores from before the training, which may yet use their names."""
+        own = [v for v in reports if any(names.is_held_out(c.split) for c in v.said().values())]
+        self.keep_apart([(values, "eval", True) for values in own], set().union(*own), ())
+
     def keep_variants_apart(self, reports: Sequence[tuple[Any, ...]], clues: Clues) -> Clues:
         """Rename in place the scores that would replace those of a line with nearly their words.
 

@@ -57,7 +57,7 @@ class Reports:
     """The columns of an agent's single returns."""
     _holders: set[str] = field(default_factory=set)
     """The records that stand in for the score that picks the weights, until that is reported."""
-    _data_sets: DataSets = field(default_factory=DataSets)
+    data_sets: DataSets = field(default_factory=DataSets)
     _picking: Picking = field(default_factory=Picking)
     scores: dict[int, dict[str, Any]] = field(default_factory=dict)
     """The scores of earlier weights, by their step, for the caller to take."""
@@ -65,7 +65,7 @@ class Reports:
     """What was logged after the loop, with the script's own numbers, for the caller to take."""
 
     def of_next_fold(self) -> "Reports":
-        return Reports(_data_sets=DataSets(earlier_ending=self._data_sets.ending))
+        return Reports(data_sets=DataSets(earlier_ending=self.data_sets.ending))
 
     def merge(
         self, reports: Sequence[Report], is_last: bool = False, is_saved: bool = False
@@ -78,13 +78,13 @@ class Reports:
         if has_evaluated := bool(reports) and reports[-1][2]:
             compared = [each for report in reports for each in getattr(report[0], "compared", ())]
             reports = [report for report in reports if not getattr(report[0], "compared", ())]
-        clues = self._data_sets.keep_apart(reports, self.columns, self.after_eval)
+        clues = self.data_sets.keep_apart(reports, self.columns, self.after_eval)
         if len(reports) > 1 and has_evaluated:
-            clues = self._data_sets.keep_variants_apart(reports, clues)
+            clues = self.data_sets.keep_variants_apart(reports, clues)
         if has_evaluated:
-            self._data_sets.keep_closing_apart(reports, self.kinds, is_last)
+            self.data_sets.keep_closing_apart(reports, self.kinds, is_last)
         if is_last:
-            self._data_sets.keep_overall_apart(reports, self.columns, clues)
+            self.data_sets.keep_overall_apart(reports, self.columns, clues)
             # What `train` returns at the very end is mostly its best validation score.
             new = clues.keys() - self.columns
             clues = {**clues, **{name: clues[name]._replace(is_fit=False) for name in new}}

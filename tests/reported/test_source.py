@@ -1270,3 +1270,39 @@ def test_a_script_that_logs_by_hand_gets_no_column_of_its_variable():
     """
     explog("run", "--name=e", write("train.py", script))
     assert summary("e.log")["result"] == "val_acc"
+
+
+@pytest.mark.parametrize(
+    ("data", "split"), [("val_loader", "eval"), ("test_loader", "test")], ids=["val", "test"]
+)
+def test_scores_from_before_the_training_begin_the_curve_of_the_later_ones(data, split):
+    script = f"""
+    import torch
+
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    {data} = [torch.ones(2, 1)]
+
+    @torch.no_grad()
+    def measure(loader, epoch):
+        for batch in loader:
+            model.eval()(batch)
+        loss, acc = 8 - epoch, epoch / 8
+        print("Epoch %d loss %.3f acc %.3f" % (epoch, loss, acc))
+
+    measure({data}, 0)
+    for epoch in (1, 2):
+        optimizer.zero_grad()
+        model.train()(torch.ones(2, 1)).sum().backward()
+        optimizer.step()
+        print("step %d: loss %.3f acc %.3f" % (epoch, 0.5, 0.75))
+        measure({data}, epoch)
+    """
+    explog("run", "--name=e", write("train.py", script))
+    metrics = summary("e.log")["metrics"]
+    assert {n: (m["count"], m["first"]) for n, m in metrics.items() if "printed/" in n} == {
+        "printed/loss": (2, 0.5),
+        "printed/acc": (2, 0.75),
+        f"printed/{split}_loss": (3, 8),
+        f"printed/{split}_acc": (3, 0),
+    }
