@@ -329,9 +329,10 @@ def _corner(tensor: Any) -> Tensor | None:
 
 
 def _outer_corners(model: Model) -> list[Tensor]:
-    module = model.module()
-    matrices = (p for p in nn.Module.parameters(module) if p.ndim > 1) if module is not None else ()
-    first = next((p for p in matrices if p.requires_grad), None)
+    """Take a layer's `weight` if there is one: a parameter of its own may begin as a constant."""
+    named = nn.Module.named_parameters(module) if (module := model.module()) is not None else ()
+    matrices = {name: p for name, p in named if p.ndim > 1 and p.requires_grad}
+    first = matrices.get(min(matrices, key=lambda name: "weight" not in name, default=""))
     return [corner for corner in map(_corner, (first, model.probe())) if corner is not None]
 
 

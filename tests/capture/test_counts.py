@@ -149,6 +149,7 @@ def test_a_model_with_all_its_weights_drawn_anew_begins_a_run(change, logs):
         import torch
         torch.manual_seed(0)
         model = torch.nn.Sequential(first := torch.nn.Linear(8, 8), last := torch.nn.Linear(8, 8))
+        model.gain = torch.nn.Parameter(torch.ones(1, 8))  # It is the first, and stays as it is.
         for _ in range(3):
             {change}
             optimizer = torch.optim.SGD(model.parameters(), 0.01)
