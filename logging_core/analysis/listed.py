@@ -88,7 +88,7 @@ class ListedRun:
     args: dict[str, Any]
     constants: dict[str, Any]
     built: dict[str, Any]
-    """The first model's class and size, and the first optimizer with its settings."""
+    """The first model's class and size, the seed, and the first optimizer with its settings."""
     tags: list[str]
     note: str | None
     bugs: list[str]
@@ -334,6 +334,7 @@ def _built(info: RunInfo) -> dict[str, Any]:
     model = next(iter(info.facts.get("models", ())), {})
     optimizer = next(iter(info.facts.get("optimizers", ())), {})
     found = {"model": model.get("class"), "parameters": model.get("parameters")}
+    found["seed"] = next(iter(info.facts.get("seeds", ())), None)
     found["optimizer"] = optimizer.get("class")
     found |= settings if isinstance(settings := optimizer.get("settings"), dict) else {}
     return {key: value for key, value in found.items() if value is not None}

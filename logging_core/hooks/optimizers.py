@@ -24,6 +24,8 @@ _OPTIMIZER_NAME = re.compile(r"Optimi[sz]er|Optim$|^(SGD|Adam\w*|RMS[pP]rop)$")
 _NAMED_MODELS = 3
 _MAX_COPIES = 100_000
 _MAX_GROUPS = 16
+# Unless the script seeds it, torch draws a seed of 64 bits.
+_MOST_GIVEN_SEED = 2**32
 _PLAIN = (bool, int, float, str, tuple, list)
 
 UNSEEN = Optimizer(0)
@@ -90,6 +92,7 @@ class Optimizers:
                     {"class": type(optimizer).__name__, "settings": _settings(optimizer)}
                 ],
                 "models": list(map(_size, _whole_models(new, own))),
+                "seeds": [seed] if (seed := torch.initial_seed()) < _MOST_GIVEN_SEED else [],
             },
         )
         self._copies.clear()

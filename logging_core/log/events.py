@@ -79,6 +79,8 @@ class Facts(TypedDict, total=False):
     model_gpus: int
     models: list[dict[str, Any]]
     optimizers: list[dict[str, Any]]
+    seeds: list[int]
+    """What the script had seeded torch with, at the first update of each optimizer."""
     constants: dict[str, Any] | None
     """The settings that stand in the script's code."""
     data: dict[str, Data] | None

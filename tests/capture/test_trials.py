@@ -187,3 +187,16 @@ def test_an_attempt_that_a_caught_error_ended_is_a_failed_run_of_its_own(attempt
 
 def test_a_dead_attempt_says_what_it_died_of(attempts):
     assert "CUDA out of memory" in attempts["accelerate"][0]["error"]
+
+
+def test_the_seeds_of_one_process_tell_its_runs_apart_and_a_drawn_one_does_not():
+    script = """
+for seed in (None, 7, 11):
+    if seed:
+        torch.manual_seed(seed)
+    train(2)
+"""
+    explog("run", "--name=e", write("t.py", TRAIN + script))
+    listed = json.loads(explog("ls", "--json", "--sort=seed").stdout)
+    seeds = [(Path(run["path"]).name, run["built"].get("seed")) for run in listed]
+    assert seeds == [("e-2.log", 7), ("e-3.log", 11), ("e.log", None)]
