@@ -130,7 +130,8 @@ class Watcher:
         functions = [function for _, _, function in stack]
         if "_engine_run_backward" in functions:
             self._places.add_enclosing(stack[functions.index("_engine_run_backward") :])
-        elif not span and "forward" in functions:  # The script calls `forward` itself.
+        elif not span and any("forward" in name.split("_") for name in functions):
+            # The script itself calls `forward`, or a method such as `forward_features`.
             span = "forward"
         if span == "data" and "_get_data" in functions:  # It waits for the workers.
             sample = self._workers.sample()

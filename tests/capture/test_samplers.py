@@ -11,7 +11,7 @@ import explog as library
 from explog.logging_core import threads
 from explog.logging_core.sampling import stacks
 from explog.logging_core.sampling.stacks import Places, Sample
-from support import events, explog, wait_for, write
+from support import events, explog, summary, wait_for, write
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It needs /proc.")
 
@@ -242,3 +242,24 @@ def test_beside_a_script_are_three_processes_and_only_its_log_and_output_change(
     )
     last = explog("run", "--name=e", "t.py").stdout.splitlines()[-1]
     assert last == "3 e.log output.txt"  # The script, and two beside the supervisor.
+
+
+def test_the_time_in_a_models_other_forward_method_is_not_outside_the_model():
+    script = """
+        import time, torch
+
+        class Net(torch.nn.Linear):
+            def forward_features(self, x):
+                time.sleep(0.03)
+                return self(x)
+
+        model = Net(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(60):
+            optimizer.zero_grad()
+            model.forward_features(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+    """
+    explog("run", "--name=e", write("t.py", script))
+    assert any("untimed_forward" in event["phases"] for event in events("e.log", "hotspots"))
+    assert "untimed" not in [finding["kind"] for finding in summary("e.log")["findings"]]
