@@ -40,7 +40,8 @@ _QUANTITIES = (
     (LOWER, LIKELY, "fnr=false_negative_rate=miss_rate frr kid fvd fad mcd der ergas"),
     (LOWER, LIKELY, "bits_per_byte=bits_per_char=bits_per_character=bits_per_dim=bits_dim"),
     (LOWER, NONE, "distance=dist divergence=kl_div deviance hinge huber=log_cosh l_1=l_2 regret"),
-    (LOWER, NONE, "ter mmd emd dtw davies_bouldin brisque mean_rank=median_rank=mr_$ info_lost"),
+    (LOWER, NONE, "ter mmd emd dtw davies_bouldin brisque info_lost"),
+    (LOWER, NONE, "mean_rank=median_rank=mr_$=meanr=medr"),
     (LOWER, NONE, "false_positives false_negatives edit_rate ranked_probability patch_similarity"),
     (HIGHER, SURE, "accuracy=acc=aacc=allacc=bacc=macc=acc_norm f_1=mf_1 auc=auroc=rocauc"),
     (HIGHER, SURE, "accuracy=accuarcy=accuray=acuracy=accurary=accracy"),  # As people mistype it.
@@ -64,7 +65,7 @@ _QUANTITIES = (
         NONE,
         "spice mos sharpe neg_log_loss dcg panoptic_quality=speech_quality=image_quality",
     ),
-    (HIGHER, NONE, "intelligibility information_fidelity"),
+    (HIGHER, NONE, "intelligibility information_fidelity ic=rank_ic icir=rank_icir"),
     (HIGHER, NONE, "true_positives true_negatives structural_similarity cosine_similarity"),
     (HIGHER, NONE, "signal_noise=signal_to_noise signal_distortion"),
     (HIGHER, NONE, "intersection_over_union=distance_intersection"),
@@ -147,7 +148,7 @@ _NO_QUALIFIERS = {
 }
 _SPELLINGS = {
     key: (row, entry.partition("=")[0])
-    for row, (_, _, entries) in enumerate(_QUANTITIES)
+    for row, (_, _, entries) in reversed(list(enumerate(_QUANTITIES)))
     for entry in entries.split()
     for spelling in entry.split("=")
     for key in (spelling, spelling if spelling.startswith("l_") else spelling.replace("_", ""))

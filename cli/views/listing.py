@@ -237,9 +237,13 @@ def head(table: Results, column: Column) -> str:
         short = plain_name(name) if is_first else name
         is_mean = column.part == "best" and is_episode(name) and not is_held_out(name)
         is_mean = is_mean and not any(name in run.traces["evaluated"] for run in table.runs)
-        name = f"{'best mean' if is_mean else column.part} {short}".lstrip()
+        is_last_test = column is table.result and parse(name).split == "test"
+        is_last_test = is_last_test and column.values == table.parts(name, "last")
+        part = "best mean" if is_mean else "last" if is_last_test else column.part
+        name = f"{part} {short}".lstrip()
     elif column.kind == ARGUMENT:
-        others = [f".{other.name}" for other in table.differing if other is not column]
+        unlike = (other for other in table.arguments if other.values != column.values)
+        others = [f".{other.name}" for other in (*table.differing, *unlike) if other is not column]
         others += (f".{basic}" for basic in table.basics)
         while len(name) > _LONGEST_CELL // 2 and (ending := name.partition(".")[2]):
             if any(other.endswith(f".{ending}") for other in others):

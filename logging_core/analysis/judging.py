@@ -51,7 +51,7 @@ class Judge:
         """Return 1 if higher values are better, -1 if lower ones are, or 0 if nothing tells."""
         if self.choice and column == self.choice.column:
             return self.choice.direction
-        return self._declared(column) or names.direction(column)
+        return self._declared(column) or names.direction(column) or self._of_other_data(column)
 
     def is_result(self, column: str) -> bool:
         """Tell whether a metric says how good the model is, beyond its fit to the training data."""
@@ -195,6 +195,12 @@ class Judge:
         own = (n for n in goals if _means(n, column) or _means(n.removeprefix("best_"), column))
         name = max(own, key=len, default="")
         return WAYS.get(goals.get(name, ""), 0)
+
+    def _of_other_data(self, column: str) -> int:
+        """The way of `val_gap` is that of `test_gap`, too."""
+        goals = self.facts.get("goals", {}) if names.is_held_out(column) else {}
+        twins = (n for n in goals if names.words_but_split(n) == names.words_but_split(column))
+        return WAYS.get(goals.get(next(twins, ""), ""), 0)
 
     def _configured(self, results: Sequence[str]) -> list[str]:
         """Return the results that a setting names, as `monitor: min val_loss` does."""

@@ -117,8 +117,9 @@ _TRANSLATION: tuple[Rule, ...] = (
 _RULES: tuple[Rule, ...] = (
     WARNING,
     *_TRANSLATION,
-    # Names of several words: `top 5`, `hits @ 10`, `r^2`, `cohen's kappa`, `highest acc`.
+    # Names of several words: `top 5`, `hits (raw) @ 10`, `r^2`, `cohen's kappa`, `highest acc`.
     (r"(?<=\btop) +(?=\d\d?\b(?!\.))|'s ", "-"),
+    (r"( \([a-z]+\)) ?(@ ?\d+)\b", r"\2\1"),
     (r" @ ?(?=[\dk])|@ (?=\d)", "@"),
     (r"\br\^(?=\d)", "r"),
     (r"\b(?:highest|lowest)\b", "best"),

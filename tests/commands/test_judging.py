@@ -51,7 +51,7 @@ def test_other_scores_are_those_of_the_best_step_and_a_test_score_never_picks_it
 
 def test_without_validation_the_last_test_score_counts_and_no_lucky_episode():
     log("a", reward=[1, 500, 2], test_reward=[10, 30, 20])
-    assert lines()[0].startswith("Log status test_reward")
+    assert lines()[0].startswith("Log status last test_reward")
     assert lines()[1].startswith("a.log finished 20")
 
 
@@ -60,7 +60,7 @@ def test_a_test_score_that_the_script_saves_by_shows_its_best_and_ranks_by_its_l
         rows = steps(3, values=lambda step, scores=scores: {"test_acc": scores[step - 1]})
         write_log(f"{name}.log", rows, scores={"test_acc": "saves"})
     head, first, second = lines("--sort", "test_acc")
-    assert head.startswith("Log status test_acc best test_acc")
+    assert head.startswith("Log status last test_acc best test_acc")
     assert first.startswith("b.log finished 0.7 0.7")
     assert second.startswith("a.log finished 0.6 0.9")
 
@@ -200,7 +200,7 @@ def test_the_test_score_beside_the_result_is_not_one_horizons():
 
 def test_a_second_test_set_stands_beside_the_first():
     log("a", test_mnist_acc=(1, 2, 3), test_svhn_acc=(1, 2, 2))
-    assert lines()[0].startswith("Log status test_svhn_acc test_mnist_acc age")
+    assert lines()[0].startswith("Log status last test_svhn_acc test_mnist_acc age")
 
 
 def test_a_name_without_a_quantity_or_a_split_gives_way_to_a_test_score():
@@ -460,7 +460,7 @@ def test_a_plain_loop_is_judged_by_what_it_saves_by_and_how_it_reports():
         ("printed/test_acc", 0.625),
         ("printed/val", 87.5),
     ]
-    assert "printed/test" not in runs[-1]["directions"]
+    assert runs[-1]["directions"]["printed/test"] == runs[-1]["directions"]["printed/val"] == 1
 
 
 def test_keras_monitor_decides_in_the_way_that_its_callback_has_worked_out(monkeypatch):
@@ -593,3 +593,17 @@ def test_a_running_mean_is_not_judged_by_its_lucky_first_episode():
 def test_a_test_score_without_any_value_gives_its_place_to_one_that_has_some():
     log("a", val_acc=[0.5, 0.8, 0.6], test_acc=[math.nan] * 3, test_f1=[0.1, 0.2, 0.3])
     assert lines()[0].startswith("Log status best val_acc test_f1 age")
+
+
+def test_a_test_score_has_the_way_that_the_script_shows_for_the_validations():
+    rows = steps(3, values=lambda step: {"valid": [0.5, 0.8, 0.6][step - 1], "test": step / 8})
+    write_log("a.log", rows, goals={"valid": "max"})
+    head, line = lines()
+    assert head.startswith("Log status best valid test age")
+    assert line.startswith("a.log finished 0.8 0.25 ")
+
+
+def test_a_short_head_still_tells_a_setting_from_one_that_all_runs_share():
+    for name, rate in ("a", 0.1), ("b", 0.2):
+        write_log(f"{name}.log", steps(3), args={"plan": {"lr": {"end": rate}, "beta": {"end": 1}}})
+    assert lines()[0].startswith("Log status lr.end ")

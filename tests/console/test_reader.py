@@ -153,6 +153,10 @@ def test_no_jumble_raises(pieces):
     ("text", "expected"),
     [
         (
+            "Hits (raw) @ 1: 0.250000\nHits (filtered) @ 10: 0.575000",
+            [{"hits@1_raw": 0.25}, {"hits@10_filtered": 0.575}],
+        ),
+        (
             "Validation:\nHits@10: 0.3000\nMRR: 0.125\n== Results on the test set ==\nHits@10: 0.9",
             [{"val_hits@10": 0.3}, {"val_mrr": 0.125}, {"test_hits@10": 0.9}],
         ),

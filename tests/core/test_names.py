@@ -13,13 +13,14 @@ DIRECTIONS = {
         test_RMSE val_mean_absolute_error fid_score val/bpb val_cross_entropy losses/policy_loss
         val_brier_score valMSELoss dice_loss loss_iou val_hd95 valmae val_ece neg_log_likelihood
         val_count_mae val_loss/dataloader_idx_0 val_binary_crossentropy valid-logloss
-        dev_tdcf val_nme FPR@95 验证损失""",
+        dev_tdcf val_nme FPR@95 meanr val_medr 验证损失""",
     1: """val/acc valAcc metrics/mAP_0.5 metrics/mAP50-95(B) eval_top1 Acc@1 NDCG@10 nDCG HR@10
         rollout/ep_rew_mean charts/episodic_return eval_f1 val_weighted_f1 mIoU eval_rougeL AUROC
         eval_matthews_correlation eval_exact_match val_sparse_categorical_accuracy bbox/AP50
         val_dsc valDice val_dice_coef val/acc_norm test_neg_mean_squared_error val_MulticlassF1Score
         val_BinaryAUROC Rank-1 R@10 pass@1 valPSNR val_si_sdr meandice dev_f rocauc
-        averagetestepret eval_R_avg mauc pixacc h@10 val_c_index val_R² 测试集准确率""",
+        averagetestepret eval_R_avg mauc pixacc h@10 val_c_index val_R² 测试集准确率
+        valid_ic RankIC test_icir mean_r""",
     0: """eval_runtime eval_samples_per_second lr grad_norm epoch loss_scale top_k top_p
         grad_acc_steps reward_std rollout/ep_len_mean losses/explained_variance losses/entropy
         losses/approx_kl losses/qf1_values rewards/rejected timer/loss time_loss sys/cpu_percent
