@@ -37,6 +37,8 @@ from explog.logging_core.console.statements import Place, Value, core_of, key_of
 NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d*)?(?:e[-+]?\d+)?|(?<![\w.])nan\b")
 # As a variable's name, these are as often a time, an exception or a model's output.
 _VAGUE = ("cost", "error", "score")
+# An unknown quantity, and one that is printed with either sign.
+_WAYLESS = ("", "elbo")
 _ASIDE = r"(?i)best|better|improv|creas|sav|stop|prev|high|low|m(?:in|ax)\b|from|->"
 _NO_QUANTITY = r"^(?:get|compute|calc(?:ulate)?)_|_(?:list|history|array)$"
 _MEANS = {"mean", "nanmean", "average", "sum"}
@@ -151,7 +153,9 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
     is_open = not parsed.direction or parsed.quantity == "score"
     if way and way != parsed.direction and (is_open or (value and record_of(value, surely=True))):
         direction = way
-    elif value and parsed.quantity in ("", "elbo") and (parsed.split or held_out(split)):
+    elif value and is_open and (opposite := _way_of_negated(value)):
+        direction = -opposite
+    elif value and parsed.quantity in _WAYLESS and (parsed.split or held_out(split)):
         direction = next(filter(None, map(names.direction, _names_of(value))), names.NEITHER)
     return Clue(
         split,
@@ -168,6 +172,14 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
         words=_words(labels or _arguments(value)) if value else (),
         task=_task(place),
     )
+
+
+def _way_of_negated(value: Value) -> int:
+    """Return the way of `reward`, if a value has come from `-reward`."""
+    match core_of(list(value.trail())[-1].node):
+        case ast.UnaryOp(ast.USub(), negated):
+            return names.direction(name_of(core_of(negated)))
+    return names.NEITHER
 
 
 def _numbers_in(field: Field) -> list[float]:

@@ -882,6 +882,13 @@ def main():
             if ppl < best_ppl:
                 best_ppl = ppl
 
+@case("a score that is the negative of a reward")
+def main():
+    for epoch in epochs():
+        reward = torch.tensor([-DOWN[epoch]])
+        length = -reward.float().mean()
+        print("Epoch %d  Score: %.4f" % (epoch, length.item()))
+
 @case("an ELBO that is made of the loss")
 def main():
     for epoch in epochs():
@@ -1061,6 +1068,7 @@ EXPECTED = {
         "ppl_upper_bound": 2.125,
         "valppl": 5.125,
     },
+    "a score that is the negative of a reward": {"score": 0.25},
     "an ELBO that is made of the loss": {"valid_mean_elbo": 0.25},
     "one field of a whole result": {"val_rmse": 0.25, "val_mae": 0.1},
     "the highest of a history, before the score itself": {"val_auc": 0.875, "val_f1": 0.875},
