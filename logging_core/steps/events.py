@@ -89,8 +89,8 @@ class Optimizer(NamedTuple):
     """Those of them that have the same parameters."""
     related: bool = False
     """Whether its parameters have been trained before, or are copies of a model's."""
-    record: dict[str, list[dict[str, Any]]] | None = None
-    """For the log: its class and settings as `optimizers`, and what it trains as `models`."""
+    record: dict[str, list[Any]] | None = None
+    """For the log: its class and settings as `optimizers`, its `models`, and torch's `seeds`."""
 
 
 class LossDivisor(NamedTuple):
