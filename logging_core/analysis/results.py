@@ -26,6 +26,7 @@ from explog.logging_core.analysis.listing import judged_by
 from explog.logging_core.analysis.settings import (
     as_number,
     identity,
+    meaning_of,
     names_a_run,
     spelled,
     tell_apart,
@@ -162,7 +163,8 @@ class Results:
     def differing(self) -> list[Column]:
         """The arguments that differ. Labels, and those that few runs have, come last.
 
-        A parser's `model.lr` is left out where the model has given the same values as `lr`.
+        Of `lr`, `model.lr` and `learning_rate` with the same values, one is enough. So it is of
+        several output folders, and none is needed that spells out another setting.
         Another tool's log that holds no settings differs in none.
         """
 
@@ -172,15 +174,15 @@ class Results:
             return column.is_label, is_given_once, -len(known), names_a_run(column.name)
 
         def is_twin(column: Column) -> bool:
-            ending = column.name.rpartition(".")[2]
-            alike = (c for c in endings[ending] if c.values == column.values)
+            alike = (c for c in meanings[meaning_of(column.name)] if c.values == column.values)
             return min(alike, key=lambda each: len(each.name), default=column) is not column
 
         told = [bool(run.args or not run.source) for run in self.runs]
         found = [c for c in self.arguments if replace(c, values=[*compress(c.values, told)]).varies]
-        endings = defaultdict(list)
+        found = [c for c in found if not (c.is_derived and names_a_run(c.name))]
+        meanings = defaultdict(list)
         for column in found:
-            endings[column.name.rpartition(".")[2]].append(column)
+            meanings[meaning_of(column.name)].append(column)
         return sorted(filterfalse(is_twin, found), key=order)
 
     @cached_property

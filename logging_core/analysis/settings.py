@@ -43,6 +43,12 @@ def names_a_run(key: str) -> bool:
     return bool(re.fullmatch(rf"(.*\.)?({_OUTPUT})|{_LIKELY_OUTPUT}", key, re.IGNORECASE))
 
 
+def meaning_of(key: str) -> str:
+    """Return what the names of one setting have in common, where a library repeats the parser's."""
+    ending = key.rpartition(".")[2]
+    return "output" if names_a_run(key) else ending.lower().replace("learning_rate", "lr")
+
+
 def _is_setting(argument: tuple[str, Any]) -> bool:
     """The name of a config file says only where the settings are."""
     key, value = argument
@@ -108,7 +114,7 @@ def tell_apart(
     flat, seen = list(map(dotted, more)) if keys else [], set()
     for key in keys:
         # A script may have one setting as `dropout`, and again as `model_args.dropout`.
-        name = key.rpartition(".")[2].partition("#")[0]
+        name = meaning_of(key).partition("#")[0]
         if (column := (name, repr([own.get(key) for own in flat]))) not in seen:
             seen.add(column)
             for own, further in zip(args, flat, strict=True):

@@ -607,3 +607,13 @@ def test_a_short_head_still_tells_a_setting_from_one_that_all_runs_share():
     for name, rate in ("a", 0.1), ("b", 0.2):
         write_log(f"{name}.log", steps(3), args={"plan": {"lr": {"end": rate}, "beta": {"end": 1}}})
     assert lines()[0].startswith("Log status lr.end ")
+
+
+def test_a_setting_that_a_library_or_a_folder_repeats_has_one_column():
+    for name, rate in ("a", 0.1), ("b", 0.2):
+        args = {"lr": rate, "learning_rate": rate, "dropout": rate, "log_dir": f"logs/lr_{rate}"}
+        write_log(
+            f"{name}.log", steps(3), args=args | {"out": f"x{name}", "output_dir": f"x{name}"}
+        )
+    head, *runs = lines()
+    assert (head, len(runs)) == ("Log status lr dropout age steps samples/s loss out", 2)
