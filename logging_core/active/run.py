@@ -39,7 +39,7 @@ from explog.logging_core.masking import mask_args, mask_own_command
 from explog.logging_core.names import TIMER_PREFIX
 from explog.logging_core.provenance import git_state, host_facts
 from explog.logging_core.runs.endings import after_signal
-from explog.logging_core.runs.scores import StepScores
+from explog.logging_core.runs.scores import StepScores, note_new_scores
 from explog.logging_core.timing.clocks import gpu_in_use
 from explog.logging_core.timing.phases import NANOSECONDS, PhaseTotals, Times
 
@@ -239,6 +239,8 @@ class ActiveRun:
         with self.writer.lock:  # Steps that went backwards would read as a restart.
             if step is None:
                 step = self.step = self.step + (not self.has_steps)
+            if self.info.is_evaluating:
+                note_new_scores(self.writer, self.info, values)
             self.write((EMPTY, self.elapsed(), EMPTY, EMPTY, step, EMPTY), values)
 
     def write_scores(self, scores: Mapping[Any, Any], step: int) -> None:

@@ -12,6 +12,9 @@ from typing import Any, TypedDict, TypeVar, cast, get_args, get_origin, is_typed
 
 T = TypeVar("T")
 
+MAX_SCORES = 32
+"""How many columns the facts `after_eval` and `scores` tell of."""
+
 
 class Hardware(TypedDict, total=False):
     system: str

@@ -47,8 +47,8 @@ from explog.logging_core.log.step_axis import begins_job
 _HOLE_PATIENCE = 5.0
 _BOOKMARK_BYTES = 4096
 _NO_BOOKMARK = (-1, 0, b"")
-# The user's labels are the run's, whichever job came last.
-_LABELS = ("tags", "tag_changes", "note")
+# The user's labels, and what is known of the columns, are the run's, whichever job came last.
+_OF_THE_RUN = ("tags", "tag_changes", "note", "after_eval", "scores")
 _JOB_BOUNDS = ("start", "segment", "evaluation", "end")
 
 
@@ -104,7 +104,7 @@ class RunInfo:
                 self.add(Event("facts", event.fields))
             case "facts" | "args" | "exit" | "end" | "hotspots" if self.is_evaluating:
                 self.job.add(event)
-                self._add_facts({key: event.fields[key] for key in _LABELS if key in event.fields})
+                self._add_facts({k: event.fields[k] for k in _OF_THE_RUN if k in event.fields})
             case "segment":
                 if self.is_evaluating and not begins_job(event):
                     job = self.evaluations.pop()

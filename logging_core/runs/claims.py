@@ -23,7 +23,7 @@ from explog.logging_core.log.values import plain_values
 from explog.logging_core.log.writer import EMPTY, LogWriter
 from explog.logging_core.provenance import host_facts
 from explog.logging_core.runs.launchers import find_rank, job_key, rank_in_run
-from explog.logging_core.runs.scores import StepScores, setup_of
+from explog.logging_core.runs.scores import StepScores, note_new_scores, setup_of
 from explog.logging_core.runs.settings import Settings
 
 # If so many names are refused, the name is not the problem.
@@ -282,6 +282,7 @@ def adopt_scores(settings: Settings, writer: LogWriter, progress: Progress) -> N
         for elapsed, values, found, setup in left:
             step = found or last
             if step and (scores := scores_at(step).beside(values, setup)):
+                note_new_scores(writer, progress.info, scores)
                 writer.write((EMPTY, began + elapsed, EMPTY, EMPTY, step, EMPTY), scores)
 
 

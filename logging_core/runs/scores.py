@@ -10,13 +10,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from explog.logging_core.log.entries import Cells
-from explog.logging_core.log.events import Facts, checked
+from explog.logging_core.log.entries import Cells, Event
+from explog.logging_core.log.events import MAX_SCORES, Facts, checked
 from explog.logging_core.log.format import STEP, TIME
 from explog.logging_core.log.paths import find_script
 from explog.logging_core.log.reader import RunInfo, RunReader
 from explog.logging_core.log.values import dotted, plain_number
-from explog.logging_core.names import is_about_weights, plain_name
+from explog.logging_core.log.writer import LogWriter
+from explog.logging_core.names import is_about_weights, may_be_score, plain_name
 
 # These options say where the weights are, and how an evaluation runs, but not what it measures.
 _INCIDENTAL = (
@@ -79,6 +80,16 @@ class StepScores:
             mark = _difference(self._first_setups.setdefault(name, first), setup)
             named[marked(str(name), mark) if mark else name] = value
         return named
+
+
+def note_new_scores(writer: LogWriter, info: RunInfo, names: Iterable[object]) -> None:
+    """Call it before an evaluation's values are written: its `accuracy` judges the run."""
+    known, kinds = info.facts.get("after_eval") or [], info.facts.get("scores") or {}
+    new = [n for n in map(str, names) if n not in writer.all_columns.names and may_be_score(n)]
+    if new := new[: max(MAX_SCORES - len(known), 0)]:
+        facts = {"after_eval": known + new, "scores": kinds | dict.fromkeys(new, "final")}
+        writer.event("facts", **facts)
+        info.add(Event("facts", facts))
 
 
 def setup_of(command: list[str], args: Mapping[str, Any]) -> Setup:

@@ -8,6 +8,7 @@ from itertools import islice, pairwise
 from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.console.lines import Metrics
+from explog.logging_core.log.events import MAX_SCORES
 from explog.logging_core.names import (
     direction,
     in_split,
@@ -36,7 +37,6 @@ The values may have the attributes of `reported.columns.Values`.
 
 # More kinds of line than a training loop prints.
 _MAX_SHAPES = 1000
-_MAX_SCORES = 32
 _COUNTS_BATCHES = r"\b(?:iter|iteration|batch)\b"
 
 
@@ -168,8 +168,8 @@ class Reports:
             self._holders = {n for n in holders if n in fresh or every <= {"final", "record"}}
             kinds |= dict.fromkeys(self._holders, "saves")
         kinds |= dict.fromkeys(_parts(kinds, clues), "batches")
-        if kinds and len(self.kinds) < _MAX_SCORES:
-            self.kinds = dict(islice((self.kinds | kinds).items(), _MAX_SCORES))
+        if kinds and len(self.kinds) < MAX_SCORES:
+            self.kinds = dict(islice((self.kinds | kinds).items(), MAX_SCORES))
 
     def _note_scores(
         self,
@@ -198,7 +198,7 @@ class Reports:
                 if name in self.after_eval:
                     self.after_eval = [each for each in self.after_eval if each != name]
             elif name not in self.columns and name not in earlier and may_be_score(name):
-                self.after_eval = [*self.after_eval, name][:_MAX_SCORES]
+                self.after_eval = [*self.after_eval, name][:MAX_SCORES]
 
     def _apart_from_training(
         self, report: Mapping[str, Any], line: Metrics, times: int, clues: Clues

@@ -205,6 +205,32 @@ def test_weights_that_are_not_the_runs_are_said_to_be_so(before):
     assert sum("overwritten" in note or "no checkpoint" in note for note in found["notes"]) == 2
 
 
+SCORE = """
+    from model import *
+    model.load_state_dict(torch.load("best.pt"))
+    score("Accuracy:", 0.875)
+"""
+
+
+@pytest.mark.parametrize("is_appended", [True, False])
+def test_an_evaluations_score_is_the_result_of_a_training_that_has_none(is_appended):
+    write("model.py", MODEL)
+    write("test.py", SCORE)
+    saving = "torch.save(model.state_dict(), 'best.pt')"
+    write("train.py", f"from model import *\nfor _ in train(range(3)): print('f1: 0.25')\n{saving}")
+    both = "$0 train.py" + " && $0 test.py" * (not is_appended)
+    explog("run", "--name=a", "--", "sh", "-c", both, sys.executable)
+    if is_appended:
+        append(SCORE)
+    assert summary("a.log")["result"] == "printed/accuracy"
+    assert json.loads(explog("ls", "--json").stdout)[0]["result"] == "printed/accuracy"
+
+
+def test_an_evaluations_score_does_not_replace_the_validation_as_the_result(before):
+    append(SCORE.replace("Accuracy", "F1"))
+    assert (curve("printed/f1"), summary("a.log")["result"]) == ({4: 0.875}, "printed/val_acc")
+
+
 def test_a_shell_script_may_score_several_checkpoints(before):
     write("test.py", "import sys; print('test_acc:', sys.argv[2][-1])")
     loop = "$0 test.py --weights=best.pt n=4; $0 test.py --weights=both.pt n=6"
