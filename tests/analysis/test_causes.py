@@ -186,6 +186,7 @@ def test_overfitting_gives_the_best_step_and_its_checkpoint():
 
 def test_what_only_looks_like_overfitting():
     assert kinds(summary_of(validated(val_loss=TURNS[:5]))) == []
+    assert kinds(summary_of(validated(valid_loss=range(8, 0, -1), test_loss=TURNS))) == []
     assert kinds(summary_of(validated(eval_return=[1 - x / 2 for x in TURNS]))) == []
     assert kinds(summary_of(validated(lambda step: 1.0, val_loss=TURNS))) == []
     assert kinds(summary_of(validated(val_loss=TURNS, val_acc=range(8)))) == []

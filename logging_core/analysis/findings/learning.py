@@ -376,6 +376,7 @@ def _answers_alike(run: Run, steps: pl.Series, loss: _Loss, scores: pl.Series) -
 def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
     held_out = [name for name in metrics if is_held_out(name) and metrics[name].direction]
     held_out = list(filterfalse(is_reward, held_out))  # An agent's loss says nothing of its fit.
+    held_out = [name for name in held_out if parse(name).split == "val"] or held_out
     training = _training_loss(metrics)
     for name in dict.fromkeys((run.judge.deciding(held_out), loss_column(held_out))):
         if not (training and name) or (step := metrics[name].best_step) is None:
