@@ -18,7 +18,7 @@ from explog.logging_core.console.kept_best import (
     record_like,
     record_of,
 )
-from explog.logging_core.console.lines import certainty
+from explog.logging_core.console.lines import certainty, parse_as_measured
 from explog.logging_core.console.scored_data import (
     held_out,
     identifiers,
@@ -43,6 +43,9 @@ _ASIDE = r"(?i)best|better|improv|creas|sav|stop|prev|high|low|m(?:in|ax)\b|from
 _NO_QUANTITY = r"^(?:get|compute|calc(?:ulate)?)_|_(?:list|history|array)$"
 _MEANS = {"mean", "nanmean", "average", "sum"}
 _NO_LABEL = r"loader|data(?:set|loader)?|set|iter|dl|ds|model|net|self|args|"
+
+_Nameless = tuple[str, Value, Sequence[int]]
+"""A name that the source gives, its value, and which of the line's `NUMBER`s that fills in."""
 
 
 class Clue(NamedTuple):
@@ -123,7 +126,7 @@ def read_line(place: Place, line: str, metrics: Mapping[str, float]) -> Reading:
             unused += [found] * found.text.startswith("{")  # A dict has several.
     nameless, named = {}, {key_of(value.node) for value in values.values()} - {""}
     unused = [each for each in unused if key_of(each.value.node) not in named]  # A meter's mean.
-    for name, value, indices in _nameless(unused, line, wholes):
+    for name, value, indices in _in_words(_nameless(unused, line, wholes), line, metrics):
         values[name], nameless[name] = value, indices
     labels = [each.text for each in fields if re.fullmatch(r"[A-Za-z][\w.+-]{0,30}", each.text)]
     clues = {name: _clue(name, values.get(name), place, labels) for name in (*metrics, *nameless)}
@@ -186,9 +189,21 @@ def _numbers_in(field: Field) -> list[float]:
     return list(map(float, NUMBER.findall(field.text)))
 
 
+def _in_words(
+    scores: Iterable[_Nameless], line: str, metrics: Mapping[str, float]
+) -> Iterator[_Nameless]:
+    """Give each score the name that the line's words give it whenever it has more digits."""
+    spelled = {name: x for name, x in parse_as_measured(line).items() if name not in metrics}
+    numbers = list(map(float, NUMBER.findall(line)))
+    for name, value, indices in scores:
+        own = next((n for n, x in spelled.items() if [x] == [numbers[i] for i in indices]), name)
+        spelled.pop(own, None)
+        yield own, value, indices
+
+
 def _nameless(
     fields: Iterable[Field], line: str, metrics: Mapping[str, float]
-) -> Iterator[tuple[str, Value, Sequence[int]]]:
+) -> Iterator[_Nameless]:
     """Yield the scores that the line does not name, and the means of arrays of them.
 
     If a line names a quantity and yet gives no metric, it is an aside, as `best acc so far`,

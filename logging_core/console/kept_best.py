@@ -224,8 +224,17 @@ def _picked_from_history(place: Place) -> Iterator[tuple[str, int]]:
 
 def _condition(scope: Scope, branch: ast.If) -> ast.expr:
     """Return what a branch asks, also if a flag such as `is_best` holds the answer."""
-    flag = Place(scope, branch, None).binding(branch.test) if key_of(branch.test) else None
-    return flag.node if flag else branch.test
+
+    def given(node: ast.expr) -> ast.expr:
+        bound = Place(scope, branch, None).binding(node) if key_of(node) else None
+        return bound.node if bound else node
+
+    match condition := given(branch.test):
+        case ast.Compare(gain, [sign], [_]):  # `acc - best > least` asks what `acc > best` does.
+            match given(gain):
+                case ast.BinOp(one, ast.Sub(), other) if _element(one) and _element(other):
+                    return ast.BoolOp(ast.Or(), [condition, ast.Compare(one, [sign], [other])])
+    return condition
 
 
 def _way(condition: ast.expr, score: str, best: str) -> tuple[int, str]:

@@ -89,7 +89,7 @@ _NO_RESULT = (
     r"|count|samples|examples|images|data(set)?|set|(run)?time|took|takes|taken|elapsed?|duration"
     r"|take|eta|cost|latency|speed|throughput|fps|per|s|ms|secs?|seconds|mem(ory)?|[kmg]i?b|version"
     r"|interval|every|freq|thr(es|esh|eshold)?|seed|eps(ilon)?|std|min|max|lr|wd|weights?|scale"
-    r"|t|nan|inf|from|by"
+    r"|t|nan|inf(erence)?|from|by"
     rf"|{_FILLER})\d*(_|$)"
 )
 # One of these may be part of a progress line. Two make it a dump of settings.
@@ -120,6 +120,7 @@ PROGRESS = rf"(?<![a-z])(?:{COUNTER}|ep|it)\W{{0,4}}\d|\d ?/ *\d"
 BATCH_OF_MANY = r"^(?:epoch\W*\d+ ?/ *\d+|(?!epoch\W*\d+ ?/).)*?(?<!\d)\d+ ?/ *\d"
 # Settings are round numbers. Measurements are printed with three digits or more.
 _MEASURED = r"-?(?=[\d.]*[1-9][\d.]{2})(?![1-9]\.\d$)\d*\.\d+(?:e[-+]\d+)?|0\.0[1-9]\d|0\.0000"
+_FEW_DECIMALS = r"(?<![\w@.])\d+\.\d{1,3}(?![\w.])"
 DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
 # Numbers of changing width give one statement many shapes. Longer lines are seldom printed often.
 MAX_SHAPES, MAX_SHAPE_LENGTH = 2048, 2000
@@ -212,6 +213,11 @@ def parse(line: str, split: str = "") -> Metrics:
     return cast(Metrics, template.fill(line))
 
 
+def parse_as_measured(line: str, split: str = "") -> Metrics:
+    """Read a line whose numbers are known to be results, however few digits they happen to have."""
+    return parse(compiled(_FEW_DECIMALS).sub(r"\g<0>000", line), split)
+
+
 def _template_of(line: str, split: str) -> _Template:
     own = reworded(line, [WARNING])
     if not (shape := outline(own) or (split and outline(f"{own} {split}"))):
@@ -275,6 +281,8 @@ def _apply_rules(text: str, split: str) -> _Template:
         if compiled(r"\d").search(name):
             place = pair.start() - len(_words_before(before))
             template.fixed.append((place, text[place : pair.start("number")]))
+        if compiled(SPLIT).fullmatch(name) and before.rstrip(" ]:|").endswith("time"):
+            continue
         if compiled(SPLIT).fullmatch(name) and (sibling := _in_other_split(previous, name)):
             name, level = sibling, SURE
         if not level and (_is_narrowed(pair, name) or _is_marked_result(pair, name, split)):

@@ -16,6 +16,7 @@ from explog.logging_core.console.lines import (
     certainty,
     outline,
     parse,
+    parse_as_measured,
     split_of,
 )
 from explog.logging_core.console.wording import COUNTER, NUMBER, compiled, in_english
@@ -48,7 +49,6 @@ _HEADING_WORDS = 8
 _ONLY_NUMBERS = r"(?:[-+\d.e%\s,\[\]]|nan){1,300}"
 # A heading holds across a line such as `Batch size = 64`.
 _FIGURE = rf"(?!.*(?:train|epoch|(?<!global_)step|iter))[\w @#-]+[:=] *{NUMBER} *"
-_FEW_DECIMALS = r"(?<![\w@.])\d+\.\d{1,3}(?![\w.])"
 _BORDER = r"[|│┃║&]|, "
 _PROGRESS_BAR = r"(?:: *| )\d{1,3}%(?:\|| *[━─]).*"
 _LOG_PREFIX = r"^.*(?:INFO(?::[\w.]+:|\W* )|\d\d:\d\d:\d\d\S* (?:- )?(?=.* .* )|\.py:\d+[\]:] )"
@@ -132,10 +132,10 @@ class LineReader:
         metrics = parse(line, split)
         key = line.encode("utf-8", "replace").translate(None, b"0123456789-"), split
         if len(metrics) < len(given := self._given.get(key, ())):
-            padded = parse(compiled(_FEW_DECIMALS).sub(r"\g<0>000", line), split)
+            padded = parse_as_measured(line, split)
             return padded if tuple(padded) == given else metrics
         if not metrics and self._scores and outline(line):
-            padded = parse(compiled(_FEW_DECIMALS).sub(r"\g<0>000", line), split)
+            padded = parse_as_measured(line, split)
             metrics = padded if padded and self._scores.issuperset(padded) else metrics
         if len(metrics) > len(given) and len(self._given) < _MAX_ON_SCREEN:
             self._given[key] = tuple(metrics)

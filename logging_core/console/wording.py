@@ -105,6 +105,10 @@ def _unit_as_name(found: re.Match[str]) -> str:
     return f"| {found[1]} {found[3]}: {found[2]} |" if is_quantity else found[0]
 
 
+def _number_apart(found: re.Match[str]) -> str:
+    return f"{found[1]} {found[2]}" if names.parse(found[1]).certainty == names.SURE else found[0]
+
+
 def _quantity_then_split(found: re.Match[str]) -> str:
     return f"{found[1]} {found[2]}" if names.direction(found[1]) else found[0]
 
@@ -134,6 +138,8 @@ _RULES: tuple[Rule, ...] = (
     (r"(?<=[a-z][:=] )\((\d+(?:\.\d+)?%)\)", r"\1"),
     # An enum's member, as `Stage.VALID`.
     (rf"\b(?:stage|split|phase|mode)\.(?=(?:{SPLIT})\b(?![.(=]))", ""),
+    # `loss0.478`, which is not `iou0.75: 0.5` or a file's name.
+    (r"(?<![^\s\],|])([a-z]{3,20})(\d+\.\d{2,})(?![\w.]| ?[:=]| +\d|-\w)", _number_apart),
     # `loss 0.5 (val)`
     (rf"\b([a-z]\w{{0,40}}) ?[:=]? ?({NUMBER}%?) \(({SPLIT})\)", r"| \3 \1: \2"),
     # `val: 1.25bpc`

@@ -153,6 +153,12 @@ def test_no_jumble_raises(pieces):
     ("text", "expected"),
     [
         (
+            "[TEST] MRR:0.1401 H@10:0.4500 \t[TIME] train:0.8159 inference:0.4684",
+            [{"test_mrr": 0.1401, "test_h@10": 0.45}],
+        ),
+        ("epoch1, loss8.28, Sample Auroc0.472", [{"loss": 8.28, "sample_auroc": 0.472}]),
+        ("saved net_acc0.93.pth and loss0.25_final\nauc0.75: 0.125", [{"auc0.75": 0.125}]),
+        (
             "Hits (raw) @ 1: 0.250000\nHits (filtered) @ 10: 0.575000",
             [{"hits@1_raw": 0.25}, {"hits@10_filtered": 0.575}],
         ),

@@ -889,6 +889,25 @@ def main():
         length = -reward.float().mean()
         print("Epoch %d  Score: %.4f" % (epoch, length.item()))
 
+@case("a score whose first values have few digits")
+def main():
+    record = 100
+    for epoch in epochs():
+        vali_result = measure(Data(9.5, 7.25, 5.875))
+        if vali_result < record:
+            record = vali_result
+        print(f"The validation quality is: {vali_result}")
+
+@case("a gain over the best")
+def main():
+    best = 9
+    for epoch in epochs():
+        val_loss, val_f1 = measure(Data(*DOWN)), measure(val_loader)
+        print(f"val loss {val_loss} val f1 {val_f1}")
+        gain = best - val_loss
+        if gain > 1e-5:
+            best = val_loss
+
 @case("an ELBO that is made of the loss")
 def main():
     for epoch in epochs():
@@ -1069,6 +1088,8 @@ EXPECTED = {
         "valppl": 5.125,
     },
     "a score that is the negative of a reward": {"score": 0.25},
+    "a score whose first values have few digits": {"validation_quality": 5.875},
+    "a gain over the best": {"val_loss": 0.25, "val_f1": 0.875},
     "an ELBO that is made of the loss": {"valid_mean_elbo": 0.25},
     "one field of a whole result": {"val_rmse": 0.25, "val_mae": 0.1},
     "the highest of a history, before the score itself": {"val_auc": 0.875, "val_f1": 0.875},
