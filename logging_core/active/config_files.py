@@ -127,6 +127,8 @@ class ConfigFiles:
         except Exception as error:  # noqa: BLE001 - each parser has its own; the script will say it
             raise_if_signalled(error)
             return {}
+        if isinstance(settings, list) and len(settings) == 1:  # It could list several trainings.
+            (settings,) = settings
         if not isinstance(settings, dict):
             return {}
         whole, settings = settings, bounded(settings)

@@ -140,12 +140,18 @@ def untagged(loader: Any, tag: str, node: Any) -> Any:
 
 
 def parse_yaml(text: str, read_tagged: Callable[[Any, str, Any], Any] = untagged) -> Any:
-    """Run nothing in it, and take `1e-3` for a number, as all but YAML 1.1 do."""
+    """Run nothing in it, and take `1e-3` for a number, as all but YAML 1.1 do.
+
+    Several documents of settings are read as one.
+    """
     yaml = import_module("yaml")
     loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
     loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(_FLOAT), "-+.0123456789")
     loader.add_multi_constructor("", read_tagged)
-    return yaml.load(text, loader)
+    documents = [each for each in yaml.load_all(text, loader) if each is not None]
+    if len(documents) > 1 and all(isinstance(each, dict) for each in documents):
+        return {key: value for each in documents for key, value in each.items()}
+    return next(iter(documents), None)
 
 
 def bounded(settings: dict[Any, Any]) -> dict[Any, Any]:

@@ -252,6 +252,16 @@ def test_json5_is_read_as_the_script_reads_it():
     assert "DUMMY" not in all_kept_text()
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("config.json", '[{"lr": 0.5, "depth": 2}]'), ("config.yaml", "lr: 0.5\n---\ndepth: 2\n---")],
+)
+def test_a_config_may_be_a_list_of_one_or_several_documents(name, text):
+    write(name, text)
+    explog("run", "--name=e", write("t.py", "import explog\nexplog.log(loss=1)"), name)
+    assert summary("e.log")["args"] == {"lr": 0.5, "depth": 2}
+
+
 def test_words_of_the_command_line_go_by_the_names_that_the_script_gives_them():
     source = """
         import explog, sys
