@@ -611,9 +611,22 @@ def test_a_short_head_still_tells_a_setting_from_one_that_all_runs_share():
 
 def test_a_setting_that_a_library_or_a_folder_repeats_has_one_column():
     for name, rate in ("a", 0.1), ("b", 0.2):
-        args = {"lr": rate, "learning_rate": rate, "dropout": rate, "log_dir": f"logs/lr_{rate}"}
+        args = {
+            "lr": rate,
+            "learning_rate": rate,
+            "dropout": rate,
+            "modelSavePath": f"logs/lr_{rate}",
+        }
         write_log(
             f"{name}.log", steps(3), args=args | {"out": f"x{name}", "output_dir": f"x{name}"}
         )
     head, *runs = lines()
     assert (head, len(runs)) == ("Log status lr dropout age steps samples/s loss out", 2)
+
+
+@pytest.mark.parametrize(("option", "head"), [("model", "model lr"), ("base_lr", "base_lr")])
+def test_a_learning_rate_that_differs_is_shown_unless_an_option_shows_that(option, head):
+    for name, number in ("a", 1), ("b", 2):
+        built = [{"class": "SGD", "settings": {"lr": number / 8}}]
+        write_log(f"{name}.log", steps(3), args={option: number}, optimizers=built)
+    assert lines()[0].startswith(f"Log status {head} age")
