@@ -196,7 +196,9 @@ def _records(scope: Scope) -> _Records:
 
 
 def _terms(node: ast.expr) -> list[str]:
-    """Return the variable, or those of a sum of scores."""
+    """Return the variable, or those of a sum or a tuple of scores."""
+    if isinstance(node, ast.Tuple | ast.List):
+        return [term for each in node.elts for term in _terms(each)]
     if isinstance(core := core_of(node), ast.BinOp) and isinstance(core.op, ast.Add):
         return [*_terms(core.left), *_terms(core.right)]
     return list(filter(None, [_element(node)]))

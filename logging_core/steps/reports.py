@@ -150,6 +150,9 @@ class Reports:
         # A line with running means is a batch's, also if a short evaluation prints only one.
         repeated |= {x.shape for x in lines if x and x.means and "averaged" not in x.shape}
         repeated |= _first_batches(statements)
+        # A bar ends on the whole's score, if that is what the script compares with its best.
+        bars = {line.shape for line in lines if line and line.is_bar}
+        repeated -= bars & {s for n, s in statements.items() if n in clues and clues[n].is_compared}
         kinds = {
             name: _kind(name, statement in repeated, is_last, clues.get(name))
             for name, statement in statements.items()

@@ -908,6 +908,29 @@ def main():
         if gain > 1e-5:
             best = val_loss
 
+@case("a best that is kept in a list with other scores")
+def main():
+    best = [0, 0]
+    for epoch in epochs():
+        val_acc, val_f1 = measure(val_loader), measure(Data(*DOWN))
+        if val_acc > best[-1]:
+            best = [val_f1, val_acc]
+        print(f"val f1 {val_f1} val acc {val_acc}")
+
+def score_in_a_bar(val_loader):
+    for batches in (1, 2):
+        acc, f1 = measure(val_loader) / 2 * batches, measure(Data(*DOWN)) / 2 * batches
+        print(f"\rVal f1: {f1:.4f} acc: {acc:.4f}", end="")
+    print()
+    return acc
+
+@case("a kept score that only a bar shows")
+def main():
+    best = 0
+    for epoch in epochs():
+        acc = score_in_a_bar(val_loader)
+        best = max(best, acc)
+
 @case("an ELBO that is made of the loss")
 def main():
     for epoch in epochs():
@@ -1090,6 +1113,8 @@ EXPECTED = {
     "a score that is the negative of a reward": {"score": 0.25},
     "a score whose first values have few digits": {"validation_quality": 5.875},
     "a gain over the best": {"val_loss": 0.25, "val_f1": 0.875},
+    "a best that is kept in a list with other scores": {"val_acc": 0.875, "val_f1": 0.75},
+    "a kept score that only a bar shows": {"val_acc": 0.875, "val_f1": 0.75},
     "an ELBO that is made of the loss": {"valid_mean_elbo": 0.25},
     "one field of a whole result": {"val_rmse": 0.25, "val_mae": 0.1},
     "the highest of a history, before the score itself": {"val_auc": 0.875, "val_f1": 0.875},
