@@ -25,8 +25,13 @@ from explog.logging_core.analysis.run import Checkpoint, Run
 from explog.logging_core.analysis.stats import Metric, Phase, StepTime
 from explog.logging_core.analysis.units import counted, duration, some_of
 from explog.logging_core.log import format as fmt
+from explog.logging_core.names import is_held_out, may_be_score
 
 _NO_BOTTLENECK = "No bottleneck found."
+_NO_SCORE = (
+    "The model was evaluated, but no score was seen, so the run has only its training loss to be "
+    "ranked by. `explog.log(val_acc=...)` or `explog run --pattern` gives it one."
+)
 # With fewer steps or rows after the warm-up, one slow step would decide the diagnosis.
 _FEWEST_STEPS = 10
 _FEWEST_ROWS = 3
@@ -245,6 +250,9 @@ def _at_best(run: Run, metrics: Mapping[str, Metric]) -> dict[str, Metric]:
 def _judging_notes(run: Run, metrics: Mapping[str, Metric]) -> Iterator[str]:
     yield from run.judge.notes()
     name = run.judge.deciding(metrics)
+    has_evaluated = "steps_by" in run.info.facts and "eval" in run.timings.phases
+    if has_evaluated and not (name or any(is_held_out(n) or may_be_score(n) for n in metrics)):
+        yield _NO_SCORE
     if name and run.judge.has_own_best(name) and run.judge.record(name, metrics):
         yield (
             f"The script evaluates more often than it reports {name}, so the best is the one that "

@@ -8,6 +8,7 @@ import ast
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import NamedTuple
 
 from explog.logging_core import names
@@ -193,11 +194,11 @@ def _in_words(
     scores: Iterable[_Nameless], line: str, metrics: Mapping[str, float]
 ) -> Iterator[_Nameless]:
     """Give each score the name that the line's words give it whenever it has more digits."""
-    spelled = {name: x for name, x in parse_as_measured(line).items() if name not in metrics}
-    numbers = list(map(float, NUMBER.findall(line)))
+    taken = set(metrics)
     for name, value, indices in scores:
-        own = next((n for n, x in spelled.items() if [x] == [numbers[i] for i in indices]), name)
-        spelled.pop(own, None)
+        numbers = [float(NUMBER.findall(line)[index]) for index in indices]
+        spelled = (n for n, x in parse_as_measured(line).items() if [x] == numbers)
+        taken.add(own := next(filterfalse(taken.__contains__, spelled), name))
         yield own, value, indices
 
 

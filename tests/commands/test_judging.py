@@ -630,3 +630,13 @@ def test_a_learning_rate_that_differs_is_shown_unless_an_option_shows_that(optio
         built = [{"class": "SGD", "settings": {"lr": number / 8}}]
         write_log(f"{name}.log", steps(3), args={option: number}, optimizers=built)
     assert lines()[0].startswith(f"Log status {head} age")
+
+
+@pytest.mark.parametrize(
+    ("phases", "values", "is_said"),
+    [({"eval": 0.01}, {}, True), ({"eval": 0.01}, {"acc": 0.5}, False), ({}, {}, False)],
+)
+def test_an_evaluation_whose_score_was_not_seen_gets_a_note(phases, values, is_said):
+    rows = steps(3, phases, lambda step: {"loss": 1.0} | values)
+    write_log("a.log", rows, steps_by="optimizer updates")
+    assert any("no score was seen" in note for note in summary("a.log")["notes"]) == is_said
