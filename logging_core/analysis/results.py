@@ -24,7 +24,6 @@ from explog.logging_core.analysis.listed import (
 )
 from explog.logging_core.analysis.listing import judged_by
 from explog.logging_core.analysis.settings import (
-    add_learning_rates,
     as_number,
     identity,
     meaning_of,
@@ -116,7 +115,6 @@ class Results:
         tell_apart(flat, constants, lambda key: "()" not in key)
         tell_apart(flat, [run.built for run in self.runs])
         tell_apart(flat, constants)  # As `Dropout()`, which has no better name.
-        add_learning_rates(flat, [run.built for run in self.runs])
         names = dict.fromkeys(chain.from_iterable(flat))
         # A run that was not given an option may have had a constant of that name in its place.
         flat = [own | args if own else args for own, args in zip(constants, flat, strict=True)]

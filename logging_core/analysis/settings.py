@@ -10,7 +10,6 @@ from itertools import chain
 from typing import Any, Literal
 
 from explog.logging_core.log.values import dotted
-from explog.logging_core.names import parse
 
 _SEED = r"(?<![a-z])seeds?(?![a-z])|manualseed|random_state"
 _MACHINE = r"device|gpu(_id)?|(num_)?workers|(master_)?port"
@@ -97,19 +96,6 @@ def differing_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
         for key in dict.fromkeys(chain.from_iterable(settings))
         if not all(is_same(own.get(key, ...), settings[0].get(key, ...)) for own in settings)
     ]
-
-
-def add_learning_rates(args: list[dict[str, Any]], built: Sequence[Mapping[str, Any]]) -> None:
-    """Add the optimizers' own rates where they differ, and no argument shows that."""
-    rates = [own.get("lr") for own in built]
-    if len({repr(rate) for rate in rates if rate is not None}) < 2:
-        return
-    for key in set().union(*args):
-        values = [own.get(key) for own in args]
-        if values == rates or (parse(key).quantity == "lr" and values[1:] != values[:-1]):
-            return
-    for own, rate in zip(args, rates, strict=True):
-        own.setdefault("lr", rate)
 
 
 def tell_apart(

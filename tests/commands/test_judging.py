@@ -624,14 +624,6 @@ def test_a_setting_that_a_library_or_a_folder_repeats_has_one_column():
     assert (head, len(runs)) == ("Log status lr dropout age steps samples/s loss out", 2)
 
 
-@pytest.mark.parametrize(("option", "head"), [("model", "model lr"), ("base_lr", "base_lr")])
-def test_a_learning_rate_that_differs_is_shown_unless_an_option_shows_that(option, head):
-    for name, number in ("a", 1), ("b", 2):
-        built = [{"class": "SGD", "settings": {"lr": number / 8}}]
-        write_log(f"{name}.log", steps(3), args={option: number}, optimizers=built)
-    assert lines()[0].startswith(f"Log status {head} age")
-
-
 @pytest.mark.parametrize(
     ("phases", "values", "is_said"),
     [({"eval": 0.01}, {}, True), ({"eval": 0.01}, {"acc": 0.5}, False), ({}, {}, False)],
