@@ -217,7 +217,8 @@ def _nameless(
         own = [i for i, start in enumerate(starts) if 0 <= start - each.start < len(each.text)]
         if not re.fullmatch(r"(?:[-\d.e\s,()\[\]]|tensor|array|np\.float\d+)*\d\.[^:]*", each.text):
             continue
-        if each.text[0] == "[" and _is_history(each.value):
+        is_of_matrix = "[[" in each.text or (line[0] == " " and not each.label)
+        if each.text[0] == "[" and (is_of_matrix or _is_history(each.value)):
             continue
         parts = each.value.elements() if len(own) > 1 else []
         if len(parts) == len(own):

@@ -931,6 +931,13 @@ def main():
         acc = score_in_a_bar(val_loader)
         best = max(best, acc)
 
+@case("a matrix that is named after a score")
+def main():
+    for epoch in epochs():
+        validate(val_loader)
+    best_mse_graph = torch.full((3, 3), 0.125).numpy()
+    print(best_mse_graph)
+
 @case("an ELBO that is made of the loss")
 def main():
     for epoch in epochs():
@@ -1115,6 +1122,7 @@ EXPECTED = {
     "a gain over the best": {"val_loss": 0.25, "val_f1": 0.875},
     "a best that is kept in a list with other scores": {"val_acc": 0.875, "val_f1": 0.75},
     "a kept score that only a bar shows": {"val_acc": 0.875, "val_f1": 0.75},
+    "a matrix that is named after a score": {"validation_accuracy": 0.875},
     "an ELBO that is made of the loss": {"valid_mean_elbo": 0.25},
     "one field of a whole result": {"val_rmse": 0.25, "val_mae": 0.1},
     "the highest of a history, before the score itself": {"val_auc": 0.875, "val_f1": 0.875},
