@@ -163,8 +163,8 @@ class Results:
     def differing(self) -> list[Column]:
         """The arguments that differ. Labels, and those that few runs have, come last.
 
-        Of `lr`, `model.lr` and `learning_rate` with the same values, one is enough. So it is of
-        several output folders, and none is needed that spells out another setting.
+        Of `lr`, `model.lr` and `learning_rate` with the same values, one is enough. So is one of
+        several output folders, and a folder that spells out another setting says nothing new.
         Another tool's log that holds no settings differs in none.
         """
 

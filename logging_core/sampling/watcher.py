@@ -1,5 +1,6 @@
 """Looks at the training thread from the side: where its time goes, stalls and resources."""
 
+import re
 from contextlib import ExitStack
 from threading import get_ident
 from time import perf_counter_ns
@@ -31,6 +32,8 @@ _BEAT_INTERVAL = 500_000_000
 _FIRST_REPORT = 20
 # A pause is a stall when it is also this many times the mean step.
 _STALL_STEPS = 20
+# Also `forward_features`, but `forward_backward` is a whole step.
+_FORWARD = re.compile(r"forward(?!.*backward)")
 
 
 class Watcher:
@@ -130,8 +133,7 @@ class Watcher:
         functions = [function for _, _, function in stack]
         if "_engine_run_backward" in functions:
             self._places.add_enclosing(stack[functions.index("_engine_run_backward") :])
-        elif not span and any("forward" in name.split("_") for name in functions):
-            # The script itself calls `forward`, or a method such as `forward_features`.
+        elif not span and any(map(_FORWARD.match, functions)):  # The script calls that itself.
             span = "forward"
         if span == "data" and "_get_data" in functions:  # It waits for the workers.
             sample = self._workers.sample()
