@@ -127,7 +127,7 @@ def _origin(origin: Origin, run: Run, width: int) -> list[Text]:
         text += f", as {_from_here(origin.saved_as)}"
     name = run.judge.deciding(filter(is_metric, run.values.names))
     is_shown = Path(origin.log) == run.ranks[0].path
-    scores = dict(zip(*run.curve(name), strict=True)) if name and is_shown else {}
+    scores = dict(zip(*run.judge.curve(name), strict=True)) if name and is_shown else {}
     if origin.abandoned:
         text += ". The run was later resumed from an earlier step"
     elif name and origin.step in scores:

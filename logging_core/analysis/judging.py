@@ -46,6 +46,8 @@ class Judge:
     choice: Choice | None = None
     args: Mapping[str, Any] = field(default_factory=dict)
     curve: Callable[[str], Curve] = lambda column: ((), ())
+    _decided: dict[tuple[str, ...], str | None] = field(default_factory=dict, init=False)
+    """By the candidates. Deciding reads their curves, which may be long."""
 
     def direction(self, column: str) -> int:
         """Return 1 if higher values are better, -1 if lower ones are, or 0 if nothing tells."""
@@ -67,6 +69,11 @@ class Judge:
         """Return the metric that judges the run, unless it has only its training fit."""
         columns = list(columns)
         results = list(filter(self.is_result, columns)) or list(filter(names.is_reward, columns))
+        if (key := tuple(results)) not in self._decided:
+            self._decided[key] = self._first_of(results)
+        return self._decided[key]
+
+    def _first_of(self, results: Sequence[str]) -> str | None:
         if self.choice and self.choice.column in results and self.has_own_best(self.choice.column):
             return self.choice.column
         monitored = list(filter(self._is_monitored, results)) or self._configured(results)

@@ -4,7 +4,7 @@ import os
 import statistics
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import polars as pl
@@ -176,14 +176,9 @@ class Run:
     def name(self) -> str:
         return str(self.info.facts.get("name") or self.counted[0].path.stem)
 
-    @property
+    @cached_property
     def judge(self) -> Judge:
-        return Judge(self.info.facts, None, self.info.args, self.curve)
-
-    def curve(self, name: str) -> Curve:
-        cells = self.values.numbers(name)
-        steps = self.values[fmt.STEP].filter(cells.is_not_null())
-        return steps.to_list(), cells.drop_nulls().to_list()
+        return Judge(self.info.facts, None, self.info.args, partial(_curve, self.values))
 
     @property
     def world_size(self) -> int:
@@ -249,6 +244,11 @@ class Run:
         rows = self.eval_rank_steps
         timings = timings_of(rows, self.info) if rows else self.timings
         return timings.steady(self.starts).unprofiled(self.ranks[0].info)
+
+
+def _curve(rows: Table, name: str) -> Curve:
+    cells = rows.numbers(name)
+    return rows[fmt.STEP].filter(cells.is_not_null()).to_list(), cells.drop_nulls().to_list()
 
 
 def step_frame(run: Run) -> pl.DataFrame:
