@@ -146,6 +146,7 @@ _NO_QUALIFIERS = {
     *MEANS,
     *_set("logged printed scalars metrics total overall all final top macro"),
 }
+# Of two rows that have a spelling, the earlier counts: `meanr` is a rank, and not `mean_r`.
 _SPELLINGS = {
     key: (row, entry.partition("=")[0])
     for row, (_, _, entries) in reversed(list(enumerate(_QUANTITIES)))

@@ -247,8 +247,8 @@ class Run:
 
 
 def _curve(rows: Table, name: str) -> Curve:
-    cells = rows.numbers(name)
-    return rows[fmt.STEP].filter(cells.is_not_null()).to_list(), cells.drop_nulls().to_list()
+    steps, values = rows.curve(name)
+    return steps.to_list(), values.to_list()
 
 
 def step_frame(run: Run) -> pl.DataFrame:

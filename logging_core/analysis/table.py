@@ -18,6 +18,7 @@ import polars as pl
 
 from explog.logging_core.analysis.units import number
 from explog.logging_core.importers.frames import EXACT_INTEGERS
+from explog.logging_core.log.format import STEP
 
 # A million rows of 16 columns stay in memory. A larger log goes to a temporary file.
 # A process that keeps many runs open sets a lower limit.
@@ -38,6 +39,11 @@ class Table:
     def __getitem__(self, name: str) -> pl.Series:
         """Return a column as it was parsed. One that the table lacks is empty cells."""
         return self._fetch(name) if name in self._known else empty_cells(self.height)
+
+    def curve(self, name: str) -> tuple[pl.Series, pl.Series]:
+        """Return the steps at which a metric has finite values, and those values."""
+        cells = self.numbers(name)
+        return self[STEP].filter(cells.is_not_null()), cells.drop_nulls()
 
     def numbers(self, name: str) -> pl.Series:
         """Return a column as floats, with empty cells for text and for what is not finite."""

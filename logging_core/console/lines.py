@@ -281,10 +281,11 @@ def _apply_rules(text: str, split: str) -> _Template:
         if compiled(r"\d").search(name):
             place = pair.start() - len(_words_before(before))
             template.fixed.append((place, text[place : pair.start("number")]))
-        if compiled(SPLIT).fullmatch(name) and before.rstrip(" ]:|").endswith("time"):
-            continue
-        if compiled(SPLIT).fullmatch(name) and (sibling := _in_other_split(previous, name)):
-            name, level = sibling, SURE
+        if compiled(SPLIT).fullmatch(name):
+            if before.rstrip(" ]:|").endswith("time"):  # As in `[time] train: 0.815`.
+                continue
+            if sibling := _in_other_split(previous, name):
+                name, level = sibling, SURE
         if not level and (_is_narrowed(pair, name) or _is_marked_result(pair, name, split)):
             level = LIKELY
         if not (level and _is_value(pair, name) and (level := _weigh(pair, name, level))):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import filterfalse, pairwise
+from itertools import pairwise
 
 import polars as pl
 
@@ -82,7 +82,7 @@ def _spoiled_at(run: Run, name: str, training: str | None) -> int | None:
         return int(steps.filter(bad)[0])
     if training and is_loss(name) and not is_held_out(name) and len(bad) >= _LATER_VALUES:
         # A part of the loss may begin late, but not while there is no other.
-        has_no_other = (_curve(run, training)[0] > steps[_LATER_VALUES - 1]).all()
+        has_no_other = (run.values.curve(training)[0] > steps[_LATER_VALUES - 1]).all()
         if bad[:_LATER_VALUES].all() and has_no_other:
             return int(steps[0])
     # Another tool's log does not say how its run ended.
@@ -202,7 +202,7 @@ def diverged(run: Run, metrics: Metrics) -> Iterator[Finding]:
     """Report a loss that went up, in a spike or for good, and has nothing to show at the end."""
     if (name := _training_loss(metrics)) is None:
         return
-    steps, values = _curve(run, name)
+    steps, values = run.values.curve(name)
     if len(values) < 2:
         return
     loss, is_gan = _Loss.of(values), "loss_2" in metrics
@@ -239,7 +239,7 @@ def diverged(run: Run, metrics: Metrics) -> Iterator[Finding]:
 
 def _is_range_test(run: Run) -> bool:
     """A search for the rate multiplies it at each step, and is meant to end in divergence."""
-    if "lr" not in run.values.names or len(rates := _curve(run, "lr")[1]) < 2 * SHORTEST:
+    if "lr" not in run.values.names or len(rates := run.values.curve("lr")[1]) < 2 * SHORTEST:
         return False
     first, middle, last = rates[0], rates[len(rates) // 2], rates[-1]
     return bool(rates.is_sorted() and 0 < first * _RANGE < middle < last / _RANGE)
@@ -306,7 +306,9 @@ def _onset(loss: _Loss) -> int:
 def _score(run: Run, metrics: Metrics) -> pl.Series:
     """Return the values of the run's result, signed so that higher is better."""
     name = run.judge.deciding(metrics)
-    return _curve(run, name)[1] * metrics[name].direction if name else pl.Series(dtype=pl.Float64)
+    return (
+        run.values.curve(name)[1] * metrics[name].direction if name else pl.Series(dtype=pl.Float64)
+    )
 
 
 def _improves(score: pl.Series) -> bool:
@@ -322,7 +324,7 @@ def at_chance(run: Run, metrics: Metrics) -> Iterator[Finding]:
     # A discriminator is meant to end up guessing, and a live run may yet leave its plateau.
     if not training or "loss_2" in metrics or outcome.status(run) == "running":
         return
-    steps, losses = _curve(run, training)
+    steps, losses = run.values.curve(training)
     if len(losses) < 2 * SHORTEST or run.last_step < _EARLY:
         return
     loss, scores = _Loss.of(losses), _score(run, metrics)
@@ -375,19 +377,20 @@ def _answers_alike(run: Run, steps: pl.Series, loss: _Loss, scores: pl.Series) -
 
 def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
     held_out = [name for name in metrics if is_held_out(name) and metrics[name].direction]
-    held_out = list(filterfalse(is_reward, held_out))  # An agent's loss says nothing of its fit.
+    # An agent's loss says nothing of its fit.
+    held_out = [name for name in held_out if not is_reward(name)]
     held_out = [name for name in held_out if parse(name).split == "val"] or held_out
     training = _training_loss(metrics)
     for name in dict.fromkeys((run.judge.deciding(held_out), loss_column(held_out))):
         if not (training and name) or (step := metrics[name].best_step) is None:
             continue
-        best, (steps, values) = metrics[name].best or 0.0, _curve(run, name)
+        best, (steps, values) = metrics[name].best or 0.0, run.values.curve(name)
         share = _WORSE_LOSS if metrics[name].direction < 0 else _WORSE_SCORE
         if not _has_turned(
             (best - values) * metrics[name].direction, steps > step, share * abs(best)
         ):
             continue
-        loss_steps, losses = _curve(run, training)
+        loss_steps, losses = run.values.curve(training)
         count = max((loss_steps > step).sum() // 4, 1)
         then = median(losses.filter(loss_steps <= step)[-int(count) :])
         now = median(losses[-int(count) :])
@@ -443,12 +446,6 @@ def _checkpoint_up_to(run: Run, step: int) -> Checkpoint | None:
 
 def _training_loss(metrics: Metrics) -> str | None:
     return loss_column(name for name in metrics if not is_held_out(name))
-
-
-def _curve(run: Run, name: str) -> tuple[pl.Series, pl.Series]:
-    """Return the steps at which a metric has finite values, and those values."""
-    cells = run.values.numbers(name)
-    return run.values[STEP].filter(cells.is_not_null()), cells.drop_nulls()
 
 
 def _noise(values: pl.Series) -> float:
