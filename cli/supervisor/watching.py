@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # Of more ranks, the first and the last are followed. A pipeline has its loss on the last.
 _MOST_RANKS = 8
+# A rank may open its log when the first has ended its own, and gone on to a sweep's next run.
+_LATEST_RUNS = 2
 # The pause between two applications of the rules is chosen so that they take this share of a core.
 _CPU_SHARE = 0.01
 # The rules judge a run by how it ends, and a run that goes on may recover: from a spike of the
@@ -138,14 +140,15 @@ class Watch:
 
     def poll(self, is_last: bool = False) -> Iterator[dict[str, Any]]:
         """Yield each new alert, with the path of the log that it belongs in."""
+        past = list(self._runs)[:-_LATEST_RUNS]
         for name, run in list(self._runs.items()):
             first = run.logs[min(run.logs)]
-            has_ended = bool(first.info.job.exit or first.info.job.end)
+            has_ended = all(log.info.job.exit or log.info.job.end for log in run.logs.values())
             for finding in run.poll(time.monotonic(), is_last or has_ended):
                 from explog.logging_core.analysis.summary import as_json
 
                 yield {"log": str(first.reader.path), "finding": as_json(finding)}
-            if has_ended and len(self._runs) > 1:
+            if has_ended and name in past:
                 self._ended.add(name)  # The trials of a sweep must not pile up.
                 del self._runs[name]
 

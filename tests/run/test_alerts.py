@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from explog.cli.supervisor import alerts
-from explog.cli.supervisor.watching import ThinnedLog, WatchedRun
+from explog.cli.supervisor.watching import ThinnedLog, Watch, WatchedRun
 from explog.logging_core.log.opening import open_log
 from support import EXPLOG, events, explog, python, summary, wait_for, write
 from support.synthetic import steps, write_log
@@ -70,6 +70,21 @@ def test_a_nan_on_the_last_rank_alone_is_told():
     run = LiveRun(ranks=3)
     (found,) = run.train(3000, lambda step, rank: {"loss": NAN} if (step, rank) == (77, 2) else {})
     assert (found.kind, found.step) == ("non_finite", 77)
+
+
+@pytest.mark.parametrize("is_announced", [True, False])
+def test_a_rank_of_a_sweep_is_followed_also_after_the_first_has_ended(is_announced):
+    run, watch = LiveRun(ranks=2), Watch(stall_after=15)
+    run.train(30)
+    for rank in range(1 + is_announced):
+        watch.add(run.paths[rank], rank)
+    run.writers[0].event("exit", status="finished")
+    watch.add(write_log("next.log", steps(30)), 0)
+    assert [*watch.poll(), *watch.poll()] == []  # The first reads the end, the second acts on it.
+    run.writers[1].write_rows([((0.01, 0.31, 8, 248, 31, 800.0), {"loss": NAN}, None)])
+    watch.add(run.paths[1], 1)
+    (alert,) = watch.poll()
+    assert (Path(alert["log"]).name, alert["finding"]["kind"]) == ("a.log", "non_finite")
 
 
 def test_a_spike_is_no_alert_but_a_divergence_is():
