@@ -124,8 +124,10 @@ class ConfigFiles:
             return {}
         try:
             settings = _parsed(path, content.decode("utf-8-sig"))
-        except Exception as error:  # noqa: BLE001 - each parser has its own; the script will say it
+        except Exception as error:  # noqa: BLE001 - each parser has its own
             raise_if_signalled(error)
+            # The error's text may quote a line with a secret.
+            self.notes.append(f"The config leaves out {name}, since its syntax was not understood.")
             return {}
         if isinstance(settings, list) and len(settings) == 1:  # It could list several trainings.
             (settings,) = settings

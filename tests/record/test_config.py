@@ -139,10 +139,12 @@ def test_what_is_past_the_limits_is_left_out_with_a_note():
     write("b.json", json.dumps({"text": "x" * 10**5}))
     lines = [f"n{i}: &n{i} [{', '.join([f'*n{i - 1}'] * 300)}]" for i in range(1, 6)]
     write("c.yaml", "\n".join(["n0: &n0 1", *lines, "loop: &loop [*loop]"]))
-    options = ["--config=a.json", "--cfg=b.json", "--params=c.yaml"]
+    write("d.yaml", "lr: [0.2")
+    options = ["--config=a.json", "--cfg=b.json", "--params=c.yaml", "--hparams=d.yaml"]
     explog("run", "--name=e", write("t.py", "import explog; explog.log(loss=1)"), *options)
     found = summary("e.log")
     assert found["args"] == {"config": "a.json", "cfg": "b.json", "params": "c.yaml"} | {
+        "hparams": "d.yaml",
         "lr": 0.1,
         "n0": 1,
     }
@@ -151,6 +153,7 @@ def test_what_is_past_the_limits_is_left_out_with_a_note():
         "The config leaves out b.json, since a file may have at most 100 kB.",
         "The config leaves out n1, n2, n3 and more in c.yaml, since a file may have at most "
         "1,000 values.",
+        "The config leaves out d.yaml, since its syntax was not understood.",
     ]
 
 
