@@ -56,6 +56,7 @@ def most_telling(
     # A script that reports `best_val_loss` keeps that, though its source may not show where.
     recorded_kinds = {kind(name) for name in results if "best" in parse(name).words}
     saved_kinds = {kind(name) for name in results if how.get(name) == "saves"}
+    picks_by_test = any(how.get(name) == "saves" and parse(name).split == "test" for name in marked)
     curves = {name for name in how if how[name] not in ("final", "batches")}
     has_curve = not all(map(is_loss, marked & curves))
 
@@ -72,7 +73,7 @@ def most_telling(
         is_vague = how.get(name) == "final" or parse(name).quantity in ("score", "")
         if is_reward(name) and not all(map(is_loss, marked)):  # It is the training's.
             return True
-        return kind(name) in marked_kinds or (is_vague and bool(marked))
+        return kind(name) in marked_kinds or (is_vague and bool(marked)) or picks_by_test
 
     def rank(name: str) -> tuple[int, ...]:
         found = parse(name)
@@ -96,6 +97,7 @@ def most_telling(
             is_reward(name) and MEANS.isdisjoint(found.words),
             found.quantity not in _TASK_SCORES,
             found.certainty < LIKELY,
+            found.quantity == "error" and found.qualifiers > 0,  # It may be one kind's count.
             found.quantity == "hit_rate" and "mrr" in marked_kinds,
         )
 

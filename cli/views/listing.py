@@ -121,7 +121,8 @@ def _places(table: Results) -> list[Column]:
     first, basics = (table.basics[key] for key in ("status", "name", "bugs")), table.basics.values()
     metrics = sorted(table.metrics, key=lambda column: column is not table.result)
     metrics[1:1] = table.picked_test
-    columns = dict.fromkeys((*first, *table.differing, *table.arguments, *metrics, *basics))
+    settings = sorted(table.differing, key=lambda column: column.is_label)
+    columns = dict.fromkeys((*first, *settings, *table.arguments, *metrics, *basics))
     # A run's long name or folder would push the result out of sight.
     names = {c for c in table.differing if c.is_label and (c.is_derived or names_a_run(c.name))}
     return sorted(columns, key=lambda column: (column.qualified == "note", column in names))
@@ -240,7 +241,7 @@ def head(table: Results, column: Column) -> str:
         is_last_test = column is table.result and parse(name).split == "test"
         is_last_test = is_last_test and column.values == table.parts(name, "last")
         part = "best mean" if is_mean else "last" if is_last_test else column.part
-        name = f"{part} {short}".lstrip()
+        name = short if part in parse(short).words[:1] else f"{part} {short}".lstrip()
     elif column.kind == ARGUMENT:
         unlike = (other for other in table.arguments if other.values != column.values)
         others = [f".{other.name}" for other in (*table.differing, *unlike) if other is not column]

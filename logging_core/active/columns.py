@@ -9,7 +9,8 @@ from explog.logging_core.guard import say
 from explog.logging_core.names import is_headline
 
 if TYPE_CHECKING:
-    from explog.logging_core.console.clues import Clue, Compared
+    from explog.logging_core.console.clues import Clue
+    from explog.logging_core.console.compared import Compared
 
 Report = Callable[["Values"], None]
 
@@ -26,8 +27,11 @@ class Values(dict[str, Any]):
     """The line as it was read, if they were printed."""
     clues: Mapping[str, "Clue"] = {}
     """What the script's source says of them, by their names, unless the line has that."""
-    compared: Sequence[tuple["Compared", float]] = ()
-    """In place of values: the variables that the script has just compared with their best."""
+    compared: Sequence[tuple["Compared", float | None]] = ()
+    """In place of values: the variables that the script has just compared with their best.
+
+    One whose function has returned before it could be read has None.
+    """
     number: int | None = None
     """The step that the script gave to its logger."""
     weights_step: int | None = None

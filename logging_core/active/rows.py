@@ -232,7 +232,7 @@ class StepRows:
         lacking = zip(("samples", "tokens"), zip(*self._counted, strict=True), strict=False)
         # The sum of a count that only some steps have is no total.
         self.run.add_facts(partial=[name for name, lacks in lacking if len(set(lacks)) > 1] or None)
-        for note in history.notes.values():
+        for note in (*history.notes.values(), *history.reports.picking.notes.values()):
             self.run.add_note(note)
         after_eval, scores = history.reports.after_eval, history.reports.kinds
         self.run.add_facts(**history.record, after_eval=after_eval or None, scores=scores or None)

@@ -32,6 +32,7 @@ from explog.logging_core.timing import spans
 from explog.logging_core.timing.phases import Times
 
 if TYPE_CHECKING:
+    from explog.logging_core.hooks.variables import Variables
     from explog.logging_core.sampling.profiler import Profiler
 
 _OTHER_THREADS = "Several threads trained at once; only the first one's steps are logged."
@@ -64,7 +65,7 @@ class Training:
         """Tells whether the script has evaluated or loaded weights since it last trained."""
         self.on_values: Callable[[Mapping[str, Any]], None] | None = None
         """Is shown what the script reports or logs, while a check for bugs waits for a score."""
-        self.on_save: Callable[[], None] = lambda: None
+        self.variables: Variables | None = None
         self.on_finish: Callable[[bool], None] = lambda has_failed: None
         self.profiler: Profiler | None = None
         self._begin_process(ActiveRun(record))
@@ -395,6 +396,8 @@ class Training:
         self._finished, error = True, error or uncaught_error()
         with Guard("the last steps could not be timed"):
             spans.finish()
+            if self.variables and not error:
+                self.variables.evaluation_ends(has_trained=False)
             self.pipeline.finish(bool(error))
             self.on_finish(bool(error))
             if self.profiler is not None:

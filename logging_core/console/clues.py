@@ -13,12 +13,7 @@ from typing import NamedTuple
 
 from explog.logging_core import names
 from explog.logging_core.console.formats import Field, fields_of_call, fields_of_line
-from explog.logging_core.console.kept_best import (
-    holds_record,
-    just_compared,
-    record_like,
-    record_of,
-)
+from explog.logging_core.console.kept_best import holds_record, record_like, record_of
 from explog.logging_core.console.lines import certainty, parse_as_measured
 from explog.logging_core.console.scored_data import (
     held_out,
@@ -88,30 +83,6 @@ class Reading:
     nameless: dict[str, Sequence[int]] = field(default_factory=dict)
     """The metrics that only their variables name. Each is the mean of these of the `NUMBER`s."""
     renamed: dict[str, str] = field(default_factory=dict)
-
-
-class Compared(NamedTuple):
-    """A variable that the script compares with its best so far."""
-
-    node: ast.expr
-    direction: int
-    name: str
-    """As a metric's, or empty unless it is surely an evaluation's score."""
-
-
-def read_comparisons(place: Place) -> list[Compared]:
-    found = {}
-    for value, way in just_compared(place):
-        name, split = name_of(core_of(value.node)).lower().strip("_"), split_of_value(value)
-        if not (split or trains(place.scope)):
-            split = only_split(splits_of([place.scope.name]))
-        if names.own_split(name):
-            split = names.parse(name).split
-        elif held_out(split):  # A script that picks by some data validates by it.
-            name = names.in_split(name, "val" if split == "val" else "eval")
-        if direction := way or names.direction(name):
-            found[name] = Compared(value.node, direction, name if held_out(split) else "")
-    return list(found.values())
 
 
 def read_line(place: Place, line: str, metrics: Mapping[str, float]) -> Reading:

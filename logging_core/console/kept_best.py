@@ -16,6 +16,7 @@ from explog.logging_core.console.statements import (
     Place,
     Scope,
     Value,
+    bare,
     bound_by,
     core_of,
     end_of,
@@ -83,20 +84,16 @@ def holds_record(value: Value) -> bool:
     return _element(value.node) in _records(value.place.scope).holders
 
 
-def just_compared(place: Place) -> Iterator[tuple[Value, int]]:
-    """Yield each score that was compared with its best on the way to a statement, with its way.
-
-    Its variable still holds what was compared.
-    """
-    scope, line = place.scope, place.statement.lineno
+def compared_in(place: Place) -> Iterator[tuple[Value, int]]:
+    """Yield each score that is compared with its best whenever a statement runs, with its way."""
+    scope = place.scope
     around = scope.statements[place.statement]
     ways = dict(_beating_a_given_best(around)) | _records(scope).ways
     for statement, own in scope.statements.items() if ways else ():
-        if statement.lineno <= line and own == around[: len(own)]:
-            for side in map(_bare, _compared_by(Place(scope, statement, None))):
-                later = (each[0].lineno for each in scope.bindings.get(key_of(side), ()))
-                if _element(side) in ways and not any(statement.lineno < n < line for n in later):
-                    yield Value(side, Place(scope, statement, place.caller)), ways[_element(side)]
+        at = Place(scope, statement, place.caller)
+        for side in map(bare, _compared_by(at)) if own == around[: len(own)] else ():
+            if _element(side) in ways:
+                yield Value(side, at), ways[_element(side)]
 
 
 def _beating_a_given_best(around: Around) -> Iterator[tuple[str, int]]:
@@ -117,13 +114,6 @@ def _compared_by(place: Place) -> Iterator[ast.expr]:
             yield from (node.left, *node.comparators)
         elif isinstance(node, ast.Call) and (name_of(node) in ("min", "max") or _stops(node)):
             yield from node.args
-
-
-def _bare(node: ast.expr) -> ast.expr:
-    match node:
-        case ast.Call(ast.Attribute(inner, "item"), []) | ast.Call(ast.Name("float"), [inner]):
-            return _bare(inner)
-    return node
 
 
 def _stops(call: ast.Call) -> bool:
@@ -210,7 +200,7 @@ def _picked_from_history(place: Place) -> Iterator[tuple[str, int]]:
     It finds the best's place, as `best_epoch = np.argmin(losses)`, or saves at `min(losses)`.
     """
     statement, calls = place.statement, place.calls()
-    is_named = any(re.search("(?i)best", _element(each[0])) for each in bound_by(statement))
+    is_named = any(re.search(_RECORD, _element(each[0])) for each in bound_by(statement))
     for call in calls:
         if not (way := _EXTREMES.get(name := name_of(call))):
             continue
@@ -220,7 +210,8 @@ def _picked_from_history(place: Place) -> Iterator[tuple[str, int]]:
             picks = is_named and ("arg" in name or "index" in map(name_of, calls))
         history = key_of(call.args[0]) if picks and len(call.args) == 1 else ""
         for added, value, _ in place.scope.bindings.get(history, ()) if history else ():
-            if isinstance(added, ast.Expr) and names.parse(score := _element(value)).quantity:
+            score, is_looped = _element(value), bool(place.scope.statements[added])
+            if is_looped and names.parse(score).quantity and way != -names.direction(score):
                 yield score, way
 
 

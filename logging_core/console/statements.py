@@ -15,7 +15,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # These give the number that they get, or its mean.
 _SAME_NUMBER = {
     *("item", "cpu", "numpy", "detach", "tolist", "float", "int", "round", "str", "array", "data"),
-    *("long", "view", "reshape", "squeeze", "unsqueeze"),
+    *("long", "view", "reshape", "squeeze", "unsqueeze", "tensor", "asarray", "stack"),
     *("mean", "nanmean", "average", "sum", "avg", "global_avg", "val", "value", "compute"),
 }
 _GATHERS = ("append", "extend", "update", "add")
@@ -202,6 +202,14 @@ def core_of(node: ast.expr) -> ast.expr:
             return core_of(inner)
         case ast.Subscript(inner, index) if not isinstance(getattr(index, "value", 0), str):
             return core_of(inner)
+    return node
+
+
+def bare(node: ast.expr) -> ast.expr:
+    """Strip only what leaves a number the very same."""
+    match node:
+        case ast.Call(ast.Attribute(inner, "item"), []) | ast.Call(ast.Name("float"), [inner]):
+            return bare(inner)
     return node
 
 

@@ -1,33 +1,21 @@
 """Finds the statement of the script that reports a value, and asks its source about that value.
 
 Amid training only the first line of each shape is looked into. After an evaluation the stack tells
-each time, since one function may print the validation's scores and the test's. If no reported value
-can be traced to the score that the script compares with its best, that variable is read.
+each time, since one function may print the validation's scores and the test's.
 """
 
-import os
 import re
-import sys
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
-from types import CodeType, FrameType
+from collections.abc import Callable, Hashable
+from types import CodeType
 
 from explog.logging_core import names
 from explog.logging_core.active.columns import Values
-from explog.logging_core.active.project import Project, is_library
-from explog.logging_core.console.clues import (
-    NUMBER,
-    Compared,
-    Reading,
-    read_call,
-    read_comparisons,
-    read_line,
-)
+from explog.logging_core.console.clues import NUMBER, Reading, read_call, read_line
 from explog.logging_core.console.lines import Metrics
 from explog.logging_core.console.reader import without_codes
-from explog.logging_core.console.statements import Place, Source
+from explog.logging_core.console.statements import Place
 from explog.logging_core.guard import Guard
-from explog.logging_core.hooks.variables import may_read, number_in
+from explog.logging_core.hooks.script_stack import ScriptStack, Stack
 
 _MAX_READINGS = 4096
 # A longer line without a metric's name is text or data.
@@ -36,15 +24,12 @@ _MAX_NAMELESS_LENGTH = 300
 _TEST_PROGRESS = r"(?i)\btest\w*:? *\[ *\d+ */"
 _NOTHING = Reading()
 
-Stack = tuple[tuple[CodeType, int], ...]
-
 
 class Clues:
-    def __init__(self, project: Project, declare: Callable[[str, int], None]) -> None:
+    def __init__(self, stack: ScriptStack, declare: Callable[[str, int], None]) -> None:
         """`declare` takes a metric's name, and the better way that the source has shown."""
-        self._project, self._declare = project, declare
+        self._stack, self._declare = stack, declare
         self._guard = Guard("the script's source is not asked what its metrics are")
-        self._sources: dict[str, Source | None] = {}
         self._readings: dict[Hashable, tuple[Reading, Stack]] = {}
         """By the shape and the stack. Each holds its code, so that no other gets the same id."""
         self._by_shape: dict[Hashable, Reading] = {}
@@ -56,11 +41,8 @@ class Clues:
         """The first column of each call that a logger has had amid training."""
         self._titles_tests = False
         """Whether the script has shown the progress of a validation as a test's."""
-        self._comparisons: dict[tuple[CodeType, int], list[Compared]] = {}
-        """Those on the way to each line."""
-        self._traced: set[CodeType] = set()
+        self.traced: set[CodeType] = set()
         """The functions that were under way as a value was reported whose best is kept."""
-        self._logs_by_hand = False
 
     def add_to_line(self, line: str, metrics: Metrics, redrawn: bool) -> bool:
         """Take a line that is being written, with the metrics that its words have given.
@@ -101,51 +83,10 @@ class Clues:
             given = list(map(names.plain_name, values))
             values.clues = self._read(shape, lambda at: read_call(at, given)).clues
 
-    def compared(self) -> Values | None:
-        """Return the scores that were just compared with their best, unless they are reported."""
-        with self._guard:
-            found = [(f, own) for f in self._frames() if (own := self._comparisons_in(f))]
-            if self._logs_by_hand or any(frame.f_code in self._traced for frame, _ in found):
-                return None
-            # An outer function has the better names: `val_loss`, and not a stopper's `score`.
-            for frame, variables in reversed(found):
-                values, numbers = Values(), ((v, number_in(frame, v.node)) for v in variables)
-                values.compared = [(each, n) for each, n in numbers if n is not None]
-                for each, _ in values.compared:
-                    if each.name and each.direction != names.direction(each.name):
-                        self._declare(names.VARIABLE_PREFIX + each.name, each.direction)
-                if values.compared:
-                    return values
-        return None
-
-    def _comparisons_in(self, frame: FrameType) -> list[Compared]:
-        if (key := (frame.f_code, frame.f_lineno)) not in self._comparisons:
-            self._comparisons[key] = []  # A fault is not met twice.
-            if (place := self._place_of((key,))) and may_read(place.scope.node):
-                self._comparisons[key] = read_comparisons(place)
-        return self._comparisons[key]
-
-    def _frames(self) -> Iterator[FrameType]:
-        """Yield those of the script's own code, the innermost first."""
-        frame: FrameType | None = sys._getframe(2)
-        while frame is not None:
-            if (file := frame.f_code.co_filename) not in self._sources:
-                self._sources[file] = self._source_of(file)
-            if self._sources[file]:
-                yield frame
-            frame = frame.f_back
-
-    def _place_of(self, stack: Stack) -> Place | None:
-        place: Place | None = None
-        for code, line in reversed(stack):
-            if source := self._sources[code.co_filename]:
-                place = source.place(line, place)
-        return place
-
     def _read(
         self, shape: Hashable, read: Callable[[Place], Reading], room: int = _MAX_READINGS
     ) -> Reading:
-        frames = list(self._frames())
+        frames = list(self._stack.frames())
         key = shape, *((id(each.f_code), each.f_lasti) for each in frames)
         if found := self._readings.get(key):
             return found[0]
@@ -153,7 +94,7 @@ class Clues:
             return _NOTHING
         stack = tuple((each.f_code, each.f_lineno) for each in frames)
         self._readings[key] = _NOTHING, stack  # A fault is not met twice.
-        reading = read(place) if (place := self._place_of(stack)) else _NOTHING
+        reading = read(place) if (place := self._stack.place_of(stack)) else _NOTHING
         self._readings[key] = reading, stack
         if self._by_shape.setdefault(shape, reading) != reading:
             self.repeated.pop(shape, None)
@@ -166,7 +107,7 @@ class Clues:
             if clue.direction:
                 self._declare(name, clue.direction)
             if clue.is_compared:
-                self._traced.update(code for code, _ in stack)
+                self.traced.update(code for code, _ in stack)
         return reading
 
     def _note_rivals(self, shape: Hashable, reading: Reading) -> None:
@@ -189,18 +130,6 @@ class Clues:
             self._titles_tests |= bool(renamed)
         clues = {renamed.get(name, name): clue for name, clue in clues.items()}
         return Reading(clues, {} if redrawn else reading.nameless, renamed)
-
-    def _source_of(self, file: str) -> Source | None:
-        """A file that has changed since it was imported is read as it was then."""
-        if is_library(file) or not file.endswith(".py"):
-            return None
-        if (place := self._project.place_of(file)) and place not in self._project.files:
-            self._project.add(place)  # Without a snapshot, imports are not followed.
-        with suppress(SyntaxError, ValueError, RecursionError):
-            content = self._project.files.get(place or os.path.realpath(file))
-            self._logs_by_hand |= bool(re.search(rb"(?:import|from) explog\b", content or b""))
-            return Source(content) if content else None
-        return None
 
 
 def _shape(line: str, metrics: Metrics, redrawn: bool) -> Hashable:

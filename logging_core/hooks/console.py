@@ -97,16 +97,6 @@ class Console:
             with kept.guard:
                 kept.write_queue()
 
-    def note_compared(self) -> None:
-        """Call it when the script says or saves something, as it does after it has compared."""
-        training, clues = self.training, self.clues
-        if not (
-            self._columns and clues and training and training.started and training.has_paused()
-        ):
-            return
-        if (values := clues.compared()) is not None and training.scored_step(True) is None:
-            training.note_values(values)
-
     def handle(self, handler: Any, record: Any) -> Around:
         self._in_handler.depth += 1
         try:
@@ -197,8 +187,8 @@ class Console:
             self._columns.report(metrics, line=metrics)
         elif self._lines.left_out:
             _say_once(f"a line of over {MAX_LINE_LENGTH:,} characters is not read for metrics")
-        if not redrawn:
-            self.note_compared()
+        if self.training and self.training.variables and not redrawn:
+            self.training.variables.read()
         return False
 
     def _read_waiting(self) -> None:

@@ -379,6 +379,8 @@ class Observer:
                 model.last_shape, model.last_rows = last.shape, call.rows
         self._is_busy = True
         if grad and call.training:
+            if self._weights.pause:
+                self._weights.end_evaluation(has_trained=True)
             self._weights.pause = IN_STEP
         else:
             self._weights.called(model, call)

@@ -104,6 +104,8 @@ class Capture:
         from explog.logging_core.active.record import Record
         from explog.logging_core.active.training import Training
         from explog.logging_core.hooks.clues import Clues
+        from explog.logging_core.hooks.script_stack import ScriptStack
+        from explog.logging_core.hooks.variables import Variables
         from explog.logging_core.runs.settings import Settings
 
         with self._lock:
@@ -112,8 +114,10 @@ class Capture:
                 record = Record(Settings(**self._fields), self._project)
                 training = Training(record, self._console.follow, self._console.catch_up)
                 active.training = self._training = self._console.training = training
-                self._console.clues = Clues(self._project, self._declarations.found_in_source)
-                training.on_save = self._console.note_compared
+                stack, declare = ScriptStack(self._project), self._declarations.found_in_source
+                clues = self._console.clues = Clues(stack, declare)
+                if training.settings.printed:
+                    training.variables = Variables(training, stack, declare, clues.traced)
                 self.patches.at_fork("before", training.before_fork)
                 self.patches.at_fork("after_in_child", training.restart_after_fork)
                 self.patches.apply(table.of_exits(training))

@@ -230,6 +230,7 @@ class TorchState:
     def _count_optimizers(self, count: int, is_new: bool) -> None:
         if is_new:
             self.failures.look()
+            self.weights.end_evaluation(has_trained=False)
             self.weights.forget_reinitialized()
         self.training.timeline.note(ev.OPTIMIZERS, (count, is_new))
 

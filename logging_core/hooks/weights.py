@@ -55,6 +55,8 @@ class Pause:
     """Those that the trained models have had when they were scored."""
     step: int | None = None
     """The earlier step that the last score belonged to."""
+    is_evaluation: bool = False
+    """Whether the latest weights have been called, other than to act."""
 
 
 IN_STEP = Pause()
@@ -96,6 +98,14 @@ class Weights:
                 self._note_fingerprint(model)
                 if not call.training and self._can_read():
                     pause.corners[model] = [corner.clone() for corner in _outer_corners(model)]
+        if not (is_policy or pause.is_evaluation) and self._is_latest(model):
+            pause.is_evaluation = True
+            if self._training.variables:
+                self._training.variables.evaluation_begins()
+
+    def end_evaluation(self, has_trained: bool) -> None:
+        if self.pause and self.pause.is_evaluation and self._training.variables:
+            self._training.variables.evaluation_ends(has_trained)
 
     def forget_reinitialized(self) -> None:
         """Take a model for a new one if it has been given new weights since its evaluation.
@@ -219,8 +229,8 @@ class Files:
         contents = next((kwargs[name] for name in _CONTENTS if name in kwargs), args and args[0])
         path = None if muted.depth or isinstance(contents, Tensor) else _place(args[1:], kwargs)
         has_weights = path and next(_weights(contents), None) is not None
-        if path:
-            self._training.on_save()
+        if path and self._training.variables:
+            self._training.variables.read()
         if path and has_weights and (step := self._training.steps_completed()):
             earlier, fingerprints = self._weights.identify(_tensors(contents))
             checkpoints = self._training.pipeline.checkpoints
@@ -233,6 +243,8 @@ class Files:
             self._training.pipeline.checkpoints.serialized(data, earlier or step, fingerprints)
 
     def will_open(self, file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> None:
+        if (variables := self._training.variables) and str(mode).startswith(("w", "a")):
+            variables.read_evaluation()
         path = mode in ("wb", "xb") and _place((file,), {})
         if path and ".safetensors" in os.path.basename(path):
             self._training.pipeline.checkpoints.will_write(path)

@@ -12,10 +12,15 @@ from explog.logging_core.console.lines import is_printed_as
 from explog.logging_core.names import VARIABLE_PREFIX, direction, is_held_out
 
 if TYPE_CHECKING:
-    from explog.logging_core.console.clues import Compared
+    from explog.logging_core.console.compared import Compared
 
 Kinds = dict[str, str]
 """How each score is reported, as the fact `scores` has it."""
+
+_UNREAD = (
+    "{} lacks an evaluation, after which its function returned and nothing was printed or "
+    "written. The script's own best may be that one."
+)
 
 
 @dataclass(slots=True)
@@ -33,9 +38,12 @@ class _Variable:
         is_needed = self.compared.name and self.columns == set()
         return VARIABLE_PREFIX + self.compared.name if is_needed else ""
 
-    def follow(self, number: float, values: Mapping[str, Any]) -> None:
+    def follow(self, number: float, values: Mapping[str, Any], is_reported: bool) -> None:
         """A script may print only its new bests, and may compare the negative of a loss."""
         way = self.compared.direction
+        if is_reported:
+            self.best = max(self.best, number * way)
+            return
         agree = {n for n in values if is_printed_as(values[n], number * way * direction(n))}
         agree = set(filter(direction, agree))
         if number * way > self.best:
@@ -69,19 +77,34 @@ class _Picker:
 
 @dataclass(slots=True)
 class Picking:
+    notes: dict[str, str] = field(default_factory=dict)
     _variables: dict["Compared", _Variable] = field(default_factory=dict)
     _pickers: dict[str, _Picker] | None = None
     """From the first save on, the scores that may yet be the one by which the script saves."""
 
     def follow_compared(
-        self, compared: Iterable[tuple["Compared", float]], values: dict[str, Any], kinds: Kinds
+        self,
+        compared: Iterable[tuple["Compared", float | None]],
+        values: dict[str, Any],
+        kinds: Kinds,
+        is_reported: bool,
     ) -> Kinds:
-        """Return the kinds anew. A score that the script does not report is added to `values`."""
-        for each, number in dict(compared).items():
-            if number and math.isfinite(number):  # Many scores are 0 at first.
-                variable = self._variables.setdefault(each, _Variable(each))
-                variable.follow(number, values)
-                values |= {variable.own_column: number} if variable.own_column else {}
+        """Return the kinds anew. A score that the script does not report is added to `values`.
+
+        `is_reported` says that the source leads from one of those values to a compared variable.
+        """
+        numbers = dict(compared)
+        for each, number in numbers.items():
+            variable = self._variables.setdefault(each, _Variable(each))
+            if each.direction and number and math.isfinite(number):  # Many scores are 0 at first.
+                variable.follow(number, values, is_reported)
+            if variable.own_column and number is None:
+                self.notes[each.name] = _UNREAD.format(variable.own_column)
+            elif variable.own_column:
+                values[variable.own_column] = number
+        if any(variable.own_column for variable in self._variables.values()):
+            tests = (each for each in numbers if not each.direction and numbers[each] is not None)
+            values |= {VARIABLE_PREFIX + each.name: numbers[each] for each in tests}
         variables = self._variables.values()
         picked = [name for name in kinds if any(name in (v.columns or ()) for v in variables)]
         if not (picked := [*picked, *(v.own_column for v in variables if v.own_column)]):

@@ -58,7 +58,7 @@ class Reports:
     _holders: set[str] = field(default_factory=set)
     """The records that stand in for the score that picks the weights, until that is reported."""
     data_sets: DataSets = field(default_factory=DataSets)
-    _picking: Picking = field(default_factory=Picking)
+    picking: Picking = field(default_factory=Picking)
     scores: dict[int, dict[str, Any]] = field(default_factory=dict)
     """The scores of earlier weights, by their step, for the caller to take."""
     curves: dict[str, list[tuple[int | None, Any]]] = field(default_factory=dict)
@@ -121,11 +121,12 @@ class Reports:
             self._episodes.update(filter(is_episode, values))
         if self._episodes and len(reports) > 1:
             values |= _means_of_episodes(kept, reports, self._episodes)
-        if compared and not any(clue.is_compared for clue in clues.values()):
-            self.kinds = self._picking.follow_compared(compared, values, self.kinds)
+        if compared:
+            is_reported = any(clue.is_compared for clue in clues.values())
+            self.kinds = self.picking.follow_compared(compared, values, self.kinds, is_reported)
         # Most scripts save at the end in any case.
-        if self._picking.follows_saves(is_saved) and not (is_last and is_saved):
-            self.kinds = self._picking.follow_saves(values, is_saved, self.kinds)
+        if self.picking.follows_saves(is_saved) and not (is_last and is_saved):
+            self.kinds = self.picking.follow_saves(values, is_saved, self.kinds)
         return values
 
     def _note_kinds(

@@ -1,5 +1,6 @@
 """Makes a `Step` of the events that have been collected for it."""
 
+from itertools import filterfalse
 from typing import Any
 
 from explog.logging_core.steps.evaluation import mark_evaluation, next_step_begins, set_aside
@@ -9,6 +10,7 @@ from explog.logging_core.steps.events import (
     CALL,
     FAILURE,
     UPDATED,
+    VALUES,
     Batch,
     Event,
 )
@@ -26,8 +28,11 @@ def close(window: Window, following: Window, history: History) -> Step:
     elif window.has_inference:
         mark_evaluation(events, window.end, history, is_last=False)
     begins = next_step_begins(events, len(window.events), history)
-    lead = events[begins:]
-    step = _step(window, events[:begins], lead[0][0] if lead else window.end, history)
+    own, lead = events[:begins], events[begins:]
+    if window.has_inference:  # An evaluation's variables may be read only after the next fetch.
+        own += filter(_is_compared, lead)
+        lead = list(filterfalse(_is_compared, lead))
+    step = _step(window, own, lead[0][0] if lead else window.end, history)
     step.carried = window.is_setup and history.has_begun
     following.events[:0] = lead
     return step
@@ -83,6 +88,10 @@ def batch_before_training(events: list[Event]) -> Batch | None:
                 break
             batch = None
     return batch
+
+
+def _is_compared(event: Event) -> bool:
+    return event[2] == VALUES and bool(getattr(event[3], "compared", ()))
 
 
 def _only_infers(window: Window, history: History) -> bool:

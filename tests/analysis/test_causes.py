@@ -181,6 +181,8 @@ def test_overfitting_gives_the_best_step_and_its_checkpoint():
     [found] = summary_of([*validated(val_loss=TURNS), saved("best.pt", 30)]).findings
     assert (found.kind, found.metric, found.step) == ("overfitting", "val_loss", 30)
     assert found.advice.startswith("Keep best.pt")
+    [found] = summary_of([*validated(test_loss=TURNS), saved("best.pt", 30)]).findings
+    assert found.advice.startswith("Validate, and stop earlier")
     assert kinds(summary_of(validated(val_acc=[1 - x / 2 for x in TURNS]))) == ["overfitting"]
 
 

@@ -117,6 +117,11 @@ def test_validation_with_its_loading_is_eval_and_a_look_at_the_data_is_nothing(l
     assert milliseconds(logs["validation"], "data") == [0] * 10
 
 
+@pytest.mark.parametrize("case", ["agent_that_is_evaluated", "wrapped_model_on_single_files"])
+def test_an_evaluation_may_take_one_sample_at_a_time(logs, case):
+    assert [time or 0 for time in milliseconds(logs[case], "eval")] == [0, 0, 5] * 2
+
+
 @pytest.mark.parametrize(
     ("case", "forward"), [("teacher", 12), ("roll_outs", 17), ("acting_in_evaluation_mode", 17)]
 )

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from explog.cli.ls import command
-from support import explog, summary, write
+from support import column, explog, summary, write
 
 SCRIPT = r"""
 import json, logging, sys, torch
@@ -1070,11 +1070,97 @@ def main():
         if score >= best:
             best = score
 
+@case("a loop that prints and saves nothing")
+def main():
+    best = test_acc = 0
+    for epoch in epochs():
+        val_acc, tmp_test_acc = measure(val_loader), measure(test_loader)
+        if val_acc > best:
+            best = val_acc
+            test_acc = tmp_test_acc
+
+@case("a silent loop whose last evaluation is its best")
+def main():
+    best = 9
+    for epoch in epochs():
+        val_loss = 0
+        for part in range(2):
+            val_loss += 1 - measure(RISING)
+            print("Validating")
+        val_loss /= 2
+        if val_loss < best:
+            best = val_loss
+    print("Done")
+
+@case("a last evaluation that only a file follows")
+def main():
+    best = 0
+    for epoch in epochs():
+        scores = {"val_f1": measure(RISING)}
+        best = max(best, scores["val_f1"])
+    with open("best.txt", "w") as file:
+        file.write(str(best))
+
+@case("a best between two printed evaluations")
+def main():
+    best = 0
+    for epoch in epochs():
+        val_auc = measure(val_loader)
+        if epoch % 2 == 0:
+            print("val accuracy %.3f" % val_auc)
+        if val_auc > best:
+            best = val_auc
+
+@case("a variable that the training sets too")
+def main():
+    best = 0
+    for epoch in epochs():
+        val_acc = measure(val_loader)
+        if val_acc > best:
+            best = val_acc
+        val_acc = 0.999
+        print("val f1 %.3f" % DOWN[now])
+
+@case("the least of an array, after the loop")
+def main():
+    losses = [0] * 3
+    for epoch in epochs():
+        val_loss = measure(Data(*DOWN))
+        print(f"val acc {UP[epoch]} val loss {val_loss}")
+        losses[epoch] = val_loss
+    min_index = torch.argmin(torch.tensor(losses))
+
+@case("a test that picks the weights, above a report of it")
+def main():
+    best = 0
+    for epoch in epochs():
+        test_f1 = measure(test_loader)
+        print("test f1 %.3f" % test_f1)
+        print("macro precision %.3f" % UP[now])
+        if test_f1 > best:
+            best = test_f1
+
+@case("a count of errors before their rate")
+def main():
+    for epoch in epochs():
+        print("Dev", {"speaker_error": measure(val_loader), "DER": DOWN[now] + 0.125})
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "a loop that prints and saves nothing": {"val_acc": 0.875, "test_acc": 0.2},
+    "a silent loop whose last evaluation is its best": {"val_loss": pytest.approx(0.05)},
+    "a last evaluation that only a file follows": {"val_f1": 0.95},
+    "a best between two printed evaluations": {"val_auc": 0.875, "val_accuracy": 0.625},
+    "a variable that the training sets too": {"val_f1": 0.75},
+    "the least of an array, after the loop": {"val_loss": 0.25, "val_acc": 0.875},
+    "a test that picks the weights, above a report of it": {
+        "test_f1": 0.95,
+        "macro_precision": 0.875,
+    },
+    "a count of errors before their rate": {"dev_der": 0.375, "dev_speaker_error": 0.125},
     "a function that saves by one score or another": {"val_acc": 0.875, "val_bleu": 0.95},
     "a training and a validation that end on the same line": {
         "val_acc@1": 0.875,
@@ -1133,7 +1219,11 @@ EXPECTED = {
     "a stopper of a negative loss": {"val_loss": 0.25, "val_f1": 0.95},
     "a training's compared reward": {"mean_return": 0.875},
     "a score that is returned twice over": {"val_map": 0.875},
-    "only records, after the loop": {"valid_micro_f1": 0.875, "valid_macro_f1": 0.25},
+    "only records, after the loop": {
+        "val_micro": 0.875,
+        "valid_micro_f1": 0.875,
+        "valid_macro_f1": 0.25,
+    },
     "an ensemble after the loop": {"val_map": 0.95, "final_val_map": 0.375},
     "the best epoch's other score after the loop": {
         "val_srcc": 0.875,
@@ -1312,6 +1402,46 @@ def test_reading_a_compared_variable_keeps_no_tensor_and_changes_no_dict_of_loca
     assert {n: metrics[n]["best"] for n in metrics if "variable" in n} == {
         "variable/val_frees": 0.5
     }
+
+
+SILENT = """
+import torch
+from torch.utils.data import DataLoader
+
+def main(scale):
+    model, best = torch.nn.Linear(1, 1), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for score in (0.25, 0.125, 0.5):
+        for batch in DataLoader([torch.ones(1)] * 4, 2):
+            model.train()(batch).sum().backward()
+            optimizer.step()
+        with torch.no_grad():
+            val_acc = scale * score + 0 * model.eval()(batch).sum()
+        if val_acc > best:
+            best = val_acc
+    return best
+"""
+
+
+def test_a_module_keeps_the_last_score_of_its_silent_loop():
+    body = SILENT.replace("def main(scale):", "for scale in (1, 0.5):").replace("return best", "")
+    explog("run", "--name=e", write("train.py", body))
+    for log, scale in (("e.log", 1), ("e-2.log", 0.5)):
+        scores = [score and score / scale for score in column(log, "variable/val_acc")]
+        assert scores == [None, 0.25, None, 0.125, None, 0.5]
+
+
+def test_a_last_score_that_went_with_its_function_gets_a_note_and_no_other_run_has_it():
+    sweep = (
+        "best = 0\nfor scale in (1, 0.5):\n    val_f1 = main(scale)\n    best = max(best, val_f1)"
+    )
+    explog("run", "--name=e", write("train.py", SILENT + sweep))
+    for log, scale in (("e.log", 1), ("e-2.log", 0.5)):
+        found = summary(log)
+        assert {n: m["best"] for n, m in found["metrics"].items() if "variable" in n} == {
+            "variable/val_acc": 0.25 * scale
+        }
+        assert "variable/val_acc lacks an evaluation" in " ".join(found["notes"])
 
 
 def test_a_script_that_logs_by_hand_gets_no_column_of_its_variable():

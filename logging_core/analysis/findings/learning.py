@@ -398,12 +398,14 @@ def overfitting(run: Run, metrics: Metrics) -> Iterator[Finding]:
             continue
         saved = _checkpoint_up_to(run, step)
         keep = saved.path if saved and saved.step == step else f"the weights of step {step:,}"
+        # Picking the weights by a test score would flatter it.
+        pick = f"Keep {keep} and stop" if run.judge.has_own_best(name) else "Validate, and stop"
         yield Finding(
             "overfitting",
             f"The model overfits: {name} was best at step {step:,}.",
             f"It went from {figure(best)} there to {figure(values[-1])}, while {training} fell "
             f"from about {figure(then)} to {figure(now)}.",
-            f"Keep {keep} and stop earlier, or add data, augmentation or regularisation.",
+            f"{pick} earlier, or add data, augmentation or regularisation.",
             step=step,
             metric=name,
         )

@@ -200,6 +200,29 @@ def case_acting_in_evaluation_mode():
         train(policy.train(), optimizer, torch.randn(16, 4), torch.stack(actions))
 
 
+def case_agent_that_is_evaluated():
+    policy = Net(forward=1)
+    optimizer = sgd(policy)
+    for step in range(6):
+        with torch.no_grad():
+            policy.train()(torch.randn(1, 4))
+        train(policy, optimizer, torch.randn(16, 4), torch.randn(16, 1))
+        with torch.no_grad():
+            for _ in range(5 * (step % 3 == 2)):
+                policy.eval()(torch.randn(1, 4))
+
+
+def case_wrapped_model_on_single_files():
+    model = nn.DataParallel(Net(forward=1))
+    optimizer = sgd(model)
+    for _ in range(2):
+        for batch in loader(24):
+            train(model.train(), optimizer, *batch)
+        with torch.no_grad():
+            for _ in range(5):
+                model.module.eval()(torch.randn(1, 4))
+
+
 def gan(critic_updates):
     generator, critic, losses = Net(2, 4), Net(), []
     train_generator, train_critic = sgd(generator, 0.02), sgd(critic, 0.01)
