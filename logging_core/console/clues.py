@@ -123,7 +123,7 @@ def _clue(name: str, value: Value | None, place: Place, labels: Sequence[str]) -
     if said := only_split(splits_of(labels)):
         split = said
     own_way = record_of(value) if value else None
-    way = record_like(name, place) if own_way is None else own_way
+    way = record_like(name, split, place) if own_way is None else own_way
     parsed, direction = names.parse(name), names.NEITHER
     is_open = not parsed.direction or parsed.quantity == "score"
     if way and way != parsed.direction and (is_open or (value and record_of(value, surely=True))):

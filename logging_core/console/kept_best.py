@@ -136,14 +136,15 @@ def _parts(result: ast.Return, at: Place) -> dict[int | str, ast.expr]:
     return parts_of(bound.node if bound and isinstance(value, ast.Name) else value)
 
 
-def record_like(name: str, place: Place) -> int | None:
+def record_like(name: str, split: str, place: Place) -> int | None:
     """A score may be printed from one variable and compared in another, as `stats["acc1"]`."""
     quantity = names.parse(name).quantity
     for each in place.outwards():
         for key in _records(each.scope).ways:
             other = names.parse(key)
             may_be_fit = other.split == "train" or (quantity == "loss" and not other.split)
-            if other.quantity == quantity != "" and not may_be_fit:
+            is_of_other_data = (split, other.split) == ("test", "val")
+            if other.quantity == quantity != "" and not (may_be_fit or is_of_other_data):
                 return names.NEITHER
     return None
 

@@ -378,7 +378,9 @@ class Observer:
             if is_one and not (model.embeds or model.unsure or self._looking_into):
                 model.last_shape, model.last_rows = last.shape, call.rows
         self._is_busy = True
-        if grad and call.training:
+        if call.rows == 1 and not self._fetched and (update := self.state.failures.update_site):
+            call.in_evaluation = sites.is_in_evaluation(sites.here(3), update)
+        if grad and call.training and not call.in_evaluation:
             if self._weights.pause:
                 self._weights.end_evaluation(has_trained=True)
             self._weights.pause = IN_STEP

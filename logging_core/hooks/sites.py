@@ -4,10 +4,12 @@ import dis
 import sys
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import chain
+from functools import lru_cache
+from itertools import chain, dropwhile
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple, cast
 
+from explog.logging_core.names import own_split
 from explog.logging_core.steps.events import Site
 
 # Recursion or generated code could otherwise make new sites without end.
@@ -28,6 +30,8 @@ class _Function(NamedTuple):
 
 _functions: dict[int, _Function] = {}  # By id, because hashing code is slow.
 _sites: dict[tuple[int, ...], Site] = {}
+_evaluations: set[int] = set()
+"""The numbers of the functions with a name such as `eval_policy`."""
 
 
 def here(depth: int) -> Site:
@@ -42,8 +46,20 @@ def here(depth: int) -> Site:
         if len(_sites) > _MAX_SITES:
             _sites.clear()
             _functions.clear()
+            _evaluations.clear()
+            is_in_evaluation.cache_clear()
         site = _sites[key] = _site_of(_stack(innermost))
     return site
+
+
+@lru_cache(maxsize=256)
+def is_in_evaluation(site: Site, update: Site) -> bool:
+    """Tell whether a site is in a loop below an evaluation's function, which has no update.
+
+    The loop tells it from a policy's own `evaluate`, and the update from `train_and_evaluate`.
+    """
+    own = _evaluations - {function for function, _, _ in update}
+    return any(is_loop for _, _, is_loop in dropwhile(lambda place: place[0] not in own, site))
 
 
 def of_exception(traceback: TracebackType) -> tuple[Site, Site]:
@@ -105,4 +121,6 @@ def _read(code: CodeType) -> _Function:
             loops.append((start, stop))
         else:
             loops[index] = loops[index][0], stop
+    if own_split(code.co_name).startswith(("eval", "test", "validat")):
+        _evaluations.add(len(_functions))
     return _Function(code, len(_functions), offsets, loops, returns, handlers)

@@ -91,7 +91,7 @@ class Weights:
             return
         pause = self._begin_pause()
         pause.called[model] = None
-        is_policy = call.rows == 1 and call.training
+        is_policy = call.rows == 1 and call.training and not call.in_evaluation
         if model.was_updated and not (call.grad or is_policy or model in pause.evaluated):
             pause.evaluated.append(model)
             with self._guard:
@@ -115,7 +115,7 @@ class Weights:
         with self._guard:
             for model, before in self.pause.corners.items() if self.pause else ():
                 now = _outer_corners(model) if self._can_read() else []
-                if now and len(now) == len(before) and all(map(_are_unrelated, before, now)):
+                if now and _are_new(before, now):
                     self._models.forget(id(model.module()))
 
     def scored_step(self, may_wait: bool) -> int | None:
@@ -348,11 +348,14 @@ def _outer_corners(model: Model) -> list[Tensor]:
     return [corner for corner in map(_corner, (first, model.probe())) if corner is not None]
 
 
-def _are_unrelated(one: Tensor, other: Tensor) -> bool:
-    if one.shape != other.shape:
+def _are_new(before: list[Tensor], now: list[Tensor]) -> bool:
+    """All have changed, and the largest is unrelated. A few numbers may agree by chance."""
+    if [each.shape for each in before] != [each.shape for each in now]:
         return False
-    one, other = (corner.cpu().double().flatten() for corner in (one, other))
-    return bool(one @ other < _UNRELATED * one.norm() * other.norm())
+    old, new = ([each.cpu().double().flatten() for each in corners] for corners in (before, now))
+    one, other = max(zip(old, new, strict=True), key=lambda pair: len(pair[0]))
+    is_unrelated = one @ other < _UNRELATED * one.norm() * other.norm()
+    return bool(is_unrelated) and not any(map(torch.equal, old, new))
 
 
 def plain_data(tensor: Any) -> Tensor | None:

@@ -65,7 +65,7 @@ class StepTracker:
         has_moved_on = self._is_for_training(tail.batch)
         if last is not None and last[2] == ev.CALL:
             mode = last[3].model, last[3].training
-            if last[3].grad and last[3].training:
+            if last[3].grad and last[3].training and not last[3].in_evaluation:
                 has_moved_on = tail.batch is not None or self._optimizers <= 1
             else:
                 has_moved_on &= mode in self.history.helpers
@@ -139,7 +139,7 @@ class StepTracker:
     def _on_call(self, call: Call) -> None:
         """End the step already at a call that is plainly training, so that a kill spares it."""
         window, tail, mode = self._window, self._tail, (call.model, call.training)
-        if not call.grad or mode not in self.history.trained:
+        if not call.grad or mode not in self.history.trained or call.in_evaluation:
             window.has_inference |= not (
                 call.grad and call.training and self._is_for_training(tail.batch)
             )

@@ -5,8 +5,8 @@ A call that no loss depends on is, by the first rule that fits:
 1. `eval` if it uses a batch of its own, which is never trained on;
 2. `forward` if it stands between a training batch's fetch and its backward pass, as a teacher does;
 3. `eval` if it has gradients on between the steps of a loop over a loader, as a preview does;
-4. `eval` if it is the trained model in evaluation mode, unless that is how it usually acts;
-5. `forward` if it acts on one sample, as a policy does, with no loader or in training mode;
+4. `eval` if it is the trained model in evaluation mode, unless on one sample with no loader;
+5. `forward` if it acts on one sample, as a policy does, outside a function such as `evaluate`;
 6. `forward` if it lies inside a step, or the same module led up to the first step, as roll-outs do;
 7. `eval` otherwise.
 
@@ -49,7 +49,6 @@ def mark_evaluation(events: list[Event], end: int, history: History, is_last: bo
     batch: Batch | None = None
     first = last = -1
     in_step = False
-    acted: dict[int, bool] = {}
     for index, (_, _, kind, fact) in enumerate(events):
         if kind == FETCH:
             batch = next((e[3] for e in events[index : index + 64] if e[2] == BATCH), None)
@@ -60,7 +59,6 @@ def mark_evaluation(events: list[Event], end: int, history: History, is_last: bo
                 is_evaluation = batch.sizes is not None or not is_helper
             else:
                 is_evaluation = _evaluates(fact, batch, in_step, history)
-                acted[fact.model] = acted.get(fact.model, True) and fact.training and fact.rows == 1
         elif kind in (CALL, BACKWARD, UPDATE, UPDATED):
             is_evaluation, in_step = False, kind != UPDATED
             if kind != CALL or (batch is not None and batch.source.key in evaluated):
@@ -76,8 +74,6 @@ def mark_evaluation(events: list[Event], end: int, history: History, is_last: bo
             first = -1
     if first >= 0:
         _relabel(events, first, last, end)
-    if history.has_begun:
-        history.actors.update(filter(acted.get, acted))
 
 
 def set_aside(events: list[Event], start: int, stop: int) -> None:
@@ -210,7 +206,7 @@ def _evaluates(call: Call, batch: Batch | None, in_step: bool, history: History)
     if call.grad and history.loaders and not in_step:  # A preview, or a probe of shapes.
         return True
     may_act = call.rows == 1 and call.tokens is None and not history.loaders
-    if _is_set_aside(call, history) and (not may_act or _acts_otherwise(call, history)):
+    if (_is_set_aside(call, history) and not may_act) or (call.in_evaluation and not in_step):
         return True
     if call.rows == 1 and (call.training or not history.loaders):
         return False
@@ -222,11 +218,6 @@ def _evaluates(call: Call, batch: Batch | None, in_step: bool, history: History)
 def _is_set_aside(call: Call, history: History) -> bool:
     """Tell whether a model that is trained in training mode was called in evaluation mode."""
     return not call.training and (call.model, True) in history.trained
-
-
-def _acts_otherwise(call: Call, history: History) -> bool:
-    """Some scripts never leave evaluation mode again, and so go on to train and act in it."""
-    return call.model in history.actors and (call.model, False) not in history.trained
 
 
 def _relabel(events: list[Event], first: int, last: int, end: int) -> None:

@@ -137,6 +137,8 @@ class Call:
     site: Site | None = None
     trained: bool = False
     """Whether it was trained on. The step logic sets this, not the hooks."""
+    in_evaluation: bool = False
+    """Whether it acts on one sample, for a function that is named as an evaluation."""
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """Finds the score by which a script picks its weights, where no reported value was traced to it.
 
-The number that it compares with its best tells, and else the steps at which it saves.
+A printed record stands in for it, the number that it compares with its best tells, and else the
+steps at which it saves.
 """
 
 import math
@@ -10,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.console.lines import is_printed_as
 from explog.logging_core.names import VARIABLE_PREFIX, direction, is_held_out
+from explog.logging_core.steps.data_sets import Clues
+from explog.logging_core.steps.score_kinds import Kinds
 
 if TYPE_CHECKING:
     from explog.logging_core.console.compared import Compared
-
-Kinds = dict[str, str]
-"""How each score is reported, as the fact `scores` has it."""
 
 _UNREAD = (
     "{} lacks an evaluation, after which its function returned and nothing was printed or "
@@ -78,9 +78,23 @@ class _Picker:
 @dataclass(slots=True)
 class Picking:
     notes: dict[str, str] = field(default_factory=dict)
+    _holders: set[str] = field(default_factory=set)
     _variables: dict["Compared", _Variable] = field(default_factory=dict)
     _pickers: dict[str, _Picker] | None = None
     """From the first save on, the scores that may yet be the one by which the script saves."""
+
+    def follow_records(self, new: Kinds, known: Kinds, clues: Clues) -> Kinds:
+        """Return the kinds of the records that stand in for the score, until that is reported."""
+        if "saves" in new.values():
+            return dict.fromkeys(self._holders, "record")
+        if "saves" in known.values():
+            return {}
+        # Beside curves, a record counts only if it is printed once it is set, and does not lag.
+        has_no_curve = {*known.values(), *new.values()} <= {"final", "record"}
+        fresh = {name for name in new if new[name] == "record" and clues[name].is_compared}
+        holders = (name for name in new if name in clues and clues[name].is_holder)
+        self._holders = {name for name in holders if name in fresh or has_no_curve}
+        return dict.fromkeys(self._holders, "saves")
 
     def follow_compared(
         self,

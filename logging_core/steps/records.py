@@ -151,8 +151,6 @@ class History:
     trained: set[Mode] = field(default_factory=set)
     helpers: set[Mode | str] = field(default_factory=set)
     """Teachers, roll-outs and timers that lead up to a step's training."""
-    actors: set[int] = field(default_factory=set)
-    """The models that have spent a step acting on single samples, and only in training mode."""
     loaders: set[int] = field(default_factory=set)
     """The keys of the loaders that have been trained on."""
     queues: dict[int, Queue] = field(default_factory=dict)

@@ -1,11 +1,10 @@
 """Turns what the script reported during a step into the step's values."""
 
-import re
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from explog.logging_core.console.lines import Metrics
 from explog.logging_core.log.events import MAX_SCORES
@@ -15,7 +14,6 @@ from explog.logging_core.names import (
     is_about_weights,
     is_episode,
     is_evaluated_episode,
-    is_headline,
     is_held_out,
     is_loss,
     is_result,
@@ -25,9 +23,7 @@ from explog.logging_core.names import (
 )
 from explog.logging_core.steps.data_sets import Clues, DataSets
 from explog.logging_core.steps.picking import Picking
-
-if TYPE_CHECKING:
-    from explog.logging_core.console.clues import Clue
+from explog.logging_core.steps.score_kinds import Kinds, Reported, kinds_of_new, parts
 
 Report = tuple[Mapping[str, Any], str, bool]
 """The values of a line or a call, the phase it came in, and whether the step had evaluated by then.
@@ -37,7 +33,6 @@ The values may have the attributes of `reported.columns.Values`.
 
 # More kinds of line than a training loop prints.
 _MAX_SHAPES = 1000
-_COUNTS_BATCHES = r"\b(?:iter|iteration|batch)\b"
 
 
 @dataclass(slots=True)
@@ -51,12 +46,10 @@ class Reports:
     """Those of all steps that have ended."""
     after_eval: list[str] = field(default_factory=list)
     """The scores that name no split, and have only ever been reported after an evaluation."""
-    kinds: dict[str, str] = field(default_factory=dict)
-    """How each score is reported, as the fact `scores` has it. Replaced, as `after_eval` is."""
+    kinds: Kinds = field(default_factory=dict)
+    """It is replaced and never changed, as `after_eval` is."""
     _episodes: set[str] = field(default_factory=set)
     """The columns of an agent's single returns."""
-    _holders: set[str] = field(default_factory=set)
-    """The records that stand in for the score that picks the weights, until that is reported."""
     data_sets: DataSets = field(default_factory=DataSets)
     picking: Picking = field(default_factory=Picking)
     scores: dict[int, dict[str, Any]] = field(default_factory=dict)
@@ -116,7 +109,8 @@ class Reports:
             values.update(report)
         self.curves.update(curves)
         if is_last or not self.columns.issuperset(values):
-            self._note_kinds(kept, [_line_of(report[0]) for report in reports], is_last, clues)
+            lines = (_line_of(report[0]) for report in reports)
+            self._note_kinds(list(zip(kept, lines, strict=True)), is_last, clues)
             self.columns.update(values)
             self._episodes.update(filter(is_episode, values))
         if self._episodes and len(reports) > 1:
@@ -129,51 +123,12 @@ class Reports:
             self.kinds = self.picking.follow_saves(values, is_saved, self.kinds)
         return values
 
-    def _note_kinds(
-        self,
-        reports: Sequence[Mapping[str, Any]],
-        lines: Sequence[Metrics | None],
-        is_last: bool,
-        clues: Clues,
-    ) -> None:
-        """Note the scores that are new in a step. The last statement to give one has its value."""
-        times: Counter[tuple[str, str]] = Counter()
-        statements = {}
-        for report, line in zip(reports, lines, strict=True):
-            for name in report:
-                is_score = (is_result(name) or name in self.after_eval) and is_headline(name)
-                has_own_way = name in clues and clues[name].direction and not clues[name].is_fit
-                if (is_score or has_own_way) and name not in self.columns:
-                    statements[name] = line.shape if line else name
-                    times[name, statements[name]] += 1
-        # A progress bar gives a score again only if it has changed.
-        repeated = {statement for (_, statement), count in times.items() if count > 1}
-        # A line with running means is a batch's, also if a short evaluation prints only one.
-        repeated |= {x.shape for x in lines if x and x.means and "averaged" not in x.shape}
-        repeated |= _first_batches(statements)
-        # A bar ends on the whole's score, if that is what the script compares with its best.
-        bars = {line.shape for line in lines if line and line.is_bar}
-        repeated -= bars & {s for n, s in statements.items() if n in clues and clues[n].is_compared}
-        kinds = {
-            name: _kind(name, statement in repeated, is_last, clues.get(name))
-            for name, statement in statements.items()
-        }
-        compared = {parse(n).quantity for n in kinds if n in clues and clues[n].is_compared}
-        for name, kind in kinds.items():
-            if kind == "saves" and parse(name).quantity in compared and not clues[name].is_compared:
-                kinds[name] = "curve"
-        every = {*self.kinds.values(), *kinds.values()}
-        if "saves" in kinds.values():
-            kinds |= dict.fromkeys(self._holders, "record")
-        elif "saves" not in every:
-            # Beside curves, a record counts only if it is printed once it is set, and does not lag.
-            holders = (name for name in kinds if name in clues and clues[name].is_holder)
-            fresh = {name for name in kinds if kinds[name] == "record" and clues[name].is_compared}
-            self._holders = {n for n in holders if n in fresh or every <= {"final", "record"}}
-            kinds |= dict.fromkeys(self._holders, "saves")
-        kinds |= dict.fromkeys(_parts(kinds, clues), "batches")
-        if kinds and len(self.kinds) < MAX_SCORES:
-            self.kinds = dict(islice((self.kinds | kinds).items(), MAX_SCORES))
+    def _note_kinds(self, reported: Reported, is_last: bool, clues: Clues) -> None:
+        new = kinds_of_new(reported, self.columns, self.after_eval, clues, is_last)
+        new |= self.picking.follow_records(new, self.kinds, clues)
+        new |= dict.fromkeys(parts(new, clues), "batches")
+        if new and len(self.kinds) < MAX_SCORES:
+            self.kinds = dict(islice((self.kinds | new).items(), MAX_SCORES))
 
     def _note_scores(
         self,
@@ -265,35 +220,6 @@ def steps_of_curve(
     is_samples = samples - stride <= given[-1] <= samples
     end = samples if is_samples else given[-1]
     return [round(number * steps / end) for number in given], is_samples
-
-
-def _kind(name: str, is_repeated: bool, is_last: bool, clue: "Clue | None") -> str:
-    if is_repeated and is_held_out(name):
-        return "batches"
-    if is_last or not clue:
-        return "final" if is_last else "curve"
-    if clue.is_record:
-        return "record"
-    if clue.is_guessed:
-        return "guessed"
-    is_validated = clue.split in ("val", "eval") and not is_held_out(name)
-    return "saves" if clue.is_kept else "validates" if is_validated else "curve"
-
-
-def _first_batches(statements: Mapping[str, str]) -> set[str]:
-    """Return the lines that count batches, if a line that does not gives their quantity too."""
-    counting = {name for name, shape in statements.items() if re.search(_COUNTS_BATCHES, shape)}
-    wholes = {(parse(n).split, parse(n).quantity) for n in statements.keys() - counting}
-    return {statements[n] for n in counting if (parse(n).split, parse(n).quantity) in wholes}
-
-
-def _parts(scores: Iterable[str], clues: Clues) -> list[str]:
-    """Return the scores that one statement gives for each class, where another gives the whole."""
-    own = (name for name in scores if name in clues and not clues[name].is_record)
-    made = {name: (parse(name).quantity, clues[name].statement) for name in own}
-    counts = Counter(made.values())
-    wholes = {quantity for (quantity, _), count in counts.items() if count == 1}
-    return [name for name, each in made.items() if counts[each] > 2 and each[0] in wholes]
 
 
 def _without_parts(report: Mapping[str, Any], times: int, rarest: dict[str, int]) -> dict[str, Any]:

@@ -203,13 +203,19 @@ def case_acting_in_evaluation_mode():
 def case_agent_that_is_evaluated():
     policy = Net(forward=1)
     optimizer = sgd(policy)
+
+    def evaluate():  # As some policies call the choice of an action.
+        policy(torch.randn(1, 4))
+
+    def eval_policy():
+        for _ in range(5):
+            evaluate()
+
     for step in range(6):
-        with torch.no_grad():
-            policy.train()(torch.randn(1, 4))
+        evaluate()
         train(policy, optimizer, torch.randn(16, 4), torch.randn(16, 1))
-        with torch.no_grad():
-            for _ in range(5 * (step % 3 == 2)):
-                policy.eval()(torch.randn(1, 4))
+        if step % 3 == 2:
+            eval_policy()
 
 
 def case_wrapped_model_on_single_files():
