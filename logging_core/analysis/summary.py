@@ -12,13 +12,10 @@ from explog.logging_core.analysis.findings import Finding, matters
 from explog.logging_core.analysis.findings.bottlenecks import bottlenecks
 from explog.logging_core.analysis.findings.bugs import bugs
 from explog.logging_core.analysis.findings.delays import slowdown, stalls, stragglers, waits
-from explog.logging_core.analysis.findings.learning import (
-    at_chance,
-    diverged,
-    non_finite,
-    overfitting,
-)
+from explog.logging_core.analysis.findings.divergence import diverged
+from explog.logging_core.analysis.findings.fit import at_chance, overfitting
 from explog.logging_core.analysis.findings.memory import memory_growth, out_of_memory
+from explog.logging_core.analysis.findings.non_finite import non_finite
 from explog.logging_core.analysis.judging import episodes_in_mean
 from explog.logging_core.analysis.profile import Profile, profile_of
 from explog.logging_core.analysis.run import Checkpoint, Run
