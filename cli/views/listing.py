@@ -288,8 +288,8 @@ def _usual(table: Results) -> Iterator[Column]:
     basics = table.basics
     if any(basics["tag"].values):
         yield basics["tag"]
-    yield from (column for column in table.differing if not column.is_label)
     yield from table.picked_test
+    yield from (column for column in table.differing if not column.is_label)
     yield from _beside_the_result(table)
     yield from _instead_of_the_result(table)
     yield from (basics[name] for name in ("age", "steps", "loss", "throughput"))

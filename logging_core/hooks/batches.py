@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import IterableDataset
 
 from explog.logging_core.steps.events import Batch, Loader, Source
@@ -120,6 +121,8 @@ def candidates(value: Any, found: list[int], depth: int = 0, is_record: bool = F
     """Add the numbers of samples that `value` may hold to `found`, the likeliest first."""
     if isinstance(value, Tensor):
         found += [value.size(0)] if value.is_nested else tuple(value.shape)[:2]
+    elif isinstance(value, PackedSequence):
+        found.append(int(value.batch_sizes[0]))
     elif isinstance(graphs := _attribute(value, "num_graphs"), int):
         found.append(graphs)
     elif isinstance(shape := _attribute(value, "shape"), tuple):

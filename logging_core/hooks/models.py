@@ -103,7 +103,7 @@ class Model:
         first = args[0] if args else None
         if not isinstance(first, Tensor):
             texts = _texts((*args, kwargs))
-            if not (texts or self.axis):
+            if not (texts or self.axis) or isinstance(first, nn.utils.rnn.PackedSequence):
                 return next(iter(candidates((*args, *kwargs.values()), [], is_record=True)), None)
             first = texts[0]["input_ids"] if texts else next(arrays((args, kwargs)), None)
         if first is None or getattr(first, "is_nested", False) or not (shape := first.shape):

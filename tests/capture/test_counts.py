@@ -140,7 +140,9 @@ def test_seeds_with_a_preview_between_them_are_a_run_each():
     ("change", "logs"),
     [
         ("first.reset_parameters(), last.reset_parameters()", 3),
+        ("first.reset_parameters(), last.weight.data.mul_(0.9)", 3),  # Alike by chance.
         ("last.reset_parameters()", 1),
+        ("first.reset_parameters()", 1),
         ("first.weight.data[::3] = 0; last.weight.data[::3] = 0", 1),
     ],
 )
@@ -148,7 +150,7 @@ def test_a_model_with_all_its_weights_drawn_anew_begins_a_run(change, logs):
     script = f"""
         import torch
         torch.manual_seed(0)
-        model = torch.nn.Sequential(first := torch.nn.Linear(8, 8), last := torch.nn.Linear(8, 8))
+        model = torch.nn.Sequential(first := torch.nn.Linear(8, 8), last := torch.nn.Linear(8, 2))
         model.gain = torch.nn.Parameter(torch.ones(1, 8))  # It is the first, and stays as it is.
         for _ in range(3):
             {change}

@@ -40,6 +40,7 @@ def expected(logs, case):
         "no_loader": [6] * 5,
         "two_stages": [6] * 6,
         "sequence_first": [10] * 2,
+        "packed_sequences": [3] * 2,
         "transposed_inside": [8] * 2,
         "sequence_first_loader": [10, 3],
         "separate_layers": [10] * 2,

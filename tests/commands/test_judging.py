@@ -65,6 +65,11 @@ def test_a_test_score_that_the_script_saves_by_shows_its_best_and_ranks_by_its_l
     assert second.startswith("a.log finished 0.6 0.9")
 
 
+def test_what_is_printed_as_an_evaluation_and_logged_as_a_test_is_a_test():
+    log("a", **{"printed/eval_return": [5.0, 9.3, 7.7], "logged/return/test": [5, 28 / 3, 23 / 3]})
+    assert records()[0]["result"] == "logged/return/test"
+
+
 @pytest.mark.parametrize("name", ["reward", "train/episodic_return"])
 def test_episodes_count_by_their_best_mean(name):
     returns = {"lucky": [10] * 14 + [100] + [10] * 15, "steady": [10] * 20 + [60, 70, 80] + [0] * 7}

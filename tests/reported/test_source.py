@@ -1145,11 +1145,22 @@ def main():
     for epoch in epochs():
         print("Dev", {"speaker_error": measure(val_loader), "DER": DOWN[now] + 0.125})
 
+@case("the test at the validation's best, after the loop")
+def main():
+    val_f1s, test_f1s = [], []
+    for epoch in epochs():
+        val_f1 = measure(val_loader)
+        val_f1s.append(val_f1)
+        test_f1s.append(measure(test_loader))
+    max_iter = val_f1s.index(max(val_f1s))
+    print("Macro-F1: %.3f" % test_f1s[max_iter])
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "the test at the validation's best, after the loop": {"test_macro_f1": 0.2},
     "a loop that prints and saves nothing": {"val_acc": 0.875, "test_acc": 0.2},
     "a silent loop whose last evaluation is its best": {"val_loss": pytest.approx(0.05)},
     "a last evaluation that only a file follows": {"val_f1": 0.95},

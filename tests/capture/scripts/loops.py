@@ -315,6 +315,14 @@ def case_sequence_first():
     fit(Recurrent(), [[torch.randint(20, (8, 10))]] * 2)
 
 
+def case_packed_sequences():
+    class Packed(Recurrent):
+        def forward(self, packed):
+            return self.rnn(packed)[0].data.mean()
+
+    fit(Packed(), [[nn.utils.rnn.pack_sequence([torch.randn(n, 4) for n in (7, 5, 2)])]] * 2)
+
+
 def case_transposed_inside():
     fit(Recurrent(transposes=True), [[torch.randint(20, (8, 10))]] * 2)
 
