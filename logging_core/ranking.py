@@ -64,6 +64,8 @@ def most_telling(
         """`after_eval_acc` may be a training average, and a last `acc` be about the test data."""
         if "best" in parse(name).words and how.get(name) != "saves" and kind(name) in saved_kinds:
             return True
+        if picks_by_test and (how.get(name) == "final" or "best" in parse(name).words):
+            return True
         if is_held_out(name):
             return name not in marked or (has_curve and how.get(name) == "batches")
         if how.get(name) == "saves":

@@ -14,7 +14,7 @@ from explog.cli.views.terminal import grid, paragraph, shorten, status_color
 from explog.logging_core.analysis.conditions import AGE_UNITS
 from explog.logging_core.analysis.query import REPEATED, Answer, Group, over_folds
 from explog.logging_core.analysis.results import ARGUMENT, METRIC, Column, Results
-from explog.logging_core.analysis.settings import names_a_run, spelled
+from explog.logging_core.analysis.settings import spelled
 from explog.logging_core.analysis.units import UNKNOWN, counted, figure, quantity, some_of
 from explog.logging_core.analysis.variance import influences
 from explog.logging_core.log.format import printable
@@ -124,7 +124,7 @@ def _places(table: Results) -> list[Column]:
     settings = sorted(table.differing, key=lambda column: column.is_label)
     columns = dict.fromkeys((*first, *settings, *table.arguments, *metrics, *basics))
     # A run's long name or folder would push the result out of sight.
-    names = {c for c in table.differing if c.is_label and (c.is_derived or names_a_run(c.name))}
+    names = {c for c in table.differing if c.is_label and c.is_name}
     return sorted(columns, key=lambda column: (column.qualified == "note", column in names))
 
 
@@ -315,7 +315,11 @@ def _beside_the_result(table: Results) -> Iterator[Column]:
         alike = [name for name in alike if name != table.result.name] or alike
     picked = table.parts(table.result.name, "best_step")  # A script may test its last weights too.
     alike = [name for name in alike if table.parts(name, "best_step") == picked] or alike
-    twins = [name for name in alike if words_but_split(name) == words_but_split(table.result.name)]
+    own = words_but_split(table.result.name)
+    task = {word for word in own if not parse(word).quantity}
+    shared = {name: len(task & words_but_split(name)) for name in alike}
+    alike = [name for name in alike if shared[name] == max(shared.values())]
+    twins = [name for name in alike if words_but_split(name) == own]
     if name := most_telling(twins or alike or tests):
         yield tests[name]
     elif table.result.kind != METRIC:

@@ -42,6 +42,7 @@ RUN, ARGUMENT, METRIC, _PICKED = "run", "args", "metrics", "picked"
 _MOST_CANDIDATES = 20
 # So few runs may well each try another choice, such as an optimizer.
 _MOST_CHOICES = 4
+_MOMENT = r"20\d\d\D?\d\d\D?\d\d\D\d\d\D?\d\d"
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +68,15 @@ class Column:
         return values[1:] != values[:-1] and len(set(map(identity, values))) > 1
 
     @property
+    def is_name(self) -> bool:
+        """Whether it only says what a run is called, where it writes, or when."""
+        are_dated = all(isinstance(v, str) and re.search(_MOMENT, v) for v in self.values)
+        return self.is_derived or names_a_run(self.name) or are_dated
+
+    @property
     def is_label(self) -> bool:
         """Whether it is text that no two runs share, and so most likely a name or a path."""
-        fewest = 1 if self.is_derived or names_a_run(self.name) else _MOST_CHOICES
+        fewest = 1 if self.is_name else _MOST_CHOICES
         texts = [value for value in self.values if value is not None]
         is_text = all(isinstance(text, str) and as_number(text) is None for text in texts)
         return is_text and len(set(texts)) == len(texts) > fewest

@@ -21,7 +21,7 @@ _OUTPUT = (
 # These mostly say that too, but `model_dir` or `exp_file` may be what a run starts from.
 _LIKELY_OUTPUT = (
     r".*(?<![a-z])(out(put)?|save|log|result|work|run|exp(eriment)?|job|snapshot|tb|tensorboard)"
-    r"s?(_\w+)?_?(dir|path|folder|file|name|id|tag|label)|(.*[._])?(desc(ription)?|suffix|postfix)"
+    r"s?(_\w+)?_?(dir|path|folder|location|file|name|id|tag|label)|(.*[._])?(desc(ription)?|suffix|postfix)"
     r"|name|(.*\.)?(remarks?|memo|tag|save|exp"
     r"|date|(\w+_)?time(stamp)?|(model|pred\w*)_?dir|(ckpt|checkpoints?)_?(dir|path))"
 )

@@ -198,7 +198,8 @@ def _nameless(
             words = re.findall(r"[A-Za-z][\w@]*", each.label.lower())[-2:]
             label = names.joined(*filter(_says_something, words))
             name = label if _is_score(label) else _name_of(each.value)
-            if name and names.parse(name).quantity not in taken | {"loss"}:
+            is_whole = each.text.rstrip()[-1] in ")]" and "..." not in each.text  # NumPy wraps.
+            if name and is_whole and names.parse(name).quantity not in taken | {"loss"}:
                 yield names.joined("mean", name), each.value, own
             continue
         elif not metrics and (label := _vague_label(each)) and record_of(each.value):

@@ -70,8 +70,8 @@ def _described(value: Value, way: int) -> dict[str, Compared]:
         split = only_split(splits_of([value.place.scope.name]))
     if names.own_split(name):
         split = names.parse(name).split
-    elif held_out(split):  # A script that picks by some data validates by it.
-        name = names.in_split(name, "val" if split == "val" else "eval")
+    else:
+        name = names.in_split(name, split)
     direction = way or names.direction(name)
     return (
         {name: Compared(value.node, direction, name * bool(held_out(split)))} if direction else {}

@@ -126,6 +126,8 @@ DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
 MAX_SHAPES, MAX_SHAPE_LENGTH = 2048, 2000
 # Lines of one shape may differ in their names, as in `top1` and `top5`.
 _MAX_TEMPLATES = 4
+# The number in `F1 0.62 (0.03)` is a spread up to this share, unless the line counts batches.
+_MOST_SPREAD = 0.3
 _PRINTED_DECIMALS = range(2, 9)
 
 
@@ -159,6 +161,7 @@ class _Template:
         self.totals: dict[str, slice] = {}
         """The 50 of `accuracy: 45/50`."""
         self.means: dict[str, slice] = {}
+        self.counts_batches = False
         self.fixed: list[tuple[int, str]] = []
         """The place and text of each name that has digits."""
         self.certainty = names.NONE
@@ -185,7 +188,9 @@ class _Template:
             else:
                 del metrics[name]
         if self.means:
-            metrics.means = {n: float(text[p].replace(",", "")) for n, p in self.means.items()}
+            means = {name: float(text[at].replace(",", "")) for name, at in self.means.items()}
+            least = 0 if self.counts_batches else _MOST_SPREAD
+            metrics.means = {n: m for n, m in means.items() if abs(m) >= least * abs(metrics[n])}
         metrics.shape, metrics.names_split = self.shape, self.names_split
         return metrics
 
@@ -315,9 +320,11 @@ def _apply_rules(text: str, split: str) -> _Template:
     if template.certainty == LIKELY and compiled(PROGRESS).search(text):
         template.certainty = SURE
     # One batch of an evaluation means little, so its meter counts by the mean so far.
-    if (means := template.means) and "averaged" in text:
+    means = template.means
+    template.counts_batches = bool(means and compiled(BATCH_OF_MANY).search(text))
+    if means and "averaged" in text:
         numbers.update(means)
-    elif means and template.names_split and compiled(BATCH_OF_MANY).search(text):
+    elif template.names_split and template.counts_batches:
         numbers.update({name: mean for name, mean in means.items() if names.is_held_out(name)})
     return template
 

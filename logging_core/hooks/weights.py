@@ -275,6 +275,8 @@ class Files:
         return self.load(f"{path}.zip" if path and not os.path.isfile(path) else path)
 
     def restored(self, _: Any, module: nn.Module, /, state_dict: Any, *__: Any, **___: Any) -> None:
+        if self._training.variables:
+            self._training.variables.read_evaluation()
         self._weights.loaded(module)
         if not self._training.started:
             weights = islice(_weights([state_dict]), _MAX_WEIGHTS)

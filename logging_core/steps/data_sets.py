@@ -34,8 +34,6 @@ class DataSets:
     _holders: dict[tuple[str, object], str] = field(default_factory=dict)
     """The split of the values that a name is kept for."""
     _has_validation: bool = False
-    _picking: set[object] = field(default_factory=set)
-    """The statements and tasks that give a score whose best is kept. Their data validates."""
     _variants: dict[tuple[str, str], str] = field(default_factory=dict)
     """The column for a name in a shape of line, where another line has the name itself."""
     _curves: set[tuple[str, str, object]] = field(default_factory=set)
@@ -150,7 +148,6 @@ class DataSets:
             own = names.parse(column).split
             # A name that says its split is believed, unless its statement serves other data too.
             rivals[column, clue.statement if own else None].append(clue)
-            self._picking |= {clue.task or clue.statement} if clue.is_kept else set()
             self._has_validation |= clue.split == "val" or (own == "val" and clue.split != "test")
         for key, clues in rivals.items():
             column, splits = key[0], {clue.split for clue in clues}
@@ -179,8 +176,7 @@ class DataSets:
         is_printed = clue.is_traced and column.startswith("printed/")
         if split == "test" and (holder != "test" or is_printed) and self._has_validation:
             return split
-        picks = (clue.task or clue.statement) in self._picking
-        if split == "test" and is_printed and not (picks or clue.is_record or "best" in name.words):
+        if split == "test" and is_printed and not (clue.is_record or "best" in name.words):
             return split
         if split in _VALIDATION and "test" in new | {holder}:
             return split

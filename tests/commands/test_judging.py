@@ -65,6 +65,14 @@ def test_a_test_score_that_the_script_saves_by_shows_its_best_and_ranks_by_its_l
     assert second.startswith("a.log finished 0.6 0.9")
 
 
+@pytest.mark.parametrize("other", [{"best_acc": "saves"}, {"svhn_val_acc": "final"}])
+def test_a_test_score_that_the_script_saves_by_comes_before_a_record_or_a_last_score(other):
+    scores = other | {"test_acc": "saves"}
+    rows = steps(3, values=lambda step: dict.fromkeys(scores, step / 4))
+    write_log("a.log", rows, scores=scores, after_eval=list(other))
+    assert records()[0]["result"] == "test_acc"
+
+
 def test_what_is_printed_as_an_evaluation_and_logged_as_a_test_is_a_test():
     log("a", **{"printed/eval_return": [5.0, 9.3, 7.7], "logged/return/test": [5, 28 / 3, 23 / 3]})
     assert records()[0]["result"] == "logged/return/test"
@@ -135,6 +143,20 @@ def test_the_test_score_beside_the_result_has_its_cut_off_in_any_spelling():
 def test_the_finer_of_two_scores_decides(names):
     log("a", **dict.fromkeys(reversed(names.split()), (1, 2, 3)))
     assert records()[0]["result"] == names.split()[0]
+
+
+def test_the_test_score_beside_the_result_is_of_the_same_task():
+    names = ["val_semantic_acc", "test_intent_acc", "test_semantic_accuracy_score"]
+    log("a", **dict.fromkeys(names, (1, 2, 3)))
+    assert "best val_semantic_acc test_semantic_accuracy_score" in lines()[0]
+
+
+def test_a_setting_that_holds_the_time_of_the_run_stands_last():
+    for name, minute in ("a", 10), ("b", 11):
+        args = {"base": f"outputs/2027-01-01/10-{minute}-35", "lr": minute}
+        write_log(f"{name}.log", steps(3), args=args)
+    head = lines()[0].split()
+    assert (head[2], head[-1]) == ("lr", "base")
 
 
 def test_a_long_name_of_the_result_leaves_the_first_setting_its_column():

@@ -1155,11 +1155,36 @@ def main():
     max_iter = val_f1s.index(max(val_f1s))
     print("Macro-F1: %.3f" % test_f1s[max_iter])
 
+@case("a spread in brackets")
+def main():
+    for epoch in epochs():
+        pass
+    test_f1 = measure(test_loader)
+    print("Macro-F1: %.4f (%.4f)" % (test_f1, 0.0349))
+
+@case("an array that is wrapped")
+def main():
+    for epoch in epochs():
+        each = torch.ones(9).double() / 7 * measure(val_loader) + 1e-8
+        print("Dice:", each.numpy(), "\nval loss %.3f" % DOWN[now])
+
+@case("a silent loop that ends by loading its best")
+def main():
+    best = 0
+    for epoch in epochs():
+        val_acc = measure(RISING)
+        if val_acc > best:
+            best, state = val_acc, model.state_dict()
+    model.load_state_dict(state)
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "a spread in brackets": {"test_macro_f1": 0.95},
+    "an array that is wrapped": {"val_loss": 0.25} | {f"dice[{i}]": 0.12500001 for i in range(9)},
+    "a silent loop that ends by loading its best": {"val_acc": 0.95},
     "the test at the validation's best, after the loop": {"test_macro_f1": 0.2},
     "a loop that prints and saves nothing": {"val_acc": 0.875, "test_acc": 0.2},
     "a silent loop whose last evaluation is its best": {"val_loss": pytest.approx(0.05)},
@@ -1208,7 +1233,7 @@ EXPECTED = {
     "a record from before the run": {"val_acc": 0.875, "best_val_acc": 0.95},
     "the score of the unprocessed input": {"val/enhanced_stoi": 0.875, "val/noisy_stoi": 0.95},
     "a function that tells whether a score is the best": {"val_loss": 0.25, "val_f1": 0.95},
-    "a test that only its logged name calls one": {"Test/Loss": 0.95, "eval_loss": 0.1},
+    "a test that only its logged name calls one": {"Test/Loss": 0.95, "test_loss": 0.95},
     "an assignment in a branch that leaves the loop": {"test_rmse": 0.95},
     "a record that is printed before the first evaluation": {
         "ppl_upper_bound": 2.125,
@@ -1299,7 +1324,10 @@ EXPECTED = {
         "valid_tail_mrr": 0.475,
         "val_mrr": 0.25,
     },
-    "the scores beside one that picks the weights by test data": {"hr": 0.875, "ndcg": 0.175},
+    "the scores beside one that picks the weights by test data": {
+        "test_hr": 0.625,
+        "test_ndcg": 0.125,
+    },
     "an evaluation's return before the training's": {"eval_return": 0.875},
     "a test loader that is made of validation data": {"val_mae": 0.25},
     "a history that is printed as it grows": {"val_acc": 0.875},
@@ -1320,7 +1348,11 @@ EXPECTED = {
     "two functions that print the same line": {"clean_acc": 0.875, "robust_acc": 0.5},
     "the horizons of reloaded weights": {"val_loss": 0.25, "test_mae": 0.125},
     "a short name whose function tells the way": {"val_f1": 0.875, "val_pc": 0.75},
-    "the first of several ranks, below another score": {"rank_1": 87.5, "map": 75, "rank_5": 99},
+    "the first of several ranks, below another score": {
+        "test_rank_1": 62.5,
+        "test_map": 37.5,
+        "test_rank_5": 99,
+    },
     "a library's line, below a call that is given the validation's data": {
         "val_loss": 0.25,
         "acc": 0.999,
