@@ -95,8 +95,10 @@ def _is_made_of(value: Value, evaluation: Place, line: int | None, has_trained: 
     makers = [n for n in sets if evaluation.statement.lineno <= n <= comparison.lineno]
     if not (loops and makers and line):
         return bool(loops and makers)
-    # A sum over the batches is whole only after their loop.
-    inner = (each for each in _loops(tuple(scope.statements)) if each not in loops)
+    # A sum over the batches is whole only after their loop, which may also be the training's.
+    inner = [each for each in _loops(tuple(scope.statements)) if each not in loops]
+    if any(_has(each, line) and _has(each, evaluation.statement.lineno) for each in inner):
+        return False
     made = max([*makers, *(end_of(each) for each in inner if _has(each, max(makers)))])
     later = [n for n in sets if n > comparison.lineno]
     if line > made:

@@ -68,7 +68,8 @@ class Variables:
 
     def read_evaluation(self, has_trained: bool = False) -> bool:
         """Note what the loop has made of its latest evaluation. Tell whether there was anything."""
-        if self._evaluation and self._training.threads.timeline is self._training.timeline:
+        training = self._training
+        if self._evaluation and training.started and training.threads.timeline is training.timeline:
             with self._guard:
                 made = (self._made_of(at, has_trained) for at in self._evaluation)
                 self._note(numbers := next(filter(None, made), []))

@@ -1487,6 +1487,39 @@ def test_a_last_score_that_went_with_its_function_gets_a_note_and_no_other_run_h
         assert "variable/val_acc lacks an evaluation" in " ".join(found["notes"])
 
 
+def test_a_teacher_in_each_step_does_not_make_a_score_be_read_again():
+    script = """
+    import torch
+
+    class OnDevice:
+        reads = 0
+        def __init__(self, value):
+            self.value = value
+        def __gt__(self, best):
+            return self.value > getattr(best, "value", best)
+        def item(self):  # On a GPU, this would wait.
+            OnDevice.reads += 1
+            return self.value
+
+    model, best = torch.nn.Linear(1, 1), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for score in (0.25, 0.5, 0.125):
+        for step in range(20):
+            with torch.no_grad():
+                target = model.train()(torch.ones(2, 1))
+            (model(torch.ones(2, 1)) - target).sum().backward()
+            optimizer.step()
+        with torch.no_grad():
+            model.eval()(torch.ones(2, 1))
+        val_acc = OnDevice(score)
+        if val_acc > best:
+            best = val_acc
+    assert OnDevice.reads == 2, OnDevice.reads
+    """
+    explog("run", "--name=e", write("train.py", script))
+    assert list(filter(None, column("e.log", "variable/val_acc"))) == [0.25, 0.5, 0.125]
+
+
 def test_a_script_that_logs_by_hand_gets_no_column_of_its_variable():
     script = """
     import explog, torch
