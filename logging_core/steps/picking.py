@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from explog.logging_core.console.lines import is_printed_as
-from explog.logging_core.names import VARIABLE_PREFIX, direction, is_held_out
+from explog.logging_core.names import VARIABLE_PREFIX, direction, is_held_out, parse
 from explog.logging_core.steps.data_sets import Clues
 from explog.logging_core.steps.score_kinds import Kinds
 
@@ -38,19 +38,24 @@ class _Variable:
         is_needed = self.compared.name and self.columns == set()
         return VARIABLE_PREFIX + self.compared.name if is_needed else ""
 
-    def follow(self, number: float, values: Mapping[str, Any], is_reported: bool) -> None:
+    def follow(self, number: float, values: Mapping[str, Any], clues: Clues) -> None:
         """A script may print only its new bests, and may compare the negative of a loss."""
         way = self.compared.direction
-        if is_reported:
+        shown = set(filter(self._may_show, values))
+        if any(clues[name].is_compared for name in shown & clues.keys()):
             self.best = max(self.best, number * way)
             return
-        agree = {n for n in values if is_printed_as(values[n], number * way * direction(n))}
+        agree = {n for n in shown if is_printed_as(values[n], number * way * direction(n))}
         agree = set(filter(direction, agree))
         if number * way > self.best:
             self.best = number * way
             self.columns = agree if self.columns is None else self.columns & agree
         elif self.columns:
             self.columns = self.columns - (values.keys() - agree) or self.columns
+
+    def _may_show(self, column: str) -> bool:
+        """A validation's score that is logged as the test's could not be ranked by its best."""
+        return (parse(self.compared.name).split, parse(column).split) != ("val", "test")
 
 
 @dataclass(slots=True)
@@ -101,17 +106,14 @@ class Picking:
         compared: Iterable[tuple["Compared", float | None]],
         values: dict[str, Any],
         kinds: Kinds,
-        is_reported: bool,
+        clues: Clues,
     ) -> Kinds:
-        """Return the kinds anew. A score that the script does not report is added to `values`.
-
-        `is_reported` says that the source leads from one of those values to a compared variable.
-        """
+        """Return the kinds anew. A score that the script does not report is added to `values`."""
         numbers = dict(compared)
         for each, number in numbers.items():
             variable = self._variables.setdefault(each, _Variable(each))
             if each.direction and number and math.isfinite(number):  # Many scores are 0 at first.
-                variable.follow(number, values, is_reported)
+                variable.follow(number, values, clues)
             if variable.own_column and number is None:
                 self.notes[each.name] = _UNREAD.format(variable.own_column)
             elif variable.own_column:

@@ -116,8 +116,7 @@ class Reports:
         if self._episodes and len(reports) > 1:
             values |= _means_of_episodes(kept, reports, self._episodes)
         if compared:
-            is_reported = any(clue.is_compared for clue in clues.values())
-            self.kinds = self.picking.follow_compared(compared, values, self.kinds, is_reported)
+            self.kinds = self.picking.follow_compared(compared, values, self.kinds, clues)
         # Most scripts save at the end in any case.
         if self.picking.follows_saves(is_saved) and not (is_last and is_saved):
             self.kinds = self.picking.follow_saves(values, is_saved, self.kinds)

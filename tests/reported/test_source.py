@@ -1177,11 +1177,26 @@ def main():
             best, state = val_acc, model.state_dict()
     model.load_state_dict(state)
 
+@case("a validation's score that is only logged, as the test's")
+def main():
+    writer, best = SummaryWriter("tb"), 0
+    for epoch in epochs():
+        val_f1 = measure(val_loader)
+        writer.add_scalar("Test/f1", val_f1, epoch)
+        print("val acc %.3f" % DOWN[now])
+        if val_f1 > best:
+            best = val_f1
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "a validation's score that is only logged, as the test's": {
+        "val_f1": 0.875,
+        "Test/f1": 0.875,
+        "val_acc": 0.75,
+    },
     "a spread in brackets": {"test_macro_f1": 0.95},
     "an array that is wrapped": {"val_loss": 0.25} | {f"dice[{i}]": 0.12500001 for i in range(9)},
     "a silent loop that ends by loading its best": {"val_acc": 0.95},
