@@ -39,12 +39,16 @@ class Compared(NamedTuple):
 
 
 def compared_before(place: Place) -> list[Compared]:
-    """Return what was compared on the way to a statement, and is still in its variable."""
+    """Return what was compared on the way to a statement, and is still in its variable.
+
+    A function that is given the score has it from the start, and may save before it compares.
+    """
     line = place.statement.lineno
     found: dict[str, Compared] = {}
     for value, way in compared_in(place):
-        at = value.place.statement.lineno
-        if at <= line and not any(at < n < line for n in _lines_that_set(value.node, place.scope)):
+        at, sets = value.place.statement.lineno, _lines_that_set(value.node, place.scope)
+        is_given = key_of(value.node) in place.scope.parameters and not sets
+        if is_given or (at <= line and not any(at < n < line for n in sets)):
             found |= _described(value, way)
     return list(found.values())
 

@@ -1187,11 +1187,31 @@ def main():
         if val_f1 > best:
             best = val_f1
 
+class Keeper:
+    best_score = 0
+
+    def save_checkpoint(self, score):
+        torch.save(model.state_dict(), "last.pt")
+        if score > self.best_score:
+            self.best_score = score
+
+@case("a function that saves, and then compares the score that it was given")
+def main():
+    keeper = Keeper()
+    for epoch in epochs():
+        scores = {"acc": DOWN[now], "pesq": measure(val_loader)}
+        print("val acc {acc:.3f}, val pesq {pesq:.3f}".format(**scores))
+        keeper.save_checkpoint(scores["pesq"])
+
 json.dump(cases, open("cases.json", "w"))
 """
 
 # The result comes first, and each column has its best value, or that of the result's best step.
 EXPECTED = {
+    "a function that saves, and then compares the score that it was given": {
+        "val_pesq": 0.875,
+        "val_acc": 0.75,
+    },
     "a validation's score that is only logged, as the test's": {
         "val_f1": 0.875,
         "Test/f1": 0.875,
