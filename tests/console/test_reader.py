@@ -227,6 +227,12 @@ def test_a_statement_that_has_given_a_metric_gives_its_round_values_too(form, na
     assert found == [{f"val_{name.replace(' ', '_')}": number} for number in numbers]
 
 
+def test_a_comma_may_stand_before_a_measured_number_that_ends_the_line():
+    reader = LineReader()
+    assert reader.read("INFO:root:validate roc_auc, 0.4964") == {"validate_roc_auc": 0.4964}
+    assert reader.read("before the loss, 0.125 of the inputs are masked") == {}
+
+
 def test_a_bars_test_score_that_stands_still_counts_beside_a_new_validation_score():
     reader, bar = LineReader(), "5%|#| 1/20 [00:01<00:09, loss={}, val acc={}, test acc=0.875]"
     reader.read(bar.format(0.625, 0.125), redrawn=True)
