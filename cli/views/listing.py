@@ -121,8 +121,7 @@ def _places(table: Results) -> list[Column]:
     first, basics = (table.basics[key] for key in ("status", "name", "bugs")), table.basics.values()
     metrics = sorted(table.metrics, key=lambda column: column is not table.result)
     metrics[1:1] = table.picked_test
-    settings = sorted(table.differing, key=lambda column: column.is_label)
-    columns = dict.fromkeys((*first, *settings, *table.arguments, *metrics, *basics))
+    columns = dict.fromkeys((*first, *table.differing, *table.arguments, *metrics, *basics))
     # A run's long name or folder would push the result out of sight.
     names = {c for c in table.differing if c.is_label and c.is_name}
     return sorted(columns, key=lambda column: (column.qualified == "note", column in names))
